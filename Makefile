@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo demo-2-ranks test test-gpu lint
+
+demo: .venv/installed
+	$(BIN)/accelerate launch --config_file launch_configs/cpu.yaml train.py digits
+
+demo-2-ranks: .venv/installed
+	$(BIN)/accelerate launch --config_file launch_configs/cpu_2_ranks.yaml train.py digits
+
+test: .venv/installed
+	$(BIN)/pytest
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # The other tests are about CPU ranks, on any machine.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # The order of sums depends on the thread count.
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test works in an empty folder, so relative paths are safe."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,83 @@
+"""Real ranks for tests. They are forked from a server that has done the imports, so they start at once."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from trainer import cli
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 300
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["trainer.commands", "pytest", "sklearn.datasets"])
+
+
+@dataclass
+class Ended:
+    statuses: list[int]
+    results: list[Any]
+    out: str
+    err: str
+
+
+def start(ranks, function, *args, env=None, **kwargs):
+    """Run the function on that many ranks, with the environment and store that torchrun gives them."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with tempfile.TemporaryDirectory() as folder:
+        processes = []
+        for rank in range(ranks):
+            launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+            variables = {name: str(value) for name, value in ((launcher if ranks > 1 else {}) | (env or {})).items()}
+            job = Path(folder), rank, variables, function, args, kwargs
+            processes.append(_context.Process(target=_rank, args=job))
+            processes[-1].start()
+        deadline = time.monotonic() + TIMEOUT
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+        out, err = (Path(folder, name).read_text() for name in ("out", "err"))
+        assert not hung, f"ranks hung\n{out}\n{err}"
+        files = [Path(folder, str(rank)) for rank in range(ranks)]
+        results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+        return Ended([process.exitcode for process in processes], results, out, err)
+
+
+def on_ranks(ranks, function, *args, **kwargs):
+    """Each rank's result. All must succeed."""
+    ended = start(ranks, function, *args, **kwargs)
+    assert ended.statuses == [0] * ranks, ended.out + ended.err
+    return ended.results
+
+
+def command(*arguments, ranks=1, env=None):
+    """The `trainer` command."""
+    return start(ranks, cli.main, [str(argument) for argument in arguments], env=env)
+
+
+def launch(*arguments, env=None):
+    """A fresh interpreter, for the real launchers."""
+    arguments = [sys.executable, *map(str, arguments)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=TIMEOUT, env=os.environ | (env or {}))
+
+
+def _rank(folder, rank, variables, function, args, kwargs):
+    os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)
+    for descriptor, name in (1, "out"), (2, "err"):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    (folder / str(rank)).write_bytes(pickle.dumps(function(*args, **kwargs)))
+    if dist.is_initialized():
+        dist.destroy_process_group()

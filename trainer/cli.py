@@ -1,0 +1,28 @@
+"""The `trainer` command. Nothing here imports torch, so the bare `--help` is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "train a recipe, or resume its run",
+    "eval": "score a run, a checkpoint or a timm model",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        "trainer",
+        description="Train PyTorch models exactly, on any number of ranks.",
+        epilog="Each command has its own --help. For several ranks: accelerate launch -m trainer COMMAND ...",
+    )
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, dest="command")
+    for name, purpose in COMMANDS.items():
+        choices.add_parser(name, help=purpose)
+    command = parser.parse_args(arguments[:1]).command
+
+    from trainer import commands
+    from trainer.launch import run_command
+
+    run_command(lambda: {"train": commands.train, "eval": commands.evaluate}[command](arguments[1:]))

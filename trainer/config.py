@@ -1,0 +1,184 @@
+"""The Trainer's settings, a class for each subject of `--help`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainer.errors import UsageError
+from trainer.settings import Settings
+
+
+@dataclass(kw_only=True)
+class RunSettings(Settings):
+    """The run, its logs and its checkpoints"""
+
+    output: str | None = None
+    """The run's folder; the same command again resumes it. Unset, a new one under runs/."""
+    seed: int = 0
+    """Decides the initial weights, the order of samples, augmentation and dropout."""
+    log_every: int = 50
+    """Steps between lines of training metrics."""
+    eval_every: int | None = None
+    """Steps between evaluations, each of which is saved. Unset, once an epoch."""
+    save_every: int | None = None
+    """Steps between further checkpoints."""
+    keep: int = 3
+    """How many of the newest checkpoints stay, beside the best. 0 keeps them all."""
+    eval_metric: str | None = None
+    """The figure that picks the best checkpoint. Unset, the first that evaluation gives, such as top1."""
+    lower_is_better: bool | None = None
+    """Which way --eval-metric improves. Unset, down if its name ends in loss or error."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("log_every eval_every save_every", lambda steps: steps >= 1, "at least 1")
+        self.require("keep", lambda count: count >= 0, "at least 0")
+
+
+@dataclass(kw_only=True)
+class BatchSettings(Settings):
+    """Length and batches"""
+
+    epochs: int = 10
+    """Passes over the training set, each of floor(samples / batch size) steps."""
+    steps: int | None = None
+    """Optimizer steps in all. Overrides --epochs."""
+    batch_size: int = 128
+    """Samples in one optimizer step, over all ranks together."""
+    micro_batch_size: int | None = None
+    """The most samples in one forward pass. With it, any number of ranks makes the same run."""
+    grad_accum_steps: int | None = None
+    """The other way to cut the batch: this many micro-batches for each rank. Unset, 1."""
+    validation_batch_size: int | None = None
+    """Samples in one forward pass of an evaluation. Unset, the micro-batch size."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = "epochs steps batch_size micro_batch_size grad_accum_steps validation_batch_size"
+        self.require(counts, lambda count: count >= 1, "at least 1")
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings(Settings):
+    """Optimizer and loss"""
+
+    opt: str = "adamw"
+    """Any of timm's optimizers. As there, sgd has Nesterov momentum, and momentum is plain SGD."""
+    lr: float | None = None
+    """Peak learning rate, never scaled by batch size. Unset, 0.1 for sgd and momentum, else 0.001."""
+    weight_decay: float = 0.0
+    """Weight decay, which spares biases and norm layers."""
+    momentum: float = 0.9
+    """Momentum, for the optimizers that have it."""
+    opt_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
+    clip_grad: float | None = None
+    """Scale the global batch's gradient down to this norm."""
+    smoothing: float = 0.0
+    """Label smoothing of the training loss."""
+    model_ema: bool = False
+    """Keep a moving average of the weights, evaluated as val_ema."""
+    model_ema_decay: float = 0.9998
+    """The decay that the average warms up to."""
+    max_skips: int = 10
+    """Stop when this many steps in a row are skipped because a loss or gradient is not finite."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
+        self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
+        self.require("smoothing model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1")
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 0.1 if self.opt.lower() in ("sgd", "momentum", "nesterov") else 1e-3
+
+
+@dataclass(kw_only=True)
+class ScheduleSettings(Settings):
+    """Learning-rate schedule"""
+
+    sched: Literal["cosine", "step", "multistep", "constant"] = "cosine"
+    """What follows the warm-up."""
+    warmup_epochs: float = 0.0
+    """Length of the linear warm-up."""
+    warmup_steps: int | None = None
+    """The same in steps. Overrides --warmup-epochs."""
+    warmup_lr: float = 0.0
+    """The rate at which the warm-up begins."""
+    min_lr: float = 0.0
+    """The rate at which the cosine ends, and a floor for the other schedules."""
+    decay_epochs: float | None = None
+    """For step: the epochs between decays."""
+    decay_milestones: list[float] | None = None
+    """For multistep: the epochs after which the rate decays."""
+    milestone_steps: list[int] | None = None
+    """The same in steps. Overrides --decay-milestones."""
+    decay_rate: list[float] = field(default_factory=lambda: [0.1])
+    """The factor of a decay; or, for multistep, one for each milestone."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("warmup_epochs warmup_steps warmup_lr min_lr", lambda value: value >= 0, "at least 0")
+        self.require("decay_epochs", lambda value: value > 0, "above 0")
+        milestones = self.milestone_steps or self.decay_milestones or []
+        if self.sched == "step" and not self.decay_epochs:
+            raise UsageError("--sched step needs --decay-epochs.")
+        if self.sched == "multistep" and not milestones:
+            raise UsageError("--sched multistep needs --decay-milestones or --milestone-steps.")
+        if self.sched != "step":
+            self.require("decay_epochs", lambda _: False, "unset unless --sched is step")
+        if self.sched != "multistep":
+            self.require("decay_milestones milestone_steps", lambda _: False, "unset unless --sched is multistep")
+        self.require(
+            "decay_rate",
+            lambda rates: len(rates) in (1, len(milestones) or 1) and min(rates) >= 0,
+            "one factor of at least 0, or one for each milestone",
+        )
+
+
+@dataclass(kw_only=True)
+class DeviceSettings(Settings):
+    """Device and speed"""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """The kind of device. CUDA_VISIBLE_DEVICES chooses among GPUs."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None = None
+    """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
+    channels_last: bool | None = None
+    """Channels-last weights and images. Unset, on for timm's models and off for your own."""
+    compile: bool = False
+    """Run the training passes through torch.compile."""
+    deterministic: bool = False
+    """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
+    sync_bn: bool = False
+    """Pool BatchNorm's statistics over the GPUs."""
+    workers: int | None = None
+    """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("workers", lambda count: count >= 0, "at least 0")
+
+
+@dataclass(kw_only=True)
+class TrainerSettings(RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings):
+    pass
+
+
+# Settings that say the same thing in two ways. A flag for one drops a recipe's value for the other.
+RIVALS = [
+    {"epochs", "steps"},
+    {"micro_batch_size", "grad_accum_steps"},
+    {"warmup_epochs", "warmup_steps"},
+    {"decay_milestones", "milestone_steps"},
+]
+
+# Settings that may change when a run is resumed. The data and the number of micro-batches are compared
+# by what they come to, not by how they were asked for.
+FREE_ON_RESUME = {
+    *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
+    *("device", "channels_last", "compile", "deterministic", "workers"),
+    *("data", "micro_batch_size", "grad_accum_steps"),
+}

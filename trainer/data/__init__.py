@@ -1,0 +1,1 @@
+"""Finding samples, decoding and augmenting them, and dealing them out as batches."""

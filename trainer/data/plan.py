@@ -1,0 +1,103 @@
+"""Which samples make up each micro-batch, and which rank holds it. All of it is arithmetic on the step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.errors import UsageError
+from trainer.seeding import derive_seed
+
+
+class Job(NamedTuple):
+    """One batch to load: its samples, and the seed of everything random that is done to them."""
+
+    seed: int
+    indices: list[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How every global batch is cut into micro-batches, and how the ranks share them."""
+
+    micro_batches: int
+    ranks: int
+    rank: int
+
+    @property
+    def held(self) -> range:
+        """The numbers of this rank's micro-batches. Micro-batch 0 is always the main rank's."""
+        return range(self.rank, self.micro_batches, self.ranks)
+
+    def span(self, batch_size: int, number: int) -> range:
+        """The places in the global batch of one micro-batch. Their sizes differ by at most one."""
+        size, extra = divmod(batch_size, self.micro_batches)
+        start = number * size + min(number, extra)
+        return range(start, start + size + (number < extra))
+
+    def largest(self, batch_size: int) -> int:
+        return len(self.span(batch_size, 0))
+
+
+def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulation: int | None, ranks: int) -> int:
+    by_ranks = ranks * (accumulation or 1)
+    if micro_batch_size is None:
+        return by_ranks
+    count = math.ceil(batch_size / micro_batch_size)
+    if accumulation is not None and count != by_ranks:
+        raise UsageError(
+            f"--micro-batch-size {micro_batch_size} cuts the batch of {batch_size} into {count}, but "
+            f"--grad-accum-steps {accumulation} on {ranks} rank(s) cuts it into {by_ranks}. Give only one of them."
+        )
+    return count
+
+
+class Stream:
+    """The order in which training visits a dataset: shuffled anew each epoch, the remainder dropped."""
+
+    def __init__(
+        self, name: str, samples: int, batch_size: int, layout: Layout, seed: int, weights: np.ndarray | None = None
+    ) -> None:
+        if samples < batch_size:
+            raise UsageError(
+                f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
+            )
+        if batch_size < layout.micro_batches:
+            raise UsageError(
+                f"A {name} batch of {batch_size} cannot be cut into {layout.micro_batches} micro-batches. "
+                "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
+            )
+        self.samples, self.batch_size, self.layout, self.weights = samples, batch_size, layout, weights
+        self.steps_per_epoch = samples // batch_size
+        self._seed = derive_seed(seed, "stream", name)
+        self._epoch, self._order = -1, np.empty(0, dtype=int)
+
+    def indices(self, step: int) -> list[int]:
+        """The samples of the global batch of a step, counted from 0."""
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            # numpy keeps RandomState's sequence the same in every version, which it does not for Generator.
+            random = np.random.RandomState(derive_seed(self._seed, "order", epoch) >> 31)
+            drawn = self.weights is not None
+            self._order = random.choice(self.samples, self.samples, replace=drawn, p=self.weights)
+            self._epoch = epoch
+        return self._order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+
+    def jobs(self, steps: range) -> Iterator[Job]:
+        """This rank's micro-batches of those steps."""
+        for step in steps:
+            indices = self.indices(step)
+            for number in self.layout.held:
+                span = self.layout.span(self.batch_size, number)
+                yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop])
+
+
+def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> list[Job]:
+    """This rank's share of one pass in order, with nothing padded or dropped.
+
+    The batches are the same on any number of ranks, so a rank may get fewer than another, or none.
+    """
+    starts = range(rank * batch_size, samples, ranks * batch_size)
+    return [Job(derive_seed(seed, start), list(range(start, min(start + batch_size, samples)))) for start in starts]

@@ -1,0 +1,45 @@
+"""The failures that we can explain. A command prints their message alone, with no traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class TrainerError(Exception):
+    exit_status = 1
+
+
+class UsageError(TrainerError, ValueError):
+    """A setting or an input cannot be used. The message says which, and what to do."""
+
+    exit_status = 2
+
+
+class DivergedError(TrainerError, ArithmeticError):
+    """Training has stopped giving finite numbers."""
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def suggestion(mistyped: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest known word; empty if none is near."""
+    nearest = difflib.get_close_matches(mistyped, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+@contextmanager
+def blame_size(what: str, samples: int, settings: str) -> Iterator[None]:
+    """Explain the errors that come from a forward pass with too many or too few samples."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            raise UsageError(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
+        if "more than 1 value per channel" in str(error):
+            raise UsageError(
+                f"BatchNorm got one value for each channel from {what} of size {samples}, and needs at "
+                f"least two. Raise {settings}, or choose one that divides --batch-size."
+            ) from error
+        raise

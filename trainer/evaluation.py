@@ -1,0 +1,195 @@
+"""Running a function over batches without changing the models, and pooling what it returns exactly."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from trainer.data.loader import Loader
+from trainer.data.plan import Job, whole_pass
+from trainer.distributed import gather_objects, on_main
+from trainer.errors import UsageError, blame_size
+from trainer.hardware import Precision
+from trainer.losses import Loss
+from trainer.seeding import derive_seed, keep_generators, seed_generators
+from trainer.step.buffers import Buffers
+
+
+@dataclass
+class Rows:
+    """Marks a result of `eval_step` as rows to be joined in the dataset's order, rather than summed."""
+
+    values: Tensor | list[Any]
+
+
+class Part(NamedTuple):
+    """One batch of a pass."""
+
+    place: int
+    """Sorts the batches of all ranks."""
+    seed: int
+    samples: int
+    batch: Any
+
+
+@contextmanager
+def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards each layer gets its own mode back: `model.train()` would wake the ones that a task froze."""
+    models = list(models)
+    modes = [(layer, layer.training) for model in models for layer in model.modules()]
+    for model in models:
+        model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+class Evaluator:
+    def __init__(self, accelerator: Accelerator, precision: Precision, models: Iterable[nn.Module], compiled: bool):
+        self._accelerator, self._precision, self._compiled = accelerator, precision, compiled
+        self._buffers = Buffers(models)
+        self._part: Part | None = None
+
+    @property
+    def active(self) -> bool:
+        """Whether the caller is inside one of these passes."""
+        return self._part is not None
+
+    def whole(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
+        """This rank's share of every sample of the loader."""
+        ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
+        return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank), ahead=True)
+
+    def trial(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
+        """One full batch from across the set, so that it holds many classes even if the set is sorted."""
+        samples = len(loader.dataset)
+        indices = list(range(0, samples, max(1, samples // batch_size)))[:batch_size]
+        return _parts(loader, [Job(seed, indices)], ahead=False)
+
+    def figures(
+        self,
+        eval_step: Callable[[Any], Mapping[str, Any]],
+        compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
+        parts: Iterable[Part],
+    ) -> dict[str, float]:
+        totals = self._pool(eval_step, parts)
+        # One rank's figures for all, so that they agree on which checkpoint is best.
+        figures = on_main(self._accelerator, lambda: _numbers(compute_metrics(totals)))
+        return figures | {"samples": totals["samples"]}
+
+    def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
+        """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
+
+        def sums(batch: Any) -> dict[str, Any]:
+            result = function(batch)
+            if isinstance(result, Mapping):
+                return self._weighted(result, None)
+            value, _, weight = Loss(*result) if isinstance(result, tuple) else Loss(result)
+            return self._weighted({"": value}, weight)
+
+        device, dtype = self._accelerator.device, self._precision.dtype
+        found = {name: value.to(dtype).to(device) for name, value in means(self._pool(sums, parts)).items()}
+        return found.get("", found)
+
+    def weighted_sums(self, loss: Loss) -> dict[str, Any]:
+        """A loss and its logged values in the form that `eval_step` returns."""
+        return self._weighted({"loss": loss.value, **loss.logs}, loss.weight)
+
+    def _weighted(self, values: Mapping[str, Any], weight: Tensor | float | None) -> dict[str, Any]:
+        assert self._part
+        count = torch.as_tensor(self._part.samples if weight is None else weight, device=self._accelerator.device)
+        widened = {name: _widen(torch.as_tensor(value, device=count.device)) for name, value in values.items()}
+        # A mean over nothing is NaN, and must not reach the sum.
+        return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
+
+    def _pool(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> dict[str, Any]:
+        """The sums and joined rows of `function` over all ranks' parts, with the number of "samples"."""
+        sums: dict[str, Any] = {"samples": 0}
+        rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        # Uncompiled, a pass gives what the saved weights give anywhere, and no odd last batch is compiled.
+        eager = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+        with eager, torch.no_grad(), keep_generators(self._accelerator.device):
+            self._buffers.remember()
+            for part in parts:
+                for name, value in {**self._call(function, part), "samples": part.samples}.items():
+                    if isinstance(value, Rows):
+                        rows[name].append((part.place, _off_device(value.values)))
+                    else:
+                        sums[name] = _add(name, sums.get(name, 0), value)
+                self._buffers.restore()
+        mine = {name: _off_device(value) for name, value in sums.items()}, dict(rows)
+        return _combine(gather_objects(self._accelerator, mine))
+
+    def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
+        seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
+        advice = "--validation-batch-size or --micro-batch-size"
+        self._part = part
+        try:
+            with self._precision.autocast(), blame_size("an evaluation batch", part.samples, advice):
+                results = function(part.batch)
+        finally:
+            self._part = None
+        if not isinstance(results, Mapping):
+            raise UsageError(f"eval_step must return a dict of sums or Rows, but gave a {type(results).__name__}.")
+        return results
+
+
+def _parts(loader: Loader, jobs: list[Job], ahead: bool) -> Iterator[Part]:
+    for job, batch in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
+        yield Part(job.indices[0], job.seed, len(job.indices), batch)
+
+
+def _off_device(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _add(name: str, total: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple | str | Mapping):
+        raise UsageError(f"{name!r} is a {type(value).__name__}, which cannot be summed. Wrap rows in Rows(...).")
+    if not isinstance(value, Tensor):
+        return total + value
+    if isinstance(total, Tensor) and total.shape != value.shape:
+        raise UsageError(
+            f"{name!r} has shape {tuple(total.shape)} for one batch and {tuple(value.shape)} for another, "
+            "so it cannot be summed. Wrap rows in Rows(...)."
+        )
+    return total + _widen(value)
+
+
+def _widen(value: Tensor) -> Tensor:
+    return value.to(torch.int64 if not value.is_floating_point() else torch.float32 if value.is_mps else torch.float64)
+
+
+def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
+    for name, value in figures.items():
+        if torch.as_tensor(value).numel() != 1:
+            raise UsageError(f"The figure {name!r} is not one number. Override compute_metrics to reduce it.")
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _combine(shares: list[tuple[dict[str, Any], dict[str, list[tuple[int, Any]]]]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+    for their_sums, their_rows in shares:
+        for name, value in their_sums.items():
+            totals[name] = _add(name, totals.get(name, 0), value)
+        for name, pieces in their_rows.items():
+            rows[name] += pieces
+    for name, pieces in rows.items():
+        ordered = [values for _, values in sorted(pieces, key=lambda piece: piece[0])]
+        totals[name] = torch.cat(ordered) if isinstance(ordered[0], Tensor) else list(chain(*ordered))
+    return totals
+
+
+def means(totals: Mapping[str, Any]) -> dict[str, Any]:
+    """Each sum divided by the sum "weight" if there is one, else by the number of samples."""
+    count = torch.as_tensor(totals.get("weight", totals["samples"]), dtype=torch.float64)
+    return {name: total / count for name, total in totals.items() if name not in ("weight", "samples")}

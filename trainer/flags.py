@@ -1,0 +1,206 @@
+"""From a recipe and a command line to a Config."""
+
+import argparse
+import dataclasses
+import inspect
+import os
+import typing
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jsonargparse
+import yaml
+from docstring_parser import Docstring
+from docstring_parser.attrdoc import add_attribute_docstrings
+
+from trainer.config import RIVALS
+from trainer.errors import UsageError, flag, suggestion
+from trainer.references import is_reference
+from trainer.settings import alternatives, kinds, setting_types
+
+RECIPES = Path(__file__).parent / "recipes"
+
+# timm's flags that we refuse, each with our way.
+_TIMM_FLAGS = {
+    "-b": "Use --batch-size, which counts the samples of all ranks together.",
+    "-vb": "Use --validation-batch-size.",
+    "-j": "Use --workers.",
+    "-c": "Give the YAML file as the first argument.",
+    "--config": "Give the YAML file as the first argument.",
+    "--amp": "Use --precision auto, bf16 or fp16.",
+    "--amp-dtype": "Use --precision bf16 or fp16.",
+    "--resume": "Run the same command again with --output set to the run's folder, and it resumes.",
+    "--start-epoch": "Run the same command again with --output set to the run's folder, and it resumes.",
+    "--experiment": "Use --output, which is the run's own folder.",
+    "--data-dir": "Use --data.",
+    "--dataset": "Use --data.",
+    "--torchcompile": "Use --compile.",
+    "--log-interval": "Use --log-every.",
+    "--recovery-interval": "Use --save-every.",
+    "--checkpoint-hist": "Use --keep.",
+    "--lr-base": "Use --lr, which is never scaled by batch size.",
+    "--opt-eps": "Use --opt-kwargs eps=VALUE.",
+    "--opt-betas": "Use --opt-kwargs betas=[A,B].",
+    "--input-size": "Use --img-size and --in-chans.",
+    "--drop": "Use --model-kwargs drop_rate=VALUE.",
+    "--model-ema-warmup": "--model-ema always warms up.",
+    "--pin-mem": "Memory is always pinned for a GPU.",
+}
+
+_load_yaml = jsonargparse.get_loader("yaml")  # Unlike PyYAML's own, it reads 1e-3 as a number.
+
+
+class Parser(argparse.ArgumentParser):
+    """Collects flags as text; the Config converts and checks them, as it does a recipe's values."""
+
+    def __init__(self, prog: str, usage: str, description: str, add_help: bool = True) -> None:
+        super().__init__(prog, f"{prog} {usage}", description, allow_abbrev=False, add_help=add_help)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def print_help(self, file: Any = None) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            super().print_help(file)
+
+    def add_settings(self, config: type, only: Collection[str] | None = None) -> None:
+        """Add a flag for each setting, grouped by the class that first declares it."""
+        left = {field.name: field for field in dataclasses.fields(config) if only is None or field.name in only}
+        for owner in config.__mro__:
+            inherited = {name for base in owner.__bases__ for name in getattr(base, "__dataclass_fields__", ())}
+            names = [name for name in inspect.get_annotations(owner) if name in left and name not in inherited]
+            if not names:
+                continue
+            title = (owner.__doc__ or "").partition("\n")[0]
+            if not title or title.startswith(f"{owner.__name__}("):  # as @dataclass fills in
+                title = owner.__qualname__.removesuffix(".Config")
+            group, docs = self.add_argument_group(title.rstrip(".")), _field_docs(owner)
+            for name in names:
+                options = _options(left.pop(name), setting_types(config)[name], docs.get(name, ""))
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The flags that were given, by the names of their settings."""
+        arguments = [_with_dashes(argument) for argument in arguments]
+        known = self._option_string_actions
+        for name in (argument.partition("=")[0] for argument in arguments):
+            if name in _TIMM_FLAGS and name not in known:
+                raise UsageError(f"{name} is timm's flag. {_TIMM_FLAGS[name]}")
+            if name.startswith("--") and name not in known:
+                raise UsageError(f"{self.prog} has no flag {name}.{suggestion(name, known)}")
+        return vars(self.parse_args(arguments))
+
+
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _field_docs(owner: type) -> dict[str, str]:
+    docstring = Docstring()
+    with suppress(TypeError):  # A class that was typed at a prompt has no source.
+        add_attribute_docstrings(owner, docstring)
+    return {param.arg_name: param.description or "" for param in docstring.params}
+
+
+def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    if default not in (None, {}, dataclasses.MISSING) and default is not False:
+        doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
+    options: dict[str, Any] = {"help": doc.replace("%", "%%")}
+    choices = [
+        str(choice)
+        for member in alternatives(hint)
+        if typing.get_origin(member) is typing.Literal
+        for choice in typing.get_args(member)
+    ]
+    if bool in kinds(hint):
+        return options | {"nargs": "?", "const": True, "metavar": "BOOL"}
+    if dict in kinds(hint):
+        return options | {"nargs": "*", "action": _Pairs, "metavar": "KEY=VALUE"}
+    if kinds(hint) & {list, tuple}:
+        return options | {"nargs": "+", "action": _Items, "metavar": "X"}
+    placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
+    return options | {"metavar": "|".join(choices) or placeholder}
+
+
+class _Items(argparse.Action):
+    """A list, as `1 2` or as `[1,2]`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        whole = words[0].startswith("[") or words == ["null"]
+        setattr(namespace, self.dest, _read_value(" ".join(words), option) if whole else words)
+
+
+class _Pairs(argparse.Action):
+    """A mapping, as `a=1 b=2` or as `{"a": 1, "b": 2}`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        pairs = getattr(namespace, self.dest, {})
+        for word in words:
+            key, equals, value = word.partition("=")
+            if word.startswith("{"):
+                pairs |= _read_value(word, option)
+            elif equals:
+                literal = value.replace("(", "[").replace(")", "]") if value.startswith("(") else value
+                pairs[key] = None if value == "None" else _read_value(literal, option)
+            else:
+                raise UsageError(f"{option} takes KEY=VALUE pairs, but got {word!r}.")
+        setattr(namespace, self.dest, pairs)
+
+
+def _read_value(text: str, where: object) -> Any:
+    try:
+        return _load_yaml(text)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{where} is not valid YAML: {error}") from None
+
+
+def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str]]:
+    """The recipe that the first argument names, if it names one, and the flags that follow."""
+    if not arguments or arguments[0].startswith("-"):
+        return {}, arguments
+    name, flags = arguments[0], arguments[1:]
+    shipped = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    path = shipped.get(name, Path(name))
+    if not path.is_file():
+        if is_reference(name):
+            return {"task": name}, flags
+        raise UsageError(
+            f"{name} is not a shipped recipe ({', '.join(shipped)}), a YAML file, or a task as file.py:Class."
+            + (" To train on a folder, use --data." if path.is_dir() else suggestion(name, shipped))
+        )
+    try:
+        recipe = _read_value(path.read_text(encoding="utf-8-sig"), path) or {}
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} cannot be read as UTF-8 text: {error}") from None
+    if not isinstance(recipe, dict):
+        raise UsageError(f"{path} is not a recipe. Write one setting a line, as in `lr: 0.1`.")
+    return {str(key).replace("-", "_"): value for key, value in recipe.items()}, flags
+
+
+def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], prog: str) -> Any:
+    """The Config's defaults, then the recipe over them, then the flags."""
+    shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
+    about = f"RECIPE is a shipped name ({shipped}), a YAML file, or a task as file.py:Class. Flags override it."
+    parser = Parser(prog, "[RECIPE] [flags]", about)
+    parser.add_settings(config)
+    given = parser.parse(flags)
+    values = {key: value for key, value in recipe.items() if key != "task"}
+    known = setting_types(config)
+    for key in values.keys() - known.keys():
+        advice = f" {_TIMM_FLAGS[flag(key)]}" if flag(key) in _TIMM_FLAGS else suggestion(key, known)
+        raise UsageError(f"The recipe has a key {key!r}, which is not a setting.{advice}")
+    overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
+    if "sched" in given and given["sched"] != values.get("sched"):
+        overridden |= {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"}
+    values = {key: value for key, value in values.items() if key not in overridden}
+    for key, value in given.items():
+        merge = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = values[key] | value if merge else value
+    for field in dataclasses.fields(config):
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise UsageError(f"{flag(field.name)} is required.")
+    return config(**values)

@@ -1,0 +1,87 @@
+"""Putting a run on its device: precision, memory format, kernels."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from accelerate import Accelerator
+from timm.layers import convert_sync_batchnorm
+from torch import nn
+
+from trainer.config import DeviceSettings
+from trainer.distributed import copy_from_main
+from trainer.errors import UsageError
+from trainer.launch import launcher_precision
+
+_AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    """One Trainer's autocast and fp16 scaler.
+
+    Accelerate keeps its own for the whole process, so a second Trainer could not have another
+    precision; and on a CPU it runs fp16 as fp32 without a word.
+    """
+
+    def __init__(self, asked: str | None, device: torch.device) -> None:
+        if asked is None or asked == "auto":
+            asked = launcher_precision() or (_fastest_native(device) if asked else "fp32")
+        if asked not in _AUTOCAST:
+            raise UsageError(f"The launcher asks for {asked}. Use one of {', '.join(_AUTOCAST)}.")
+        if asked == "fp64" and device.type == "mps":
+            raise UsageError("MPS has no float64. Use --device cpu with --precision fp64.")
+        self.name = asked
+        self.device = device
+        self.dtype = torch.float64 if asked == "fp64" else torch.float32
+        self.scaler = torch.amp.GradScaler(device.type, enabled=asked == "fp16")
+
+    def autocast(self) -> torch.autocast:
+        dtype = _AUTOCAST[self.name]
+        # A weight that was first cast under `no_grad` would stay in the cache, and get no gradient.
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def _fastest_native(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
+        return "bf16"
+    return "fp32"
+
+
+def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSettings) -> nn.Module:
+    """Ready a model for training. It stays bare, with its own keys, and is equal on all ranks."""
+    if settings.sync_bn:
+        if accelerator.num_processes > 1 and accelerator.device.type != "cuda":
+            raise UsageError("--sync-bn works across GPUs only, and these ranks are on the CPU. Remove it.")
+        model = convert_sync_batchnorm(model)  # torch's converter drops timm's fused activations.
+    model.to(accelerator.device)
+    if settings.precision == "fp64":
+        model.double()
+    if settings.channels_last:
+        for weight in model.parameters():
+            if weight.ndim == 4:  # `Module.to` would raise on a 3D convolution.
+                weight.data = weight.data.to(memory_format=torch.channels_last)
+    copy_from_main(accelerator, chain(model.parameters(), model.buffers()))
+    if settings.compile:
+        model.compile()
+    return model
+
+
+@contextmanager
+def kernel_choice(deterministic: bool) -> Iterator[None]:
+    """Have cuDNN time its kernels and take the fastest, or have torch take only repeatable ones."""
+    before = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before[0]
+        if deterministic:
+            torch.use_deterministic_algorithms(before[1])

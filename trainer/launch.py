@@ -1,0 +1,114 @@
+"""What the launcher asked for, and how its processes start and end."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from accelerate.state import is_initialized
+from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
+
+from trainer.errors import TrainerError, UsageError
+
+# Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
+_REFUSED = {
+    "ACCELERATE_USE_FSDP": "FSDP, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient accumulation. Use --grad-accum-steps instead.",
+    "ACCELERATE_DYNAMO_BACKEND": "a dynamo backend. Use --compile instead.",
+}
+
+
+def create_accelerator(device: str) -> Accelerator:
+    """An Accelerator on the kind of device named, with as many ranks as were launched."""
+    for variable, refusal in _REFUSED.items():
+        if os.environ.get(variable, "no").lower() not in ("no", "false", "0", "1"):
+            raise UsageError(f"The launcher ({variable}) asks for {refusal}")
+    if device not in ("auto", "cpu") and not torch.get_device_module(device).is_available():
+        raise UsageError(f"--device is {device}, but torch finds no such device. Use --device auto or cpu.")
+    if is_initialized() and device not in ("auto", PartialState().device.type):
+        raise UsageError(
+            f"--device is {device}, but Accelerate already runs this process on {PartialState().device.type} "
+            "and cannot change that. Start a new process, or restart the notebook."
+        )
+    # Unless told `cpu=True`, CPU ranks each believe that they are alone.
+    cpu = device == "cpu" or not (torch.cuda.is_available() or torch.mps.is_available())
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not cpu and local_ranks > max(1, torch.cuda.device_count()):
+        raise UsageError(
+            f"{local_ranks} ranks were launched on a machine with {torch.cuda.device_count()} CUDA devices. "
+            "Launch fewer, or use --device cpu."
+        )
+    # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
+    # would give a resumed run another order of sums.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    accelerator = Accelerator(cpu=cpu, kwargs_handlers=[ddp])
+    if device not in ("auto", accelerator.device.type):
+        raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
+    check_ranks(accelerator)
+    return accelerator
+
+
+def check_ranks(accelerator: Accelerator) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
+    if launched != accelerator.num_processes:
+        raise UsageError(
+            f"WORLD_SIZE is {launched}, but Accelerate sees {accelerator.num_processes} process. Launch with "
+            "accelerate or torchrun, and on CPU ranks create any Accelerator of your own with cpu=True."
+        )
+
+
+def cpu_ranks_were_asked_for() -> bool:
+    """Whether this looks like `accelerate launch --cpu --num_processes N`, which starts one process."""
+    return "MASTER_ADDR" in os.environ and parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def launcher_precision() -> str | None:
+    name = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    return None if name == "no" else name  # The launcher says "no" when nothing was asked for, too.
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Run the body of a command. A failure is told once, however many ranks it takes down."""
+    try:
+        command()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except TrainerError as error:
+        print_once(f"error: {error}\n")
+        sys.exit(error.exit_status)
+    except Exception:
+        print_once(traceback.format_exc())
+        sys.exit(1)
+    if dist.is_initialized():  # Only after success: it waits for ranks that a failure would have left behind.
+        dist.destroy_process_group()
+
+
+def print_once(text: str) -> None:
+    """Print on the first rank to get here. The others wait, as their exit would have it killed mid-word."""
+    store, first = None, True
+    key = f"trainer/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+        # The launcher's store is there before the process group is, and outlives any one rank.
+        with suppress(dist.DistError):
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = dist.TCPStore(*address, timeout=timedelta(seconds=5))
+            first = store.add(key, 1) == 1
+    if first:
+        print(text, end="", file=sys.stderr, flush=True)
+    if store is not None:
+        with suppress(dist.DistError):
+            if first:
+                store.set(f"{key}/told", "")
+            store.wait([f"{key}/told"])

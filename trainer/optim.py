@@ -1,0 +1,93 @@
+"""timm's optimizers, fused where torch can, and learning rates as a function of the step."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import timm.optim
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from trainer.config import OptimizerSettings, TrainerSettings
+from trainer.errors import UsageError, suggestion
+
+_FUSABLE = (SGD, Adam, AdamW)
+
+
+def create_optimizer(
+    trained: nn.Module | Iterable[Any], settings: OptimizerSettings, device: torch.device, **overrides: Any
+) -> Optimizer:
+    options = {"opt": settings.opt, "lr": settings.peak_lr, "weight_decay": settings.weight_decay}
+    options |= {"momentum": settings.momentum, **settings.opt_kwargs, **overrides}
+    name = str(options["opt"]).lower()
+    base, known = name.removeprefix("lookahead_"), timm.optim.list_optimizers()
+    if base not in known:
+        raise UsageError(f"--opt is {name}, which timm does not have.{suggestion(base, map(str, known))}")
+    if timm.optim.get_optimizer_info(base).second_order:
+        raise UsageError(f"--opt {name} needs second derivatives, which cannot be accumulated or shared by ranks.")
+    try:
+        fusable = name == base and timm.optim.get_optimizer_class(base, bind_defaults=False) in _FUSABLE
+        if fusable and device.type != "mps" and not options.keys() & {"foreach", "dampening", "differentiable"}:
+            options.setdefault("fused", True)
+        return timm.optim.create_optimizer_v2(trained, **options)  # type: ignore[arg-type]
+    except (AssertionError, ImportError, TypeError, ValueError) as error:
+        raise UsageError(f"--opt {name} cannot be built: {error}") from error
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _FUSABLE and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Ready any optimizer, ours or a task's own, for schedules and skipped steps."""
+    for group in optimizer.param_groups:
+        group.setdefault("initial_lr", group["lr"])
+        for parameter in group["params"]:
+            # Optimizers from outside torch may `view` a weight, which fails on a channels-last one.
+            # The convolutions still follow their channels-last inputs.
+            if not type(optimizer).__module__.startswith("torch.optim"):
+                parameter.data = parameter.data.contiguous()
+            # Fused SGD would allocate this uninitialised, and then read it if its first step were skipped.
+            if type(optimizer) is SGD and is_fused(optimizer) and group["momentum"]:
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+
+def step_if(ok: Tensor, optimizers: Sequence[Optimizer]) -> None:
+    """Step unless `ok` is false. Fused kernels read that on the device; for others the host must wait."""
+    for optimizer in optimizers:
+        if is_fused(optimizer):
+            optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
+            optimizer.step()
+            del optimizer.found_inf  # type: ignore[attr-defined]
+        elif ok:
+            optimizer.step()
+
+
+def set_learning_rate(optimizer: Optimizer, factor: float) -> float:
+    """Set every group's rate to `factor` times its own peak, and return the highest."""
+    for group in optimizer.param_groups:
+        # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
+        group["lr"] = group["initial_lr"] * group.get("lr_scale", 1.0) * factor
+    return max(group["lr"] for group in optimizer.param_groups)
+
+
+def warmup_length(settings: TrainerSettings, steps_per_epoch: int) -> int:
+    return round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
+
+
+def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int) -> float:
+    """The share of the peak rate that a step uses, counted from 0 of `total`."""
+    peak = settings.peak_lr or 1.0
+    first, floor = settings.warmup_lr / peak, settings.min_lr / peak
+    warmup = warmup_length(settings, steps_per_epoch)
+    if step < warmup:
+        return first + (1 - first) * step / warmup
+    if settings.sched == "cosine":  # It begins where the warm-up ends; timm's by default jumps down there.
+        return floor + (1 - floor) * (1 + math.cos(math.pi * (step - warmup) / max(1, total - warmup))) / 2
+    rates = settings.decay_rate
+    if settings.decay_epochs:
+        return max(floor, rates[0] ** (step // (settings.decay_epochs * steps_per_epoch)))
+    by_epoch = [epoch * steps_per_epoch for epoch in settings.decay_milestones or ()]
+    milestones = settings.milestone_steps or by_epoch
+    return max(floor, math.prod(rates[n % len(rates)] for n, milestone in enumerate(milestones) if step >= milestone))

@@ -1,0 +1,11 @@
+# Fine-tunes a pretrained ResNet-18 on your own class folders: trainer train finetune --data FOLDER
+model: resnet18.a1_in1k
+pretrained: true
+scale: [0.5, 1.0]
+epochs: 8
+batch_size: 32
+lr: 1e-3
+weight_decay: 0.05
+warmup_epochs: 1
+smoothing: 0.1
+precision: auto

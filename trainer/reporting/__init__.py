@@ -1,0 +1,1 @@
+"""What a run says: the console, log.txt and metrics.jsonl."""

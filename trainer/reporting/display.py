@@ -1,0 +1,81 @@
+"""Progress for a person: a bar on a terminal, and plain lines anywhere."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from time import perf_counter
+from typing import Self
+
+import rich.progress
+
+from trainer.progress import Progress
+from trainer.reporting.log import RunLog, format_metrics
+
+_REDRAW_SECONDS = 0.25
+
+
+class Display:
+    """Times the steps of one phase, and says how they go."""
+
+    def __init__(self, log: RunLog, progress: Progress, batch_size: int) -> None:
+        self._log, self._progress, self._batch_size = log, progress, batch_size
+        self._last_step = progress.phase_start + progress.phase_length
+        self._began = self._window = progress.step, perf_counter()
+        self._drawn, self._warming_up, self._loss = 0.0, True, ""
+        self._live = log.console.is_interactive and not log.console.quiet
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("step {task.completed:.0f}/{task.total:.0f}"),
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}"),
+            console=log.console,
+            auto_refresh=False,  # Its thread could hold a lock at the moment that a worker is forked.
+            transient=True,
+            expand=True,
+        )
+        self._task = self._bar.add_task("", completed=progress.step, total=self._last_step)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def advance(self) -> None:
+        step, now = self._progress.step, perf_counter()
+        if self._warming_up:  # The first step starts workers and compiles, which would spoil the ETA.
+            self._began, self._warming_up = (step, now), False
+        elif self._live and now - self._drawn > _REDRAW_SECONDS:
+            self._drawn = now
+            self._bar.update(self._task, completed=step, description=self._loss + self._pace(), refresh=True)
+
+    def skipped(self, steps: list[int]) -> None:
+        if steps:
+            self._log.warning(f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite.")
+
+    def training_line(self, keep: bool) -> None:
+        """On a terminal the bar stands in for the line, unless it is one to `keep`."""
+        figures = {name.removeprefix("train/"): value for name, value in self._progress.metrics.items()}
+        if not figures["skipped"]:
+            del figures["skipped"]
+        self._loss = f"loss {figures['loss']:.4g}  " if "loss" in figures else ""
+        line = f"step {self._progress.step}/{self._last_step}  {format_metrics(figures)}  {self._pace()}"
+        (self._log.note if self._live and not keep else self._log.info)(line)
+        self._window = self._progress.step, perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep saving and evaluating out of the rate. They do count towards the time left."""
+        began = perf_counter()
+        yield
+        self._window = self._window[0], self._window[1] + perf_counter() - began
+
+    def _pace(self) -> str:
+        step, now = self._progress.step, perf_counter()
+        rate = (step - self._window[0]) * self._batch_size / (now - self._window[1])
+        if step == self._began[0]:
+            return f"{rate:,.0f} samples/s"
+        left = (self._last_step - step) * (now - self._began[1]) / (step - self._began[0])
+        return f"{rate:,.0f} samples/s  ETA {timedelta(seconds=round(left))}"

@@ -1,0 +1,103 @@
+"""The base of every Config: a dataclass whose fields are checked, and can be stored as JSON."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import jsonargparse
+
+from trainer.errors import UsageError, flag
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """Each field is a flag, a recipe key and a line of `--help`, under the class that declares it."""
+
+    def __post_init__(self) -> None:
+        cls = type(self)
+        if "__dataclass_fields__" not in vars(cls) and cls.__annotations__:
+            raise UsageError(f"{cls.__qualname__} declares settings, so it needs the @dataclass decorator.")
+        for name, value in self.as_dict().items():
+            setattr(self, name, _convert(cls, name, value))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings as plain JSON values."""
+        return {field.name: _plain(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    def require(self, names: str, holds: Callable[[Any], bool], wording: str) -> None:
+        """Refuse any of the space-separated settings that is set to a value for which `holds` is false."""
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not holds(value):
+                raise UsageError(f"{flag(name)} is {value}, but must be {wording}.")
+
+
+def _plain(name: str, value: Any) -> Any:
+    def encode(item: Any) -> Any:
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        if hasattr(item, "tolist"):  # numpy's numbers, as a sweep makes them
+            return item.tolist()
+        raise UsageError(f"{flag(name)} holds {item!r}. Settings are stored, so they must be plain JSON values.")
+
+    return json.loads(json.dumps(value, default=encode))
+
+
+@functools.cache
+def setting_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type alone."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def kinds(hint: Any) -> set[Any]:
+    """The bare types that a setting may have: `list[int] | None` gives list and NoneType."""
+    return {typing.get_origin(member) or member for member in alternatives(hint)}
+
+
+@functools.cache
+def _converter(hint: Any) -> jsonargparse.ArgumentParser:
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    # Given a type for a dict's values, jsonargparse would import any `class_path` that a stored run held.
+    parser.add_argument("--value", type=dict if dict in kinds(hint) else hint)
+    return parser
+
+
+def _convert(cls: type, name: str, value: Any) -> Any:
+    hint = setting_types(cls)[name]
+    if value is None and type(None) in kinds(hint):
+        return None
+    if str in kinds(hint) and type(value) is int and int not in kinds(hint):  # a folder named 2024, in YAML
+        return str(value)
+    if list in kinds(hint) and isinstance(value, int | float):
+        value = [value]
+    try:
+        if value is not None:
+            return _converter(hint).parse_object({"value": value}).value
+    except argparse.ArgumentError:
+        pass
+    raise UsageError(f"{flag(name)} is {value!r}, but must be {_in_words(hint)}.")
+
+
+def _in_words(hint: Any) -> str:
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "KEY=VALUE pairs"}
+
+    def describe(member: Any) -> str:
+        origin, inner = typing.get_origin(member), typing.get_args(member)
+        if origin is typing.Literal:
+            return "one of " + ", ".join(map(str, inner))
+        if origin is list:
+            return f"a list, each item {_in_words(inner[0])}"
+        return words.get(origin or member, str(member))
+
+    return " or ".join(describe(member) for member in alternatives(hint) if member is not type(None))

@@ -1,0 +1,1 @@
+"""The mechanics of one optimizer update."""

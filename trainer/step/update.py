@@ -1,0 +1,158 @@
+"""One update: the gradient of the whole global batch, whoever holds its parts, and the optimizers' step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.distributed import reduce
+from trainer.errors import blame_size
+from trainer.evaluation import Part
+from trainer.hardware import Precision
+from trainer.losses import as_loss
+from trainer.optim import step_if
+from trainer.seeding import seed_generators
+from trainer.step.buffers import Buffers
+
+
+class Weighed(NamedTuple):
+    """A micro-batch's `Loss`, detached and with its weight filled in."""
+
+    value: Tensor
+    logs: Mapping[str, Tensor | float]
+    weight: Tensor | float
+
+
+class Outcome(NamedTuple):
+    """What an update came to. Its tensors are on the device, and nothing has waited for them."""
+
+    losses: list[Weighed]
+    """Of this rank's micro-batches."""
+    loss: Tensor
+    """The weighted mean over the global batch."""
+    grad_norm: Tensor
+    ok: Tensor
+    """False if the update was skipped."""
+    scale_can_fall: Tensor | bool
+    """Whether a skip may be no more than fp16's scale finding its level."""
+
+
+class _Forward(nn.Module):
+    """Makes a whole loss function the forward of one DDP module.
+
+    So tasks hold bare models and may call them any number of times, which DDP forbids of a wrapped one.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+class Updater:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        precision: Precision,
+        models: Sequence[nn.Module],
+        batch_size: int,
+        clip_grad: float | None,
+    ) -> None:
+        self._accelerator, self._precision, self._models = accelerator, precision, models
+        self._batch_size, self._clip_grad = batch_size, clip_grad
+        self._buffers = Buffers(models)
+        self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
+
+    def update(
+        self,
+        optimizers: Sequence[Optimizer],
+        loss_fn: Callable[[Any], Any],
+        parts: Sequence[Part],
+        after_backward: Callable[[], None],
+    ) -> Outcome:
+        scaler = self._precision.scaler
+        parameters = [p for o in optimizers for group in o.param_groups for p in group["params"] if p.requires_grad]
+        for parameter in parameters:
+            parameter.grad = None
+        self._buffers.remember()
+        losses = self._accumulate(parameters, loss_fn, parts)
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        loss = self._weigh(losses, parameters, whole=parts[0].samples == self._batch_size)
+        after_backward()
+
+        grad_norm = nn.utils.get_total_norm(_gradients(parameters)).to(loss.device)
+        # Both figures are the same on every rank, so all ranks take the step, or all skip it.
+        ok = self._buffers.settle(self._accelerator, (loss + grad_norm).isfinite())
+        if self._clip_grad is not None:
+            nn.utils.clip_grads_with_norm_(parameters, self._clip_grad, grad_norm)
+        step_if(ok, optimizers)
+
+        scale_can_fall: Tensor | bool = False
+        if scaler.is_enabled():
+            scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
+            scaler.update()
+        return Outcome(losses, loss, grad_norm, ok, scale_can_fall)
+
+    def _accumulate(
+        self, parameters: list[nn.Parameter], loss_fn: Callable[[Any], Any], parts: Sequence[Part]
+    ) -> list[Weighed]:
+        """Leave Σ weight · gradient / batch size, over all ranks' micro-batches, in the parameters."""
+        wrapper, others_train = self._wrapper(parameters)
+        losses: list[Weighed] = []
+
+        def forward() -> Tensor:
+            with self._precision.autocast():
+                value, logs, weight = as_loss(loss_fn(part.batch))
+            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+            weight = part.samples if weight is None else weight
+            if isinstance(weight, Tensor):
+                weight = weight.detach().reshape(()).to(value.dtype)
+            losses.append(Weighed(value.detach(), logs, weight))
+            if part.samples < self._batch_size:  # DDP will divide by the number of ranks.
+                value = value * (weight * (self._accelerator.num_processes / self._batch_size))
+            return self._precision.scaler.scale(value)
+
+        # Last to first, so that the buffers which the main rank is left with are micro-batch 0's.
+        for part in reversed(parts):
+            if losses:
+                self._buffers.restore()
+            seed_generators(part.seed, self._accelerator.device)
+            sync = nullcontext() if part is parts[0] else self._accelerator.no_sync(wrapper)
+            with sync, blame_size("a micro-batch", part.samples, "--micro-batch-size"):
+                wrapper(forward).backward(inputs=parameters if others_train else None)
+        return losses
+
+    def _weigh(self, losses: list[Weighed], parameters: list[nn.Parameter], whole: bool) -> Tensor:
+        """Turn the gradients into those of Σ weight · loss / Σ weight, and return that mean."""
+        if whole:
+            return losses[0].value
+        terms = []
+        for value, _, weight in losses:
+            weight = weight if isinstance(weight, Tensor) else torch.full_like(value, weight)
+            terms.append(
+                torch.stack([torch.where(weight != 0, value * weight, 0), weight])
+            )  # A mean of nothing is NaN.
+        total, weight = reduce(self._accelerator, torch.stack(terms).sum(0), "sum")
+        if gradients := _gradients(parameters):
+            torch._foreach_mul_(gradients, self._batch_size / weight)
+        return total / weight
+
+    def _wrapper(self, parameters: list[nn.Parameter]) -> tuple[nn.Module, bool]:
+        """The DDP module over these parameters, and whether there are others to keep the gradient from."""
+        key = tuple(map(id, parameters))  # A task may freeze or thaw parameters as it goes.
+        if key not in self._wrappers:
+            trainable = {id(p) for model in self._models for p in model.parameters() if p.requires_grad}
+            wrapper = self._accelerator.prepare_model(_Forward(parameters), device_placement=False)
+            self._wrappers[key] = wrapper, not trainable.issubset(key)
+        return self._wrappers[key]
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

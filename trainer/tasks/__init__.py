@@ -1,0 +1,1 @@
+"""Subclasses of the Trainer that ship with it."""

@@ -1,0 +1,202 @@
+"""Image classification, the default task."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from PIL import Image
+from torch import nn
+
+from trainer.contract import Loaders
+from trainer.data.image_loaders import default_workers
+from trainer.data.image_set import ImageSet
+from trainer.data.image_settings import AugmentationSettings, ImageSettings
+from trainer.data.loader import Loader
+from trainer.data.sources import evaluation_split, training_splits
+from trainer.data.transforms import Cropped, Normalize
+from trainer.distributed import on_main
+from trainer.errors import UsageError, flag
+from trainer.evaluation import eval_mode
+from trainer.losses import classification_sums, classify
+from trainer.references import is_reference
+from trainer.settings import Settings
+from trainer.tasks.image_models import ModelSettings, create_model, input_channels, is_timm_name, pretrained_classes
+from trainer.trainer import Trainer
+
+
+@dataclass(kw_only=True)
+class DataSettings(Settings):
+    """Data"""
+
+    data: str | None = None
+    """A folder of class folders, with or without train/ and val/; or digits."""
+    val_fraction: float = 0.1
+    """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
+
+
+class Datasets(NamedTuple):
+    train: Any
+    val: Any
+
+
+class ImageClassifier(Trainer):
+    """Any timm model, or your own, on class folders or on your own datasets of (image, label)."""
+
+    @dataclass(kw_only=True)
+    class Config(DataSettings, ModelSettings, ImageSettings, Trainer.Config):
+        pass
+
+    config: Config
+
+    def build_models(self) -> dict[str, nn.Module]:
+        config = self.config
+        model = self._own_module() if self.given_model is not None else self._named_model()
+        from_timm = hasattr(model, "pretrained_cfg")
+        channels = config.model_kwargs.get("in_chans") or input_channels(model)
+        config.in_chans = config.in_chans or channels
+        config.img_size = config.img_size or config.model_kwargs.get("img_size")
+        config.fill_preprocessing(getattr(model, "pretrained_cfg", {}))
+        if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
+            config.channels_last = from_timm and not is_reference(config.model or "")
+        if config.data and type(self).compute_loss is Trainer.compute_loss:
+            self._try_model(model)
+        return {"model": model}
+
+    def build_loaders(self) -> tuple[Loaders, Loaders]:
+        train, val = self.datasets
+        streams = {} if train is None else {"train": self.image_loader(train, training=True)}
+        return streams, {} if val is None else {"val": self.image_loader(val, training=False)}
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        return classification_sums(*classify(self.model, batch))
+
+    def describe_data(self) -> dict[str, Any]:
+        sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
+        prints = on_main(self.accelerator, lambda: {f"{name} fingerprint": sets[name].fingerprint() for name in sets})
+        return {**super().describe_data(), "classes": self.classes, **prints, "path": self.config.data or ""}
+
+    def image_loader(self, images: Any, *, training: bool, **options: Any) -> Loader:
+        """A loader that crops, normalises and, for training, augments a dataset of (Pillow image, label).
+
+        Tensors are taken to be cropped already, and float tensors to be normalised too.
+        """
+        config = self.config
+        config.fill_preprocessing({})
+        if config.workers is None:
+            config.workers = default_workers(self.device)
+        self.loader(images)  # refuses what is not a map-style dataset, before it is indexed
+        if isinstance(images, ImageSet) or isinstance(images[0][0], Image.Image):
+            images = Cropped(images, config, training=training)
+        elif training:
+            for name in "scale", "ratio", "hflip", "vflip", "color_jitter", "aa":
+                if getattr(config, name) != getattr(AugmentationSettings(), name):
+                    raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
+        classes = self.num_classes if training else 0
+        finish = Normalize(config, classes or 0, self.device, self.dtype, training=training)
+        return self.loader(images, on_device=finish, **options)
+
+    @cached_property
+    def datasets(self) -> Datasets:
+        """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
+        config = self.config
+        if self.train_data is not None or self.val_data is not None:
+            if config.data and self.trained_on is None:
+                raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
+            return Datasets(self.train_data, self.val_data)
+        if not (data := config.data):
+            raise UsageError("--data is required: a folder of class folders, or digits.")
+        if data != "digits":
+            config.data = str(Path(data).expanduser().resolve())
+        if self.trained_on is None:
+            train, val, notes = on_main(self.accelerator, lambda: training_splits(data, config.val_fraction))
+            if len(train.classes) < 2:
+                raise UsageError(
+                    f'{train.root} has only the class "{train.classes[0]}". Give it a folder for each class.'
+                )
+            self.log.info(*notes)
+            return Datasets(train, val)
+        known = self.trained_on
+        val, notes = on_main(self.accelerator, lambda: evaluation_split(data, config.val_fraction, known))
+        self.log.info(*notes)
+        classes = self.classes or (val.classes if known else pretrained_classes(self.model, val))
+        return Datasets(None, val.numbered_as(classes, "the model"))
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each output, if the data has names."""
+        if self.trained_on is not None:
+            return self.trained_on.get("classes")
+        names = getattr(self.datasets.train, "classes", None)
+        return None if names is None else [str(name) for name in names]
+
+    @property
+    def num_classes(self) -> int | None:
+        named = len(self.classes or ())
+        if self.config.num_classes and self.config.num_classes < named:
+            raise UsageError(f"--num-classes is {self.config.num_classes}, but the data has {named} classes.")
+        return self.config.num_classes or named or None
+
+    @classmethod
+    def load(
+        cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
+    ) -> Self:
+        """A run or a checkpoint, as for any Trainer; or one of timm's pretrained models, by its name."""
+        if Path(source).exists():
+            return super().load(source, weights=weights, val_data=val_data, **settings)
+        if not is_timm_name(name := os.fspath(source)):
+            raise UsageError(f"{source} is not a run, a checkpoint, or the name of a timm model.")
+        if weights == "ema" or "model" in settings:
+            raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
+        self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
+        self.trained_on = {}
+        tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
+        self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
+        return self
+
+    def _own_module(self) -> nn.Module:
+        for name in "model", "model_kwargs", "pretrained", "drop_path":
+            if getattr(self.config, name) and self.trained_on is None:
+                raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
+        model = Trainer.build_models(self)["model"]
+        if self.num_classes is None and (self.config.mixup or self.config.cutmix):
+            raise UsageError("Mixing needs the number of classes, which the dataset does not say. Set num_classes.")
+        return model
+
+    def _named_model(self) -> nn.Module:
+        config = self.config
+        if config.model is None and self.trained_on is not None:
+            raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
+        if self.num_classes is None and self.trained_on is None:
+            raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
+        config.model = config.model or "resnet18"
+        model = create_model(config, self.num_classes)
+        original = getattr(model, "pretrained_cfg", {}).get("num_classes")
+        if config.pretrained and self.num_classes not in (None, original):
+            self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
+        return model
+
+    def _try_model(self, model: nn.Module) -> None:
+        """Show the model one batch, so that a mismatch with the images or the classes is named."""
+        config = self.config
+        assert config.in_chans and config.img_size
+        shape = (2, config.in_chans, config.img_size, config.img_size)
+        images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
+        try:
+            with torch.no_grad(), eval_mode([model]):
+                outputs = classify(model, (images, torch.zeros(2, dtype=torch.long)))[0].shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise UsageError(
+                f"The model fails on images of shape {shape[1:]}: {error}. See --img-size and --in-chans."
+            ) from error
+        if outputs < (self.num_classes or 0):
+            raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
+        if outputs > (self.num_classes or outputs):
+            config.num_classes = outputs

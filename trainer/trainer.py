@@ -1,0 +1,449 @@
+"""The Trainer: what a task may override, what it may call, and `fit`."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer import distributed, optim
+from trainer.checkpoint.store import Checkpoints
+from trainer.config import TrainerSettings
+from trainer.contract import Loaders, check_loaders, check_names, check_phases
+from trainer.data.loader import Loader
+from trainer.data.plan import Stream, count_micro_batches
+from trainer.errors import DivergedError, UsageError
+from trainer.evaluation import Evaluator, eval_mode, means
+from trainer.flags import parse_config, split_recipe
+from trainer.hardware import Precision, kernel_choice, place_model
+from trainer.launch import create_accelerator, run_command
+from trainer.losses import as_loss, classification_loss, classification_sums, classify
+from trainer.metrics import Meters
+from trainer.progress import Phase, Progress, deciding_figure
+from trainer.references import reference_to
+from trainer.reporting.display import Display
+from trainer.reporting.log import RunLog, format_metrics
+from trainer.reporting.startup import announce, announce_phase
+from trainer.run import Run
+from trainer.saved import find_saved
+from trainer.seeding import derive_seed, keep_generators, seeded
+from trainer.step.ema import Ema
+from trainer.step.skips import Skips
+from trainer.step.stepper import Stepper
+from trainer.step.update import Updater
+
+
+class Trainer:
+    """Trains a classifier on (input, label) pairs as it is. Any other task overrides a few methods.
+
+    >>> Trainer(Trainer.Config(epochs=5), model=net, train_data=train_set, val_data=val_set).fit()
+    """
+
+    @dataclasses.dataclass(kw_only=True)
+    class Config(TrainerSettings):
+        pass
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        *,
+        model: nn.Module | None = None,
+        train_data: Any = None,
+        val_data: Any = None,
+    ) -> None:
+        given = config or self.Config()
+        # A copy, as unset values get filled in.
+        self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
+        self.accelerator = create_accelerator(self.config.device)
+        self.device: torch.device = self.accelerator.device
+        self.given_model, self.train_data, self.val_data = model, train_data, val_data
+        self.log = RunLog(self.accelerator)
+        self.meters = Meters(self.accelerator)
+        """Whatever is added here is logged under train/."""
+        self.state: dict[str, Any] = {}
+        """The task's own tensors and plain values: saved and restored, never averaged."""
+        self.progress = Progress()
+        self.trained_on: dict[str, Any] | None = None
+        """After `load`, what `describe_data` gave when the run was trained."""
+        self._ema: Ema | None = None
+        self._precision = Precision(self.config.precision, self.device)
+        self.config.precision = self._precision.name  # type: ignore[assignment]
+        self.dtype = self._precision.dtype
+        """Of the weights: float64 under fp64, else float32."""
+        self.config.lr = self.config.peak_lr
+
+    def fit(self) -> dict[str, Any]:
+        """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
+        with self._workspace():
+            run = self._open_run()
+            if run.finished:
+                self.log.info(f"{run.folder} has finished already, at step {self.progress.step}.")
+                return run.summary("finished")
+            self._rehearse(run)
+            progress = self.progress
+            with run.running():
+                if run.resumed:
+                    self._conclude_step(run, saved=True)
+                while not progress.phase_ended or self._begin_next_phase():
+                    with Display(self.log, progress, self.config.batch_size) as display:
+                        for batches in self._steps():
+                            self.train_step(batches)
+                            progress.step += 1
+                            if self._ema:
+                                self._ema.update(self.model, step=progress.phase_step)
+                            if progress.epoch_ended:
+                                self.end_epoch()
+                            self._log_save_evaluate(run, display)
+                self.log.info(run.closing_line())
+            return run.summary("finished")
+
+    # ---- What a task may override ----
+
+    def build_models(self) -> dict[str, nn.Module]:
+        """Every model by name. The first is `self.model`, and the one that has an EMA."""
+        if self.given_model is None:
+            raise UsageError(f"{type(self).__name__} has no model. Pass one as model=, or override build_models.")
+        if not self.given_model.training and self.trained_on is None:
+            self.log.info("The model came in eval mode, and is switched to training mode.")
+            self.given_model.train()
+        return {"model": self.given_model}
+
+    def build_loaders(self) -> tuple[Loaders, Loaders]:
+        """The training streams and the evaluation sets, each by name and from `self.loader`."""
+        streams = {} if self.train_data is None else {"train": self.loader(self.train_data)}
+        return streams, {} if self.val_data is None else {"val": self.loader(self.val_data)}
+
+    def build_optimizers(self) -> dict[str, Optimizer]:
+        """Every optimizer by name, afresh for each phase. By default, one for each model that can learn."""
+        learners = {name: m for name, m in self.models.items() if any(p.requires_grad for p in m.parameters())}
+        return {name: self.optimizer(model) for name, model in learners.items()}
+
+    def compute_loss(self, batch: Any) -> Any:
+        """One micro-batch's mean loss: a tensor, `(loss, values to log)`, or a `Loss` with a weight."""
+        return classification_loss(*classify(self.model, batch), self.config.smoothing)
+
+    def train_step(self, batches: list[Any]) -> None:
+        """One step, given this rank's micro-batches. Override it to make several updates."""
+        self.update(list(self.optimizers), self.compute_loss, batches)
+
+    def after_backward(self, optimizers: list[str]) -> None:
+        """Called when the gradients are those of the global batch, before clipping and the step."""
+
+    def lr_factor(self, optimizer: str) -> float:
+        """The share of its peak learning rate that this optimizer uses in the coming step."""
+        at = self.progress
+        return optim.schedule_factor(self.config, at.phase_step, at.phase_length, at.steps_per_epoch)
+
+    def end_epoch(self) -> None:
+        """Called after an epoch's last step, before that step is saved or evaluated."""
+
+    def phases(self) -> list[Phase]:
+        """The rounds or stages of the run."""
+        return [Phase("train")]
+
+    def start_phase(self, phase: Phase) -> None:
+        """Called once before a phase's optimizers are built, and not again on resuming inside it."""
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        """Sums over one batch, or `Rows`. By default a classifier's, or an overridden `compute_loss`'s."""
+        if type(self).compute_loss is Trainer.compute_loss:
+            return classification_sums(*classify(self.model, batch))
+        return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
+
+    def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
+        """Figures from the whole set's totals, which include "samples". Runs on the main rank alone."""
+        return means(totals)
+
+    def describe_data(self) -> dict[str, Any]:
+        """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
+        return {f"{name} samples": len(loader.dataset) for name, loader in self.loaders.items()}
+
+    # ---- What a task may call ----
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        """A loader for `build_loaders`. Its options are `collate_fn`; `weights`, by which training draws
+        samples; a `batch_size` of its own; and `on_device`, which transforms each batch after the copy.
+        """
+        workers, channels_last = self.config.workers or 0, bool(self.config.channels_last)
+        return Loader(dataset, self.device, workers=workers, dtype=self.dtype, channels_last=channels_last, **options)
+
+    def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
+        """The Config's optimizer over a module or parameters, for `build_optimizers`."""
+        return optim.create_optimizer(trained, self.config, self.device, **overrides)
+
+    def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
+        """Step the named optimizers on `loss_fn`'s gradient over the global batch, and return its mean."""
+        names = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+        return self._stepper.update(names, loss_fn, batches, lambda: self.after_backward(names))  # type: ignore[arg-type]
+
+    def measure(self, function: Callable[[Any], Any], batches: list[Any] | Loader) -> Any:
+        """The exact mean of a tensor, or of a dict of them, over a step's batches or a whole loader.
+
+        There are no gradients, and buffers are left alone. Within a step, each call draws the same dropout.
+        """
+        if isinstance(batches, Loader):
+            seed = derive_seed(self.config.seed, "measure", self.progress.step)
+            return self._evaluator.mean(function, self._evaluator.whole(batches, self._eval_batch_size, seed))
+        return self._evaluator.mean(function, self._stepper.parts(batches, "measure"))
+
+    def gather(self, rows: Any) -> Any:
+        """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
+        if self._evaluator.active:  # Ranks have unequal numbers of batches there, and would wait for ever.
+            return rows
+        layout = self._stepper.layout
+        if layout.micro_batches != layout.ranks:
+            raise UsageError(
+                f"self.gather needs one micro-batch on each rank, but there are {layout.micro_batches} on "
+                f"{layout.ranks}. Unset --micro-batch-size and --grad-accum-steps."
+            )
+        return distributed.gather(self.accelerator, rows)
+
+    def end_phase(self) -> None:
+        """Make this step the phase's last. Call it on every rank."""
+        self.progress.ended_early = True
+
+    @property
+    def rng(self) -> torch.Generator:
+        """A new generator that depends on the seed and step alone: equal for all ranks and micro-batches."""
+        return torch.Generator().manual_seed(derive_seed(self.config.seed, "rng", self.progress.step))
+
+    @cached_property
+    def models(self) -> dict[str, nn.Module]:
+        """Bare, and on the device."""
+        with self._seeded("models"):
+            built = self.build_models()
+        check_names("build_models", built, nn.Module)
+        self.config.channels_last = bool(self.config.channels_last)
+        return {name: place_model(self.accelerator, model, self.config) for name, model in built.items()}
+
+    @property
+    def model(self) -> nn.Module:
+        return next(iter(self.models.values()))
+
+    @property
+    def loaders(self) -> Loaders:
+        streams, eval_sets = self._loaders
+        return streams | eval_sets
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return self._stepper.optimizers
+
+    @property
+    def phase(self) -> Phase:
+        return self.phases()[self.progress.phase]
+
+    # ---- Using a trained model ----
+
+    def evaluate(self) -> dict[str, float]:
+        """The figures of every evaluation set, as val/top1, and of the EMA, as val_ema/top1."""
+        if not self._loaders[1]:
+            raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
+        metrics = self._figures(self._evaluator.whole)
+        if self._ema:
+            with self._ema.swapped_in():
+                metrics |= self._figures(self._evaluator.whole, "_ema")
+        return metrics
+
+    @classmethod
+    def load(
+        cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
+    ) -> Self:
+        """A run's best checkpoint, or the checkpoint named, ready to evaluate.
+
+        `weights` is "model" or "ema"; unset, those that earned the place. `settings` override the stored
+        ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
+        """
+        saved = find_saved(Path(source), weights)
+        model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
+        self = cls(saved.config(cls.Config, settings, has_model=model is not None), model=model, val_data=val_data)
+        self.trained_on, self.progress = saved.info["data"], saved.progress
+        models = dict(self.models)
+        if saved.weights == "ema":
+            first = next(iter(models))
+            models[f"{first}_ema"] = models.pop(first)
+        Checkpoints(self.accelerator, source).load(saved.checkpoint, {**models, "task.state": self.state})
+        self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
+        return self
+
+    @classmethod
+    def main(cls, arguments: Sequence[str] | None = None) -> None:
+        """Train from a command line of `[RECIPE] [flags]`."""
+
+        def train() -> None:
+            recipe, flags = split_recipe(sys.argv[1:] if arguments is None else arguments)
+            cls(parse_config(cls.Config, recipe, flags, Path(sys.argv[0]).name)).fit()
+
+        run_command(train)
+
+    # ---- The parts of `fit` ----
+
+    def _open_run(self) -> Run:
+        """Build everything, and restore it if the run has a checkpoint."""
+        if self.trained_on is not None:
+            raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+        check_phases(self.phases(), self._loaders[0])
+        data = self.describe_data()
+        self.config.workers = self.config.workers or 0
+        run = Run(self.accelerator, self.log, self.config, reference_to(type(self)), data)
+        self.progress, self._layout, self._skips = run.progress, run.layout, Skips(self.config.max_skips)
+        self.meters.reset()
+        self._ema = Ema(self.model, self.config.model_ema_decay) if self.config.model_ema else None
+        self.state.update(send_to_device(self.state, self.device))
+        if run.resumed:
+            run.checkpoints.load(run.resumed, self._saved_objects())
+            self._equip_phase(self._streams(self.phase))
+            run.checkpoints.load(run.resumed, self._saved_optimizers())
+        else:
+            self._begin_phase(0)
+        return run
+
+    def _rehearse(self, run: Run) -> None:
+        """Say what is about to run, and find out now if its evaluation would fail."""
+        announce(self.log, self.config, run, self.device, self.models, self.loaders)
+        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
+        if self._loaders[1]:
+            deciding_figure(self._figures(self._evaluator.trial), next(iter(self._loaders[1])), self.config)
+
+    def _begin_next_phase(self) -> bool:
+        if self.progress.phase + 1 == len(self.phases()):
+            return False
+        self._begin_phase(self.progress.phase + 1)
+        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
+        return True
+
+    def _begin_phase(self, number: int) -> None:
+        phase = self.phases()[number]
+        streams = self._streams(phase)
+        per_epoch = next(iter(streams.values()))[1].steps_per_epoch
+        lengths = phase if phase.steps or phase.epochs else self.config
+        self.progress.begin_phase(number, lengths.steps or (lengths.epochs or 0) * per_epoch, per_epoch)
+        with self._seeded("phase", number):
+            self.start_phase(phase)
+        self._equip_phase(streams)
+
+    def _streams(self, phase: Phase) -> dict[str, tuple[Loader, Stream]]:
+        loaders, seed = self._loaders[0], derive_seed(self.config.seed, "phase", phase.name)
+
+        def stream(name: str, loader: Loader) -> tuple[Loader, Stream]:
+            size = loader.batch_size or self.config.batch_size
+            return loader, Stream(name, len(loader.dataset), size, self._layout, seed, loader.weights)
+
+        return {name: stream(name, loaders[name]) for name in phase.streams or loaders}
+
+    def _equip_phase(self, streams: dict[str, tuple[Loader, Stream]]) -> None:
+        with self._seeded("optimizers"):
+            optimizers = self.build_optimizers()
+        check_names("build_optimizers", optimizers, Optimizer)
+        size = next(iter(streams.values()))[1].batch_size
+        updater = Updater(self.accelerator, self._precision, list(self.models.values()), size, self.config.clip_grad)
+        self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, self.config.seed)
+
+    def _steps(self) -> Iterator[list[Any]]:
+        with closing(self._stepper.batches()) as steps:
+            for batches in steps:
+                self._stepper.begin_step(self.lr_factor)
+                yield batches
+
+    def _log_save_evaluate(self, run: Run, display: Display) -> None:
+        """Whichever of them are due. On other steps, nothing waits for the device."""
+        config, progress = self.config, self.progress
+        milestone = progress.phase_ended or (
+            progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
+        )
+        log = milestone or progress.is_multiple(config.log_every)
+        save = milestone or progress.is_multiple(config.save_every)
+        display.advance()
+        if not (log or save):
+            return
+        display.skipped(self._stepper.check_skips())
+        progress.metrics = {"epoch": progress.epoch, **self._stepper.close_window()} if log else {}
+        progress.evaluation_due = milestone and bool(self._loaders[1])
+        if log:
+            display.training_line(keep=milestone)
+        with display.paused():
+            if save:
+                self._refuse_broken_weights()
+                run.save(self._saved_objects() | self._saved_optimizers())
+            self._conclude_step(run, save)
+
+    def _conclude_step(self, run: Run, saved: bool) -> None:
+        """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""
+        progress = self.progress
+        if progress.evaluation_due:
+            figures = self.evaluate()
+            progress.metrics, progress.evaluation_due = progress.metrics | figures, False
+            progress.update_best(self.phase.name, next(iter(self._loaders[1])), self.config)
+            run.save_evaluation()
+            self.log.info(f"step {progress.step}  {format_metrics(figures)}", style="bold")
+        if progress.metrics:
+            self.log.record(progress.step, progress.metrics, show=False)
+        if saved:
+            run.tidy()
+
+    def _figures(self, batches_of: Callable[..., Any], suffix: str = "") -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, loader in self._loaders[1].items():
+            seed = derive_seed(self.config.seed, "evaluate", name)
+            parts = batches_of(loader, loader.batch_size or self._eval_batch_size, seed)
+            with eval_mode(self.models.values()), seeded(seed, self.device):
+                figures = self._evaluator.figures(self.eval_step, self.compute_metrics, parts)
+            metrics |= {f"{name}{suffix}/{figure}": value for figure, value in figures.items()}
+        return metrics
+
+    def _refuse_broken_weights(self) -> None:
+        weights = [weight.detach() for model in self.models.values() for weight in model.parameters() if weight.numel()]
+        if not nn.utils.get_total_norm(weights, math.inf).isfinite():
+            raise DivergedError(
+                f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower --lr."
+            )
+
+    def _saved_objects(self) -> dict[str, Any]:
+        ema = {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
+        loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision.scaler}
+        return {**self.models, **ema, "task.state": self.state, **loop}
+
+    def _saved_optimizers(self) -> dict[str, Any]:
+        return {f"optimizer.{name}": optimizer for name, optimizer in self.optimizers.items()}
+
+    @contextmanager
+    def _workspace(self) -> Iterator[None]:
+        """Leave the process as it was found, for the next thing that a notebook runs."""
+        with keep_generators(self.device), kernel_choice(self.config.deterministic):
+            try:
+                yield
+            finally:
+                for built in self.__dict__.get("_loaders", ()):
+                    for loader in built.values():
+                        loader.close()
+
+    def _seeded(self, *key: int | str) -> Any:
+        return seeded(derive_seed(self.config.seed, *key), self.device)
+
+    @cached_property
+    def _loaders(self) -> tuple[Loaders, Loaders]:
+        self.models  # noqa: B018 (How images are prepared may depend on the model.)
+        with self._seeded("loaders"):
+            built = self.build_loaders()
+        return check_loaders(built)
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self.accelerator, self._precision, self.models.values(), self.config.compile)
+
+    @property
+    def _eval_batch_size(self) -> int:
+        config, ranks = self.config, self.accelerator.num_processes
+        return config.validation_batch_size or math.ceil(
+            config.batch_size
+            / count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+        )
