@@ -11,6 +11,7 @@ import contextlib
 import io
 import json
 import statistics
+import sys
 import tempfile
 import time
 
@@ -93,8 +94,11 @@ def main():
     cases = {"plain loop": lambda: plain_loop(args), "trainer from memory": lambda: trainer(args, train_data=held)}
     if args.data:
         cases["trainer from files"] = lambda: trainer(args, data=args.data)
-    rounds = [{name: case() for name, case in cases.items()} for _ in range(args.repeats)]  # interleaved
-    rates = {name: sorted(round(each[name]) for each in rounds) for name in cases}
+    rates = {name: [] for name in cases}
+    for _ in range(args.repeats):  # interleaved, so that drift falls on all alike
+        for name, case in cases.items():
+            rates[name].append(round(case()))
+            print(name, rates[name][-1], file=sys.stderr, flush=True)
     figures = {name: {"median": statistics.median(rates[name]), "all": rates[name]} for name in cases}
     device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
     print(json.dumps({"device": device, "torch": torch.__version__, **vars(args), "images a second": figures}))

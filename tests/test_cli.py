@@ -125,7 +125,7 @@ def test_the_runs_folder():
     ended = command(
         "train", "digits", "--steps", 7, "--eval-every", 3, "--log-every", 2, "--keep", 1, "--output", "run", ranks=2
     )
-    assert ended.statuses == [0, 0], ended.err
+    assert (ended.statuses, ended.err) == ([0, 0], "")
     assert ended.out.count("64 = 2 ranks × 1 micro-batch × 32 samples") == 1 and "\x1b" not in ended.out
     assert all(line in Path("run/log.txt").read_text() for line in ended.out.splitlines())
     rows, summary = read_metrics(), read_summary()

@@ -61,7 +61,9 @@ def test_a_deterministic_run_resumes_bit_for_bit_and_its_files_give_the_logged_f
     assert_same_run("unbroken", "broken")
     best = read_summary("broken")["best"]
     prefix = "val_ema" if best["weights"] == "ema" else "val"
-    figures = json.loads(command("eval", "broken", "--json").out)
+    ended = command("eval", "broken", "--task", "test_gpu:Task", "--json")
+    assert ended.statuses == [0], ended.err
+    figures = json.loads(ended.out)
     assert figures == {name: best["metrics"][f"{prefix}/{name}"] for name in figures}
 
 

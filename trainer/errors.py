@@ -31,9 +31,11 @@ def suggestion(mistyped: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def blame_size(what: str, samples: int, settings: str) -> Iterator[None]:
-    """Explain the errors that come from a forward pass with too many or too few samples."""
+    """Explain the errors that come from loading or computing on too many or too few samples."""
     try:
         yield
+    except TrainerError:
+        raise
     except (RuntimeError, ValueError) as error:
         if "out of memory" in str(error) or "can't allocate memory" in str(error):
             raise UsageError(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error

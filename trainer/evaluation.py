@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -130,10 +130,9 @@ class Evaluator:
 
     def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
         seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
-        advice = "--validation-batch-size or --micro-batch-size"
         self._part = part
         try:
-            with self._precision.autocast(), blame_size("an evaluation batch", part.samples, advice):
+            with self._precision.autocast(), _blame_size(part.samples):
                 results = function(part.batch)
         finally:
             self._part = None
@@ -143,8 +142,13 @@ class Evaluator:
 
 
 def _parts(loader: Loader, jobs: list[Job], ahead: bool) -> Iterator[Part]:
-    for job, batch in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
-        yield Part(job.indices[0], job.seed, len(job.indices), batch)
+    with _blame_size(len(jobs[0].indices) if jobs else 0):
+        for job, batch in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
+            yield Part(job.indices[0], job.seed, len(job.indices), batch)
+
+
+def _blame_size(samples: int) -> AbstractContextManager[None]:
+    return blame_size("an evaluation batch", samples, "--validation-batch-size or --micro-batch-size")
 
 
 def _off_device(value: Any) -> Any:

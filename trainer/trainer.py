@@ -21,7 +21,7 @@ from trainer.config import TrainerSettings
 from trainer.contract import Loaders, check_loaders, check_names, check_phases
 from trainer.data.loader import Loader
 from trainer.data.plan import Stream, count_micro_batches
-from trainer.errors import DivergedError, UsageError
+from trainer.errors import DivergedError, UsageError, blame_size
 from trainer.evaluation import Evaluator, eval_mode, means
 from trainer.flags import parse_config, split_recipe
 from trainer.hardware import Precision, kernel_choice, place_model
@@ -90,7 +90,8 @@ class Trainer:
                 return run.summary("finished")
             self._rehearse(run)
             progress = self.progress
-            with run.running():
+            largest = run.layout.largest(self.config.batch_size)
+            with run.running(), blame_size("a micro-batch", largest, "--micro-batch-size"):
                 if run.resumed:
                     self._conclude_step(run, saved=True)
                 while not progress.phase_ended or self._begin_next_phase():

@@ -1,11 +1,14 @@
 """One update: the gradient of the whole global batch, whoever holds its parts, and the optimizers' step."""
 
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -55,6 +58,22 @@ class _Forward(nn.Module):
         return compute()
 
 
+@functools.cache
+def _use_up_ddp_warning() -> None:
+    """DDP advises, once a process and from C++, to turn `find_unused_parameters` off. Exact resuming needs it."""
+    accelerator = Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
+    weight = nn.Parameter(torch.zeros(1, device=accelerator.device))
+    wrapper = accelerator.prepare_model(_Forward([weight]))
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            wrapper(weight.sum).backward()
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
 class Updater:
     def __init__(
         self,
@@ -68,6 +87,8 @@ class Updater:
         self._batch_size, self._clip_grad = batch_size, clip_grad
         self._buffers = Buffers(models)
         self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
+        if accelerator.use_distributed:
+            _use_up_ddp_warning()
 
     def update(
         self,
