@@ -17,6 +17,11 @@ from trainer.data.decode import read_image
 from trainer.data.sources import training_splits
 
 
+def splits(data, val_fraction):
+    found = training_splits(data, val_fraction)
+    return found.train, found.val, found.notes
+
+
 def names(images):
     return {images.sample_name(index) for index in range(len(images))}
 
@@ -25,7 +30,7 @@ def names(images):
 def test_the_validation_split_is_found_and_takes_trains_numbering(split):
     write_images("data/Train", ["1", "10", "2"], each=2)
     write_images(f"data/{split}", ["10", "2"], each=1)
-    train, val, notes = training_splits("data", 0.1)
+    train, val, notes = splits("data", 0.1)
     assert (train.classes, len(train), val.labels.tolist(), notes) == (["1", "2", "10"], 6, [1, 2], [])
 
 
@@ -33,23 +38,23 @@ def test_a_validation_class_that_train_lacks_is_named():
     write_images("data/train", ["cat", "dog"], each=2)
     write_images("data/val", ["cat", "wolf"], each=1)
     with pytest.raises(UsageError, match=r'val has a class "wolf" that .*train lacks'):
-        training_splits("data", 0.1)
+        splits("data", 0.1)
 
 
 def test_unsplit_data_gets_a_fixed_stratified_hold_out():
     write_images("data", ["bus", "train"], each=20)  # Here "train" is a vehicle.
     write_images("data", ["van"], each=2)
-    train, val, notes = training_splits("data", 0.1)
+    train, val, notes = splits("data", 0.1)
     assert np.bincount(val.labels).tolist() == [2, 2, 1] and len(train) == 37
     assert not names(train) & names(val)
-    assert names(val) == names(training_splits("data", 0.1)[1])
+    assert names(val) == names(splits("data", 0.1)[1])
     assert "holding out a fixed 10%" in notes[0]
 
 
 def test_an_unlabelled_test_folder_is_never_taken_for_validation():
     write_images("data/train", each=10)
     write_images("data/test", ["images"])
-    _, val, notes = training_splits("data", 0.1)
+    _, val, notes = splits("data", 0.1)
     assert all("/train/" in name for name in names(val)) and "test has no class folders like train's" in notes[0]
 
 
@@ -57,7 +62,7 @@ def test_a_flat_val_folder_is_refused():
     write_images("data/train")
     write_images("data", ["val"])
     with pytest.raises(UsageError, match=r"val has no class folders.*12 \.png"):
-        training_splits("data", 0.1)
+        splits("data", 0.1)
 
 
 def test_litter_is_skipped_other_files_are_counted_and_an_empty_class_keeps_its_number():
@@ -68,7 +73,7 @@ def test_litter_is_skipped_other_files_are_counted_and_an_empty_class_keeps_its_
     shutil.copy("data/a/0.png", "data/c é/really a png.JPEG")
     Path("data/a/linked").symlink_to(write_images("elsewhere", ["x"], each=3).resolve() / "x")
     Path("data/a/loop").symlink_to("..")
-    train, _, notes = training_splits("data", 0)
+    train, _, notes = splits("data", 0)
     assert [label for _, label in map(train.__getitem__, range(len(train)))] == [0] * 5 + [2] * 3
     assert "b holds no images" in notes[0] and notes[1].endswith("1 .txt.")
 

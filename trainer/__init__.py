@@ -14,24 +14,36 @@ if TYPE_CHECKING:
     from trainer.losses import Loss as Loss
     from trainer.losses import classification_sums as classification_sums
     from trainer.metrics import Meters as Meters
+    from trainer.optim import fade as fade
     from trainer.progress import Phase as Phase
     from trainer.reporting.log import RunLog as RunLog
+    from trainer.tasks.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
     from trainer.tasks.classification import ImageClassifier as ImageClassifier
+    from trainer.tasks.constrained_qat import ConstrainedQAT as ConstrainedQAT
+    from trainer.tasks.lottery_ticket import LotteryTicket as LotteryTicket
+    from trainer.tasks.meta_pseudo_labels import MetaPseudoLabels as MetaPseudoLabels
+    from trainer.tasks.repvgg import RepVGG as RepVGG
     from trainer.trainer import Trainer as Trainer
 
 # Each name is imported on first use, so that `trainer --help` does not wait for torch.
 _HOMES = {
+    "AdversarialAutoencoder": "tasks.adversarial_autoencoder",
     "Checkpoints": "checkpoint.store",
+    "ConstrainedQAT": "tasks.constrained_qat",
     "DivergedError": "errors",
     "ImageClassifier": "tasks.classification",
     "Loss": "losses",
+    "LotteryTicket": "tasks.lottery_ticket",
+    "MetaPseudoLabels": "tasks.meta_pseudo_labels",
     "Meters": "metrics",
     "Phase": "progress",
+    "RepVGG": "tasks.repvgg",
     "Rows": "evaluation",
     "RunLog": "reporting.log",
     "Trainer": "trainer",
     "UsageError": "errors",
     "classification_sums": "losses",
+    "fade": "optim",
     "gather": "distributed",
     "image_loaders": "data.image_loaders",
     "reduce": "distributed",

@@ -144,22 +144,27 @@ class DeviceSettings(Settings):
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """The kind of device. CUDA_VISIBLE_DEVICES chooses among GPUs."""
+    least_used_gpu: bool = False
+    """For one process on a shared machine: take the GPU with the least memory in use."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None = None
     """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
     channels_last: bool | None = None
-    """Channels-last weights and images. Unset, on for timm's models and off for your own."""
+    """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
     compile: bool = False
     """Run the training passes through torch.compile."""
     deterministic: bool = False
     """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
     sync_bn: bool = False
     """Pool BatchNorm's statistics over the GPUs."""
+    sync_bn_group: int | None = None
+    """Pool them only within groups of this many consecutive ranks."""
     workers: int | None = None
     """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("workers", lambda count: count >= 0, "at least 0")
+        self.require("sync_bn_group", lambda size: size >= 1 and self.sync_bn, "at least 1, and needs --sync-bn")
 
 
 @dataclass(kw_only=True)
@@ -172,6 +177,7 @@ RIVALS = [
     {"epochs", "steps"},
     {"micro_batch_size", "grad_accum_steps"},
     {"warmup_epochs", "warmup_steps"},
+    {"crop_padding", "scale"},
     {"decay_milestones", "milestone_steps"},
 ]
 
@@ -179,6 +185,6 @@ RIVALS = [
 # by what they come to, not by how they were asked for.
 FREE_ON_RESUME = {
     *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
-    *("device", "channels_last", "compile", "deterministic", "workers"),
+    *("device", "least_used_gpu", "channels_last", "compile", "deterministic", "workers"),
     *("data", "micro_batch_size", "grad_accum_steps"),
 }

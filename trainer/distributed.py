@@ -79,6 +79,13 @@ class _Gather(torch.autograd.Function):
         return total.split(ctx.lengths)[ctx.rank], None, None
 
 
+def rank_group(accelerator: Accelerator, size: int) -> dist.ProcessGroup | None:
+    """This rank's group of `size` consecutive ranks; None, which torch takes for all, if that is all of them."""
+    if accelerator.num_processes % size:
+        raise UsageError(f"{accelerator.num_processes} rank(s) cannot be split into groups of {size}.")
+    return None if size == accelerator.num_processes else dist.new_subgroups(size)[0]
+
+
 def gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     """Each rank's value, in rank order."""
     return gather_object([value]) if accelerator.num_processes > 1 else [value]

@@ -18,6 +18,11 @@ class UsageError(TrainerError, ValueError):
 class DivergedError(TrainerError, ArithmeticError):
     """Training has stopped giving finite numbers."""
 
+    def __init__(self, message: str, samples: dict[str, list[str]] | None = None) -> None:
+        super().__init__(message)
+        self.samples = samples or {}
+        """Those of the last step that was skipped, for each stream."""
+
 
 def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")

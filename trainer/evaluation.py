@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ from torch import Tensor, nn
 
 from trainer.data.loader import Loader
 from trainer.data.plan import Job, whole_pass
-from trainer.distributed import gather_objects, on_main
+from trainer.distributed import gather_objects, on_main, reduce
 from trainer.errors import UsageError, blame_size
 from trainer.hardware import Precision
 from trainer.losses import Loss
 from trainer.seeding import derive_seed, keep_generators, seed_generators
 from trainer.step.buffers import Buffers
+
+_UNNAMED = ""
+_Totals = tuple[dict[str, Any], dict[str, list[tuple[int, Any]]]]  # sums, and rows with their places
 
 
 @dataclass
@@ -87,31 +91,47 @@ class Evaluator:
 
     def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
         """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
+        return self._as_returned(means(self._pool(partial(self._weigh_result, function), parts)))
 
-        def sums(batch: Any) -> dict[str, Any]:
-            result = function(batch)
-            if isinstance(result, Mapping):
-                return self._weighted(result, None)
-            value, _, weight = Loss(*result) if isinstance(result, tuple) else Loss(result)
-            return self._weighted({"": value}, weight)
-
-        device, dtype = self._accelerator.device, self._precision.dtype
-        found = {name: value.to(dtype).to(device) for name, value in means(self._pool(sums, parts)).items()}
-        return found.get("", found)
+    def step_mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
+        """The same over one step. Every rank holds a part, so they can add up on the device, with no waiting."""
+        sums, _ = self._local_totals(partial(self._weigh_result, function), parts)
+        del sums["samples"]
+        totals = reduce(self._accelerator, sums, "sum")
+        weight = totals.pop("weight")
+        return self._as_returned({name: total / weight for name, total in totals.items()})
 
     def weighted_sums(self, loss: Loss) -> dict[str, Any]:
         """A loss and its logged values in the form that `eval_step` returns."""
         return self._weighted({"loss": loss.value, **loss.logs}, loss.weight)
 
+    def _weigh_result(self, function: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
+        result = function(batch)
+        if isinstance(result, Mapping):
+            return self._weighted(result, None)
+        value, _, weight = Loss(*result) if isinstance(result, tuple) else Loss(result)
+        return self._weighted({_UNNAMED: value}, weight)
+
+    def _as_returned(self, values: dict[str, Tensor]) -> Any:
+        found = {name: value.to(self._precision.dtype).to(self._accelerator.device) for name, value in values.items()}
+        return found.get(_UNNAMED, found)
+
     def _weighted(self, values: Mapping[str, Any], weight: Tensor | float | None) -> dict[str, Any]:
         assert self._part
-        count = torch.as_tensor(self._part.samples if weight is None else weight, device=self._accelerator.device)
+        count = self._part.samples if weight is None else weight
+        if not isinstance(count, Tensor):
+            count = torch.full((), count, device=self._accelerator.device)
         widened = {name: _widen(torch.as_tensor(value, device=count.device)) for name, value in values.items()}
         # A mean over nothing is NaN, and must not reach the sum.
         return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
 
     def _pool(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> dict[str, Any]:
         """The sums and joined rows of `function` over all ranks' parts, with the number of "samples"."""
+        sums, rows = self._local_totals(function, parts)
+        mine = {name: _off_device(value) for name, value in sums.items()}, rows
+        return _combine(gather_objects(self._accelerator, mine))
+
+    def _local_totals(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> _Totals:
         sums: dict[str, Any] = {"samples": 0}
         rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         # Uncompiled, a pass gives what the saved weights give anywhere, and no odd last batch is compiled.
@@ -125,8 +145,7 @@ class Evaluator:
                     else:
                         sums[name] = _add(name, sums.get(name, 0), value)
                 self._buffers.restore()
-        mine = {name: _off_device(value) for name, value in sums.items()}, dict(rows)
-        return _combine(gather_objects(self._accelerator, mine))
+        return sums, dict(rows)
 
     def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
         seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
@@ -179,7 +198,7 @@ def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()}
 
 
-def _combine(shares: list[tuple[dict[str, Any], dict[str, list[tuple[int, Any]]]]]) -> dict[str, Any]:
+def _combine(shares: list[_Totals]) -> dict[str, Any]:
     totals: dict[str, Any] = {}
     rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for their_sums, their_rows in shares:

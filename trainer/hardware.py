@@ -11,7 +11,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import nn
 
 from trainer.config import DeviceSettings
-from trainer.distributed import copy_from_main
+from trainer.distributed import copy_from_main, rank_group
 from trainer.errors import UsageError
 from trainer.launch import launcher_precision
 
@@ -57,7 +57,8 @@ def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSett
     if settings.sync_bn:
         if accelerator.num_processes > 1 and accelerator.device.type != "cuda":
             raise UsageError("--sync-bn works across GPUs only, and these ranks are on the CPU. Remove it.")
-        model = convert_sync_batchnorm(model)  # torch's converter drops timm's fused activations.
+        group = rank_group(accelerator, settings.sync_bn_group) if settings.sync_bn_group else None
+        model = convert_sync_batchnorm(model, group)  # torch's converter drops timm's fused activations.
     model.to(accelerator.device)
     if settings.precision == "fp64":
         model.double()

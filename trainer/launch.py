@@ -13,6 +13,7 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
 
+from trainer.cluster import adopt_slurm_ranks, least_used
 from trainer.errors import TrainerError, UsageError
 
 # Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
@@ -25,7 +26,7 @@ _REFUSED = {
 }
 
 
-def create_accelerator(device: str) -> Accelerator:
+def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator:
     """An Accelerator on the kind of device named, with as many ranks as were launched."""
     for variable, refusal in _REFUSED.items():
         if os.environ.get(variable, "no").lower() not in ("no", "false", "0", "1"):
@@ -37,12 +38,13 @@ def create_accelerator(device: str) -> Accelerator:
             f"--device is {device}, but Accelerate already runs this process on {PartialState().device.type} "
             "and cannot change that. Start a new process, or restart the notebook."
         )
+    adopt_slurm_ranks()
     # Unless told `cpu=True`, CPU ranks each believe that they are alone.
     cpu = device == "cpu" or not (torch.cuda.is_available() or torch.mps.is_available())
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if not cpu and local_ranks > max(1, torch.cuda.device_count()):
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if not cpu and local_ranks > max(1, gpus):
         raise UsageError(
-            f"{local_ranks} ranks were launched on a machine with {torch.cuda.device_count()} CUDA devices. "
+            f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "
             "Launch fewer, or use --device cpu."
         )
     # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
@@ -52,6 +54,10 @@ def create_accelerator(device: str) -> Accelerator:
     if device not in ("auto", accelerator.device.type):
         raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
     check_ranks(accelerator)
+    if least_used_gpu:
+        if accelerator.device.type != "cuda" or accelerator.use_distributed:
+            raise UsageError("--least-used-gpu is for one process on a machine with GPUs. Remove it.")
+        torch.cuda.set_device(least_used([torch.cuda.get_device_properties(n).uuid for n in range(gpus)]))
     return accelerator
 
 
@@ -82,6 +88,7 @@ def cores_per_rank() -> int:
 def run_command(command: Callable[[], object]) -> None:
     """Run the body of a command. A failure is told once, however many ranks it takes down."""
     try:
+        adopt_slurm_ranks()
         command()
     except KeyboardInterrupt:
         sys.exit(130)

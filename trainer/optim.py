@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import timm.optim
 import torch
@@ -84,10 +84,16 @@ def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_
     if step < warmup:
         return first + (1 - first) * step / warmup
     if settings.sched == "cosine":  # It begins where the warm-up ends; timm's by default jumps down there.
-        return floor + (1 - floor) * (1 + math.cos(math.pi * (step - warmup) / max(1, total - warmup))) / 2
+        return floor + (1 - floor) * fade(step, warmup, total, "cosine")
     rates = settings.decay_rate
     if settings.decay_epochs:
         return max(floor, rates[0] ** (step // (settings.decay_epochs * steps_per_epoch)))
     by_epoch = [epoch * steps_per_epoch for epoch in settings.decay_milestones or ()]
     milestones = settings.milestone_steps or by_epoch
     return max(floor, math.prod(rates[n % len(rates)] for n, milestone in enumerate(milestones) if step >= milestone))
+
+
+def fade(position: float, start: float, end: float, shape: Literal["linear", "cosine"] = "linear") -> float:
+    """1 up to `start`, 0 from `end` on, and falling between them. `1 - fade(...)` is a ramp."""
+    done = 1.0 if position >= end else max(0.0, (position - start) / (end - start)) if end > start else 0.0
+    return (1 + math.cos(math.pi * done)) / 2 if shape == "cosine" else 1 - done

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import math
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from trainer.progress import Progress
 from trainer.reporting.log import RunLog
 
 DEFAULT_TASK = "trainer:ImageClassifier"
-_OUR_NAMES = ("config.yaml", "log.txt", "metrics.jsonl", "summary.json", "checkpoints")
+_OUR_NAMES = ("config.yaml", "log.txt", "metrics.jsonl", "summary.json", "checkpoints", "media", "diverged")
 
 
 class Run:
@@ -64,6 +66,7 @@ class Run:
     def running(self) -> Iterator[None]:
         """Create or reopen the folder, and keep its status true whatever happens."""
         on_main(self._accelerator, self._open)
+        began = time.monotonic()
         try:
             yield
         except BaseException as error:
@@ -74,6 +77,7 @@ class Run:
                 self._write_summary("stopped" if stopped else "failed")
             raise
         on_main(self._accelerator, lambda: self._write_summary("finished"))
+        self._log.info(self._closing_line(time.monotonic() - began))
 
     def save(self, objects: Mapping[str, Any]) -> None:
         self.checkpoints.save(self.progress.step, objects, self._info())
@@ -83,6 +87,12 @@ class Run:
         """Add the figures to the checkpoint that they were measured on."""
         self.checkpoints.replace_info(self.progress.step, self._info())
         self._note_last()
+
+    def dump(self, models: Mapping[str, Any], samples: dict[str, list[str]]) -> Path:
+        """Keep the models of a run that has diverged, and the samples that showed it, apart from its checkpoints."""
+        folder = self.folder / "diverged"
+        on_main(self._accelerator, lambda: shutil.rmtree(folder, ignore_errors=True))
+        return Checkpoints(self._accelerator, folder).save(self.progress.step, models, {"samples": samples})
 
     def tidy(self) -> None:
         """Point the summary at the newest checkpoints, and only then remove the old."""
@@ -99,8 +109,8 @@ class Run:
         summary |= {"last": self._last and entry(self._last), "best": next(reversed(bests.values()), None)}
         return json.loads(to_json(summary | ({"phases": bests} if len(bests) > 1 else {})))
 
-    def closing_line(self) -> str:
-        line = f"Finished at step {self.progress.step}, in {self.folder}."
+    def _closing_line(self, seconds: float) -> str:
+        line = f"Finished at step {self.progress.step}, after {timedelta(seconds=round(seconds))}, in {self.folder}."
         if best := self.summary("finished")["best"]:
             weights = "EMA" if best["weights"] == "ema" else "model"
             line += f" Best: {best['score']:.4g}, by the {weights} of step {best['step']}."
@@ -115,6 +125,7 @@ class Run:
             replace_text(self.folder / "config.yaml", recipe)
             self._log.open(self.folder)
             self._log.rewind(self.progress.step - 1)  # The checkpoint holds its own step's line.
+            self._log.media.rewind(self.progress.step)
         except OSError as error:
             raise UsageError(f"--output {self.folder} cannot be written: {error.strerror}.") from error
 

@@ -12,7 +12,7 @@ from trainer.run import read_progress
 from trainer.settings import setting_types
 
 # Settings that were about the machine or the start of training, and so are not taken over.
-_LEFT_BEHIND = {"device", "workers", "compile", "sync_bn", "pretrained"}
+_LEFT_BEHIND = {"device", "least_used_gpu", "workers", "compile", "sync_bn", "sync_bn_group", "pretrained"}
 
 
 @dataclass

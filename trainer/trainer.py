@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +20,9 @@ from trainer.checkpoint.store import Checkpoints
 from trainer.config import TrainerSettings
 from trainer.contract import Loaders, check_loaders, check_names, check_phases
 from trainer.data.loader import Loader
-from trainer.data.plan import Stream, count_micro_batches
-from trainer.errors import DivergedError, UsageError, blame_size
+from trainer.data.plan import count_micro_batches
+from trainer.data.streams import Streams
+from trainer.errors import UsageError
 from trainer.evaluation import Evaluator, eval_mode, means
 from trainer.flags import parse_config, split_recipe
 from trainer.hardware import Precision, kernel_choice, place_model
@@ -29,9 +30,10 @@ from trainer.launch import create_accelerator, run_command
 from trainer.losses import as_loss, classification_loss, classification_sums, classify
 from trainer.metrics import Meters
 from trainer.progress import Phase, Progress, deciding_figure
+from trainer.recorder import Recorder
 from trainer.references import reference_to
 from trainer.reporting.display import Display
-from trainer.reporting.log import RunLog, format_metrics
+from trainer.reporting.log import RunLog
 from trainer.reporting.startup import announce, announce_phase
 from trainer.run import Run
 from trainer.saved import find_saved
@@ -63,7 +65,7 @@ class Trainer:
         given = config or self.Config()
         # A copy, as unset values get filled in.
         self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
-        self.accelerator = create_accelerator(self.config.device)
+        self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
         self.device: torch.device = self.accelerator.device
         self.given_model, self.train_data, self.val_data = model, train_data, val_data
         self.log = RunLog(self.accelerator)
@@ -74,6 +76,8 @@ class Trainer:
         self.progress = Progress()
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained."""
+        self.eval_set = ""
+        """In `eval_step` and `compute_metrics`, the name that the figures will go under, such as val_ema."""
         self._ema: Ema | None = None
         self._precision = Precision(self.config.precision, self.device)
         self.config.precision = self._precision.name  # type: ignore[assignment]
@@ -85,26 +89,25 @@ class Trainer:
         """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
         with self._workspace():
             run = self._open_run()
+            progress = run.progress
             if run.finished:
-                self.log.info(f"{run.folder} has finished already, at step {self.progress.step}.")
+                self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
                 return run.summary("finished")
-            self._rehearse(run)
-            progress = self.progress
-            largest = run.layout.largest(self.config.batch_size)
-            with run.running(), blame_size("a micro-batch", largest, "--micro-batch-size"):
+            self._rehearse()
+            with run.running():
                 if run.resumed:
-                    self._conclude_step(run, saved=True)
+                    self._recorder.conclude_step(saved=True)
                 while not progress.phase_ended or self._begin_next_phase():
-                    with Display(self.log, progress, self.config.batch_size) as display:
-                        for batches in self._steps():
+                    display = Display(self.log, progress, self.config.batch_size, self.device)
+                    with display, self._stepper.steps(self.lr_factor) as steps:
+                        for batches in steps:
                             self.train_step(batches)
                             progress.step += 1
                             if self._ema:
                                 self._ema.update(self.model, step=progress.phase_step)
                             if progress.epoch_ended:
                                 self.end_epoch()
-                            self._log_save_evaluate(run, display)
-                self.log.info(run.closing_line())
+                            self._recorder.after_step(display)
             return run.summary("finished")
 
     # ---- What a task may override ----
@@ -141,8 +144,7 @@ class Trainer:
 
     def lr_factor(self, optimizer: str) -> float:
         """The share of its peak learning rate that this optimizer uses in the coming step."""
-        at = self.progress
-        return optim.schedule_factor(self.config, at.phase_step, at.phase_length, at.steps_per_epoch)
+        return self.schedule(self.progress.phase_step, self.progress.phase_length)
 
     def end_epoch(self) -> None:
         """Called after an epoch's last step, before that step is saved or evaluated."""
@@ -191,22 +193,34 @@ class Trainer:
 
         There are no gradients, and buffers are left alone. Within a step, each call draws the same dropout.
         """
-        if isinstance(batches, Loader):
-            seed = derive_seed(self.config.seed, "measure", self.progress.step)
-            return self._evaluator.mean(function, self._evaluator.whole(batches, self._eval_batch_size, seed))
-        return self._evaluator.mean(function, self._stepper.parts(batches, "measure"))
+        if not isinstance(batches, Loader):
+            return self._evaluator.step_mean(function, self._stepper.parts(batches, "measure"))
+        # Models in training mode must see micro-batches of the size that they train on.
+        size = self._run.layout.largest(self.config.batch_size) if hasattr(self, "_run") else self._eval_batch_size
+        seed = derive_seed(self.config.seed, "measure", self.progress.step)
+        return self._evaluator.mean(function, self._evaluator.whole(batches, size, seed))
 
     def gather(self, rows: Any) -> Any:
         """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
         if self._evaluator.active:  # Ranks have unequal numbers of batches there, and would wait for ever.
             return rows
-        layout = self._stepper.layout
+        layout = self._run.layout
         if layout.micro_batches != layout.ranks:
             raise UsageError(
                 f"self.gather needs one micro-batch on each rank, but there are {layout.micro_batches} on "
                 f"{layout.ranks}. Unset --micro-batch-size and --grad-accum-steps."
             )
         return distributed.gather(self.accelerator, rows)
+
+    def schedule(self, step: int, total: int) -> float:
+        """The Config's warm-up and decay at a step of `total`, as a share of the peak, for `lr_factor`."""
+        return optim.schedule_factor(self.config, step, total, self.progress.steps_per_epoch)
+
+    def restore_best(self, phase: str) -> None:
+        """Give `self.model` the weights, its own or its EMA's, that scored best in a phase, if any did."""
+        if best := self.progress.best.get(phase):
+            name = next(iter(self.models)) + ("_ema" if best["weights"] == "ema" else "")
+            self._run.checkpoints.load(self._run.checkpoints.path(best["step"]), {name: self.model})
 
     def end_phase(self) -> None:
         """Make this step the phase's last. Call it on every rank."""
@@ -295,25 +309,24 @@ class Trainer:
         check_phases(self.phases(), self._loaders[0])
         data = self.describe_data()
         self.config.workers = self.config.workers or 0
-        run = Run(self.accelerator, self.log, self.config, reference_to(type(self)), data)
-        self.progress, self._layout, self._skips = run.progress, run.layout, Skips(self.config.max_skips)
+        run = self._run = Run(self.accelerator, self.log, self.config, reference_to(type(self)), data)
+        self.progress, self._skips = run.progress, Skips(self.config.max_skips)
         self.meters.reset()
         self._ema = Ema(self.model, self.config.model_ema_decay) if self.config.model_ema else None
         self.state.update(send_to_device(self.state, self.device))
-        if run.resumed:
+        if run.resumed:  # The optimizers come second, as a task may build them from its restored state.
             run.checkpoints.load(run.resumed, self._saved_objects())
-            self._equip_phase(self._streams(self.phase))
-            run.checkpoints.load(run.resumed, self._saved_optimizers())
+            run.checkpoints.load(run.resumed, self._equip_phase(self._streams(self.phase)))
         else:
             self._begin_phase(0)
         return run
 
-    def _rehearse(self, run: Run) -> None:
+    def _rehearse(self) -> None:
         """Say what is about to run, and find out now if its evaluation would fail."""
-        announce(self.log, self.config, run, self.device, self.models, self.loaders)
+        announce(self.log, self.config, self._run, self.device, self.models, self.loaders)
         announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
-        if self._loaders[1]:
-            deciding_figure(self._figures(self._evaluator.trial), next(iter(self._loaders[1])), self.config)
+        if deciding_set := self._recorder.deciding_set:
+            deciding_figure(self._figures(self._evaluator.trial), deciding_set, self.config)
 
     def _begin_next_phase(self) -> bool:
         if self.progress.phase + 1 == len(self.phases()):
@@ -325,96 +338,47 @@ class Trainer:
     def _begin_phase(self, number: int) -> None:
         phase = self.phases()[number]
         streams = self._streams(phase)
-        per_epoch = next(iter(streams.values()))[1].steps_per_epoch
         lengths = phase if phase.steps or phase.epochs else self.config
-        self.progress.begin_phase(number, lengths.steps or (lengths.epochs or 0) * per_epoch, per_epoch)
+        length = lengths.steps or (lengths.epochs or 0) * streams.lead.steps_per_epoch
+        self.progress.begin_phase(number, length, streams.lead.steps_per_epoch)
         with self._seeded("phase", number):
             self.start_phase(phase)
         self._equip_phase(streams)
 
-    def _streams(self, phase: Phase) -> dict[str, tuple[Loader, Stream]]:
-        loaders, seed = self._loaders[0], derive_seed(self.config.seed, "phase", phase.name)
+    def _streams(self, phase: Phase) -> Streams:
+        loaders = {name: self._loaders[0][name] for name in phase.streams or self._loaders[0]}
+        seed = derive_seed(self.config.seed, "phase", phase.name)
+        return Streams(loaders, self.config.batch_size, self._run.layout, seed)
 
-        def stream(name: str, loader: Loader) -> tuple[Loader, Stream]:
-            size = loader.batch_size or self.config.batch_size
-            return loader, Stream(name, len(loader.dataset), size, self._layout, seed, loader.weights)
-
-        return {name: stream(name, loaders[name]) for name in phase.streams or loaders}
-
-    def _equip_phase(self, streams: dict[str, tuple[Loader, Stream]]) -> None:
+    def _equip_phase(self, streams: Streams) -> dict[str, Optimizer]:
+        """Build what a phase steps and records with. Returns its optimizers, under their names in a checkpoint."""
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
         check_names("build_optimizers", optimizers, Optimizer)
-        size = next(iter(streams.values()))[1].batch_size
-        updater = Updater(self.accelerator, self._precision, list(self.models.values()), size, self.config.clip_grad)
-        self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, self.config.seed)
-
-    def _steps(self) -> Iterator[list[Any]]:
-        with closing(self._stepper.batches()) as steps:
-            for batches in steps:
-                self._stepper.begin_step(self.lr_factor)
-                yield batches
-
-    def _log_save_evaluate(self, run: Run, display: Display) -> None:
-        """Whichever of them are due. On other steps, nothing waits for the device."""
-        config, progress = self.config, self.progress
-        milestone = progress.phase_ended or (
-            progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
+        config, models = self.config, list(self.models.values())
+        updater = Updater(self.accelerator, self._precision, models, streams.lead.batch_size, config.clip_grad)
+        self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
+        saved = {f"optimizer.{name}": optimizer for name, optimizer in optimizers.items()}
+        objects, deciding_set = self._saved_objects() | saved, next(iter(self._loaders[1]), None)
+        self._recorder = Recorder(
+            self._run, self.log, config, self.phase.name, self._stepper, objects, self.evaluate, deciding_set
         )
-        log = milestone or progress.is_multiple(config.log_every)
-        save = milestone or progress.is_multiple(config.save_every)
-        display.advance()
-        if not (log or save):
-            return
-        display.skipped(self._stepper.check_skips())
-        progress.metrics = {"epoch": progress.epoch, **self._stepper.close_window()} if log else {}
-        progress.evaluation_due = milestone and bool(self._loaders[1])
-        if log:
-            display.training_line(keep=milestone)
-        with display.paused():
-            if save:
-                self._refuse_broken_weights()
-                run.save(self._saved_objects() | self._saved_optimizers())
-            self._conclude_step(run, save)
-
-    def _conclude_step(self, run: Run, saved: bool) -> None:
-        """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""
-        progress = self.progress
-        if progress.evaluation_due:
-            figures = self.evaluate()
-            progress.metrics, progress.evaluation_due = progress.metrics | figures, False
-            progress.update_best(self.phase.name, next(iter(self._loaders[1])), self.config)
-            run.save_evaluation()
-            self.log.info(f"step {progress.step}  {format_metrics(figures)}", style="bold")
-        if progress.metrics:
-            self.log.record(progress.step, progress.metrics, show=False)
-        if saved:
-            run.tidy()
-
-    def _figures(self, batches_of: Callable[..., Any], suffix: str = "") -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for name, loader in self._loaders[1].items():
-            seed = derive_seed(self.config.seed, "evaluate", name)
-            parts = batches_of(loader, loader.batch_size or self._eval_batch_size, seed)
-            with eval_mode(self.models.values()), seeded(seed, self.device):
-                figures = self._evaluator.figures(self.eval_step, self.compute_metrics, parts)
-            metrics |= {f"{name}{suffix}/{figure}": value for figure, value in figures.items()}
-        return metrics
-
-    def _refuse_broken_weights(self) -> None:
-        weights = [weight.detach() for model in self.models.values() for weight in model.parameters() if weight.numel()]
-        if not nn.utils.get_total_norm(weights, math.inf).isfinite():
-            raise DivergedError(
-                f"The weights are not finite at step {self.progress.step}, so they are not saved. Lower --lr."
-            )
+        return saved
 
     def _saved_objects(self) -> dict[str, Any]:
         ema = {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
         loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision.scaler}
         return {**self.models, **ema, "task.state": self.state, **loop}
 
-    def _saved_optimizers(self) -> dict[str, Any]:
-        return {f"optimizer.{name}": optimizer for name, optimizer in self.optimizers.items()}
+    def _figures(self, batches_of: Callable[..., Any], suffix: str = "") -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, loader in self._loaders[1].items():
+            self.eval_set, seed = name + suffix, derive_seed(self.config.seed, "evaluate", name)
+            parts = batches_of(loader, loader.batch_size or self._eval_batch_size, seed)
+            with eval_mode(self.models.values()), seeded(seed, self.device):
+                figures = self._evaluator.figures(self.eval_step, self.compute_metrics, parts)
+            metrics |= {f"{self.eval_set}/{figure}": value for figure, value in figures.items()}
+        return metrics
 
     @contextmanager
     def _workspace(self) -> Iterator[None]:
@@ -444,7 +408,7 @@ class Trainer:
     @property
     def _eval_batch_size(self) -> int:
         config, ranks = self.config, self.accelerator.num_processes
-        return config.validation_batch_size or math.ceil(
-            config.batch_size
-            / count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
-        )
+        if config.validation_batch_size:
+            return config.validation_batch_size
+        count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+        return math.ceil(config.batch_size / count)

@@ -81,9 +81,10 @@ def image_loaders(
         raise UsageError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
     config = ImageSettings(img_size=img_size, **settings)
     config.fill_preprocessing({})
-    train, val, notes = on_main(accelerator, lambda: training_splits(os.fspath(data), val_fraction))
-    assert val is not None
-    RunLog(accelerator).info(*notes)
+    found = on_main(accelerator, lambda: training_splits(os.fspath(data), val_fraction))
+    train, val = found.train, found.val
+    assert train and val
+    RunLog(accelerator).info(*found.notes)
     device, ranks, rank = accelerator.device, accelerator.num_processes, accelerator.process_index
 
     def build(images: ImageSet, plan: Stream | list[Job]) -> ImageLoader:

@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from trainer.errors import UsageError
 from trainer.settings import Settings
+
+_SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
 
 
 @dataclass(kw_only=True)
@@ -56,10 +59,12 @@ class AugmentationSettings(Settings):
 
     no_aug: bool = False
     """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
-    scale: list[float] = field(default_factory=lambda: [0.08, 1.0])
+    scale: list[float] = field(default_factory=_SCALE.copy)
     """Least and greatest share of the image's area in the random crop."""
-    ratio: list[float] = field(default_factory=lambda: [0.75, 4 / 3])
+    ratio: list[float] = field(default_factory=_RATIO.copy)
     """Least and greatest aspect ratio of the random crop."""
+    crop_padding: int | None = None
+    """Instead of that crop, shift the image by up to this many pixels, as is usual for CIFAR."""
     hflip: float = 0.5
     """Chance of a horizontal flip."""
     vflip: float = 0.0
@@ -84,10 +89,12 @@ class AugmentationSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
-        self.require("color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
+        self.require("crop_padding color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
         self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
         if self.no_aug:
-            self.require("aa vflip color_jitter", lambda value: not value, "unset with --no-aug")
+            self.require("aa crop_padding vflip color_jitter", lambda value: not value, "unset with --no-aug")
+        if self.crop_padding is not None and (self.scale, self.ratio) != (_SCALE, _RATIO):
+            raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
 
 
 @dataclass(kw_only=True)

@@ -42,16 +42,7 @@ class Loader:
         weights: Sequence[float] | Tensor | None = None,
         batch_size: int | None = None,
     ) -> None:
-        if isinstance(dataset, DataLoader):
-            raise UsageError(
-                "Got a DataLoader, which cannot be shared out or resumed exactly. Give its dataset instead, "
-                "or in build_loaders use self.loader(dataset, collate_fn=, weights=)."
-            )
-        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
-            raise UsageError(
-                f"{type(dataset).__name__} is not a map-style dataset, and iterable datasets are not supported. "
-                "It needs __len__ and __getitem__."
-            )
+        check_dataset(dataset)
         self.dataset, self.device, self.workers, self.batch_size = dataset, device, workers, batch_size
         self.weights = None if weights is None else _probabilities(weights, len(dataset))
         self._dtype, self._channels_last, self._on_device = dtype, channels_last, on_device
@@ -127,6 +118,19 @@ class Loader:
         if self._channels_last and tensor.ndim == 4:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         return tensor
+
+
+def check_dataset(dataset: Any) -> None:
+    if isinstance(dataset, DataLoader):
+        raise UsageError(
+            "Got a DataLoader, which cannot be shared out or resumed exactly. Give its dataset instead, "
+            "or in build_loaders use self.loader(dataset, collate_fn=, weights=)."
+        )
+    if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
+        raise UsageError(
+            f"{type(dataset).__name__} is not a map-style dataset, and iterable datasets are not supported. "
+            "It needs __len__ and __getitem__."
+        )
 
 
 class _Jobs:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from timm.utils import natural_key
 
+from trainer.data.builtin import BUILTIN
 from trainer.data.decode import EXTENSIONS
 from trainer.data.image_set import ImageSet
 from trainer.errors import UsageError
@@ -25,37 +26,43 @@ class Splits:
     val: ImageSet | None
     notes: list[str] = field(default_factory=list)
     """What the user should be told about what was found."""
+    test: ImageSet | None = None
+    """A labelled test split that stands beside a validation split."""
 
 
 def find_splits(data: str) -> Splits:
     """The splits as they are stored."""
-    if data == "digits":
-        return Splits(_digits(), None)
+    if data in BUILTIN:
+        return Splits(*BUILTIN[data]())
     root = Path(data).expanduser().resolve()
     if not root.is_dir():
-        raise UsageError(f"--data is {data}, which is not a folder. Give a folder of class folders, or digits.")
+        raise UsageError(
+            f"--data is {data}, which is not a folder. Give a folder of class folders, or one of {', '.join(BUILTIN)}."
+        )
     try:
         return _read_folder(root)
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
 
-def training_splits(data: str, val_fraction: float) -> tuple[ImageSet, ImageSet | None, list[str]]:
-    """The training set, the validation set (held out of it if none is stored), and notes on them."""
+def training_splits(data: str, val_fraction: float) -> Splits:
+    """The splits in train's numbering, with validation held out of it if none is stored."""
     found = find_splits(data)
     if found.train is None:
         raise UsageError(f"{data} has a validation split but no train folder.")
-    if found.val is not None:
-        return found.train, found.val.numbered_as(found.train.classes, str(found.train.root)), found.notes
-    if not val_fraction:
-        return found.train, None, found.notes
+    if len(found.train.classes) < 2:
+        raise UsageError(f'{found.train.root} has only the class "{found.train.classes[0]}". Give each class a folder.')
+    if found.val is not None or not val_fraction:
+        classes, owner = found.train.classes, str(found.train.root)
+        val, test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
+        return Splits(found.train, val, found.notes, test)
     train, val = found.train.hold_out(val_fraction)
     if not len(val):
         raise UsageError(
             f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
         )
     note = f"{data} has no validation split: holding out a fixed {val_fraction:.0%} of each class, {len(val):,} images."
-    return train, val, [*found.notes, note]
+    return Splits(train, val, [*found.notes, note])
 
 
 def evaluation_split(data: str, val_fraction: float, trained_on: Mapping[str, Any]) -> tuple[ImageSet, list[str]]:
@@ -77,14 +84,6 @@ def evaluation_split(data: str, val_fraction: float, trained_on: Mapping[str, An
     return found.train, [*found.notes, f"{data} has no validation split: scoring all {len(found.train):,} images."]
 
 
-def _digits() -> ImageSet:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
-    return ImageSet(pixels, digits.target, [str(name) for name in digits.target_names])
-
-
 def _read_folder(root: Path) -> Splits:
     notes: list[str] = []
     folders = {folder.name.lower(): folder for folder in _folders(root)}
@@ -95,13 +94,15 @@ def _read_folder(root: Path) -> Splits:
     if not only_splits and not any(_folders(folder) for folder in [train_folder, *val_folders] if folder):
         return Splits(_read_classes(root, notes), None, notes)
     train = _read_classes(train_folder, notes) if train_folder else None
+    labelled: list[ImageSet] = []
     for folder in val_folders:
-        names = {inner.name for inner in _folders(folder)}
-        if train and folder.name.lower() == "test" and not names & set(train.classes):
+        is_test, names = folder.name.lower() == "test", {inner.name for inner in _folders(folder)}
+        if train and is_test and not names & set(train.classes):
             notes.append(f"{folder} has no class folders like train's, so it is not used.")
-        else:
-            return Splits(train, _read_classes(folder, notes), notes)
-    return Splits(train, None, notes)
+        elif not labelled or (train and is_test):
+            labelled.append(_read_classes(folder, notes))
+    val, test, *_ = *labelled, None, None
+    return Splits(train, val, notes, test)
 
 
 def _read_classes(root: Path, notes: list[str]) -> ImageSet:

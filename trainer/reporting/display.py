@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Self
 
 import rich.progress
+import torch
 
 from trainer.progress import Progress
 from trainer.reporting.log import RunLog, format_metrics
@@ -17,10 +18,11 @@ _REDRAW_SECONDS = 0.25
 class Display:
     """Times the steps of one phase, and says how they go."""
 
-    def __init__(self, log: RunLog, progress: Progress, batch_size: int) -> None:
+    def __init__(self, log: RunLog, progress: Progress, batch_size: int, device: torch.device) -> None:
         self._log, self._progress, self._batch_size = log, progress, batch_size
         self._last_step = progress.phase_start + progress.phase_length
         self._began = self._window = progress.step, perf_counter()
+        self._device, self._waited = device, 0.0
         self._drawn, self._warming_up, self._loss = 0.0, True, ""
         self._live = log.console.is_interactive and not log.console.quiet
         self._bar = rich.progress.Progress(
@@ -55,13 +57,19 @@ class Display:
         if steps:
             self._log.warning(f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite.")
 
-    def training_line(self, keep: bool) -> None:
+    def training_line(self, seconds_waited: float, keep: bool) -> None:
         """On a terminal the bar stands in for the line, unless it is one to `keep`."""
-        figures = {name.removeprefix("train/"): value for name, value in self._progress.metrics.items()}
-        if not figures["skipped"]:
-            del figures["skipped"]
-        self._loss = f"loss {figures['loss']:.4g}  " if "loss" in figures else ""
-        line = f"step {self._progress.step}/{self._last_step}  {format_metrics(figures)}  {self._pace()}"
+        metrics = dict(self._progress.metrics)
+        if not metrics["train/skipped"]:
+            del metrics["train/skipped"]
+        self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
+        steps, seconds = self._progress.step - self._window[0], perf_counter() - self._window[1]
+        cost = f"{1000 * seconds / steps:,.1f} ms/step (data {(seconds_waited - self._waited) / seconds:.0%})"
+        if self._device.type == "cuda":
+            cost += f"  peak {torch.cuda.max_memory_allocated(self._device) / 2**30:.1f} GiB"
+        figures = format_metrics(metrics).replace("train/", "")
+        line = f"step {self._progress.step}/{self._last_step}  {figures}  {cost}  {self._pace()}"
+        self._waited = seconds_waited
         (self._log.note if self._live and not keep else self._log.info)(line)
         self._window = self._progress.step, perf_counter()
 

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from rich.console import Console
 
 from trainer.files import replace_text, to_json
+from trainer.reporting.media import Media
 
 
 class RunLog:
@@ -19,6 +20,7 @@ class RunLog:
 
     def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str] | None = None) -> None:
         self.console = Console(quiet=not accelerator.is_main_process, force_jupyter=False)
+        self.media = Media()
         self._is_main = accelerator.is_main_process
         self._folder: Path | None = None
         self._unwritten: list[str] = []
@@ -31,6 +33,7 @@ class RunLog:
             self._folder = Path(folder)
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / "metrics.jsonl").touch()
+            self.media.folder = self._folder / "media"
             self.note()
 
     def info(self, *lines: str, style: str | None = None) -> None:
@@ -72,6 +75,6 @@ class RunLog:
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in metrics.items()
-    )
+    """For a line of text. A name with two slashes, such as train/slack/conv1, is detail for the files alone."""
+    shown = {name: value for name, value in metrics.items() if name.count("/") < 2}
+    return "  ".join(f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in shown.items())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from timm.utils import ModelEmaV3
@@ -17,7 +18,10 @@ class Ema(ModelEmaV3):
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        super().__init__(model, decay=decay, use_warmup=True)
+        # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
+        groups = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
+        super().__init__(nn.Identity(), decay=decay, use_warmup=True)
+        self.module = deepcopy(model, groups).eval()
         self.module.requires_grad_(False)
         self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))

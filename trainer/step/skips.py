@@ -7,6 +7,8 @@ from torch import Tensor
 
 from trainer.errors import DivergedError
 
+_SAMPLES_NAMED = 16
+
 
 class Skips:
     """Verdicts stay on the device until `settle` reads them, at a log line or a save."""
@@ -21,7 +23,7 @@ class Skips:
         """`excused` says that fp16's scale can still fall, which may be all that is needed."""
         self._unread.append((step, update, ok, excused))
 
-    def settle(self, describe_samples: Callable[[int], str]) -> list[int]:
+    def settle(self, samples_of: Callable[[int], dict[str, list[str]]]) -> list[int]:
         """The steps skipped since the last call. Raises if too many came in a row."""
         unread, self._unread = self._unread, []
         skipped = []
@@ -32,10 +34,14 @@ class Skips:
             skipped.append(step)
             self._streaks[update] = self._streaks.get(update, 0) + (not excused)
             if self._streaks[update] >= self._limit:
+                samples = samples_of(step)
+                names = next(iter(samples.values()))
+                listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
                 raise DivergedError(
                     f"The loss or its gradient was not finite in {self._limit} steps in a row, up to step {step}, "
-                    f"whose samples are {describe_samples(step)}. Those steps were skipped, so the checkpoints are "
-                    "sound. Check the data, or try a lower --lr, a warm-up, or --precision fp32."
+                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are sound. "
+                    "Check the data, or try a lower --lr, a warm-up, or --precision fp32.",
+                    samples,
                 )
         self.total += len(skipped)
         return skipped

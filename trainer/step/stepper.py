@@ -1,15 +1,15 @@
 """The steps of one phase: their batches, seeds, learning rates and figures."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.data.loader import Loader
-from trainer.data.plan import Layout, Stream
-from trainer.errors import UsageError, suggestion
+from trainer.data.streams import Streams
+from trainer.errors import UsageError, blame_size, suggestion
 from trainer.evaluation import Part
 from trainer.metrics import Meters
 from trainer.optim import adopt, set_learning_rate
@@ -18,13 +18,11 @@ from trainer.seeding import derive_seed, seed_generators
 from trainer.step.skips import Skips
 from trainer.step.update import Updater
 
-_SAMPLES_NAMED = 32
-
 
 class Stepper:
     def __init__(
         self,
-        streams: Mapping[str, tuple[Loader, Stream]],
+        streams: Streams,
         optimizers: Mapping[str, Optimizer],
         updater: Updater,
         progress: Progress,
@@ -35,32 +33,32 @@ class Stepper:
         self.optimizers = dict(optimizers)
         self._streams, self._updater, self._progress = streams, updater, progress
         self._meters, self._skips, self._seed = meters, skips, seed
-        self._lead_loader, self._lead = next(iter(streams.values()))
+        self._layout, self._batch_size = streams.lead.layout, streams.lead.batch_size
+        self.seconds_waited = 0.0
+        """For batches, by the host, so far."""
         self._rates: dict[str, float] = {}
         self._updates = 0
         for optimizer in optimizers.values():
             adopt(optimizer)
 
-    @property
-    def layout(self) -> Layout:
-        return self._lead.layout
+    @contextmanager
+    def steps(self, lr_factor: Callable[[str], float]) -> Iterator[Iterator[list[Any]]]:
+        """Each step's micro-batches, to the phase's end, with the rates set and the generators seeded."""
+        progress = self._progress
 
-    def batches(self) -> Generator[list[Any], None, None]:
-        """This rank's micro-batches, step by step to the phase's end. With several streams, each is a dict."""
-        steps = range(self._progress.phase_step, self._progress.phase_length)
-        with ExitStack() as stack:
-            sources = {
-                name: stack.enter_context(closing(loader.load(stream.jobs(steps))))
-                for name, (loader, stream) in self._streams.items()
-            }
-            while not self._progress.phase_ended:
-                held = [{name: next(source) for name, source in sources.items()} for _ in self.layout.held]
-                yield held if len(sources) > 1 else [batch for named in held for batch in named.values()]
+        def prepared() -> Iterator[list[Any]]:
+            while not progress.phase_ended:
+                began = perf_counter()
+                batches = next(source)
+                self.seconds_waited += perf_counter() - began
+                self._updates = 0
+                self._seed_between_updates()
+                self._rates = {name: set_learning_rate(each, lr_factor(name)) for name, each in self.optimizers.items()}
+                yield batches
 
-    def begin_step(self, lr_factor: Callable[[str], float]) -> None:
-        self._rates = {name: set_learning_rate(each, lr_factor(name)) for name, each in self.optimizers.items()}
-        self._updates = 0
-        self._seed_between_updates()
+        source = self._streams.batches(range(progress.phase_step, progress.phase_length))
+        with closing(source), blame_size("a micro-batch", self._layout.largest(self._batch_size), "--micro-batch-size"):
+            yield prepared()
 
     def update(
         self, names: Sequence[str], loss_fn: Callable[[Any], Any], batches: Sequence[Any], hook: Callable[[], None]
@@ -77,7 +75,7 @@ class Stepper:
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
         for value, logs, weight in outcome.losses:  # A skipped update counts for nothing.
             self._meters.update({f"loss{suffix}": value, **logs}, outcome.ok * weight)
-        if self.layout.rank == 0:
+        if self._layout.rank == 0:
             self._meters.update({f"grad_norm{suffix}": outcome.grad_norm}, outcome.ok)
         self._skips.note(self._progress.step + 1, label, outcome.ok, outcome.scale_can_fall)
         self._updates += 1
@@ -86,18 +84,18 @@ class Stepper:
 
     def parts(self, batches: Sequence[Any], *purpose: int | str) -> list[Part]:
         """This step's micro-batches, each with its size and its seed for that purpose."""
-        held = self.layout.held
+        held = self._layout.held
         if not isinstance(batches, list) or len(batches) != len(held):
             raise UsageError(f"Expected the list of this rank's {len(held)} micro-batch(es), as train_step gets it.")
-        seed, size = derive_seed(self._seed, self._progress.step, *purpose), self._lead.batch_size
+        seed, size = derive_seed(self._seed, self._progress.step, *purpose), self._batch_size
         return [
-            Part(number, derive_seed(seed, number), len(self.layout.span(size, number)), batch)
+            Part(number, derive_seed(seed, number), len(self._layout.span(size, number)), batch)
             for number, batch in zip(held, batches, strict=True)
         ]
 
     def check_skips(self) -> list[int]:
         """The steps skipped since the last check. This waits for the device."""
-        return self._skips.settle(self._describe_samples)
+        return self._skips.settle(lambda step: self._streams.sample_names(step - 1 - self._progress.phase_start))
 
     def close_window(self) -> dict[str, float]:
         """The training figures since the last call."""
@@ -109,10 +107,4 @@ class Stepper:
 
     def _seed_between_updates(self) -> None:
         """What a task draws outside its loss is then the same on every rank, and after a resume."""
-        seed_generators(derive_seed(self._seed, self._progress.step, "task", self._updates), self._lead_loader.device)
-
-    def _describe_samples(self, step: int) -> str:
-        indices = self._lead.indices(step - 1 - self._progress.phase_start)
-        names = map(getattr(self._lead_loader.dataset, "sample_name", str), indices[:_SAMPLES_NAMED])
-        more = len(indices) - _SAMPLES_NAMED
-        return ", ".join(names) + (f" and {more} more" if more > 0 else "")
+        seed_generators(derive_seed(self._seed, self._progress.step, "task", self._updates), self._streams.device)

@@ -1,7 +1,9 @@
 """Image classification, the default task."""
 
+import copy
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +14,13 @@ from PIL import Image
 from torch import nn
 
 from trainer.contract import Loaders
+from trainer.data.builtin import BUILTIN
 from trainer.data.image_loaders import default_workers
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import AugmentationSettings, ImageSettings
-from trainer.data.loader import Loader
+from trainer.data.loader import Loader, check_dataset
 from trainer.data.sources import evaluation_split, training_splits
-from trainer.data.transforms import Cropped, Normalize
+from trainer.data.transforms import Cropped, Normalize, NormalizeViews
 from trainer.distributed import on_main
 from trainer.errors import UsageError, flag
 from trainer.evaluation import eval_mode
@@ -33,7 +36,7 @@ class DataSettings(Settings):
     """Data"""
 
     data: str | None = None
-    """A folder of class folders, with or without train/ and val/; or digits."""
+    """A folder of class folders, with or without train/ and val/; or digits or fashion_mnist."""
     val_fraction: float = 0.1
     """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
 
@@ -45,6 +48,7 @@ class DataSettings(Settings):
 class Datasets(NamedTuple):
     train: Any
     val: Any
+    test: Any = None
 
 
 class ImageClassifier(Trainer):
@@ -59,21 +63,21 @@ class ImageClassifier(Trainer):
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
         model = self._own_module() if self.given_model is not None else self._named_model()
-        from_timm = hasattr(model, "pretrained_cfg")
         channels = config.model_kwargs.get("in_chans") or input_channels(model)
         config.in_chans = config.in_chans or channels
         config.img_size = config.img_size or config.model_kwargs.get("img_size")
         config.fill_preprocessing(getattr(model, "pretrained_cfg", {}))
         if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
-            config.channels_last = from_timm and not is_reference(config.model or "")
+            config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         if config.data and type(self).compute_loss is Trainer.compute_loss:
             self._try_model(model)
         return {"model": model}
 
     def build_loaders(self) -> tuple[Loaders, Loaders]:
-        train, val = self.datasets
+        train, *others = self.datasets
         streams = {} if train is None else {"train": self.image_loader(train, training=True)}
-        return streams, {} if val is None else {"val": self.image_loader(val, training=False)}
+        eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
+        return streams, {name: self.image_loader(images, training=False) for name, images in eval_sets.items()}
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         return classification_sums(*classify(self.model, batch))
@@ -83,25 +87,43 @@ class ImageClassifier(Trainer):
         prints = on_main(self.accelerator, lambda: {f"{name} fingerprint": sets[name].fingerprint() for name in sets})
         return {**super().describe_data(), "classes": self.classes, **prints, "path": self.config.data or ""}
 
-    def image_loader(self, images: Any, *, training: bool, **options: Any) -> Loader:
+    def image_loader(
+        self, images: Any, *, training: bool, views: Sequence[Mapping[str, Any]] = (), **options: Any
+    ) -> Loader:
         """A loader that crops, normalises and, for training, augments a dataset of (Pillow image, label).
 
-        Tensors are taken to be cropped already, and float tensors to be normalised too.
+        With `views`, a batch is (list of views, labels), each view made with its changes to the Config, as in
+        `[{}, {"aa": "rand-m9"}]`. Tensors are taken to be cropped already, and float tensors to be normalised too.
         """
         config = self.config
         config.fill_preprocessing({})
         if config.workers is None:
             config.workers = default_workers(self.device)
-        self.loader(images)  # refuses what is not a map-style dataset, before it is indexed
-        if isinstance(images, ImageSet) or isinstance(images[0][0], Image.Image):
-            images = Cropped(images, config, training=training)
+        check_dataset(images)
+        each: list[ImageSettings] = [dataclasses.replace(config, **changes) for changes in views]
+        if isinstance(images, ImageSet) or not len(images) or isinstance(images[0][0], Image.Image):
+            images = Cropped(images, each or config, training=training)
+        elif views:
+            raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
         elif training:
-            for name in "scale", "ratio", "hflip", "vflip", "color_jitter", "aa":
+            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa":
                 if getattr(config, name) != getattr(AugmentationSettings(), name):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
-        classes = self.num_classes if training else 0
-        finish = Normalize(config, classes or 0, self.device, self.dtype, training=training)
+        if views:
+            return self.loader(
+                images, on_device=NormalizeViews(each, self.device, self.dtype, training=training), **options
+            )
+        finish = Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
         return self.loader(images, on_device=finish, **options)
+
+    def new_model(self) -> nn.Module:
+        """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
+        if self.given_model is None:
+            return create_model(self.config, self.num_classes)
+        model = copy.deepcopy(self.given_model)
+        for layer in model.modules():
+            getattr(layer, "reset_parameters", lambda: None)()
+        return model
 
     @cached_property
     def datasets(self) -> Datasets:
@@ -112,17 +134,13 @@ class ImageClassifier(Trainer):
                 raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
             return Datasets(self.train_data, self.val_data)
         if not (data := config.data):
-            raise UsageError("--data is required: a folder of class folders, or digits.")
-        if data != "digits":
+            raise UsageError(f"--data is required: a folder of class folders, or one of {', '.join(BUILTIN)}.")
+        if data not in BUILTIN:
             config.data = str(Path(data).expanduser().resolve())
         if self.trained_on is None:
-            train, val, notes = on_main(self.accelerator, lambda: training_splits(data, config.val_fraction))
-            if len(train.classes) < 2:
-                raise UsageError(
-                    f'{train.root} has only the class "{train.classes[0]}". Give it a folder for each class.'
-                )
-            self.log.info(*notes)
-            return Datasets(train, val)
+            found = on_main(self.accelerator, lambda: training_splits(data, config.val_fraction))
+            self.log.info(*found.notes)
+            return Datasets(found.train, found.val, found.test)
         known = self.trained_on
         val, notes = on_main(self.accelerator, lambda: evaluation_split(data, config.val_fraction, known))
         self.log.info(*notes)

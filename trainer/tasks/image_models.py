@@ -1,4 +1,4 @@
-"""Building an image classifier's network: one of timm's, or the user's own class."""
+"""Building an image classifier's network: one of timm's, one of ours, or the user's own class."""
 
 import inspect
 import re
@@ -14,6 +14,7 @@ from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import PreprocessingSettings
 from trainer.errors import UsageError, suggestion
 from trainer.references import is_reference, resolve
+from trainer.tasks.networks import NETWORKS
 
 
 @dataclass(kw_only=True)
@@ -21,7 +22,7 @@ class ModelSettings(PreprocessingSettings):
     """Model"""
 
     model: str | None = None
-    """A timm name, or your own class as file.py:Class or module:Class. Unset, resnet18."""
+    """A timm name; resnet20, wrn28, qa_repvgg or spiking_cnn; or file.py:Class or module:Class. Unset, resnet18."""
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the model."""
     pretrained: bool = False
@@ -50,13 +51,15 @@ def create_model(settings: ModelSettings, classes: int | None) -> nn.Module:
         if known[name] != settings.model_kwargs[name]:
             raise UsageError(f"--model-kwargs has {name}={settings.model_kwargs[name]}, but the run has {known[name]}.")
     asked = ({"drop_path_rate": settings.drop_path} if settings.drop_path else {}) | settings.model_kwargs
-    create = _own_model if is_reference(settings.model) else _timm_model
+    create = _own_model if settings.model in NETWORKS or is_reference(settings.model) else _timm_model
     return create(settings.model, settings.pretrained, known, asked)
 
 
 def _timm_model(name: str, pretrained: bool, known: dict[str, Any], asked: dict[str, Any]) -> nn.Module:
     if not is_timm_name(name):
-        raise UsageError(f"--model is {name}, which timm does not have.{suggestion(name, timm.list_models())}")
+        raise UsageError(
+            f"--model is {name}, which timm does not have.{suggestion(name, [*timm.list_models(), *NETWORKS])}"
+        )
     try:
         model = timm.create_model(name, pretrained=pretrained, **known | asked)
     except Exception as error:  # timm and the hub raise a dozen kinds, for bad arguments and failed downloads
@@ -75,7 +78,7 @@ def _timm_model(name: str, pretrained: bool, known: dict[str, Any], asked: dict[
 def _own_model(reference: str, pretrained: bool, known: dict[str, Any], asked: dict[str, Any]) -> nn.Module:
     if pretrained:
         raise UsageError(f"--pretrained is for timm's models. Let {reference} load its own weights.")
-    factory = resolve(reference)
+    factory = NETWORKS.get(reference) or resolve(reference)
     signature = inspect.signature(factory)
     arguments = {name: value for name, value in known.items() if name in signature.parameters} | asked
     try:

@@ -1,0 +1,38 @@
+"""The training data of one phase: one stream or several, read in step with each other."""
+
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+from trainer.data.loader import Loader
+from trainer.data.plan import Layout, Stream
+
+
+class Streams:
+    def __init__(self, loaders: Mapping[str, Loader], batch_size: int, layout: Layout, seed: int) -> None:
+        self._loaders = loaders
+        self._plans = {
+            name: Stream(name, len(loader.dataset), loader.batch_size or batch_size, layout, seed, loader.weights)
+            for name, loader in loaders.items()
+        }
+        first = next(iter(loaders))
+        self.lead, self.device = self._plans[first], loaders[first].device
+        """The first stream decides the length of an epoch, and the size that a micro-batch is said to have."""
+
+    def batches(self, steps: range) -> Generator[list[Any], None, None]:
+        """For each step, this rank's micro-batches. With several streams, each is a dict by their names."""
+        with ExitStack() as stack:
+            sources = {
+                name: stack.enter_context(closing(loader.load(self._plans[name].jobs(steps))))
+                for name, loader in self._loaders.items()
+            }
+            for _ in steps:
+                held = [{name: next(source) for name, source in sources.items()} for _ in self.lead.layout.held]
+                yield held if len(sources) > 1 else [batch for named in held for batch in named.values()]
+
+    def sample_names(self, step: int) -> dict[str, list[str]]:
+        """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""
+        return {
+            name: list(map(getattr(loader.dataset, "sample_name", str), self._plans[name].indices(step)))
+            for name, loader in self._loaders.items()
+        }

@@ -1,0 +1,83 @@
+"""What happens between two steps: logging, saving and evaluating, whichever are due."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from trainer.config import RunSettings
+from trainer.errors import DivergedError
+from trainer.reporting.display import Display
+from trainer.reporting.log import RunLog, format_metrics
+from trainer.run import Run
+from trainer.step.stepper import Stepper
+
+
+@dataclass
+class Recorder:
+    """Serves one phase."""
+
+    run: Run
+    log: RunLog
+    config: RunSettings
+    phase: str
+    stepper: Stepper
+    objects: dict[str, Any]
+    """Everything that a checkpoint holds, by name."""
+    evaluate: Callable[[], dict[str, float]]
+    deciding_set: str | None
+    """The evaluation set that picks the best checkpoint, if there is any."""
+
+    def after_step(self, display: Display) -> None:
+        """On a step where nothing is due, nothing waits for the device."""
+        config, progress = self.config, self.run.progress
+        milestone = progress.phase_ended or (
+            progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
+        )
+        log = milestone or progress.is_multiple(config.log_every)
+        save = milestone or progress.is_multiple(config.save_every)
+        display.advance()
+        if not (log or save):
+            return
+        display.skipped(self._check_skips())
+        progress.metrics = {"epoch": progress.epoch, **self.stepper.close_window()} if log else {}
+        progress.evaluation_due = milestone and self.deciding_set is not None
+        if log:
+            display.training_line(self.stepper.seconds_waited, keep=milestone)
+        with display.paused():
+            if save:
+                self._refuse_broken_weights()
+                self.run.save(self.objects)
+            self.conclude_step(save)
+
+    def conclude_step(self, saved: bool) -> None:
+        """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""
+        progress = self.run.progress
+        if progress.evaluation_due and self.deciding_set:
+            figures = self.evaluate()
+            progress.metrics, progress.evaluation_due = progress.metrics | figures, False
+            progress.update_best(self.phase, self.deciding_set, self.config)
+            self.run.save_evaluation()
+            self.log.info(f"step {progress.step}  {format_metrics(figures)}", style="bold")
+        if progress.metrics:
+            self.log.record(progress.step, progress.metrics, show=False)
+        if saved:
+            self.run.tidy()
+
+    def _check_skips(self) -> list[int]:
+        try:
+            return self.stepper.check_skips()
+        except DivergedError as error:
+            dump = self.run.dump(self._models(), error.samples)
+            raise DivergedError(f"{error} The weights and all those samples are in {dump}.", error.samples) from None
+
+    def _refuse_broken_weights(self) -> None:
+        weights = [weight.detach() for model in self._models().values() for weight in model.parameters()]
+        if not nn.utils.get_total_norm([weight for weight in weights if weight.numel()], math.inf).isfinite():
+            step = self.run.progress.step
+            raise DivergedError(f"The weights are not finite at step {step}, so they are not saved. Lower --lr.")
+
+    def _models(self) -> dict[str, nn.Module]:
+        return {name: item for name, item in self.objects.items() if isinstance(item, nn.Module)}

@@ -1,0 +1,74 @@
+"""Making a convolutional network run at several bit widths with one set of weights."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+FULL = 32
+
+
+def quantize(values: Tensor, bits: int) -> Tensor:
+    """Round values in 0 to 1 to 2^bits levels. The gradient passes straight through."""
+    if bits == FULL:
+        return values
+    levels = 2**bits - 1
+    rounded = ((values.detach().to(torch.promote_types(values.dtype, torch.float32)) * levels).round() / levels).to(
+        values
+    )
+    return rounded + (values - values.detach())
+
+
+@dataclass
+class _Pass:
+    """What the layers share during one forward pass."""
+
+    bits: int = FULL
+    activations: dict[str, Tensor] = field(default_factory=dict)
+
+
+class _QuantizedConv(nn.Module):
+    """DoReFa's scheme: inputs are clipped to 0 to 1, and weights squashed to -1 to 1, before rounding."""
+
+    def __init__(self, conv: nn.Conv2d, name: str, shared: _Pass) -> None:
+        super().__init__()
+        self.conv, self.name, self.shared = conv, name, shared
+
+    def forward(self, x: Tensor) -> Tensor:
+        bits, weight = self.shared.bits, self.conv.weight
+        x = self.shared.activations[self.name] = quantize(x.clamp(0, 1), bits)
+        squashed = weight.tanh()
+        signed = 2 * quantize(squashed / (2 * squashed.abs().max()) + 0.5, bits) - 1
+        return self.conv._conv_forward(x, signed * weight.detach().abs().mean(), self.conv.bias)
+
+
+class _NormForEachWidth(nn.ModuleDict):
+    def __init__(self, norm: nn.Module, widths: Sequence[int], shared: _Pass) -> None:
+        super().__init__({str(bits): copy.deepcopy(norm) for bits in widths})
+        self.shared = shared
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self[str(self.shared.bits)](x)
+
+
+class AnyWidth(nn.Module):
+    """Quantizes every convolution of a network but its first, and gives each width its own BatchNorm."""
+
+    def __init__(self, network: nn.Module, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.network, self._shared = network, _Pass()
+        layers = dict(network.named_modules())
+        self.layer_names = [name for name, layer in layers.items() if type(layer) is nn.Conv2d][1:]
+        for name, layer in layers.items():
+            if name in self.layer_names and isinstance(layer, nn.Conv2d):
+                network.set_submodule(name, _QuantizedConv(layer, name, self._shared))
+            elif isinstance(layer, nn.BatchNorm2d):
+                network.set_submodule(name, _NormForEachWidth(layer, widths, self._shared))
+
+    def forward(self, images: Tensor, bits: int = FULL) -> tuple[Tensor, list[Tensor]]:
+        """The logits at that width, and the activation that enters each of `layer_names`."""
+        self._shared.bits = bits
+        logits = self.network(images)
+        return logits, [self._shared.activations.pop(name) for name in self.layer_names]

@@ -1,0 +1,56 @@
+"""A re-parameterised network whose side branches can fade away during training."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+
+from trainer import ImageClassifier, UsageError, fade
+from trainer.tasks.networks.repvgg import RepVGGBlock
+
+
+class RepVGG(ImageClassifier):
+    """Trains any model made of `RepVGGBlock`s, such as qa_repvgg."""
+
+    @dataclass(kw_only=True)
+    class Config(ImageClassifier.Config):
+        fade: Literal["none", "linear", "cosine"] = "none"
+        """How the 1×1 and identity branches fade from 1 to 0."""
+        fade_start: float = 0.0
+        """The share of the run after which they begin to."""
+        fade_end: float = 0.5
+        """The share of the run by which they are gone."""
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            self.require("fade_end", lambda end: 0 <= self.fade_start <= end <= 1, "from --fade-start to 1")
+
+    config: Config
+
+    def build_models(self) -> dict[str, nn.Module]:
+        models = super().build_models()
+        self.blocks = _blocks(models["model"])
+        if not self.blocks:
+            raise UsageError("The model has no RepVGGBlock. Use --model qa_repvgg.")
+        return models
+
+    def train_step(self, batches: list[Any]) -> None:
+        config = self.config
+        if config.fade != "none":
+            position = (self.progress.phase_step + 1) / self.progress.phase_length
+            for block in self.blocks.values():
+                block.scale.fill_(fade(position, config.fade_start, config.fade_end, config.fade))
+        super().train_step(batches)
+        self.meters.update({"scale": next(iter(self.blocks.values())).scale})
+
+    def folded(self) -> nn.Module:
+        """A copy of the model, in eval mode, with each block as one 3×3 convolution."""
+        model = copy.deepcopy(self.model)
+        for name, block in self.blocks.items():
+            model.set_submodule(name, block.fold())
+        return model.eval()
+
+
+def _blocks(model: nn.Module) -> dict[str, RepVGGBlock]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, RepVGGBlock)}
