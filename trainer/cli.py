@@ -7,6 +7,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "train": "train a recipe, or resume its run",
     "eval": "score a run, a checkpoint or a timm model",
+    "check": "test that a task keeps the promises",
 }
 
 
@@ -25,4 +26,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from trainer import commands
     from trainer.launch import run_command
 
-    run_command(lambda: {"train": commands.train, "eval": commands.evaluate}[command](arguments[1:]))
+    bodies = {"train": commands.train, "eval": commands.evaluate, "check": commands.check}
+    run_command(lambda: bodies[command](arguments[1:]))

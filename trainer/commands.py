@@ -1,10 +1,13 @@
 """What each subcommand does."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import trainer
+from trainer.check.verdicts import SHORT_RUN, check_task
 from trainer.errors import UsageError
 from trainer.files import to_json
 from trainer.flags import Parser, parse_config, split_recipe
@@ -42,11 +45,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--batch-size", "--validation-batch-size", metavar="N", help="samples in one forward pass")
     parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
-    # The task decides which other flags there are.
-    early = Parser("trainer eval", "", "", add_help=False)
-    early.add_argument("--task")
-    named = early.parse_known_args(arguments)[0].task
-    task = _task(named or DEFAULT_TASK)
+    task = _task(_task_to_evaluate(arguments))  # It decides which other flags there are.
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
     parser.add_settings(task.Config, _EVAL_SETTINGS | own)
 
@@ -54,18 +53,51 @@ def evaluate(arguments: Sequence[str]) -> None:
     source, as_json, size, _ = (settings.pop(name) for name in ("source", "json", "batch_size", "task"))
     if size is not None:
         settings["validation_batch_size"] = size
-    if Path(source).exists() and not named and (stored := find_saved(Path(source)).info["task"]) != DEFAULT_TASK:
-        raise UsageError(
-            f"{source} was trained from Python on your own model and data. Score it with Trainer.load(...).evaluate()."
-            if stored == "trainer:Trainer"
-            else f"The run's task is your own code, which a run never imports by itself. Add --task {stored}"
-        )
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = task.load(source, **settings)
         metrics = loaded.evaluate()
     first_set = next(iter(metrics)).partition("/")[0]
     figures = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
     loaded.accelerator.print(to_json(figures).rstrip() if as_json else format_metrics(figures))
+
+
+def check(arguments: Sequence[str]) -> None:
+    as_json = "--json" in arguments
+    recipe, flags = split_recipe([argument for argument in arguments if argument != "--json"])
+    if not recipe and not {"-h", "--help"} & set(flags):
+        raise UsageError("trainer check needs a RECIPE: a shipped name, a YAML file, or a task as file.py:Class.")
+    reference = recipe.get("task", DEFAULT_TASK)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        config = parse_config(_task(reference).Config, recipe | SHORT_RUN, flags, "trainer check [--json]")
+        verdicts = check_task(reference, config.as_dict())
+    passed = all(verdict.status != "failed" for verdict in verdicts)
+    report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
+    print(to_json(report, indent=2).rstrip() if as_json else "\n".join(map(str, verdicts)))
+    if not passed:
+        sys.exit(1)
+
+
+def _task_to_evaluate(arguments: Sequence[str]) -> str:
+    """The task that `--task` names; else the run's, if it is one that we ship."""
+    early = Parser("trainer eval", "", "", add_help=False)
+    early.add_argument("--task")
+    if named := early.parse_known_args(arguments)[0].task:
+        return named
+    # MODEL is the first word that is no flag's value.
+    words = zip(["--json", *arguments], arguments, strict=False)
+    source = next((word for before, word in words if not word.startswith("-") and not _takes_value(before)), "")
+    stored = find_saved(Path(source)).info["task"] if source and Path(source).exists() else DEFAULT_TASK
+    if stored == "trainer:Trainer":
+        raise UsageError(
+            f"{source} was trained from Python on your own data. Score it with Trainer.load(...).evaluate()."
+        )
+    if stored not in {f"trainer:{name}" for name in trainer.__all__}:
+        raise UsageError(f"The run's task is your own code, which a run never imports by itself. Add --task {stored}")
+    return stored
+
+
+def _takes_value(word: str) -> bool:
+    return word.startswith("-") and word != "--json" and "=" not in word
 
 
 def _task(reference: str) -> type[Trainer]:

@@ -1,9 +1,12 @@
 """The Trainer's settings, a class for each subject of `--help`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainer.errors import UsageError
+from timm.optim import get_optimizer_info
+
+from trainer.errors import UsageError, flag
 from trainer.settings import Settings
 
 
@@ -26,7 +29,7 @@ class RunSettings(Settings):
     eval_metric: str | None = None
     """The figure that picks the best checkpoint. Unset, the first that evaluation gives, such as top1."""
     lower_is_better: bool | None = None
-    """Which way --eval-metric improves. Unset, down if its name ends in loss or error."""
+    """Which way --eval-metric improves. Unset, down for names such as loss, error and mse. Start-up says which."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,6 +90,14 @@ class OptimizerSettings(Settings):
         self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
         self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
         self.require("smoothing model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1")
+        for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum"}:
+            raise UsageError(f"--opt-kwargs has {name}, which is the flag {flag(name)}. Use that.")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("model_ema_decay", self.model_ema, "--model-ema")
+        has_momentum = get_optimizer_info(self.opt.rpartition("_")[2].lower()).has_momentum
+        yield from self.changed_without("momentum", has_momentum, "an optimizer that has it")
 
     @property
     def peak_lr(self) -> float:
@@ -137,6 +148,11 @@ class ScheduleSettings(Settings):
             "one factor of at least 0, or one for each milestone",
         )
 
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("decay_rate", self.sched in ("step", "multistep"), "--sched step or multistep")
+        yield from self.changed_without("warmup_lr", self.warmup_epochs or self.warmup_steps, "a warm-up")
+
 
 @dataclass(kw_only=True)
 class DeviceSettings(Settings):
@@ -169,7 +185,9 @@ class DeviceSettings(Settings):
 
 @dataclass(kw_only=True)
 class TrainerSettings(RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings):
-    pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
 
 
 # Settings that say the same thing in two ways. A flag for one drops a recipe's value for the other.
@@ -178,8 +196,17 @@ RIVALS = [
     {"micro_batch_size", "grad_accum_steps"},
     {"warmup_epochs", "warmup_steps"},
     {"crop_padding", "scale"},
+    {"crop_padding", "no_aug"},
+    {"aa", "no_aug"},
     {"decay_milestones", "milestone_steps"},
 ]
+
+# Settings that belong to one choice. A flag for another choice drops a recipe's values for them.
+DETAILS = {
+    "model": {"model_kwargs"},
+    "opt": {"opt_kwargs"},
+    "sched": {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"},
+}
 
 # Settings that may change when a run is resumed. The data and the number of micro-batches are compared
 # by what they come to, not by how they were asked for.

@@ -3,11 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from trainer.data.loader import Loader
 from trainer.errors import UsageError
 from trainer.progress import Phase
+from trainer.settings import Settings
 
 Loaders = dict[str, Loader]
+
+
+def check_config(config: Any, expected: type) -> None:
+    """A Config of one's own may add settings; one that belongs to another task holds some that nobody would read."""
+    if not isinstance(config, Settings):
+        raise UsageError(f"Expected a {expected.__qualname__}, but got a {type(config).__name__}.")
+    if type(config).__qualname__.endswith(".Config") and not issubclass(expected, type(config)):
+        raise UsageError(f"This task reads a {expected.__qualname__}, not a {type(config).__qualname__}.")
 
 
 def check_names(method: str, built: Any, kind: type) -> None:
@@ -18,6 +30,17 @@ def check_names(method: str, built: Any, kind: type) -> None:
     for name in built:
         if not str(name).isidentifier() or name.endswith("_ema"):
             raise UsageError(f"{method} gave the name {name!r}. Use a Python identifier that does not end in _ema.")
+
+
+def check_optimizers(optimizers: Any, models: Mapping[str, nn.Module]) -> None:
+    check_names("build_optimizers", optimizers, Optimizer)
+    saved = {id(parameter) for model in models.values() for parameter in model.parameters()}
+    for name, optimizer in optimizers.items():
+        for stray in (p for group in optimizer.param_groups for p in group["params"] if id(p) not in saved):
+            raise UsageError(
+                f"The optimizer {name!r} trains a tensor of shape {tuple(stray.shape)} that is in no model, so it "
+                "would never be saved. Put it in a module that build_models returns, such as an nn.ParameterDict."
+            )
 
 
 def check_loaders(built: Any) -> tuple[Loaders, Loaders]:

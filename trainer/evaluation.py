@@ -12,13 +12,15 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from trainer.config import DeviceSettings
 from trainer.data.loader import Loader
 from trainer.data.plan import Job, whole_pass
 from trainer.distributed import gather_objects, on_main, reduce
 from trainer.errors import UsageError, blame_size
-from trainer.hardware import Precision
+from trainer.hardware import Precision, kernel_choice
 from trainer.losses import Loss
-from trainer.seeding import derive_seed, keep_generators, seed_generators
+from trainer.metrics import Meters
+from trainer.seeding import derive_seed, keep_generators, seed_generators, seeded
 from trainer.step.buffers import Buffers
 
 _UNNAMED = ""
@@ -57,9 +59,17 @@ def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class Evaluator:
-    def __init__(self, accelerator: Accelerator, precision: Precision, models: Iterable[nn.Module], compiled: bool):
-        self._accelerator, self._precision, self._compiled = accelerator, precision, compiled
-        self._buffers = Buffers(models)
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        precision: Precision,
+        models: Iterable[nn.Module],
+        meters: Meters,
+        settings: DeviceSettings,
+    ) -> None:
+        self._accelerator, self._precision, self._meters, self._settings = accelerator, precision, meters, settings
+        self._models = list(models)
+        self._buffers = Buffers(self._models)
         self._part: Part | None = None
 
     @property
@@ -72,21 +82,36 @@ class Evaluator:
         ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
         return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank), ahead=True)
 
-    def trial(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
-        """One full batch from across the set, so that it holds many classes even if the set is sorted."""
-        samples = len(loader.dataset)
-        indices = list(range(0, samples, max(1, samples // batch_size)))[:batch_size]
-        return _parts(loader, [Job(seed, indices)], ahead=False)
-
     def figures(
         self,
         eval_step: Callable[[Any], Mapping[str, Any]],
         compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
-        parts: Iterable[Part],
+        loader: Loader,
+        batch_size: int,
+        seed: int,
+        trial: bool,
     ) -> dict[str, float]:
-        totals = self._pool(eval_step, parts)
-        # One rank's figures for all, so that they agree on which checkpoint is best.
-        figures = on_main(self._accelerator, lambda: _numbers(compute_metrics(totals)))
+        """Evaluate on the whole loader; or, for a `trial`, on one full batch if that gives figures."""
+
+        def compute() -> dict[str, float] | None:
+            try:
+                return _numbers(compute_metrics(totals))
+            except Exception:
+                if trial:  # A metric may need more samples than one batch. The whole set will tell.
+                    return None
+                raise
+
+        parts = self.whole(loader, batch_size, seed)
+        if trial:  # from across the set, so that it holds many classes even if the set is sorted
+            indices = list(range(0, len(loader.dataset), max(1, len(loader.dataset) // batch_size)))[:batch_size]
+            parts = _parts(loader, [Job(seed, indices)], ahead=False)
+        kernels = kernel_choice(self._settings.deterministic, autotune=False)
+        with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
+            totals = self._pool(eval_step, parts)
+            with self._meters.paused():
+                figures = on_main(self._accelerator, compute)  # One rank's, so that all agree on the best checkpoint.
+        if figures is None:
+            return self.figures(eval_step, compute_metrics, loader, batch_size, seed, trial=False)
         return figures | {"samples": totals["samples"]}
 
     def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
@@ -134,9 +159,9 @@ class Evaluator:
     def _local_totals(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> _Totals:
         sums: dict[str, Any] = {"samples": 0}
         rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-        # Uncompiled, a pass gives what the saved weights give anywhere, and no odd last batch is compiled.
-        eager = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
-        with eager, torch.no_grad(), keep_generators(self._accelerator.device):
+        # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
+        eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
+        with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
             for part in parts:
                 for name, value in {**self._call(function, part), "samples": part.samples}.items():

@@ -15,10 +15,10 @@ import yaml
 from docstring_parser import Docstring
 from docstring_parser.attrdoc import add_attribute_docstrings
 
-from trainer.config import RIVALS
+from trainer.config import DETAILS, RIVALS
 from trainer.errors import UsageError, flag, suggestion
 from trainer.references import is_reference
-from trainer.settings import alternatives, kinds, setting_types
+from trainer.settings import alternatives, default_of, kinds, setting_types
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -106,7 +106,7 @@ def _field_docs(owner: type) -> dict[str, str]:
 
 
 def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    default = default_of(field)
     if default not in (None, {}, dataclasses.MISSING) and default is not False:
         doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
     options: dict[str, Any] = {"help": doc.replace("%", "%%")}
@@ -194,8 +194,9 @@ def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], pro
         advice = f" {_TIMM_FLAGS[flag(key)]}" if flag(key) in _TIMM_FLAGS else suggestion(key, known)
         raise UsageError(f"The recipe has a key {key!r}, which is not a setting.{advice}")
     overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
-    if "sched" in given and given["sched"] != values.get("sched"):
-        overridden |= {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"}
+    for choice, details in DETAILS.items():
+        if choice in given and choice in values and given[choice] != values[choice]:
+            overridden |= details
     values = {key: value for key, value in values.items() if key not in overridden}
     for key, value in given.items():
         merge = isinstance(value, dict) and isinstance(values.get(key), dict)

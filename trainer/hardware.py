@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from timm.layers import convert_sync_batchnorm
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.config import DeviceSettings
 from trainer.distributed import copy_from_main, rank_group
@@ -36,6 +37,15 @@ class Precision:
         self.device = device
         self.dtype = torch.float64 if asked == "fp64" else torch.float32
         self.scaler = torch.amp.GradScaler(device.type, enabled=asked == "fp16")
+        self.usual_weights: dict[str, Tensor] = {}
+        """Under fp16, each update's last Σ weight: dividing by it keeps a loss over many pixels in range."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "usual_weights": self.usual_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state["scaler"])
+        self.usual_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
 
     def autocast(self) -> torch.autocast:
         dtype = _AUTOCAST[self.name]
@@ -54,6 +64,8 @@ def _fastest_native(device: torch.device) -> str:
 
 def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSettings) -> nn.Module:
     """Ready a model for training. It stays bare, with its own keys, and is equal on all ranks."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError(f"{type(model).__name__} has lazy layers. Run one batch through it first, to size them.")
     if settings.sync_bn:
         if accelerator.num_processes > 1 and accelerator.device.type != "cuda":
             raise UsageError("--sync-bn works across GPUs only, and these ranks are on the CPU. Remove it.")
@@ -73,16 +85,23 @@ def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSett
 
 
 @contextmanager
-def kernel_choice(deterministic: bool) -> Iterator[None]:
-    """Have cuDNN time its kernels and take the fastest, or have torch take only repeatable ones."""
-    before = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-    torch.backends.cudnn.benchmark = not deterministic
+def kernel_choice(deterministic: bool, *, autotune: bool) -> Iterator[None]:
+    """Whether torch may use only repeatable kernels, and whether cuDNN times its own to take the fastest."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = autotune and not deterministic
+    # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.
+    cudnn.deterministic = not cudnn.benchmark
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before[0]
+        cudnn.benchmark, cudnn.deterministic = before[:2]
         if deterministic:
-            torch.use_deterministic_algorithms(before[1])
+            torch.use_deterministic_algorithms(before[2])
+
+
+def anything_was_compiled() -> bool:
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 from accelerate import Accelerator
@@ -30,6 +31,15 @@ class Meters:
         weight = _hold("weight", weight)
         for name, value in values.items():
             self._terms[name].append((_hold(name, value), weight))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Drop what is added meanwhile, as by a loss function that is run for an evaluation."""
+        terms, self._terms = self._terms, defaultdict(list)
+        try:
+            yield
+        finally:
+            self._terms = terms
 
     def compute(self, statistic: Literal["mean", "median", "max"] = "mean") -> dict[str, float]:
         """Each name's weighted mean, weighted median or maximum, over all ranks."""

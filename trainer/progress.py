@@ -1,12 +1,15 @@
 """Where a run is, and the best that it has done."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.config import RunSettings
 from trainer.errors import UsageError
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,7 @@ class Progress:
 
     def update_best(self, phase: str, eval_set: str, settings: RunSettings) -> None:
         """Compare this step's figures, the model's and then its EMA's, with the phase's best."""
-        figure = deciding_figure(self.metrics, eval_set, settings)
-        lower = figure.endswith(("loss", "error")) if settings.lower_is_better is None else settings.lower_is_better
+        figure, lower = deciding_figure(self.metrics, eval_set, settings)
         for weights, prefix in ("model", eval_set), ("ema", f"{eval_set}_ema"):
             score, loss = self.metrics.get(f"{prefix}/{figure}", math.nan), self.metrics.get(f"{prefix}/loss", 0)
             if not math.isfinite(score + loss):  # NaN logits still have a top-1.
@@ -77,10 +79,11 @@ class Progress:
                 self.best[phase] = {"step": self.step, "weights": weights, "score": score, "metrics": self.metrics}
 
 
-def deciding_figure(metrics: Mapping[str, Any], eval_set: str, settings: RunSettings) -> str:
-    """The name of the figure that picks the best checkpoint."""
+def deciding_figure(metrics: Mapping[str, Any], eval_set: str, settings: RunSettings) -> tuple[str, bool]:
+    """The name of the figure that picks the best checkpoint, and whether lower is better."""
     figures = [name.removeprefix(f"{eval_set}/") for name in metrics if name.startswith(f"{eval_set}/")]
     figure = (settings.eval_metric or figures[0]).removeprefix(f"{eval_set}/")
     if figure not in figures:
         raise UsageError(f"--eval-metric is {figure}, but evaluation gives only {', '.join(figures)}.")
-    return figure
+    by_name = bool(_LOWER_IS_BETTER.search(figure))
+    return figure, by_name if settings.lower_is_better is None else settings.lower_is_better

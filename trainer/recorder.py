@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from trainer.config import RunSettings
-from trainer.errors import DivergedError
+from trainer.config import TrainerSettings
+from trainer.errors import DivergedError, UsageError
+from trainer.hardware import anything_was_compiled
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, format_metrics
 from trainer.run import Run
@@ -21,7 +22,7 @@ class Recorder:
 
     run: Run
     log: RunLog
-    config: RunSettings
+    config: TrainerSettings
     phase: str
     stepper: Stepper
     objects: dict[str, Any]
@@ -41,6 +42,10 @@ class Recorder:
         display.advance()
         if not (log or save):
             return
+        if config.compile and not anything_was_compiled():
+            raise UsageError(
+                "--compile has compiled nothing. It applies when the task calls a whole model, as model(x)."
+            )
         display.skipped(self._check_skips())
         progress.metrics = {"epoch": progress.epoch, **self.stepper.close_window()} if log else {}
         progress.evaluation_due = milestone and self.deciding_set is not None

@@ -42,9 +42,10 @@ class Run:
         config.output = str(self.folder)
         self.checkpoints = Checkpoints(accelerator, self.folder / "checkpoints")
         self.resumed = self.checkpoints.latest()
-        self.finished = bool(self.resumed) and on_main(accelerator, lambda: _status(self.folder)) == "finished"
         stored = read_info(self.resumed) if self.resumed else None
         self.progress = read_progress(stored) if stored else Progress()
+        summary = on_main(accelerator, lambda: _read_summary(self.folder))
+        self.finished = (summary.get("status"), summary.get("step")) == ("finished", self.progress.step)
         self._last: dict[str, Any] | None = None
         if stored:
             self._note_last()
@@ -186,16 +187,17 @@ def _choose_folder(output: str | None) -> Path:
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
     folder = Path(output or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}").expanduser().resolve()
     taken = [name for name in _OUR_NAMES if (folder / name).exists()]
-    if taken and not _status(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
+    if taken and not _read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
     return folder
 
 
-def _status(folder: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+def _read_summary(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder has a summary.json of ours."""
+    with suppress(OSError, ValueError, AttributeError):
         summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
-        return summary["status"] if "last" in summary else None
-    return None
+        return summary if summary.keys() >= {"status", "last", "best"} else {}
+    return {}
 
 
 def read_progress(info: dict[str, Any]) -> Progress:

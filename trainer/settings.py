@@ -7,7 +7,7 @@ import json
 import os
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jsonargparse
@@ -30,12 +30,28 @@ class Settings:
         """The settings as plain JSON values."""
         return {field.name: _plain(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
 
+    def without_effect(self) -> Iterator[str]:
+        """A warning for each setting that was changed, but that others make moot.
+
+        They are not refused, so that one flag can switch off what a recipe has tuned.
+        """
+        yield from ()
+
+    def changed_without(self, names: str, needed: object, wording: str) -> Iterator[str]:
+        for field in dataclasses.fields(self):
+            if not needed and field.name in names.split() and getattr(self, field.name) != default_of(field):
+                yield f"{flag(field.name)} has no effect without {wording}."
+
     def require(self, names: str, holds: Callable[[Any], bool], wording: str) -> None:
         """Refuse any of the space-separated settings that is set to a value for which `holds` is false."""
         for name in names.split():
             value = getattr(self, name)
             if value is not None and not holds(value):
                 raise UsageError(f"{flag(name)} is {value}, but must be {wording}.")
+
+
+def default_of(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def _plain(name: str, value: Any) -> Any:

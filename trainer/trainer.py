@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 from trainer import distributed, optim
 from trainer.checkpoint.store import Checkpoints
 from trainer.config import TrainerSettings
-from trainer.contract import Loaders, check_loaders, check_names, check_phases
+from trainer.contract import Loaders, check_config, check_loaders, check_names, check_optimizers, check_phases
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.data.streams import Streams
 from trainer.errors import UsageError
-from trainer.evaluation import Evaluator, eval_mode, means
+from trainer.evaluation import Evaluator, means
 from trainer.flags import parse_config, split_recipe
 from trainer.hardware import Precision, kernel_choice, place_model
 from trainer.launch import create_accelerator, run_command
@@ -63,6 +63,7 @@ class Trainer:
         val_data: Any = None,
     ) -> None:
         given = config or self.Config()
+        check_config(given, self.Config)
         # A copy, as unset values get filled in.
         self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
         self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
@@ -263,17 +264,17 @@ class Trainer:
         """The figures of every evaluation set, as val/top1, and of the EMA, as val_ema/top1."""
         if not self._loaders[1]:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
-        metrics = self._figures(self._evaluator.whole)
+        metrics = self._figures()
         if self._ema:
             with self._ema.swapped_in():
-                metrics |= self._figures(self._evaluator.whole, "_ema")
+                metrics |= self._figures("_ema")
         return metrics
 
     @classmethod
     def load(
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
-        """A run's best checkpoint, or the checkpoint named, ready to evaluate.
+        """A run's best checkpoint, or the checkpoint named, in eval mode.
 
         `weights` is "model" or "ema"; unset, those that earned the place. `settings` override the stored
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
@@ -287,6 +288,8 @@ class Trainer:
             first = next(iter(models))
             models[f"{first}_ema"] = models.pop(first)
         Checkpoints(self.accelerator, source).load(saved.checkpoint, {**models, "task.state": self.state})
+        for each in models.values():
+            each.eval()
         self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
         return self
 
@@ -310,6 +313,12 @@ class Trainer:
         data = self.describe_data()
         self.config.workers = self.config.workers or 0
         run = self._run = Run(self.accelerator, self.log, self.config, reference_to(type(self)), data)
+        if self.progress.step and not run.resumed:
+            raise UsageError(
+                f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
+            )
+        for phase in self.phases():
+            self._streams(phase)  # A stream that is too small is refused now, not when its phase comes.
         self.progress, self._skips = run.progress, Skips(self.config.max_skips)
         self.meters.reset()
         self._ema = Ema(self.model, self.config.model_ema_decay) if self.config.model_ema else None
@@ -326,7 +335,10 @@ class Trainer:
         announce(self.log, self.config, self._run, self.device, self.models, self.loaders)
         announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
         if deciding_set := self._recorder.deciding_set:
-            deciding_figure(self._figures(self._evaluator.trial), deciding_set, self.config)
+            figure, lower = deciding_figure(self._figures(trial=True), deciding_set, self.config)
+            self.log.info(f"Best       by the {'lowest' if lower else 'highest'} {deciding_set}/{figure}")
+        elif self.config.eval_metric:
+            raise UsageError("--eval-metric is set, but there is nothing to evaluate on.")
 
     def _begin_next_phase(self) -> bool:
         if self.progress.phase + 1 == len(self.phases()):
@@ -354,7 +366,7 @@ class Trainer:
         """Build what a phase steps and records with. Returns its optimizers, under their names in a checkpoint."""
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
-        check_names("build_optimizers", optimizers, Optimizer)
+        check_optimizers(optimizers, self.models)
         config, models = self.config, list(self.models.values())
         updater = Updater(self.accelerator, self._precision, models, streams.lead.batch_size, config.clip_grad)
         self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
@@ -367,23 +379,22 @@ class Trainer:
 
     def _saved_objects(self) -> dict[str, Any]:
         ema = {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
-        loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision.scaler}
+        loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision}
         return {**self.models, **ema, "task.state": self.state, **loop}
 
-    def _figures(self, batches_of: Callable[..., Any], suffix: str = "") -> dict[str, float]:
+    def _figures(self, suffix: str = "", trial: bool = False) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, loader in self._loaders[1].items():
             self.eval_set, seed = name + suffix, derive_seed(self.config.seed, "evaluate", name)
-            parts = batches_of(loader, loader.batch_size or self._eval_batch_size, seed)
-            with eval_mode(self.models.values()), seeded(seed, self.device):
-                figures = self._evaluator.figures(self.eval_step, self.compute_metrics, parts)
+            size = loader.batch_size or self._eval_batch_size
+            figures = self._evaluator.figures(self.eval_step, self.compute_metrics, loader, size, seed, trial)
             metrics |= {f"{self.eval_set}/{figure}": value for figure, value in figures.items()}
         return metrics
 
     @contextmanager
     def _workspace(self) -> Iterator[None]:
         """Leave the process as it was found, for the next thing that a notebook runs."""
-        with keep_generators(self.device), kernel_choice(self.config.deterministic):
+        with keep_generators(self.device), kernel_choice(self.config.deterministic, autotune=True):
             try:
                 yield
             finally:
@@ -403,7 +414,7 @@ class Trainer:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.accelerator, self._precision, self.models.values(), self.config.compile)
+        return Evaluator(self.accelerator, self._precision, self.models.values(), self.meters, self.config)
 
     @property
     def _eval_batch_size(self) -> int:

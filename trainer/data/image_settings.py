@@ -1,6 +1,6 @@
 """How images are prepared and augmented."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -34,7 +34,8 @@ class PreprocessingSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("img_size crop_pct", lambda value: value > 0, "above 0")
+        self.require("img_size", lambda side: side > 0, "above 0")
+        self.require("crop_pct", lambda share: 0 < share < 2, "a share such as 0.875")
         self.require("in_chans", lambda count: count in (1, 3), "1 or 3")
         self.require("mean std", lambda values: len(values) in (1, self.in_chans or 3), "one value, or one a channel")
         self.require("std", lambda values: min(values) > 0, "above 0")
@@ -96,7 +97,21 @@ class AugmentationSettings(Settings):
         if self.crop_padding is not None and (self.scale, self.ratio) != (_SCALE, _RATIO):
             raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
 
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("mixup_prob", self.mixup or self.cutmix, "--mixup or --cutmix")
+        yield from self.changed_without("mixup_switch_prob", self.mixup and self.cutmix, "--mixup and --cutmix")
+        yield from self.changed_without("remode", self.reprob, "--reprob")
+        yield from self.changed_without("scale ratio hflip", not self.no_aug, "augmentation, which --no-aug turns off")
+
 
 @dataclass(kw_only=True)
 class ImageSettings(PreprocessingSettings, AugmentationSettings):
-    pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.aa:  # Pillow rotates and shears with no other filter.
+            self.require(
+                "interpolation",
+                lambda name: name in ("nearest", "bilinear", "bicubic"),
+                "nearest, bilinear or bicubic with --aa",
+            )

@@ -55,7 +55,7 @@ class Loader:
         for seed, batch in self._from_workers(jobs) if ahead and self.workers else map(self._fetch.__getitem__, jobs):
             if isinstance(batch, TrainerError):
                 raise batch
-            batch = self._to_device(batch)
+            batch = recursively_apply(self._to_device, batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
                 batch = self._on_device(batch)
@@ -98,21 +98,15 @@ class Loader:
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )
 
-    def _to_device(self, batch: Any) -> Any:
-        if self._copy_stream is None:
-            return recursively_apply(self._move, batch)
-        # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
-        compute = torch.cuda.current_stream(self.device)
-        with torch.cuda.stream(self._copy_stream):
-            batch = recursively_apply(self._move, batch)
-        compute.wait_stream(self._copy_stream)
-        recursively_apply(lambda tensor: tensor.record_stream(compute), batch)
-        return batch
-
-    def _move(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         if self._copy_stream is not None and tensor.is_cpu:
-            tensor = tensor.pin_memory()  # free if the workers' loader has done it
-        tensor = tensor.to(self.device, non_blocking=self._copy_stream is not None)
+            # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
+            compute = torch.cuda.current_stream(self.device)
+            with torch.cuda.stream(self._copy_stream):
+                tensor = tensor.pin_memory().to(self.device, non_blocking=True)  # Workers' batches come pinned.
+            compute.wait_stream(self._copy_stream)
+            tensor.record_stream(compute)
+        tensor = tensor.to(self.device)
         if self._dtype == torch.float64 and tensor.is_floating_point():
             tensor = tensor.double()
         if self._channels_last and tensor.ndim == 4:

@@ -33,6 +33,8 @@ def announce(
         f"Data       {_data(loaders, config.workers or 0)}",
         f"Model      {_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
+    for warning in config.without_effect():
+        log.warning(warning)
     if layout.micro_batches % layout.ranks:
         log.warning(f"{layout.ranks} ranks do not divide {layout.micro_batches} micro-batches, so some wait each step.")
     if layout.ranks == 1 and cpu_ranks_were_asked_for():
@@ -45,6 +47,8 @@ def announce_phase(
     if len(phases) > 1:
         log.info(f"Phase      {progress.phase + 1} of {len(phases)}: {phases[progress.phase].name}")
     log.info(f"Optimizer  {_optimizers(optimizers)}", f"Schedule   {_schedule(config, progress)}")
+    if progress.phase == 0 and warmup_length(config, progress.steps_per_epoch) >= progress.phase_length:
+        log.warning("the warm-up does not end before the run does, so --lr is never reached.")
 
 
 def _device(config: TrainerSettings, device: torch.device, ranks: int) -> str:

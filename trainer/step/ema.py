@@ -8,6 +8,7 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
+from trainer.errors import UsageError
 from trainer.step.buffers import buffer_slots
 
 
@@ -21,7 +22,10 @@ class Ema(ModelEmaV3):
         # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
         groups = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
         super().__init__(nn.Identity(), decay=decay, use_warmup=True)
-        self.module = deepcopy(model, groups).eval()
+        try:
+            self.module = deepcopy(model, groups).eval()
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
         self.module.requires_grad_(False)
         self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))

@@ -70,8 +70,8 @@ class Stepper:
                     f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
                 )
         parts = self.parts(batches, "update", self._updates)
-        outcome = self._updater.update([self.optimizers[name] for name in names], loss_fn, parts, hook)
         label = "+".join(names)
+        outcome = self._updater.update(label, [self.optimizers[name] for name in names], loss_fn, parts, hook)
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
         for value, logs, weight in outcome.losses:  # A skipped update counts for nothing.
             self._meters.update({f"loss{suffix}": value, **logs}, outcome.ok * weight)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -59,8 +60,11 @@ class _Forward(nn.Module):
 
 
 @functools.cache
-def _use_up_ddp_warning() -> None:
-    """DDP advises, once a process and from C++, to turn `find_unused_parameters` off. Exact resuming needs it."""
+def _quieten_ddp() -> None:
+    """Spare the user two warnings that they can do nothing about."""
+    # This one is about the strides of dimensions of size 1, which make no difference.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    # The advice to turn `find_unused_parameters` off comes from C++, once a process: draw it out unseen.
     accelerator = Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
     weight = nn.Parameter(torch.zeros(1, device=accelerator.device))
     wrapper = accelerator.prepare_model(_Forward([weight]))
@@ -88,10 +92,12 @@ class Updater:
         self._buffers = Buffers(models)
         self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
         if accelerator.use_distributed:
-            _use_up_ddp_warning()
+            accelerator.free_memory()  # It holds on to earlier phases' wrappers, each with a copy of the gradients.
+            _quieten_ddp()
 
     def update(
         self,
+        label: str,
         optimizers: Sequence[Optimizer],
         loss_fn: Callable[[Any], Any],
         parts: Sequence[Part],
@@ -102,10 +108,15 @@ class Updater:
         for parameter in parameters:
             parameter.grad = None
         self._buffers.remember()
-        losses = self._accumulate(parameters, loss_fn, parts)
+        usual = self._precision.usual_weights.get(label, self._batch_size)
+        losses = self._accumulate(parameters, loss_fn, parts, usual)
         for optimizer in optimizers:
             scaler.unscale_(optimizer)
-        loss = self._weigh(losses, parameters, whole=parts[0].samples == self._batch_size)
+        loss = losses[0].value
+        if parts[0].samples < self._batch_size:
+            loss, weight = self._weigh(losses, parameters, usual)
+            if scaler.is_enabled():
+                self._precision.usual_weights[label] = torch.where(weight > 0, weight, usual)
         after_backward()
 
         grad_norm = nn.utils.get_total_norm(_gradients(parameters)).to(loss.device)
@@ -122,9 +133,13 @@ class Updater:
         return Outcome(losses, loss, grad_norm, ok, scale_can_fall)
 
     def _accumulate(
-        self, parameters: list[nn.Parameter], loss_fn: Callable[[Any], Any], parts: Sequence[Part]
+        self, parameters: list[nn.Parameter], loss_fn: Callable[[Any], Any], parts: Sequence[Part], usual: Tensor | int
     ) -> list[Weighed]:
-        """Leave Σ weight · gradient / batch size, over all ranks' micro-batches, in the parameters."""
+        """Leave Σ weight · gradient / `usual` in the parameters, as DDP's mean over the ranks.
+
+        The true Σ weight is known only afterwards. What stands in for it must not depend on the layout, or
+        fp16 would overflow at other steps.
+        """
         wrapper, others_train = self._wrapper(parameters)
         losses: list[Weighed] = []
 
@@ -134,10 +149,12 @@ class Updater:
             value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
             weight = part.samples if weight is None else weight
             if isinstance(weight, Tensor):
-                weight = weight.detach().reshape(()).to(value.dtype)
+                weight = weight.detach().reshape(()).to(value)
             losses.append(Weighed(value.detach(), logs, weight))
-            if part.samples < self._batch_size:  # DDP will divide by the number of ranks.
-                value = value * (weight * (self._accelerator.num_processes / self._batch_size))
+            if not value.requires_grad and weight == 0:  # An empty micro-batch must still join the other ranks.
+                value = 0 * parameters[0].sum()
+            if part.samples < self._batch_size:
+                value = value * (weight / usual)
             return self._precision.scaler.scale(value)
 
         # Last to first, so that the buffers which the main rank is left with are micro-batch 0's.
@@ -150,20 +167,19 @@ class Updater:
                 wrapper(forward).backward(inputs=parameters if others_train else None)
         return losses
 
-    def _weigh(self, losses: list[Weighed], parameters: list[nn.Parameter], whole: bool) -> Tensor:
-        """Turn the gradients into those of Σ weight · loss / Σ weight, and return that mean."""
-        if whole:
-            return losses[0].value
+    def _weigh(
+        self, losses: list[Weighed], parameters: list[nn.Parameter], usual: Tensor | int
+    ) -> tuple[Tensor, Tensor]:
+        """Turn the gradients into those of Σ weight · loss / Σ weight. Returns that mean, and Σ weight."""
         terms = []
         for value, _, weight in losses:
             weight = weight if isinstance(weight, Tensor) else torch.full_like(value, weight)
-            terms.append(
-                torch.stack([torch.where(weight != 0, value * weight, 0), weight])
-            )  # A mean of nothing is NaN.
+            weighed = torch.where(weight != 0, value * weight, 0)  # A mean of nothing is NaN.
+            terms.append(torch.stack([weighed, weight]))
         total, weight = reduce(self._accelerator, torch.stack(terms).sum(0), "sum")
         if gradients := _gradients(parameters):
-            torch._foreach_mul_(gradients, self._batch_size / weight)
-        return total / weight
+            torch._foreach_mul_(gradients, self._accelerator.num_processes * usual / weight)
+        return total / weight, weight
 
     def _wrapper(self, parameters: list[nn.Parameter]) -> tuple[nn.Module, bool]:
         """The DDP module over these parameters, and whether there are others to keep the gradient from."""
@@ -172,7 +188,10 @@ class Updater:
             trainable = {id(p) for model in self._models for p in model.parameters() if p.requires_grad}
             wrapper = self._accelerator.prepare_model(_Forward(parameters), device_placement=False)
             self._wrappers[key] = wrapper, not trainable.issubset(key)
-        return self._wrappers[key]
+        wrapper, others_train = self._wrappers[key]
+        if len(self._wrappers) > 1 and isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            wrapper.reducer._get_local_used_map().zero_()  # Its hooks also fired in updates that share a parameter.
+        return wrapper, others_train
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:

@@ -139,6 +139,9 @@ class ImageClassifier(Trainer):
             config.data = str(Path(data).expanduser().resolve())
         if self.trained_on is None:
             found = on_main(self.accelerator, lambda: training_splits(data, config.val_fraction))
+            root = found.train and found.train.root
+            if root and Path(config.output or "runs").expanduser().resolve().is_relative_to(root):
+                raise UsageError(f"The run would lie inside {root}, and be taken for a class. Give another --output.")
             self.log.info(*found.notes)
             return Datasets(found.train, found.val, found.test)
         known = self.trained_on
@@ -175,7 +178,7 @@ class ImageClassifier(Trainer):
             raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
         self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
         self.trained_on = {}
-        tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
+        tag = getattr(self.model.eval(), "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
 

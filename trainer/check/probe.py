@@ -1,0 +1,117 @@
+"""A task made small, which notes down all that it holds before each step."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from trainer.check.cutting import whole_and_halves
+from trainer.check.digests import Digest, attributes, digest, leaves
+from trainer.data.loader import Loader, check_dataset
+from trainer.progress import Phase
+from trainer.references import resolve
+from trainer.trainer import Trainer
+
+PHASES = 3
+
+Snapshots = dict[int, dict[str, Digest]]
+"""By the number of steps done, and then by name."""
+
+
+@dataclass
+class Trace:
+    """What one rank saw."""
+
+    saved: Snapshots = field(default_factory=dict)
+    """All that a checkpoint would hold."""
+    unsaved: Snapshots = field(default_factory=dict)
+    logged: Snapshots = field(default_factory=dict)
+    set_by_evaluation: set[str] = field(default_factory=set)
+    cuts: list[tuple[int, str, tuple[float, float] | str]] = field(default_factory=list)
+    """For each update: its step and optimizers, and `whole_and_halves` of its loss."""
+    gathers: bool = False
+    """If so, the run was given up, as it needs a rank for each micro-batch."""
+
+
+class _GathersError(Exception):
+    pass
+
+
+class _Probe(Trainer):
+    _probe_trace: Trace
+    _probe_cuts = False
+
+    def phases(self) -> list[Phase]:
+        return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in super().phases()[:PHASES]]
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        """Two batches from across the set, so that epochs end within a few steps."""
+        check_dataset(dataset)
+        weights = options.get("weights")
+        usable = torch.arange(len(dataset)) if weights is None else torch.as_tensor(weights).nonzero().flatten()
+        wanted = 2 * (options.get("batch_size") or self.config.batch_size)
+        if len(usable) >= wanted:
+            chosen = usable[torch.arange(wanted) * len(usable) // wanted]
+            dataset = Subset(dataset, chosen.tolist())
+            options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
+        return super().loader(dataset, **options)
+
+    def train_step(self, batches: list[Any]) -> None:
+        self.take_snapshot()
+        super().train_step(batches)
+
+    def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
+        for part in self._stepper.parts(batches) if self._probe_cuts else ():
+            result = whole_and_halves(loss_fn, part.batch, part.samples, self.models.values())
+            names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
+            self._probe_trace.cuts.append((self.progress.step + 1, names, result))
+        return super().update(optimizers, loss_fn, batches)
+
+    def gather(self, rows: Any) -> Any:
+        if self.accelerator.num_processes == 1 and not self._evaluator.active:
+            raise _GathersError
+        return super().gather(rows)
+
+    def evaluate(self) -> dict[str, float]:
+        before, figures, after = attributes(self), super().evaluate(), attributes(self)
+        changed = {name for name in after if name not in before or before[name].exact != after[name].exact}
+        self._probe_trace.set_by_evaluation |= changed
+        return figures
+
+    def take_snapshot(self) -> None:
+        objects = {name: item for name, item in self._recorder.objects.items() if not name.startswith("loop.")}
+        states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
+        trace, step = self._probe_trace, self.progress.step
+        trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
+        trace.unsaved[step] = attributes(self)
+
+
+def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
+    """Train, or resume, in `settings["output"]`."""
+    probed = _probed(reference)
+    probed._probe_cuts = cuts
+    task = probed(probed.Config(**settings))
+    try:
+        task.fit()
+    except _GathersError:
+        return Trace(gathers=True)
+    task.take_snapshot()
+    for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
+        task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
+    return task._probe_trace
+
+
+def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
+    again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
+    return _probed(reference).load(checkpoint, weights=weights, **again).evaluate()
+
+
+def _probed(reference: str) -> type[_Probe]:
+    task = resolve(reference)
+    return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})
