@@ -16,6 +16,7 @@ from torch import nn
 from toys import Stateful, last_weights, read_metrics, read_summary, write_images
 
 from trainer import ImageClassifier, UsageError
+from trainer.data.plan import Job
 
 SMALL = {"data": "images", "model": "test_resnet", "img_size": 32, "batch_size": 8, "steps": 2, "output": "run"}
 
@@ -227,3 +228,20 @@ def test_a_compiled_model_trains_as_the_eager_one_and_saves_bare_keys():
     train(**settings | {"model": "plain.py:Net", "compile": True})
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     torch.testing.assert_close(last_weights(), last_weights("eager"), rtol=0, atol=1e-9)
+
+
+def test_a_run_inside_its_own_class_folders_is_refused():
+    with pytest.raises(UsageError, match="taken for a class"):
+        train(output="images/runs/first")
+
+
+def test_padded_crops_only_shift_and_each_view_has_its_own_settings():
+    pixels = torch.arange(64, dtype=torch.uint8).view(8, 8)
+    fixed = {"img_size": 8, "in_chans": 1, "mean": 0, "std": 1 / 255, "crop_pct": 1, "hflip": 0, "workers": 0}
+    task = ImageClassifier(ImageClassifier.Config(**fixed))
+    views = [{"no_aug": True}, {"crop_padding": 1}]
+    loader = task.image_loader([(Image.fromarray(pixels.numpy()), 0)] * 200, training=True, views=views)
+    (((plain, shifted), _),) = loader.load([Job(0, list(range(200)))])
+    assert (plain.round() == pixels).all()
+    centres = (shifted.round() - pixels)[:, 0, 1:-1, 1:-1].flatten(1)
+    assert (centres == centres[:, :1]).all() and centres.unique().tolist() == [-9, -8, -7, -1, 0, 1, 7, 8, 9]

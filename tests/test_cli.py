@@ -83,6 +83,11 @@ def test_every_shipped_recipe_is_valid_and_asks_for_auto_precision(recipe):
         ("digits --model resnet19", "timm does not have"),
         ("digits --model-kwargs wings=2", "wings"),
         ("digits --aa nonsense", "--aa is nonsense"),
+        ("digits --aa rand-m9 --interpolation lanczos", "bicubic with --aa"),
+        ("digits --crop-pct 50", "a share such as 0.875"),
+        ("digits --min-lr 1", "at most --lr"),
+        ("digits --opt-kwargs lr=1", "the flag --lr"),
+        ("digits --val-fraction 0 --eval-metric loss", "nothing to evaluate on"),
         ("digits --device cuda", "no such device"),
         ("digits --batch-size 5000", "fewer than one batch of 5000"),
         ("digits --micro-batch-size 8 --grad-accum-steps 3", "only one of them"),
@@ -126,6 +131,7 @@ def test_the_runs_folder():
         "train", "digits", "--steps", 7, "--eval-every", 3, "--log-every", 2, "--keep", 1, "--output", "run", ranks=2
     )
     assert (ended.statuses, ended.err) == ([0, 0], "")
+    assert re.search(r"step 2/7 .* ms/step \(data \d+%\) .* samples/s  ETA", ended.out)
     assert ended.out.count("64 = 2 ranks × 1 micro-batch × 32 samples") == 1 and "\x1b" not in ended.out
     assert all(line in Path("run/log.txt").read_text() for line in ended.out.splitlines())
     rows, summary = read_metrics(), read_summary()
@@ -213,3 +219,15 @@ def test_a_terminal_gets_a_bar_with_rate_and_eta():
             shown += chunk
     assert process.wait() == 0
     assert re.search(r"step \d+/20 [^\n]*━[^\n]*samples/s  ETA 0:", shown.decode())
+
+
+def test_another_model_drops_the_recipes_arguments_for_its_own():
+    assert parse("digits", "--model", "test_vit").model_kwargs == {}
+    assert parse("digits", "--model", "resnet10t").model_kwargs != {}
+
+
+def test_a_setting_that_others_make_moot_is_warned_of():
+    moot = "--model-ema-decay 0.5 --momentum 0.5 --decay-rate 0.5 --mixup-prob 0.5 --remode const"
+    warnings = [line for line in command("train", *QUICK, *moot.split()).out.splitlines() if line.startswith("warning")]
+    assert {line.split()[1] for line in warnings[:-1]} == set(moot.split()[::2])
+    assert "warm-up does not end" in warnings[-1]

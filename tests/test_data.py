@@ -1,8 +1,10 @@
 """Finding and reading images, and the loader's failures."""
 
+import gzip
 import multiprocessing
 import resource
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +133,21 @@ def train_unpicklable():
 
 def test_a_dataset_that_spawned_workers_cannot_be_sent_names_workers_0():
     assert any("UsageError" in line and "workers=0" in line for line in start(1, train_unpicklable).err.splitlines())
+
+
+def test_fashion_mnist_is_read_from_its_idx_files(monkeypatch):
+    for split, count in ("train", 3), ("t10k", 2):
+        pixels = np.arange(count * 6, dtype=np.uint8).tobytes()
+        Path(f"{split}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">4I", 0x803, count, 2, 3) + pixels)
+        )
+        Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">2I", 0x801, count) + b"\t\1\0"[:count])
+        )
+    monkeypatch.setattr("trainer.data.builtin._DEBIAN_FASHION_MNIST", Path())
+    train, val, _ = splits("fashion_mnist", 0.1)
+    assert (len(train), len(val), train.classes[val[0][1]]) == (3, 2, "Ankle boot")
+    assert np.asarray(train[1][0]).tolist() == [[6, 7, 8], [9, 10, 11]]
+    Path("train-images-idx3-ubyte.gz").write_bytes(b"nonsense")
+    with pytest.raises(UsageError, match="IDX"):
+        splits("fashion_mnist", 0.1)

@@ -1,12 +1,19 @@
 """Every example in the docs runs."""
 
+import json
+import math
 import re
 import runpy
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 from processes import ROOT, command, on_ranks, start
-from toys import read_metrics
+from recording import descend, record, started
+from toys import assert_near, last_weights, read_metrics, read_summary
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -29,10 +36,55 @@ def test_own_model():
 
 
 def test_own_loop():
-    for _ in range(2):  # The second start finds nothing left to do.
+    for _ in range(2):  # The second start goes on from the third epoch.
         on_ranks(2, script, EXAMPLES / "own_loop.py")
         rows = read_metrics("runs/own_loop")
-        assert len(rows) == 4 and rows[-1]["val/top1"] > 80
+        assert [row["step"] for row in rows] == [25, 50, 75, 100] and rows[-1]["val/top1"] > 80
+        shutil.rmtree("runs/own_loop/checkpoints/step-00000100")
+
+
+@pytest.mark.parametrize(
+    ("task", "arguments", "figure", "good"),
+    [
+        ("segmentation.py:Segmentation", "--epochs 3", "miou", lambda miou: miou > 50),
+        ("text.py:Text", "--epochs 1", "perplexity", lambda perplexity: perplexity < 15),
+        ("simclr.py:SimCLR", "digits --img-size 16 --scale 0.5 1 --epochs 3", "neighbour_top1", lambda top1: top1 > 70),
+    ],
+    ids=["segmentation", "text", "simclr"],
+)
+def test_a_subclass_learns_on_two_ranks_and_eval_scores_it(task, arguments, figure, good):
+    on_ranks(2, script, EXAMPLES / task.partition(":")[0], *arguments.split(), "--output", "run")
+    best = read_summary()["best"]
+    assert good(best["score"]), best
+    ended = command("eval", "run", "--task", EXAMPLES / task, "--json", ranks=3)
+    assert json.loads(ended.out)[figure] == pytest.approx(best["score"], abs=1e-9), ended.err
+
+
+def test_the_text_examples_update_is_that_of_the_unsplit_unpadded_lines():
+    start, steps = record(
+        f"{EXAMPLES}/text.py:Text", "--steps 3 --batch-size 9 --micro-batch-size 2 --width 8", ranks=2
+    )
+    model = started(runpy.run_path(str(EXAMPLES / "text.py"))["NextCharacter"](8), start["model"])
+    for micro_batches in steps:
+        lines = [line[line != 0] for padded in micro_batches for line in padded]
+        losses = [F.cross_entropy(model(line[None, :-1])[0], line[1:], reduction="none") for line in lines]
+        descend(torch.cat(losses).mean(), model.parameters())
+    assert_near(last_weights(), model.state_dict())
+
+
+def test_the_simclr_examples_update_on_3_ranks_is_that_of_one_process():
+    Path("flat.py").write_text("from torch import nn\nNet = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 64))")
+    flags = "--data digits --model flat.py:Net --in-chans 1 --img-size 8 --steps 3 --batch-size 10"
+    start, steps = record(f"{EXAMPLES}/simclr.py:SimCLR", flags, ranks=3)
+    model = started(runpy.run_path("flat.py")["Net"](), start["model"])
+    for micro_batches in steps:
+        first, second = (F.normalize(model(torch.cat([views[n] for views, _ in micro_batches]))) for n in (0, 1))
+        loss = 0
+        for mine, other in (first, second), (second, first):
+            everyone = (mine @ other.T / 0.2).exp().sum(1) + (mine @ mine.T / 0.2).exp().sum(1) - math.exp(1 / 0.2)
+            loss = loss + (everyone.log() - (mine * other).sum(1) / 0.2).mean() / 2
+        descend(loss, model.parameters())
+    assert_near(last_weights(), model.state_dict())
 
 
 def test_distill():

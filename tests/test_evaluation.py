@@ -178,3 +178,29 @@ def test_an_evaluation_that_fails_later_loses_no_step(monkeypatch):
     assert (read_summary()["status"], read_summary()["last"]["step"]) == ("failed", 8)
     fit(Fragile, val_data=points(30))
     assert_same_run("unbroken", "run")
+
+
+class Metering(Trainer):
+    def compute_loss(self, batch):
+        self.meters.update({"input": batch[0].mean()})
+        return super().compute_loss(batch)
+
+
+def test_what_a_loss_logs_during_an_evaluation_is_not_training_data():
+    fit(Metering, train_data=TensorDataset(torch.ones(24, 4), torch.zeros(24).long()), val_data=points(9))
+    assert {row["train/input"] for row in read_metrics()} == {1}
+
+
+class Neighbours(Pooling):
+    def compute_metrics(self, totals):
+        return {"test_nll": totals["first"].topk(20).values[-1] - self.progress.step}
+
+
+def test_a_metric_that_needs_more_than_the_trial_batch_works_and_nll_goes_down(capsys):
+    fit(Neighbours, val_data=points(30))
+    assert "by the lowest val/test_nll" in capsys.readouterr().out and read_summary()["best"]["step"] == 10
+
+
+def test_a_loaded_model_is_in_eval_mode():
+    fit()
+    assert not Trainer.load("run", model=mlp()).model.training

@@ -229,3 +229,11 @@ def test_resuming_with_other_settings_is_refused_and_touches_nothing(change, nam
         train("run", steps=2, **change)
     train("run", steps=2)  # Nor does a finished run, asked for again.
     assert before == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+
+
+def test_a_finished_run_whose_last_checkpoint_was_removed_trains_that_part_again():
+    train("unbroken")
+    train("run")
+    shutil.rmtree("run/checkpoints/step-00000009")
+    train("run")
+    assert_same_run("unbroken", "run")

@@ -67,6 +67,12 @@ def test_a_deterministic_run_resumes_bit_for_bit_and_its_files_give_the_logged_f
     assert figures == {name: best["metrics"][f"{prefix}/{name}"] for name in figures}
 
 
+def test_with_autotuned_kernels_the_files_give_the_logged_figures_too():
+    on_ranks(1, train, "run", ImageClassifier, model="resnet50", img_size=96, model_ema=False, least_used_gpu=True)
+    figures = json.loads(command("eval", "run", "--json").out)
+    assert figures == {name: read_summary()["best"]["metrics"][f"val/{name}"] for name in figures}
+
+
 @pytest.mark.parametrize("opt", ["sgd", "adamw"])
 def test_the_gpu_makes_the_cpus_run_in_float64(opt):
     settings = {

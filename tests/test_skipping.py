@@ -1,5 +1,6 @@
 """A step that is not finite is skipped by all ranks, and leaves no trace but its count."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from processes import command, on_ranks
 from safetensors.torch import load_file
 from toys import Recorded, assert_near, fit, last_weights, mlp, points, read_metrics, read_summary
 
-from trainer import DivergedError, Phase, Trainer
+from trainer import DivergedError, Loss, Phase, Trainer
 
 
 class Poisoned(Trainer):
@@ -82,6 +83,9 @@ def test_many_skips_in_a_row_stop_the_run_naming_the_step_and_samples():
         fit(Poisoned, train_data=data, bad_steps=list(range(10, 99)), steps=99)
     assert ", ".join(map(str, data.asked[18 * 12 : 19 * 12])) in str(failure.value)
     assert read_summary()["status"] == "failed"
+    (dump,) = Path("run/diverged").iterdir()
+    assert json.loads((dump / "state.json").read_text())["samples"] == {"train": list(map(str, data.asked[216:228]))}
+    assert load_file(dump / "model.safetensors")["0.weight"].isfinite().all()
     assert last_weights()["0.weight"].isfinite().all()
 
 
@@ -127,3 +131,21 @@ def test_a_diverged_command_says_so_once_and_fails():
     ended = command("train", "digits", "--opt", "sgd", "--lr", "1e30", "--max-skips", "2", "--log-every", "1", ranks=2)
     assert ended.statuses == [1, 1]
     assert ended.err.count("not finite") == 1 and "Traceback" not in ended.err
+
+
+class OverPixels(Trainer):
+    def compute_loss(self, batch):
+        return Loss(super().compute_loss(batch).value, weight=len(batch[1]) * 512 * 512)
+
+
+def skips_under_fp16(task, output):
+    fit(task, output=output, precision="fp16", micro_batch_size=3, steps=20, log_every=1)
+    return [row["train/skipped"] for row in read_metrics(output)]
+
+
+def test_fp16_overflows_at_the_same_steps_on_any_layout():
+    assert on_ranks(4, skips_under_fp16, Trainer, "shared")[0] == skips_under_fp16(Trainer, "alone")
+
+
+def test_a_large_loss_weight_does_not_overflow_fp16_for_long():
+    assert skips_under_fp16(OverPixels, "pixels")[-1] <= skips_under_fp16(Trainer, "samples")[-1] + 1

@@ -25,7 +25,7 @@ from toys import (
     read_summary,
 )
 
-from trainer import Phase, Trainer, UsageError
+from trainer import ImageClassifier, Loss, Phase, Trainer, UsageError, fade
 
 WHOLE_BATCH_SGD = {"opt": "momentum", "momentum": 0, "lr": 0.3, "sched": "constant", "precision": "fp64", "steps": 4}
 
@@ -235,6 +235,22 @@ class WithObject(Trainer):
         self.state["thing"] = object()
 
 
+class WithStray(Trainer):
+    def build_optimizers(self):
+        return {"model": self.optimizer([*self.model.parameters(), nn.Parameter(torch.ones(7))])}
+
+
+class WithLateSmallStream(Trainer):
+    def build_loaders(self):
+        return {"big": self.loader(points()), "small": self.loader(points(5))}, {}
+
+    def phases(self):
+        return [Phase("first", streams=["big"]), Phase("second", streams=["small"])]
+
+    def train_step(self, batches):
+        raise AssertionError("The refusal should come before training.")
+
+
 class WithVectorLoss(Trainer):
     def compute_loss(self, batch):
         return self.model(batch[0])
@@ -249,6 +265,9 @@ class WithVectorLoss(Trainer):
         (Trainer, {"train_data": [{"x": 1.0}] * 20}, "override compute_loss"),
         (Trainer, {"model": nn.LSTM(4, 3)}, "LSTM returns a tuple"),
         (WithObject, {}, "'thing' in task.state is a object"),
+        (WithStray, {}, r"shape \(7,\) that is in no model"),
+        (WithLateSmallStream, {}, "small set has 5 samples"),
+        (Trainer, {"model": nn.LazyLinear(3)}, "lazy layers"),
         (WithVectorLoss, {}, r"returned shape \(12, 3\)"),
     ],
 )
@@ -283,3 +302,54 @@ def test_fit_works_again_off_the_main_thread_and_leaves_the_callers_generators_a
     assert summaries[0]["output"] != summaries[1]["output"]
     assert summaries[0]["last"] == summaries[1]["last"]
     assert summaries[0] == read_summary(summaries[0]["output"]) == trainers[0].fit()
+
+
+class Overlapping(Trainer):
+    def build_models(self):
+        return {name: nn.Linear(4, 3) for name in "abc"}
+
+    def train_step(self, batches):
+        def loss_of(names):
+            return lambda batch: sum(F.cross_entropy(self.models[name](batch[0]), batch[1]) for name in names)
+
+        self.update(["a", "b"], loss_of("ab"), batches)
+        self.update(["a", "b", "c"], loss_of("ac"), batches)
+
+
+class SometimesEmpty(Trainer):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) if batch[1][0] else Loss(torch.zeros(()), weight=0)
+
+
+@pytest.mark.parametrize(("task", "name"), [(Overlapping, "b"), (SometimesEmpty, "model")])
+def test_unused_shared_parameters_and_empty_micro_batches_work_on_two_ranks(task, name):
+    settings = {"micro_batch_size": 3, "precision": "fp64", "weight_decay": 0.1}
+    train(task, output="alone", **settings)
+    on_ranks(2, train, task, **settings)
+    assert_near(last_weights(name=name), last_weights("alone", name))
+
+
+class Interrupted(Trainer):
+    def train_step(self, batches):
+        if self.progress.step == 3:
+            raise KeyboardInterrupt
+        super().train_step(batches)
+
+
+def test_steps_that_no_checkpoint_holds_are_never_taken_for_a_fresh_start():
+    trainer = Interrupted(Trainer.Config(batch_size=12, output="run"), model=mlp(), train_data=points())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit()
+    assert read_summary()["status"] == "stopped"
+    with pytest.raises(UsageError, match="3 steps that no checkpoint holds"):
+        trainer.fit()
+
+
+def test_another_tasks_config_is_refused():
+    with pytest.raises(UsageError, match=r"not a ImageClassifier\.Config"):
+        Trainer(ImageClassifier.Config(mixup=0.8))
+
+
+@pytest.mark.parametrize(("position", "linear", "cosine"), [(0, 1, 1), (3, 2 / 3, 0.75), (5, 0, 0), (9, 0, 0)])
+def test_fade(position, linear, cosine):
+    assert (fade(position, 2, 5), fade(position, 2, 5, "cosine")) == pytest.approx((linear, cosine))

@@ -52,7 +52,7 @@ class BatchSettings(Settings):
     grad_accum_steps: int | None = None
     """The other way to cut the batch: this many micro-batches for each rank. Unset, 1."""
     validation_batch_size: int | None = None
-    """Samples in one forward pass of an evaluation. Unset, the micro-batch size."""
+    """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

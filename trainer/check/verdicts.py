@@ -22,9 +22,19 @@ SHORT_RUN = {"batch_size": 16, "steps": 6, "warmup_epochs": 0, "warmup_steps": N
 """Put over the recipe, and under the flags."""
 
 _FORCED = {
-    "device": "cpu", "least_used_gpu": False, "precision": "fp64", "compile": False, "workers": 0,
-    "sync_bn": False, "sync_bn_group": None, "grad_accum_steps": None, "validation_batch_size": None,
-    "log_every": 1, "save_every": 3, "eval_every": 10**9, "keep": 0,
+    "device": "cpu",
+    "least_used_gpu": False,
+    "precision": "fp64",
+    "compile": False,
+    "workers": 0,
+    "sync_bn": False,
+    "sync_bn_group": None,
+    "grad_accum_steps": None,
+    "validation_batch_size": None,
+    "log_every": 1,
+    "save_every": 3,
+    "eval_every": 10**9,
+    "keep": 0,
 }
 _LAYOUT, _RESUME, _EVALUATION = "any layout, the same run", "resume is exact", "evaluation is exact"
 _USE_GLOBAL = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."

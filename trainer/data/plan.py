@@ -97,7 +97,8 @@ class Stream:
 def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> list[Job]:
     """This rank's share of one pass in order, with nothing padded or dropped.
 
-    The batches are the same on any number of ranks, so a rank may get fewer than another, or none.
+    The batches are the same on any number of ranks, so a rank may get fewer than another, or none. Their sizes
+    differ by at most one, which spares BatchNorm a last batch of a single sample.
     """
-    starts = range(rank * batch_size, samples, ranks * batch_size)
-    return [Job(derive_seed(seed, start), list(range(start, min(start + batch_size, samples)))) for start in starts]
+    layout = Layout(math.ceil(samples / batch_size), ranks, rank)
+    return [Job(derive_seed(seed, number), list(layout.span(samples, number))) for number in layout.held]

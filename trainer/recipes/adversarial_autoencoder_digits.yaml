@@ -1,7 +1,7 @@
 # An adversarial autoencoder that clusters the digits without their labels.
 task: trainer:AdversarialAutoencoder
 code_size: 10
-width: 12
+width: 8
 img_size: 16
 scale: [0.7, 1.0]
 steps: 1200

@@ -91,6 +91,7 @@ class Updater:
         self._batch_size, self._clip_grad = batch_size, clip_grad
         self._buffers = Buffers(models)
         self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
+        self._stale: set[tuple[int, ...]] = set()
         if accelerator.use_distributed:
             accelerator.free_memory()  # It holds on to earlier phases' wrappers, each with a copy of the gradients.
             _quieten_ddp()
@@ -189,8 +190,14 @@ class Updater:
             wrapper = self._accelerator.prepare_model(_Forward(parameters), device_placement=False)
             self._wrappers[key] = wrapper, not trainable.issubset(key)
         wrapper, others_train = self._wrappers[key]
-        if len(self._wrappers) > 1 and isinstance(wrapper, nn.parallel.DistributedDataParallel):
-            wrapper.reducer._get_local_used_map().zero_()  # Its hooks also fired in updates that share a parameter.
+        if key in self._stale:
+            # Its hooks fired in an update that shares parameters with it, so it takes those for used until
+            # it has finished a backward pass of its own.
+            wrapper(lambda: torch.stack([parameter.sum() for parameter in parameters]).sum()).backward()
+            wrapper.zero_grad()
+        if len(self._wrappers) > 1 and self._accelerator.use_distributed:
+            self._stale |= {other for other in self._wrappers if not set(other).isdisjoint(key)}
+            self._stale.remove(key)
         return wrapper, others_train
 
 

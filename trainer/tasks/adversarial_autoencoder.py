@@ -27,19 +27,17 @@ class AdversarialAutoencoder(ImageClassifier):
         """Channels of the encoder's first layer."""
         reconstruction_weight: float = 1.0
         """Weight of the smooth-L1 loss between a view and its reconstruction."""
-        adversarial_weight: float = 0.01
+        adversarial_weight: float = 0.1
         """Weight of the loss for codes that the discriminator can tell from the mixture."""
         cosine_weight: float = 1.0
         """Weight of 1 - cosine between the codes of two views."""
-        prior_radius: float = 4.0
-        """Distance from the origin of each Gaussian's mean, which lies on an axis of its own."""
-        prior_std: float = 0.5
-        """Standard deviation of each Gaussian."""
+        prior_spread: float = 0.15
+        """Standard deviation of each Gaussian, whose mean lies at 1 on an axis of its own."""
 
         def __post_init__(self) -> None:
             super().__post_init__()
             self.require("code_size", lambda size: size >= COMPONENTS, f"at least {COMPONENTS}")
-            self.require("width", lambda channels: channels >= 1, "at least 1")
+            self.require("width prior_spread", lambda value: value > 0, "above 0")
             self.require("img_size", lambda side: side % 4 == 0, "a multiple of 4")
             unused = "model model_kwargs pretrained drop_path smoothing"
             self.require(unused, lambda value: not value, "unset for an autoencoder")
@@ -98,10 +96,12 @@ class AdversarialAutoencoder(ImageClassifier):
         return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, from_prior))
 
     def sample_prior(self, count: int) -> Tensor:
-        config = self.config
-        means = F.one_hot(torch.randint(COMPONENTS, (count,), device=self.device), config.code_size)
-        noise = torch.randn(count, config.code_size, device=self.device, dtype=self.dtype)
-        return config.prior_radius * means + config.prior_std * noise
+        """From the mixture, with each coordinate brought to mean 0 and variance 1, as the encoder's are."""
+        size, spread = self.config.code_size, self.config.prior_spread
+        means = torch.eye(COMPONENTS, size, device=self.device, dtype=self.dtype)
+        noise = torch.randn(count, size, device=self.device, dtype=self.dtype)
+        samples = means[torch.randint(COMPONENTS, (count,), device=self.device)] + spread * noise
+        return (samples - means.mean(0)) / (means.var(0, correction=0) + spread**2).sqrt()
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         images, labels = batch

@@ -8,7 +8,9 @@ def encoder(channels: int, size: int, width: int, code_size: int) -> nn.Module:
         return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
     layers = [*down(channels, width, 1), *down(width, 2 * width, 2), *down(2 * width, 4 * width, 2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * (size // 4) ** 2, code_size))
+    # Codes are centred: else one large offset would make every cosine 1, and all codes would gather in one Gaussian.
+    head = nn.Linear(4 * width * (size // 4) ** 2, code_size, bias=False), nn.BatchNorm1d(code_size, affine=False)
+    return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
 def decoder(channels: int, size: int, width: int, code_size: int) -> nn.Module:
