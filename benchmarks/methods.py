@@ -28,10 +28,10 @@ def train(run, recipe, flags):
 
 def validation_set(task, run):
     """The run's last weights, and all its validation images and labels."""
+    batches = []
     with contextlib.redirect_stdout(sys.stderr):
         loaded = task.load(max(run.glob("checkpoints/step-*")))
-    batches = []
-    loaded.measure(lambda batch: batches.append(batch) or torch.zeros(()), loaded.loaders["val"])
+        loaded.measure(lambda batch: batches.append(batch) or torch.zeros(()), loaded.loaders["val"])
     return loaded, *map(torch.cat, zip(*batches, strict=True))
 
 

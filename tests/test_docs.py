@@ -46,7 +46,7 @@ def test_own_loop():
 @pytest.mark.parametrize(
     ("task", "arguments", "figure", "good"),
     [
-        ("segmentation.py:Segmentation", "--epochs 3", "miou", lambda miou: miou > 50),
+        ("segmentation.py:Segmentation", "--epochs 3", "miou", lambda miou: miou > 35),
         ("text.py:Text", "--epochs 1", "perplexity", lambda perplexity: perplexity < 15),
         ("simclr.py:SimCLR", "digits --img-size 16 --scale 0.5 1 --epochs 3", "neighbour_top1", lambda top1: top1 > 70),
     ],

@@ -91,8 +91,8 @@ def _converter(hint: Any) -> jsonargparse.ArgumentParser:
 
 def _convert(cls: type, name: str, value: Any) -> Any:
     hint = setting_types(cls)[name]
-    if value is None and type(None) in kinds(hint):
-        return None
+    if type(value) in alternatives(hint):
+        return value
     if str in kinds(hint) and type(value) is int and int not in kinds(hint):  # a folder named 2024, in YAML
         return str(value)
     if list in kinds(hint) and isinstance(value, int | float):
