@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from toys import mlp, points
 
-from trainer import Phase, Trainer
+from trainer import Loss, Phase, Trainer
 
 
 class Sound(Trainer):
@@ -133,3 +133,38 @@ class UnsavedInModel(Sound):
     def train_step(self, batches):
         self.model.heat = 2.0 + self.progress.step
         super().train_step(batches)
+
+
+class Hidden(Sound):
+    def build_models(self):
+        generator = np.random.default_rng(0)
+        self.factor = lambda: generator.random()
+        return super().build_models()
+
+
+class Cached(torch.utils.data.Dataset):
+    def __init__(self):
+        self.points, self.cache, self.class_weights = points(), {}, torch.tensor([1.0, 2.0, 3.0])
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, self.points[index])
+
+
+class Idiomatic(Sound):
+    """Sound, with a cache, a constant of the default dtype, `.float()`, and a look at its own dataset."""
+
+    def build_loaders(self):
+        return {"train": self.loader(Cached())}, {"val": self.loader(points(20, seed=1))}
+
+    def compute_loss(self, batch):
+        weights = self.loaders["train"].dataset.class_weights
+        return Loss(F.cross_entropy(self.model(batch[0]), batch[1], weights).float(), weight=weights[batch[1]].sum())
+
+
+class SharedNoise(Sound):
+    def compute_loss(self, batch):
+        noise = torch.randn(batch[0].shape, generator=self.rng)
+        return super().compute_loss([batch[0] + noise, batch[1]])

@@ -35,7 +35,8 @@ def check(capsys, *arguments):
         ("meta_pseudo_labels_digits --img-size 8 --student-wait 1 --ramp-steps 3 --threshold 0.1", "3, 6, 9"),
         (f"{ROOT}/docs/examples/segmentation.py:Segmentation", "3"),
         (f"{ROOT}/docs/examples/text.py:Text", "3"),
-        ("broken:Untidy", "3"),
+        ("broken:Untidy --batch-size 4", "3"),
+        ("broken:Idiomatic", "3"),
     ],
     ids=lambda value: value.split()[0].rpartition("/")[2],
 )
@@ -76,6 +77,7 @@ RESUMED, LAYOUT, CUT, SAVED = (
             "a private generator, the train dataset.random.",
         ),
         ("Unseeded", ["the same run twice"], "model['0.weight']", "a private generator"),
+        ("Hidden", [LAYOUT, RESUMED, SAVED], "model['0.weight']", "a private generator, or other hidden"),
         ("Summed", [CUT], "the loss for model", "depends on how the batch is cut"),
         ("UnweightedMean", [CUT], "the loss for model", "Loss(weight=)"),
         ("UnsavedInModel", [SAVED], "val/loss", "evaluation reads state that is in a plain attribute"),
@@ -87,6 +89,11 @@ def test_a_broken_task_fails_for_the_right_reason(capsys, task, failing, tensor,
     assert (status, [name for name, each in checks.items() if each["status"] == "failed"]) == (1, failing), checks
     assert checks[failing[0]]["tensor"] == tensor
     assert cause in checks[failing[0]]["cause"]
+
+
+def test_a_loss_that_uses_the_shared_generator_is_not_cut(capsys):
+    status, checks = check(capsys, "broken:SharedNoise")
+    assert (status, checks[CUT]["detail"]) == (0, "not for model, as the loss draws random numbers")
 
 
 def test_a_failure_in_words_names_the_promise_the_tensor_and_the_cause(capsys):

@@ -310,3 +310,21 @@ def test_a_method_uses_only_what_a_users_subclass_may(method):
     assert all(module.startswith("trainer.tasks.networks") for module in modules)
     private = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")}
     assert private <= {"__post_init__"}
+
+
+def test_constrained_qat_refuses_a_convolution_that_it_would_leave_unquantized():
+    with pytest.raises(UsageError, match=r"ScaledStdConv2d, and only nn\.Conv2d itself"):
+        ConstrainedQAT(ConstrainedQAT.Config(data="images", model="test_nfnet")).fit()
+
+
+def test_the_students_feedback_is_not_rounded_to_bf16():
+    def feedback(precision):
+        config = trainer.MetaPseudoLabels.Config(data="images", model="resnet20", img_size=8, precision=precision)
+        task, batch = (
+            trainer.MetaPseudoLabels(config),
+            {"labelled": (torch.linspace(-1, 1, 768).view(4, 3, 8, 8), torch.arange(4))},
+        )
+        with torch.autocast("cpu", enabled=precision == "bf16"):
+            return task.labelled_loss(batch)
+
+    assert feedback("bf16") == feedback("fp32")

@@ -353,3 +353,9 @@ def test_another_tasks_config_is_refused():
 @pytest.mark.parametrize(("position", "linear", "cosine"), [(0, 1, 1), (3, 2 / 3, 0.75), (5, 0, 0), (9, 0, 0)])
 def test_fade(position, linear, cosine):
     assert (fade(position, 2, 5), fade(position, 2, 5, "cosine")) == pytest.approx((linear, cosine))
+
+
+def test_over_a_whole_loader_sync_batchnorm_is_kept_from_waiting_for_other_ranks():
+    trainer = Trainer(Trainer.Config(sync_bn=True), model=mlp(norm=True), val_data=points(11))
+    modes = trainer.measure(lambda _: torch.tensor([layer.training for layer in trainer.model]), trainer.loaders["val"])
+    assert modes.tolist() == [1, 0, 1, 1, 1] and trainer.model[1].training

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -72,7 +73,9 @@ def check(arguments: Sequence[str]) -> None:
         verdicts = check_task(reference, config.as_dict())
     passed = all(verdict.status != "failed" for verdict in verdicts)
     report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
-    print(to_json(report, indent=2).rstrip() if as_json else "\n".join(map(str, verdicts)))
+    counts = Counter(verdict.status for verdict in verdicts)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    print(to_json(report, indent=2).rstrip() if as_json else "\n".join([*map(str, verdicts), tally]))
     if not passed:
         sys.exit(1)
 

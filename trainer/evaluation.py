@@ -116,7 +116,10 @@ class Evaluator:
 
     def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
         """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
-        return self._as_returned(means(self._pool(partial(self._weigh_result, function), parts)))
+        # In training mode these would wait for ranks that have run out of batches.
+        synced = (layer for model in self._models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm))
+        with eval_mode(synced):
+            return self._as_returned(means(self._pool(partial(self._weigh_result, function), parts)))
 
     def step_mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
         """The same over one step. Every rank holds a part, so they can add up on the device, with no waiting."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 _SAMPLE = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
 _MODULE_INSIDES = vars(nn.Module()).keys() - {"training"}
-GENERATOR = "generator"
+GENERATOR, LENGTH = "generator", "length"
 
 
 class Digest(NamedTuple):
@@ -108,7 +108,7 @@ class _Walker:
 
     def _insides(self, value: Any, name: str) -> Iterator[tuple[str, Any, bool]]:
         if isinstance(value, Mapping | list | tuple | deque | set):
-            self.found[name] = digest(len(value))
+            self.found[name] = digest(len(value), LENGTH)
             items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
             yield from ((f"{name}[{key!r}]", item, False) for key, item in items[-16:] if not isinstance(value, set))
         elif isinstance(value, nn.Module):

@@ -43,6 +43,13 @@ class _GathersError(Exception):
     pass
 
 
+class _Sample(Subset):
+    """Part of a dataset, through which a task still reaches the dataset's own attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dataset, name)
+
+
 class _Probe(Trainer):
     _probe_trace: Trace
     _probe_cuts = False
@@ -58,9 +65,15 @@ class _Probe(Trainer):
         wanted = 2 * (options.get("batch_size") or self.config.batch_size)
         if len(usable) >= wanted:
             chosen = usable[torch.arange(wanted) * len(usable) // wanted]
-            dataset = Subset(dataset, chosen.tolist())
+            dataset = _Sample(dataset, chosen.tolist())
             options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
         return super().loader(dataset, **options)
+
+    @property
+    def rng(self) -> torch.Generator:
+        if self._probe_cuts:
+            torch.rand(())  # so that a loss which uses this counts as drawing random numbers
+        return super().rng
 
     def train_step(self, batches: list[Any]) -> None:
         self.take_snapshot()
@@ -113,5 +126,6 @@ def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, w
 
 
 def _probed(reference: str) -> type[_Probe]:
+    torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
     task = resolve(reference)
     return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})

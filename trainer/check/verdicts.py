@@ -7,13 +7,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from trainer.check.digests import GENERATOR, digest
+from trainer.check.cutting import UNSTEADY
+from trainer.check.digests import GENERATOR, LENGTH, digest
 from trainer.check.probe import Snapshots, Trace, evaluate_saved, trace_run
-from trainer.check.ranks import run_ranks
+from trainer.check.ranks import RanksFailedError, run_ranks
 from trainer.errors import TrainerError, UsageError
 
 TOLERANCE = 1e-9
@@ -83,10 +84,15 @@ class _Checker:
         self._timeout: float | None = None
         self._traces: dict[str, list[Trace]] = {}
         began = time.monotonic()
-        self._ranks, self._first = 1, self._run("first", ranks=1)[0]
-        if self._first.gathers:  # It needs a rank for each micro-batch, so all its runs are on two.
-            self._ranks, self._first = 2, self._run("first", ranks=2)[0]
-        self._timeout = 30 + 5 * (time.monotonic() - began)
+        try:
+            self._ranks, self._first = 1, self._run("first", ranks=1)[0]
+            self._timeout = 60 + 10 * (time.monotonic() - began)
+            if self._first.gathers:  # It needs a rank for each micro-batch, so all its runs are on two.
+                self._timeout *= 10
+                self._ranks, self._first = 2, self._run("first", ranks=2)[0]
+        except RanksFailedError as error:
+            hint = "\nThe check runs in float64: write .to(self.dtype) for .float()." if "Double" in str(error) else ""
+            raise RanksFailedError(f"The task does not run.\n{error}{hint}") from None
 
     def verdicts(self) -> Iterator[Verdict]:
         yield (repeats := self._guarded("the same run twice", _RESUME, self._repeat))
@@ -96,9 +102,9 @@ class _Checker:
         no_pair = "" if "pair" in self._traces else "two ranks did not run"
         for check, promise, body, obstacle in (
             ("one rank and two", _LAYOUT, partial(self._layouts, agree), gathers or unrepeatable or no_pair),
-            ("a batch whole and cut", _LAYOUT, self._cuts, gathers),
+            ("a batch whole and cut", _LAYOUT, self._cuts, gathers or unrepeatable),
             ("stopped and resumed", _RESUME, self._resumes, unrepeatable),
-            ("the saved file's figures", _EVALUATION, self._saved_figures, ""),
+            ("the saved file's figures", _EVALUATION, self._saved_figures, unrepeatable),
         ):
             yield Verdict(check, promise, "skipped", obstacle) if obstacle else self._guarded(check, promise, body)
 
@@ -107,10 +113,14 @@ class _Checker:
         try:
             return body(check, promise)
         except TrainerError as error:
-            last_line = str(error).strip().splitlines()[-1]
-            lost = "something is set in a plain attribute, which only a run from the start has. Keep it in self.state."
-            cause = lost if promise != _LAYOUT else "the ranks do not all make the same calls, in the same order."
-            return Verdict(check, promise, "failed", f"it fails with: {last_line}", cause=cause)
+            if check in ("ranks agree", "one rank and two"):
+                cause = "the ranks do not all make the same calls, in the same order."
+            else:
+                cause = (
+                    "something is set in a plain attribute, which only a run from the start has. Keep it in self.state."
+                )
+            end = "\n".join(str(error).strip().splitlines()[-6:])
+            return Verdict(check, promise, "failed", f"it fails:\n{end}", cause=cause)
 
     def _repeat(self, check: str, promise: str) -> Verdict:
         if difference := _first_difference(self._first, self._run("again", self._ranks)[0], exact=True):
@@ -133,7 +143,7 @@ class _Checker:
         if not (difference := _first_difference(self._first, pair[0], exact=False)):
             return Verdict(check, promise, detail=f"within {TOLERANCE:g} for {max(self._first.saved)} steps")
         names = _differing(self._first.unsaved, pair[0].unsaved, difference.step, exact=False)
-        cause = self._private_generator() or agree.cause
+        cause = self._private_generator() or (not names and self._hidden_randomness()) or agree.cause
         if not cause and names:
             cause = f"state in a plain attribute, {names[0]}, which each rank changes by the micro-batches it holds."
         fallback = (
@@ -142,12 +152,14 @@ class _Checker:
         return difference.verdict(check, promise, "one rank and two", cause or fallback)
 
     def _cuts(self, check: str, promise: str) -> Verdict:
-        cuts = self._run("cut", ranks=1, cuts=True)[0].cuts
+        cuts = self._cut_results
         for step, names, result in cuts:
-            if not isinstance(result, str) and not math.isclose(*result, rel_tol=1e-7, abs_tol=TOLERANCE):
+            if not isinstance(result, str) and not math.isclose(
+                *result, rel_tol=1e-5, abs_tol=1e-7
+            ):  # A loss may call `.float()`.
                 whole, halves = result
                 detail = f"in step {step}, the loss for {names} is {whole:.6g} whole and {halves:.6g} in two halves."
-                cause = self._private_generator() or (
+                cause = (
                     "the loss depends on how the batch is cut. Return a mean over samples; for a mean over tokens, "
                     "pixels or class weights, give their count as Loss(weight=); to compare samples, use self.gather."
                 )
@@ -167,16 +179,20 @@ class _Checker:
             resumed = self._run("resumed", self._ranks)[0]
             shutil.rmtree(self._folder / "resumed")
             # What differs even after a step of its own is state that was lost, whether or not it has told yet.
+            # Lists and dicts are blamed only once it has, as they are often caches.
             lost = _differing(self._first.unsaved, resumed.unsaved, step + 1, exact=True, in_both=True)
             lost = [name for name in lost if name not in self._first.set_by_evaluation | self._unrepeatable()]
             difference = _first_difference(self._first, resumed, exact=True)
+            if not difference:
+                lost = [name for name in lost if "[" not in name and self._first.unsaved[step + 1][name].kind != LENGTH]
             if difference or lost:
                 names = lost or _differing(self._first.unsaved, resumed.unsaved, step, exact=True)
                 where = f"a plain attribute, {names[0]}," if names else "a plain attribute, a closure or a global,"
                 cause = f"state in {where} which no checkpoint holds. Keep it in self.state, or in a model's buffer."
                 between = f"the unbroken run and one resumed from step {step}"
                 found = difference or _Difference(step + 1, lost[0], math.inf)
-                return found.verdict(check, promise, between, self._private_generator() or cause)
+                random = self._private_generator() or (not names and self._hidden_randomness())
+                return found.verdict(check, promise, between, random or cause)
         return Verdict(check, promise, detail=f"bit for bit, from step {', '.join(map(str, steps))}")
 
     def _saved_figures(self, check: str, promise: str) -> Verdict:
@@ -192,7 +208,8 @@ class _Checker:
             }
             if difference := _earliest({step: found}, {step: logged}, exact=False):
                 cause = "evaluation reads state that is in a plain attribute. Keep it in self.state, or in a buffer."
-                return difference.verdict(check, promise, "the log and the loaded checkpoint", cause)
+                random = self._private_generator() or self._hidden_randomness()
+                return difference.verdict(check, promise, "the log and the loaded checkpoint", random or cause)
         return Verdict(check, promise)
 
     def _run(self, name: str, ranks: int, cuts: bool = False) -> list[Trace]:
@@ -207,6 +224,15 @@ class _Checker:
         """Attributes, such as timings, that differ even between two unbroken runs."""
         again = self._traces["again"][0].unsaved
         return {name for step in again for name in _differing(self._first.unsaved, again, step, exact=True)}
+
+    @cached_property
+    def _cut_results(self) -> list[tuple[int, str, tuple[float, float] | str]]:
+        return self._run("cut", ranks=1, cuts=True)[0].cuts
+
+    def _hidden_randomness(self) -> str | None:
+        if any(result == UNSTEADY for _, _, result in self._cut_results):
+            return f"randomness from a private generator, or other hidden state: {UNSTEADY}. {_USE_GLOBAL}"
+        return None
 
     def _private_generator(self) -> str | None:
         first, *_, last = self._first.unsaved.values()

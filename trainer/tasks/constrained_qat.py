@@ -20,7 +20,7 @@ class ConstrainedQAT(ImageClassifier):
         bits: list[int] = field(default_factory=lambda: [2, 4, 8])
         """The low widths. The lowest one's accuracy picks the best checkpoint."""
         dual_lr: float = 0.01
-        """Step of the multipliers after each epoch. 0 leaves them as they start: no constraints."""
+        """Step of the multipliers. 0 leaves the layers' at 0 and the output's at 1, which is plain distillation."""
         layer_tolerance: float = 1 / 255
         """The mean squared error that a layer's quantized activation is allowed."""
         output_tolerance: float = 0.1
@@ -35,7 +35,11 @@ class ConstrainedQAT(ImageClassifier):
     config: Config
 
     def build_models(self) -> dict[str, nn.Module]:
-        model = AnyWidth(super().build_models()["model"], self.config.bits)
+        network = super().build_models()["model"]
+        for name, layer in network.named_modules():
+            if isinstance(layer, nn.Conv2d) and type(layer) is not nn.Conv2d:
+                raise UsageError(f"{name} is a {type(layer).__name__}, and only nn.Conv2d itself can be quantized.")
+        model = AnyWidth(network, self.config.bits)
         if not model.layer_names:
             raise UsageError("The model has no convolution after its first, so there is nothing to quantize.")
         self.constraints = [*model.layer_names, "output"]

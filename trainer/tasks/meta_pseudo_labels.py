@@ -87,6 +87,8 @@ class MetaPseudoLabels(ImageClassifier):
     def start_phase(self, phase: Phase) -> None:
         if phase.name == FINETUNE:
             self.restore_best(MAIN)
+        elif phase.name == MAIN and self.config.student_wait >= self.progress.phase_length:
+            self.log.warning("--student-wait is as long as the run, so the student never learns from the teacher.")
 
     def build_optimizers(self) -> dict[str, Optimizer]:
         if self.phase.name == MAIN:
@@ -113,7 +115,8 @@ class MetaPseudoLabels(ImageClassifier):
 
     def labelled_loss(self, batch: dict[str, Any]) -> Tensor:
         images, labels = batch["labelled"]
-        return F.cross_entropy(self.model(images), labels)
+        with torch.autocast(self.device.type, enabled=False):  # One step changes this by less than bf16 rounds off.
+            return F.cross_entropy(self.model(images), labels)
 
     def student_loss(self, batch: dict[str, Any]) -> Tensor:
         (weak, strong), _ = batch["unlabelled"]

@@ -60,15 +60,16 @@ class AnyWidth(nn.Module):
         super().__init__()
         self.network, self._shared = network, _Pass()
         layers = dict(network.named_modules())
-        self.layer_names = [name for name, layer in layers.items() if type(layer) is nn.Conv2d][1:]
+        self.layer_names = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d)][1:]
         for name, layer in layers.items():
             if name in self.layer_names and isinstance(layer, nn.Conv2d):
                 network.set_submodule(name, _QuantizedConv(layer, name, self._shared))
-            elif isinstance(layer, nn.BatchNorm2d):
+            elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 network.set_submodule(name, _NormForEachWidth(layer, widths, self._shared))
 
     def forward(self, images: Tensor, bits: int = FULL) -> tuple[Tensor, list[Tensor]]:
         """The logits at that width, and the activation that enters each of `layer_names`."""
         self._shared.bits = bits
         logits = self.network(images)
-        return logits, [self._shared.activations.pop(name) for name in self.layer_names]
+        unused = images.new_zeros(())  # for a layer that this pass left out
+        return logits, [self._shared.activations.pop(name, unused) for name in self.layer_names]
