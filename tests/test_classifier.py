@@ -245,3 +245,23 @@ def test_padded_crops_only_shift_and_each_view_has_its_own_settings():
     assert (plain.round() == pixels).all()
     centres = (shifted.round() - pixels)[:, 0, 1:-1, 1:-1].flatten(1)
     assert (centres == centres[:, :1]).all() and centres.unique().tolist() == [-9, -8, -7, -1, 0, 1, 7, 8, 9]
+
+
+def test_freeze_bn_keeps_the_statistics_while_the_scale_learns():
+    trainer = train(model="toys:Stateful", freeze_bn=True, steps=6, eval_every=2)
+    assert last_weights()["layers.1.running_var"].eq(1).all() and last_weights()["layers.1.weight"].ne(1).all()
+    assert trainer.model.layers[6].training
+
+
+@pytest.mark.parametrize(
+    ("model", "head", "body"), [("test_resnet", "fc", "conv1.0"), ("toys:Stateful", "layers.7", "layers.0")]
+)
+def test_the_head_can_have_a_higher_rate(model, head, body):
+    before = build(model=model).model.state_dict()
+    train(model=model, steps=1, lr=1e-3, head_lr_scale=50)
+    # Adam's first step moves a weight by the learning rate.
+    moved = [
+        (last_weights()[name] - before[name]).abs().max().item()
+        for name in (f"{head}.weight", f"{head}.bias", f"{body}.weight")
+    ]
+    assert moved == pytest.approx([0.05, 0.05, 0.001], rel=0.01)

@@ -1,10 +1,12 @@
 # Fine-tunes a pretrained ResNet-18 on your own class folders: trainer train finetune --data FOLDER
 model: resnet18.a1_in1k
 pretrained: true
+freeze_bn: true  # Statistics of a few unfamiliar images would spoil the pretrained features.
 scale: [0.5, 1.0]
-epochs: 8
+epochs: 5
 batch_size: 32
-lr: 1e-3
+lr: 1e-4
+head_lr_scale: 100
 weight_decay: 0.05
 warmup_epochs: 1
 smoothing: 0.1

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from PIL import Image
 from torch import nn
+from torch.optim import Optimizer
 
 from trainer.contract import Loaders
 from trainer.data.builtin import BUILTIN
@@ -27,7 +28,14 @@ from trainer.evaluation import eval_mode
 from trainer.losses import classification_sums, classify
 from trainer.references import is_reference
 from trainer.settings import Settings
-from trainer.tasks.image_models import ModelSettings, create_model, input_channels, is_timm_name, pretrained_classes
+from trainer.tasks.image_models import (
+    ModelSettings,
+    create_model,
+    input_channels,
+    is_timm_name,
+    pretrained_classes,
+    speed_up_head,
+)
 from trainer.trainer import Trainer
 
 
@@ -63,6 +71,9 @@ class ImageClassifier(Trainer):
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
         model = self._own_module() if self.given_model is not None else self._named_model()
+        if config.freeze_bn:
+            for layer in model.modules():
+                layer.training &= not isinstance(layer, nn.modules.batchnorm._BatchNorm)
         channels = config.model_kwargs.get("in_chans") or input_channels(model)
         config.in_chans = config.in_chans or channels
         config.img_size = config.img_size or config.model_kwargs.get("img_size")
@@ -78,6 +89,14 @@ class ImageClassifier(Trainer):
         streams = {} if train is None else {"train": self.image_loader(train, training=True)}
         eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
         return streams, {name: self.image_loader(images, training=False) for name, images in eval_sets.items()}
+
+    def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
+        optimizer = super().optimizer(trained, **overrides)
+        if self.config.head_lr_scale != 1:
+            speed_up_head(
+                optimizer, trained if isinstance(trained, nn.Module) else self.model, self.config.head_lr_scale
+            )
+        return optimizer
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         return classification_sums(*classify(self.model, batch))

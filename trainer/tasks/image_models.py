@@ -9,6 +9,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import DropPath
 from torch import nn
+from torch.optim import Optimizer
 
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import PreprocessingSettings
@@ -27,6 +28,10 @@ class ModelSettings(PreprocessingSettings):
     """Further arguments of the model."""
     pretrained: bool = False
     """Start from timm's weights, with a new head if the number of classes differs."""
+    freeze_bn: bool = False
+    """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
+    head_lr_scale: float = 1.0
+    """The head's learning rate as a multiple of --lr. A new head needs far more than pretrained layers bear."""
     num_classes: int | None = None
     """Outputs of the model. Unset, the number of classes in the data."""
     drop_path: float | None = None
@@ -35,6 +40,7 @@ class ModelSettings(PreprocessingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("drop_path", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
+        self.require("head_lr_scale", lambda factor: factor > 0, "above 0")
         self.require("num_classes", lambda count: count >= 1, "at least 1")
 
 
@@ -89,6 +95,19 @@ def _own_model(reference: str, pretrained: bool, known: dict[str, Any], asked: d
     if not isinstance(model, nn.Module):
         raise UsageError(f"--model {reference} gives a {type(model).__name__}, not a torch.nn.Module.")
     return model
+
+
+def speed_up_head(optimizer: Optimizer, model: nn.Module, factor: float) -> None:
+    """Move the head's parameters to groups of their own, with that multiple of the learning rate."""
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    head = getattr(model, "get_classifier", lambda: linear[-1:])()
+    inside = {id(p) for p in nn.ModuleList([head] if isinstance(head, nn.Module) else head).parameters()}
+    if not inside:
+        raise UsageError("--head-lr-scale needs a model with get_classifier() or a last nn.Linear.")
+    for group in list(optimizer.param_groups):
+        if moved := [parameter for parameter in group["params"] if id(parameter) in inside]:
+            group["params"] = [parameter for parameter in group["params"] if id(parameter) not in inside]
+            optimizer.add_param_group(group | {"params": moved, "lr": factor * group["lr"]})
 
 
 def input_channels(model: nn.Module) -> int | None:
