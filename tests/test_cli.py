@@ -16,12 +16,14 @@ from toys import read_metrics, read_summary
 
 from trainer import ImageClassifier, UsageError
 from trainer.flags import RECIPES, parse_config, split_recipe
+from trainer.references import resolve
 
 QUICK = ["digits", "--steps", "3", "--output", "run"]
 
 
 def parse(*arguments):
-    return parse_config(ImageClassifier.Config, *split_recipe(arguments), "train.py")
+    recipe, flags = split_recipe(arguments)
+    return parse_config(resolve(recipe.get("task", "trainer:ImageClassifier")).Config, recipe, flags, "train.py")
 
 
 def test_flags_take_dashes_or_underscores_and_switches_work_bare_or_with_a_value():
