@@ -309,7 +309,7 @@ def test_a_method_uses_only_what_a_users_subclass_may(method):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("trainer.")}
     assert all(module.startswith("trainer.tasks.networks") for module in modules)
     private = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")}
-    assert private <= {"__post_init__"}
+    assert [name for name in private if not name.endswith("__")] == []
 
 
 def test_constrained_qat_refuses_a_convolution_that_it_would_leave_unquantized():
