@@ -197,7 +197,8 @@ class ImageClassifier(Trainer):
             raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
         self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
         self.trained_on = {}
-        tag = getattr(self.model.eval(), "pretrained_cfg", {}).get("tag")
+        self.model.eval()
+        tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
 

@@ -30,7 +30,8 @@ class RepVGG(ImageClassifier):
 
     def build_models(self) -> dict[str, nn.Module]:
         models = super().build_models()
-        self.blocks = _blocks(models["model"])
+        layers = models["model"].named_modules()
+        self.blocks = {name: layer for name, layer in layers if isinstance(layer, RepVGGBlock)}
         if not self.blocks:
             raise UsageError("The model has no RepVGGBlock. Use --model qa_repvgg.")
         return models
@@ -50,7 +51,3 @@ class RepVGG(ImageClassifier):
         for name, block in self.blocks.items():
             model.set_submodule(name, block.fold())
         return model.eval()
-
-
-def _blocks(model: nn.Module) -> dict[str, RepVGGBlock]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, RepVGGBlock)}

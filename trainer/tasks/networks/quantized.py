@@ -15,9 +15,8 @@ def quantize(values: Tensor, bits: int) -> Tensor:
     if bits == FULL:
         return values
     levels = 2**bits - 1
-    rounded = ((values.detach().to(torch.promote_types(values.dtype, torch.float32)) * levels).round() / levels).to(
-        values
-    )
+    wide = values.detach().to(torch.promote_types(values.dtype, torch.float32))
+    rounded = ((wide * levels).round() / levels).to(values)
     return rounded + (values - values.detach())
 
 
