@@ -241,7 +241,7 @@ def test_padded_crops_only_shift_and_each_view_has_its_own_settings():
     task = ImageClassifier(ImageClassifier.Config(**fixed))
     views = [{"no_aug": True}, {"crop_padding": 1}]
     loader = task.image_loader([(Image.fromarray(pixels.numpy()), 0)] * 200, training=True, views=views)
-    (((plain, shifted), _),) = loader.load([Job(0, list(range(200)))])
+    (plain, shifted), _ = next(loader.load([Job(0, list(range(200)))])).batch
     assert (plain.round() == pixels).all()
     centres = (shifted.round() - pixels)[:, 0, 1:-1, 1:-1].flatten(1)
     assert (centres == centres[:, :1]).all() and centres.unique().tolist() == [-9, -8, -7, -1, 0, 1, 7, 8, 9]

@@ -14,6 +14,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Trainer
+from trainer.data.image_settings import SourceSettings
+from trainer.data.sources.find import find_splits
 
 
 def points(count=96, classes=3, seed=0):
@@ -96,6 +98,20 @@ def write_images(root, classes=("blue", "green", "red"), each=12, size=20, seed=
             pixels = tint + random.randint(0, 100, (size, size + 4, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(Path(root, name, f"{index}.png"))
     return Path(root)
+
+
+def write_image(path, colour=(200, 100, 50), size=(8, 8)):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, colour).save(path)
+
+
+def found(data, **settings):
+    return find_splits(SourceSettings(data=data, **settings))
+
+
+def labelled(images):
+    """Each file's class, by the last part of its name."""
+    return {Path(images.sample_name(n)).name: images.classes[label] for n, label in enumerate(images.labels)}
 
 
 def read_metrics(run="run"):

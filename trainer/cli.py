@@ -7,6 +7,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "train": "train a recipe, or resume its run",
     "eval": "score a run, a checkpoint or a timm model",
+    "pack": "resize a dataset once, for fast reading",
     "check": "test that a task keeps the promises",
 }
 
@@ -26,5 +27,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from trainer import commands
     from trainer.launch import run_command
 
-    bodies = {"train": commands.train, "eval": commands.evaluate, "check": commands.check}
+    bodies = {"train": commands.train, "eval": commands.evaluate, "pack": commands.pack, "check": commands.check}
     run_command(lambda: bodies[command](arguments[1:]))

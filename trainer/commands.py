@@ -1,6 +1,7 @@
 """What each subcommand does."""
 
 import dataclasses
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import trainer
 from trainer.check.verdicts import SHORT_RUN, check_task
+from trainer.data.packs.write import PackSettings, write_pack
 from trainer.errors import UsageError
 from trainer.files import to_json
 from trainer.flags import Parser, parse_config, split_recipe
@@ -21,7 +23,8 @@ from trainer.tasks.classification import ImageClassifier
 from trainer.trainer import Trainer
 
 _EVAL_SETTINGS = {
-    *("data", "model", "model_kwargs", "device", "precision", "channels_last", "workers"),
+    *("data", "image_column", "label_column", "skip_bad_images", "stage"),
+    *("model", "model_kwargs", "device", "precision", "channels_last", "workers"),
     *("img_size", "in_chans", "mean", "std", "interpolation", "crop_pct", "crop_mode"),
 }
 
@@ -62,6 +65,17 @@ def evaluate(arguments: Sequence[str]) -> None:
     loaded.accelerator.print(to_json(figures).rstrip() if as_json else format_metrics(figures))
 
 
+def pack(arguments: Sequence[str]) -> None:
+    parser = Parser("trainer pack", "DATA DIR [flags]", "Resize every split once, and store it for fast reading.")
+    parser.add_argument("data", metavar="DATA", help="anything that --data takes")
+    parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    parser.add_settings(PackSettings, setting_types(PackSettings).keys() - {"data"})
+    settings = parser.parse(arguments)
+    folder = Path(settings.pop("folder")).expanduser().resolve()
+    if os.environ.get("RANK", "0") == "0":  # It has workers of its own.
+        write_pack(PackSettings(**settings), folder)
+
+
 def check(arguments: Sequence[str]) -> None:
     as_json = "--json" in arguments
     recipe, flags = split_recipe([argument for argument in arguments if argument != "--json"])
@@ -100,7 +114,7 @@ def _task_to_evaluate(arguments: Sequence[str]) -> str:
 
 
 def _takes_value(word: str) -> bool:
-    return word.startswith("-") and word != "--json" and "=" not in word
+    return word.startswith("-") and word.replace("_", "-") not in ("--json", "--skip-bad-images") and "=" not in word
 
 
 def _task(reference: str) -> type[Trainer]:

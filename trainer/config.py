@@ -196,6 +196,7 @@ RIVALS = [
     {"micro_batch_size", "grad_accum_steps"},
     {"warmup_epochs", "warmup_steps"},
     {"crop_padding", "scale"},
+    {"crop_padding", "ratio"},
     {"crop_padding", "no_aug"},
     {"aa", "no_aug"},
     {"decay_milestones", "milestone_steps"},
@@ -204,6 +205,7 @@ RIVALS = [
 # Settings that belong to one choice. A flag for another choice drops a recipe's values for them.
 DETAILS = {
     "model": {"model_kwargs"},
+    "data": {"image_column", "label_column"},
     "opt": {"opt_kwargs"},
     "sched": {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"},
 }
@@ -213,5 +215,5 @@ DETAILS = {
 FREE_ON_RESUME = {
     *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
     *("device", "least_used_gpu", "channels_last", "compile", "deterministic", "workers"),
-    *("data", "micro_batch_size", "grad_accum_steps"),
+    *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),
 }

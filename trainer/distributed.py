@@ -113,3 +113,21 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
     if isinstance(outcome[0], TrainerError):
         raise outcome[0]
     return outcome[0]
+
+
+def in_turn(accelerator: Accelerator, work: Callable[[], T]) -> T:
+    """Do the work on the main rank, then on each other node's first, then on the rest, which find what those cached.
+
+    Each rank gets its own result; all get the first refusal.
+    """
+    mine = 0 if accelerator.is_main_process else 1 if accelerator.is_local_main_process else 2
+    for turn in range(3):
+        refusal = None
+        try:
+            if turn == mine:
+                result = work()
+        except TrainerError as error:
+            refusal = error
+        for theirs in filter(None, gather_objects(accelerator, refusal)):
+            raise theirs
+    return result

@@ -15,6 +15,15 @@ class UsageError(TrainerError, ValueError):
     exit_status = 2
 
 
+class BadImageError(UsageError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name} cannot be read: {self.reason}. Repair it, or go on without it with --skip-bad-images."
+
+
 class DivergedError(TrainerError, ArithmeticError):
     """Training has stopped giving finite numbers."""
 

@@ -95,6 +95,8 @@ class Evaluator:
 
         def compute() -> dict[str, float] | None:
             try:
+                if not totals["samples"]:
+                    raise UsageError("No image of an evaluation set can be read.")
                 return _numbers(compute_metrics(totals))
             except Exception:
                 if trial:  # A metric may need more samples than one batch. The whole set will tell.
@@ -190,8 +192,9 @@ class Evaluator:
 
 def _parts(loader: Loader, jobs: list[Job], ahead: bool) -> Iterator[Part]:
     with _blame_size(len(jobs[0].indices) if jobs else 0):
-        for job, batch in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
-            yield Part(job.indices[0], job.seed, len(job.indices), batch)
+        for job, fetched in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
+            if fetched.samples:
+                yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch)
 
 
 def _blame_size(samples: int) -> AbstractContextManager[None]:

@@ -1,11 +1,18 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
 
+import errno
 import json
 import math
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
+from rich.filesize import decimal
 
 
 def flush_to_disk(path: Path) -> None:
@@ -19,14 +26,55 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        yield draft
         flush_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path | None]:
+    """A folder to fill, which then becomes `path`; or None if that is filled already.
+
+    Processes that want the same folder take turns, and each clears away what a killed one left.
+    """
+    draft, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("unfinished", "lock"))
+    with nullcontext() if any(path.glob("*")) else FileLock(lock):
+        if any(path.glob("*")):
+            yield None
+            return
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+            for file in [*draft.iterdir(), draft]:
+                flush_to_disk(file)
+            if path.exists():
+                path.rmdir()
+            draft.rename(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    lock.unlink(missing_ok=True)  # Whoever still waits for it will find the folder filled.
+
+
+def check_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has {decimal(free)} free")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accel-trainer"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

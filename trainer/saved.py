@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.store import read_info
+from trainer.config import DETAILS
 from trainer.errors import UsageError
 from trainer.progress import Progress
 from trainer.references import is_reference
@@ -12,7 +13,7 @@ from trainer.run import read_progress
 from trainer.settings import setting_types
 
 # Settings that were about the machine or the start of training, and so are not taken over.
-_LEFT_BEHIND = {"device", "least_used_gpu", "workers", "compile", "sync_bn", "sync_bn_group", "pretrained"}
+_LEFT_BEHIND = {"device", "least_used_gpu", "workers", "compile", "sync_bn", "sync_bn_group", "pretrained", "stage"}
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Saved:
         """The run's own settings, precision and preprocessing included, with the overrides."""
         known = setting_types(config_class).keys() - _LEFT_BEHIND
         settings = {name: value for name, value in self.info["settings"].items() if name in known}
+        if "data" in overrides:  # The run's columns are those of its own data.
+            settings = {name: value for name, value in settings.items() if name not in DETAILS["data"]}
         if has_model:
             settings = {name: value for name, value in settings.items() if name not in ("model", "model_kwargs")}
         elif is_reference(settings.get("model") or "") and "model" not in overrides:

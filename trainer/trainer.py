@@ -174,8 +174,8 @@ class Trainer:
     # ---- What a task may call ----
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
-        """A loader for `build_loaders`. Its options are `collate_fn`; `weights`, by which training draws
-        samples; a `batch_size` of its own; and `on_device`, which transforms each batch after the copy.
+        """A loader for `build_loaders`. Its options are `collate_fn`; `weights`, by which training draws samples,
+        and `repeats` of each; a `batch_size` of its own; and `on_device`, which transforms each batch after the copy.
         """
         workers, channels_last = self.config.workers or 0, bool(self.config.channels_last)
         return Loader(dataset, self.device, workers=workers, dtype=self.dtype, channels_last=channels_last, **options)
@@ -368,7 +368,8 @@ class Trainer:
             optimizers = self.build_optimizers()
         check_optimizers(optimizers, self.models)
         config, models = self.config, list(self.models.values())
-        updater = Updater(self.accelerator, self._precision, models, streams.lead.batch_size, config.clip_grad)
+        sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
+        updater = Updater(self.accelerator, self._precision, models, *sizes, config.clip_grad)
         self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
         saved = {f"optimizer.{name}": optimizer for name, optimizer in optimizers.items()}
         objects, deciding_set = self._saved_objects() | saved, next(iter(self._loaders[1]), None)

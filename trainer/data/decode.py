@@ -1,24 +1,136 @@
-"""From an image file to the picture that a viewer would show."""
+"""From an image file's bytes to the picture that a viewer would show."""
 
-from pathlib import Path
+import functools
+import importlib.util
+import io
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torchcodec.decoders import decode_jpeg
 
-from trainer.errors import UsageError
+HEIC = {".heic", ".heif"}
+EXTENSIONS = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    *HEIC,
+}
+NEEDS_HEIC = 'HEIC photos need the heic extra: pip install "accel-trainer[heic]"'
+MAX_PIXELS = 500_000_000
+_FRAMES, _SCAN, _EXIF_OR_XMP = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1  # JPEG's markers
 
-EXTENSIONS = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+class DecodeError(Exception):
+    """Says why, but not which image."""
 
 
-def read_image(path: Path) -> Image.Image:
-    """An upright image of 8 bits a channel, with anything transparent laid over white."""
+@functools.cache
+def can_read_heic() -> bool:
+    if found := importlib.util.find_spec("pillow_heif"):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    return found is not None
+
+
+def decode_picture(content: bytes) -> Image.Image:
+    """Upright, of 8 bits a channel, grey or RGB, with anything transparent laid over white."""
+    with _opened(content) as image:
+        return _as_viewed(image)
+
+
+def decode_pixels(content: bytes, channels: int | None, least_side: int | None = None) -> np.ndarray:
+    """The same as a (height, width, channels) array.
+
+    A JPEG whose sides are several times `least_side` is decoded at a half, a quarter or an eighth of its size.
+    """
+    if channels == 3 and (size := _plain_size(content)) and min(size) < 2 * (least_side or math.inf):
+        with suppress(DecodeError):  # Pillow has the last word, as it does in evaluation.
+            return decode_plain_jpeg(content)
+    with _opened(content) as image:
+        size = image.size
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        plain = image.format == "JPEG" and image.mode == "RGB" and image.size == size and channels != 1
+        if plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            with suppress(DecodeError):
+                return decode_plain_jpeg(content)
+        return as_pixels(_as_viewed(image), channels)
+
+
+def decode_plain_jpeg(content: bytes | np.ndarray) -> np.ndarray:
+    """RGB, with the very values that Pillow gives, but without its two copies."""
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UsageError(f"{path} cannot be read as an image ({error}). Repair or remove it.") from error
+        pixels = decode_jpeg(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+    except (RuntimeError, ValueError) as error:
+        raise DecodeError(str(error).rpartition(", ")[2]) from error
+    assert isinstance(pixels, torch.Tensor)
+    return pixels.numpy().transpose(1, 2, 0)
+
+
+def as_pixels(image: Image.Image, channels: int | None) -> np.ndarray:
+    mode = {1: "L", 3: "RGB", None: image.mode}[channels]
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def _plain_size(content: bytes) -> tuple[int, int] | None:
+    """The size of a colour JPEG with no EXIF or XMP segment. Pillow's look at a header costs a tenth of a decode."""
+    at, size = 2, None
+    with suppress(struct.error):
+        while content.startswith(b"\xff\xd8"):
+            marker, length, bits, height, width, components = struct.unpack_from(">HHBHHB", content, at)
+            if marker == _SCAN:
+                return size
+            if marker < 0xFFC0 or marker == _EXIF_OR_XMP:
+                break
+            if marker in _FRAMES and (bits, components) == (8, 3) and height * width <= MAX_PIXELS:
+                size = width, height
+            at += 2 + length
+    return None
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[Image.Image]:
+    is_heic = content[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1")
+    if is_heic and not can_read_heic():
+        raise DecodeError(NEEDS_HEIC)
+    # Pillow's own limit is below the 200 megapixels of some phones.
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise DecodeError(f"it declares {image.width}×{image.height} pixels, and the limit is {MAX_PIXELS:,}")
+            yield image
+    except Image.UnidentifiedImageError as error:
+        raise DecodeError("it is not an image" if content else "it is empty") from error
+    except Exception as error:  # On damaged files Pillow's plugins raise a dozen kinds.
+        raise DecodeError(str(error)) from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def _as_viewed(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255.
         return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode == "F":
+        raise DecodeError("its pixels are floats, which have no agreed range")
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from trainer.data.image_batches import ImageBatches
 from trainer.data.image_set import ImageSet
-from trainer.data.image_settings import ImageSettings
+from trainer.data.image_settings import DataSettings, ImageSettings
 from trainer.data.loader import Loader
+from trainer.data.normalize import Normalize
 from trainer.data.plan import Job, Layout, Stream, whole_pass
-from trainer.data.sources import training_splits
-from trainer.data.transforms import Cropped, Normalize
-from trainer.distributed import on_main
+from trainer.data.sources.find import training_splits
+from trainer.distributed import in_turn
 from trainer.errors import UsageError
 from trainer.launch import check_ranks, cores_per_rank
+from trainer.reporting.bad_images import BadImages
 from trainer.reporting.log import RunLog
 from trainer.seeding import derive_seed, keep_generators
 
@@ -25,6 +28,11 @@ def default_workers(device: torch.device) -> int:
     """Enough to feed an accelerator; on a CPU, few, as they take cores from the model."""
     cores = cores_per_rank()
     return min(16, cores // 4 if device.type == "cpu" else max(1, cores - 1))
+
+
+@dataclass(kw_only=True)
+class _Settings(DataSettings, ImageSettings):
+    pass
 
 
 class ImageLoader:
@@ -51,10 +59,10 @@ class ImageLoader:
         batches = self._loader.load(jobs)
         while True:
             with keep_generators(self._loader.device):  # The loop's own dropout follows its own seed.
-                batch = next(batches, None)
-            if batch is None:
+                fetched = next(batches, None)
+            if fetched is None:
                 return
-            yield batch
+            yield fetched.batch
 
 
 def image_loaders(
@@ -70,35 +78,42 @@ def image_loaders(
     seed: int = 0,
     **settings: Any,
 ) -> tuple[ImageLoader, ImageLoader]:
-    """The training and validation loaders of a folder of class folders.
+    """The training and validation loaders of anything that `--data` takes.
 
-    `batch_size` is global: each rank gets its share. `settings` are the preprocessing and augmentation
-    flags, such as `aa=` or `mixup=`. Validation gives each image once over all ranks, so ranks may get
-    unequal numbers of batches: run it through the unwrapped model, and pool with `Meters`.
+    `batch_size` is global: each rank gets its share. `settings` are the data, preprocessing and augmentation
+    flags, such as `in_chans=`, `aa=` or `stage=`. A named dataset brings its statistics and augmentation.
+
+    Validation gives each image once over all ranks, so ranks may get unequal numbers of batches:
+    run it through the unwrapped model, and pool with `Meters`.
     """
     check_ranks(accelerator)
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
-    config = ImageSettings(img_size=img_size, **settings)
-    config.fill_preprocessing({})
-    found = on_main(accelerator, lambda: training_splits(os.fspath(data), val_fraction))
+    config = _Settings(data=os.fspath(data), img_size=img_size, val_fraction=val_fraction, **settings)
+    log = RunLog(accelerator)
+    found = in_turn(accelerator, lambda: training_splits(config, log.info))
     train, val = found.train, found.val
     assert train and val
-    RunLog(accelerator).info(*found.notes)
+    log.info(*found.notes)
+    config.fill_preprocessing(found.usual)
+    config.fill_augmentation(found.usual)
     device, ranks, rank = accelerator.device, accelerator.num_processes, accelerator.process_index
 
     def build(images: ImageSet, plan: Stream | list[Job]) -> ImageLoader:
         training = isinstance(plan, Stream)
         loader = Loader(
-            Cropped(images, config, training=training),
+            ImageBatches(
+                images, config, training=training, channels_last=channels_last, skip_bad=config.skip_bad_images
+            ),
             device,
             workers=default_workers(device) if workers is None else workers,
             channels_last=channels_last,
             on_device=Normalize(config, len(images.classes), device, torch.float32, training=training),
+            on_drop=BadImages().add,
         )
         return ImageLoader(loader, images.classes, plan)
 
     layout = Layout(ranks, ranks, rank)
-    stream = Stream("train", len(train), batch_size, layout, seed)
+    stream = Stream("train", len(train), batch_size, layout, seed, repeats=config.aug_repeats)
     size = validation_batch_size or layout.largest(batch_size)
     return build(train, stream), build(val, whole_pass(len(val), size, derive_seed(seed, "val"), ranks, rank))

@@ -1,17 +1,16 @@
-"""A labelled set of images."""
+"""A labelled set of images, and the splits of a source."""
 
 import dataclasses
 import hashlib
-import os
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import Dataset
 
-from trainer.data.decode import read_image
+from trainer.data.stores import Store
 from trainer.errors import UsageError
 
 
@@ -19,53 +18,78 @@ from trainer.errors import UsageError
 class ImageSet(Dataset):
     """Gives (Pillow image, label). Arrays, unlike lists, stay shared with forked workers as they are read."""
 
-    items: np.ndarray
-    """File names under `root`, as bytes; with no root, the pixels themselves."""
+    store: Store
     labels: np.ndarray
     classes: list[str]
-    root: Path | None = None
+    rows: np.ndarray
+    """Each sample's place in the store."""
+
+    @classmethod
+    def whole(cls, store: Store, labels: ArrayLike, classes: list[str]) -> Self:
+        return cls(store, np.asarray(labels, np.int64), classes, np.arange(len(store), dtype=np.int32))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        image = read_image(Path(self.sample_name(index))) if self.root else Image.fromarray(self.items[index])
-        return image, int(self.labels[index])
+        return self.store.picture(int(self.rows[index])), int(self.labels[index])
 
     def sample_name(self, index: int) -> str:
-        return str(self.root / os.fsdecode(self.items[index]) if self.root else index)
+        return self.store.name(int(self.rows[index]))
 
-    def subset(self, chosen: np.ndarray) -> Self:
-        return dataclasses.replace(self, items=self.items[chosen], labels=self.labels[chosen])
+    def subset(self, chosen: np.ndarray | list[int]) -> Self:
+        return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
         """Split off that share of each class for validation. The choice depends on no seed."""
         held = np.zeros(len(self), dtype=bool)
         random = np.random.RandomState(0)
-        for label in np.unique(self.labels):
-            members = np.flatnonzero(self.labels == label)
+        for members in np.split(np.argsort(self.labels, kind="stable"), np.bincount(self.labels).cumsum()):
             count = min(max(1, round(len(members) * fraction)), len(members) - 1)
             held[random.permutation(members)[:count]] = True
         return self.subset(~held), self.subset(held)
 
     def numbered_as(self, classes: list[str], owner: str) -> Self:
         """The same images, labelled by their class's place among `owner`'s classes."""
+        if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
+            return self
         numbers = {name: number for number, name in enumerate(classes)}
         for name in (self.classes[label] for label in np.unique(self.labels)):
             if name not in numbers:
                 raise UsageError(
-                    f'{self.root or "The data"} has a class "{name}" that {owner} lacks. '
-                    "Rename its folder to one of those classes, or remove it."
+                    f'{self.store.place} has a class "{name}" that {owner} lacks. '
+                    "Rename it to one of those classes, or remove it."
                 )
         table = np.array([numbers.get(name, -1) for name in self.classes])
         return dataclasses.replace(self, labels=table[self.labels], classes=classes)
 
     def fingerprint(self) -> str:
-        """A digest of every name and label, and of some files' bytes. Moving the folder leaves it the same."""
-        digest = hashlib.blake2b(self.items.tobytes() + self.labels.astype("<i8").tobytes(), digest_size=8)
-        for index in range(0, len(self), max(1, len(self) // 16)) if self.root else ():
-            try:
-                digest.update(Path(self.sample_name(index)).read_bytes())
-            except OSError as error:
-                raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""
+        digest = hashlib.blake2b(self.store.identity(), digest_size=8)
+        digest.update(np.stack([self.rows, self.labels]).astype("<i8", copy=False).data)
         return digest.hexdigest()
+
+
+@dataclass
+class Splits:
+    train: ImageSet | None = None
+    """The training split; or everything, when the data is not split."""
+    val: ImageSet | None = None
+    test: ImageSet | None = None
+    """A labelled test split that stands beside a validation split."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told about what was found."""
+    usual: dict[str, Any] = field(default_factory=dict)
+    """The preprocessing and augmentation that this data is usually given, by the names of their settings."""
+    origin: str | None = None
+    """The fingerprint of `train` before anything was held out of it; for a pack, before it was packed."""
+    short_side: int | None = None
+    """For a pack, what its images were reduced to."""
+
+    def __post_init__(self) -> None:
+        if self.val is None:
+            self.val, self.test = self.test, None
+
+    def named(self) -> dict[str, ImageSet]:
+        splits = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: images for name, images in splits.items() if images is not None}

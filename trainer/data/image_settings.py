@@ -1,7 +1,7 @@
-"""How images are prepared and augmented."""
+"""Where images come from, and how they are prepared and augmented."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
 
@@ -14,8 +14,37 @@ _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
 
 
 @dataclass(kw_only=True)
+class SourceSettings(Settings):
+    """Data"""
+
+    data: str | None = None
+    """A folder of class folders, tables, tars or parquet; a pack; a hub dataset as OWNER/NAME; or digits, mnist,
+    fashion_mnist, svhn, cifar10 or cifar100."""
+    image_column: str | None = None
+    """The column of a table or dataset that holds the images. Unset, it is found by its content."""
+    label_column: str | None = None
+    """The column that holds the labels. Unset, it is found by its type or heading."""
+    skip_bad_images: bool = False
+    """Leave out and list the images that cannot be read, rather than stop."""
+
+
+@dataclass(kw_only=True)
+class DataSettings(SourceSettings):
+    """Splits and staging"""
+
+    val_fraction: float = 0.1
+    """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
+    stage: str | None = None
+    """A folder on each node's own disk, to which the pack is copied once."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
+
+
+@dataclass(kw_only=True)
 class PreprocessingSettings(Settings):
-    """Preprocessing, which defaults to the model's own, else ImageNet's"""
+    """Preprocessing, which defaults to a named dataset's or the model's own, else ImageNet's"""
 
     img_size: int | None = None
     """Side of the square that the model sees."""
@@ -41,7 +70,7 @@ class PreprocessingSettings(Settings):
         self.require("std", lambda values: min(values) > 0, "above 0")
 
     def fill_preprocessing(self, own: Mapping[str, Any]) -> None:
-        """Give each unset value the one in `own`, a timm `pretrained_cfg`."""
+        """Give each unset value the one in `own`, a timm `pretrained_cfg` or a dataset's usual settings."""
         self.in_chans = self.in_chans or 3
         self.img_size = self.img_size or own.get("input_size", [224])[-1]
         self.interpolation = self.interpolation or own.get("interpolation") or "bicubic"
@@ -60,20 +89,24 @@ class AugmentationSettings(Settings):
 
     no_aug: bool = False
     """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
-    scale: list[float] = field(default_factory=_SCALE.copy)
-    """Least and greatest share of the image's area in the random crop."""
-    ratio: list[float] = field(default_factory=_RATIO.copy)
-    """Least and greatest aspect ratio of the random crop."""
+    scale: list[float] | None = None
+    """Least and greatest share of the image's area in the random crop. Unset, 0.08 and 1."""
+    ratio: list[float] | None = None
+    """Least and greatest aspect ratio of the random crop. Unset, 3/4 and 4/3."""
     crop_padding: int | None = None
     """Instead of that crop, shift the image by up to this many pixels, as is usual for CIFAR."""
-    hflip: float = 0.5
-    """Chance of a horizontal flip."""
+    hflip: float | None = None
+    """Chance of a horizontal flip. Unset, 0.5, or 0 for the named datasets of digits."""
     vflip: float = 0.0
     """Chance of a vertical flip."""
     color_jitter: float = 0.0
     """Strength of random brightness, contrast and saturation."""
     aa: str | None = None
     """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix."""
+    aug_repeats: int = 1
+    """Each drawn image comes this many times, augmented apart. An epoch keeps its length, so it sees fewer images."""
+    cutout: int = 0
+    """Side of a square, centred anywhere in each image, that is set to the mean."""
     reprob: float = 0.0
     """Chance that a random patch is erased."""
     remode: Literal["pixel", "rand", "const"] = "pixel"
@@ -90,11 +123,12 @@ class AugmentationSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
-        self.require("crop_padding color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
+        self.require("crop_padding cutout color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
+        self.require("aug_repeats", lambda count: count >= 1, "at least 1")
         self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
         if self.no_aug:
             self.require("aa crop_padding vflip color_jitter", lambda value: not value, "unset with --no-aug")
-        if self.crop_padding is not None and (self.scale, self.ratio) != (_SCALE, _RATIO):
+        if self.crop_padding is not None and (self.scale or _SCALE, self.ratio or _RATIO) != (_SCALE, _RATIO):
             raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
 
     def without_effect(self) -> Iterator[str]:
@@ -115,3 +149,14 @@ class ImageSettings(PreprocessingSettings, AugmentationSettings):
                 lambda name: name in ("nearest", "bilinear", "bicubic"),
                 "nearest, bilinear or bicubic with --aa",
             )
+
+    def fill_augmentation(self, usual: Mapping[str, Any]) -> None:
+        """Give each unset value the data's usual one, else ImageNet's."""
+        if self.no_aug:
+            return
+        # On an enlarged image, a shift of a few pixels would do nothing.
+        if self.scale is self.ratio is self.crop_padding is None and self.img_size == usual.get("img_size"):
+            self.crop_padding = usual.get("crop_padding")
+        if self.crop_padding is None:
+            self.scale, self.ratio = self.scale or list(usual.get("scale", _SCALE)), self.ratio or _RATIO.copy()
+        self.hflip = usual.get("hflip", 0.5) if self.hflip is None else self.hflip

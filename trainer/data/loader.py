@@ -1,10 +1,13 @@
 """Turning jobs into batches on the device."""
 
+import math
 import pickle
 import re
 import warnings
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +16,33 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
 
 from trainer.data.plan import Job
-from trainer.errors import TrainerError, UsageError
+from trainer.errors import BadImageError, TrainerError, UsageError
 from trainer.seeding import derive_seed, seed_generators
 
 _NO_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
     "or lower --workers; --workers 0 needs none."
 )
+_AHEAD = 2  # batches that each worker prepares beside the one in use
+
+Allocate = Callable[[tuple[int, int, int, int], bool], Tensor]
+"""Gives uint8 images of that shape, channels-last or not."""
+
+
+class Fetched(NamedTuple):
+    batch: Any
+    samples: int
+    dropped: Sequence[BadImageError] = ()
+
+
+class BatchDataset(ABC):
+    """Builds whole batches, in memory that a worker uses again. So its Loader's `on_device` must copy them."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, indices: Sequence[int], allocate: Allocate) -> Fetched: ...
 
 
 class Loader:
@@ -40,9 +63,15 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         on_device: Callable[[Any], Any] | None = None,
         weights: Sequence[float] | Tensor | None = None,
+        repeats: int = 1,
         batch_size: int | None = None,
+        on_drop: Callable[[BadImageError], None] | None = None,
     ) -> None:
-        check_dataset(dataset)
+        if not isinstance(dataset, BatchDataset):
+            check_dataset(dataset)
+        if repeats < 1:
+            raise UsageError(f"repeats is {repeats}, but must be at least 1.")
+        self.repeats, self._on_drop = repeats, on_drop
         self.dataset, self.device, self.workers, self.batch_size = dataset, device, workers, batch_size
         self.weights = None if weights is None else _probabilities(weights, len(dataset))
         self._dtype, self._channels_last, self._on_device = dtype, channels_last, on_device
@@ -50,16 +79,21 @@ class Loader:
         self._idle: list[DataLoader] = []
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def load(self, jobs: Iterable[Job], *, ahead: bool = True) -> Generator[Any, None, None]:
+    def load(self, jobs: Iterable[Job], *, ahead: bool = True) -> Generator[Fetched, None, None]:
         """The jobs' batches, in order. With `ahead`, the workers prepare them while the caller computes."""
-        for seed, batch in self._from_workers(jobs) if ahead and self.workers else map(self._fetch.__getitem__, jobs):
-            if isinstance(batch, TrainerError):
-                raise batch
-            batch = recursively_apply(self._to_device, batch)
+        # While a worker's memory is held here it stays mapped, and costs no page faults when it comes again.
+        held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if isinstance(self.dataset, BatchDataset) else 0)
+        for seed, fetched in self._from_workers(jobs) if ahead and self.workers else map(self._fetch.__getitem__, jobs):
+            if isinstance(fetched, TrainerError):
+                raise fetched
+            held.append(fetched)
+            for error in fetched.dropped if self._on_drop else ():
+                self._on_drop(error)  # type: ignore[misc]
+            batch = recursively_apply(self._to_device, fetched.batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
                 batch = self._on_device(batch)
-            yield batch
+            yield fetched._replace(batch=batch)
 
     def close(self) -> None:
         """End the workers that wait for another pass."""
@@ -93,6 +127,7 @@ class Loader:
             sampler=_Jobs(),
             collate_fn=tuple,  # leaves a (seed, batch) pair as it is
             num_workers=self.workers,
+            prefetch_factor=_AHEAD,
             persistent_workers=True,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
@@ -141,18 +176,41 @@ class _Fetch(Dataset):
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
+        self._shared: deque[list[Tensor]] = deque([] for _ in range(_AHEAD + 1))
 
-    def __getitem__(self, job: Job) -> tuple[int, Any]:
+    def __getitem__(self, job: Job) -> tuple[int, Fetched | TrainerError]:
         try:
-            batch = self._collate(job)
+            if isinstance(self.dataset, BatchDataset):
+                seed_generators(job.seed)
+                fetched = self.dataset.fetch(job.indices, self._allocator())
+            else:
+                fetched = Fetched(self._collate(job), len(job.indices))
+            if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
+                recursively_apply(_share, fetched.batch)
         except TrainerError as error:  # Were it raised, DataLoader would add a traceback to the message.
             return job.seed, error
-        if get_worker_info() is not None:
-            try:  # Left to the queue's thread, a failure would lose the batch and hang the run.
-                recursively_apply(Tensor.share_memory_, batch)
-            except RuntimeError:
-                return job.seed, UsageError(_NO_SHARED_MEMORY)
-        return job.seed, batch
+        return job.seed, fetched
+
+    def _allocator(self) -> Allocate:
+        """Fresh shared memory costs as much as a resize, so a worker takes that of its oldest batch.
+
+        DataLoader gives a worker a job only when the caller asks for the next batch, so it is done with that one.
+        """
+        self._shared.rotate()
+        old, self._shared[0] = iter(self._shared[0]), []
+
+        def allocate(shape: tuple[int, int, int, int], channels_last: bool) -> Tensor:
+            size, memory = math.prod(shape), next(old, None)
+            if memory is None or len(memory) < size:
+                memory = torch.empty(size, dtype=torch.uint8)
+            if get_worker_info() is not None:
+                self._shared[0].append(_share(memory))
+            images, channels, height, width = shape
+            if channels_last:
+                return memory[:size].view(images, height, width, channels).permute(0, 3, 1, 2)
+            return memory[:size].view(shape)
+
+        return allocate
 
     def _collate(self, job: Job) -> Any:
         if type(self.dataset) is TensorDataset and self.collate_fn is None:
@@ -163,6 +221,13 @@ class _Fetch(Dataset):
         else:
             samples = [self.dataset[index] for index in job.indices]
         return (self.collate_fn or default_collate)(samples)
+
+
+def _share(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.share_memory_()
+    except RuntimeError as error:
+        raise UsageError(_NO_SHARED_MEMORY) from error
 
 
 def _probabilities(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:

@@ -58,7 +58,14 @@ class Stream:
     """The order in which training visits a dataset: shuffled anew each epoch, the remainder dropped."""
 
     def __init__(
-        self, name: str, samples: int, batch_size: int, layout: Layout, seed: int, weights: np.ndarray | None = None
+        self,
+        name: str,
+        samples: int,
+        batch_size: int,
+        layout: Layout,
+        seed: int,
+        weights: np.ndarray | None = None,
+        repeats: int = 1,
     ) -> None:
         if samples < batch_size:
             raise UsageError(
@@ -70,7 +77,7 @@ class Stream:
                 "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
             )
         self.samples, self.batch_size, self.layout, self.weights = samples, batch_size, layout, weights
-        self.steps_per_epoch = samples // batch_size
+        self.steps_per_epoch, self._repeats = samples // batch_size, repeats
         self._seed = derive_seed(seed, "stream", name)
         self._epoch, self._order = -1, np.empty(0, dtype=int)
 
@@ -83,7 +90,10 @@ class Stream:
             drawn = self.weights is not None
             self._order = random.choice(self.samples, self.samples, replace=drawn, p=self.weights)
             self._epoch = epoch
-        return self._order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+        places = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
+        # First copies first, so that the copies of a sample fall in different micro-batches.
+        places = places[np.argsort(places % self._repeats, kind="stable")]
+        return self._order[places // self._repeats].tolist()
 
     def jobs(self, steps: range) -> Iterator[Job]:
         """This rank's micro-batches of those steps."""

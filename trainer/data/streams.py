@@ -12,23 +12,28 @@ class Streams:
     def __init__(self, loaders: Mapping[str, Loader], batch_size: int, layout: Layout, seed: int) -> None:
         self._loaders = loaders
         self._plans = {
-            name: Stream(name, len(loader.dataset), loader.batch_size or batch_size, layout, seed, loader.weights)
-            for name, loader in loaders.items()
+            name: Stream(
+                name, len(each.dataset), each.batch_size or batch_size, layout, seed, each.weights, each.repeats
+            )
+            for name, each in loaders.items()
         }
         first = next(iter(loaders))
         self.lead, self.device = self._plans[first], loaders[first].device
         """The first stream decides the length of an epoch, and the size that a micro-batch is said to have."""
 
-    def batches(self, steps: range) -> Generator[list[Any], None, None]:
-        """For each step, this rank's micro-batches. With several streams, each is a dict by their names."""
+    def batches(self, steps: range) -> Generator[tuple[list[Any], list[int]], None, None]:
+        """For each step, this rank's micro-batches and their sizes. With several streams, each is a dict by name."""
         with ExitStack() as stack:
             sources = {
                 name: stack.enter_context(closing(loader.load(self._plans[name].jobs(steps))))
                 for name, loader in self._loaders.items()
             }
             for _ in steps:
-                held = [{name: next(source) for name, source in sources.items()} for _ in self.lead.layout.held]
-                yield held if len(sources) > 1 else [batch for named in held for batch in named.values()]
+                held = [[next(source) for source in sources.values()] for _ in self.lead.layout.held]
+                named = [{name: each.batch for name, each in zip(sources, fetched, strict=True)} for fetched in held]
+                # One that has lost all of a stream's samples cannot be computed on.
+                sizes = [fetched[0].samples if all(each.samples for each in fetched) else 0 for fetched in held]
+                yield named if len(sources) > 1 else [fetched[0].batch for fetched in held], sizes
 
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""

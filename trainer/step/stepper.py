@@ -37,6 +37,7 @@ class Stepper:
         self.seconds_waited = 0.0
         """For batches, by the host, so far."""
         self._rates: dict[str, float] = {}
+        self._sizes: list[int] = []
         self._updates = 0
         for optimizer in optimizers.values():
             adopt(optimizer)
@@ -49,7 +50,7 @@ class Stepper:
         def prepared() -> Iterator[list[Any]]:
             while not progress.phase_ended:
                 began = perf_counter()
-                batches = next(source)
+                batches, self._sizes = next(source)
                 self.seconds_waited += perf_counter() - began
                 self._updates = 0
                 self._seed_between_updates()
@@ -87,10 +88,10 @@ class Stepper:
         held = self._layout.held
         if not isinstance(batches, list) or len(batches) != len(held):
             raise UsageError(f"Expected the list of this rank's {len(held)} micro-batch(es), as train_step gets it.")
-        seed, size = derive_seed(self._seed, self._progress.step, *purpose), self._batch_size
+        seed = derive_seed(self._seed, self._progress.step, *purpose)
         return [
-            Part(number, derive_seed(seed, number), len(self._layout.span(size, number)), batch)
-            for number, batch in zip(held, batches, strict=True)
+            Part(number, derive_seed(seed, number), size, batch)
+            for number, size, batch in zip(held, self._sizes, batches, strict=True)
         ]
 
     def check_skips(self) -> list[int]:

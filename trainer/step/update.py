@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from math import nan
 from typing import Any, NamedTuple
 
 import torch
@@ -85,10 +86,11 @@ class Updater:
         precision: Precision,
         models: Sequence[nn.Module],
         batch_size: int,
+        micro_batches: int,
         clip_grad: float | None,
     ) -> None:
         self._accelerator, self._precision, self._models = accelerator, precision, models
-        self._batch_size, self._clip_grad = batch_size, clip_grad
+        self._batch_size, self._is_cut, self._clip_grad = batch_size, micro_batches > 1, clip_grad
         self._buffers = Buffers(models)
         self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
         self._stale: set[tuple[int, ...]] = set()
@@ -114,7 +116,7 @@ class Updater:
         for optimizer in optimizers:
             scaler.unscale_(optimizer)
         loss = losses[0].value
-        if parts[0].samples < self._batch_size:
+        if self._is_cut:
             loss, weight = self._weigh(losses, parameters, usual)
             if scaler.is_enabled():
                 self._precision.usual_weights[label] = torch.where(weight > 0, weight, usual)
@@ -146,7 +148,7 @@ class Updater:
 
         def forward() -> Tensor:
             with self._precision.autocast():
-                value, logs, weight = as_loss(loss_fn(part.batch))
+                value, logs, weight = as_loss(loss_fn(part.batch) if part.samples else parameters[0].new_full((), nan))
             value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
             weight = part.samples if weight is None else weight
             if isinstance(weight, Tensor):
@@ -154,7 +156,7 @@ class Updater:
             losses.append(Weighed(value.detach(), logs, weight))
             if not value.requires_grad and weight == 0:  # An empty micro-batch must still join the other ranks.
                 value = 0 * parameters[0].sum()
-            if part.samples < self._batch_size:
+            if self._is_cut:
                 value = value * (weight / usual)
             return self._precision.scaler.scale(value)
 

@@ -14,20 +14,21 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.config import RIVALS
 from trainer.contract import Loaders
-from trainer.data.builtin import BUILTIN
+from trainer.data.image_batches import ImageBatches
 from trainer.data.image_loaders import default_workers
-from trainer.data.image_set import ImageSet
-from trainer.data.image_settings import AugmentationSettings, ImageSettings
+from trainer.data.image_set import ImageSet, Splits
+from trainer.data.image_settings import AugmentationSettings, DataSettings, ImageSettings
 from trainer.data.loader import Loader, check_dataset
-from trainer.data.sources import evaluation_split, training_splits
-from trainer.data.transforms import Cropped, Normalize, NormalizeViews
-from trainer.distributed import on_main
+from trainer.data.normalize import Normalize, NormalizeViews
+from trainer.data.sources.find import evaluation_splits, local_path, training_splits
+from trainer.distributed import in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation import eval_mode
 from trainer.losses import classification_sums, classify
 from trainer.references import is_reference
-from trainer.settings import Settings
+from trainer.reporting.bad_images import BadImages
 from trainer.tasks.image_models import (
     ModelSettings,
     create_model,
@@ -39,20 +40,6 @@ from trainer.tasks.image_models import (
 from trainer.trainer import Trainer
 
 
-@dataclass(kw_only=True)
-class DataSettings(Settings):
-    """Data"""
-
-    data: str | None = None
-    """A folder of class folders, with or without train/ and val/; or digits or fashion_mnist."""
-    val_fraction: float = 0.1
-    """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
-
-
 class Datasets(NamedTuple):
     train: Any
     val: Any
@@ -60,7 +47,7 @@ class Datasets(NamedTuple):
 
 
 class ImageClassifier(Trainer):
-    """Any timm model, or your own, on class folders or on your own datasets of (image, label)."""
+    """Any timm model, or your own, on what `--data` names or on your own datasets of (image, label)."""
 
     @dataclass(kw_only=True)
     class Config(DataSettings, ModelSettings, ImageSettings, Trainer.Config):
@@ -70,14 +57,17 @@ class ImageClassifier(Trainer):
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
+        usual = {} if config.pretrained else self._usual
+        config.img_size = config.img_size or config.model_kwargs.get("img_size") or usual.get("img_size")
+        if self.given_model is None and not is_reference(config.model or ""):
+            config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or usual.get("in_chans")
         model = self._own_module() if self.given_model is not None else self._named_model()
         if config.freeze_bn:
             for layer in model.modules():
                 layer.training &= not isinstance(layer, nn.modules.batchnorm._BatchNorm)
         channels = config.model_kwargs.get("in_chans") or input_channels(model)
         config.in_chans = config.in_chans or channels
-        config.img_size = config.img_size or config.model_kwargs.get("img_size")
-        config.fill_preprocessing(getattr(model, "pretrained_cfg", {}))
+        config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
         if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         if config.data and type(self).compute_loss is Trainer.compute_loss:
@@ -88,6 +78,11 @@ class ImageClassifier(Trainer):
         train, *others = self.datasets
         streams = {} if train is None else {"train": self.image_loader(train, training=True)}
         eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
+        side, size = self._splits and self._splits.short_side, self.config.img_size
+        if side and size and size > side:
+            self.log.warning(
+                f"the pack's images are {side} px, and will be enlarged to {size}. Pack with a larger --size."
+            )
         return streams, {name: self.image_loader(images, training=False) for name, images in eval_sets.items()}
 
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
@@ -103,8 +98,9 @@ class ImageClassifier(Trainer):
 
     def describe_data(self) -> dict[str, Any]:
         sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
-        prints = on_main(self.accelerator, lambda: {f"{name} fingerprint": sets[name].fingerprint() for name in sets})
-        return {**super().describe_data(), "classes": self.classes, **prints, "path": self.config.data or ""}
+        facts = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
+        facts |= {"origin": self._splits.origin} if self._splits and self._splits.origin else {}
+        return {**super().describe_data(), "classes": self.classes, **facts, "path": self.config.data or ""}
 
     def image_loader(
         self, images: Any, *, training: bool, views: Sequence[Mapping[str, Any]] = (), **options: Any
@@ -119,14 +115,24 @@ class ImageClassifier(Trainer):
         if config.workers is None:
             config.workers = default_workers(self.device)
         check_dataset(images)
-        each: list[ImageSettings] = [dataclasses.replace(config, **changes) for changes in views]
+        if training:
+            options.setdefault("repeats", config.aug_repeats)
         if isinstance(images, ImageSet) or not len(images) or isinstance(images[0][0], Image.Image):
-            images = Cropped(images, each or config, training=training)
+            each = [self._view(changes) for changes in views]
+            config.fill_augmentation(self._usual)
+            how = {
+                "training": training,
+                "channels_last": bool(config.channels_last),
+                "skip_bad": config.skip_bad_images,
+            }
+            images, bad_images = ImageBatches(images, each or config, **how), BadImages()
+            options["on_drop"] = lambda error: bad_images.add(error, config.output)
         elif views:
             raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
         elif training:
+            (plain := ImageSettings()).fill_augmentation({})
             for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa":
-                if getattr(config, name) != getattr(AugmentationSettings(), name):
+                if getattr(config, name) not in (None, getattr(plain, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
         if views:
             return self.loader(
@@ -147,27 +153,13 @@ class ImageClassifier(Trainer):
     @cached_property
     def datasets(self) -> Datasets:
         """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
-        config = self.config
-        if self.train_data is not None or self.val_data is not None:
-            if config.data and self.trained_on is None:
-                raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
+        if (found := self._splits) is None:
             return Datasets(self.train_data, self.val_data)
-        if not (data := config.data):
-            raise UsageError(f"--data is required: a folder of class folders, or one of {', '.join(BUILTIN)}.")
-        if data not in BUILTIN:
-            config.data = str(Path(data).expanduser().resolve())
         if self.trained_on is None:
-            found = on_main(self.accelerator, lambda: training_splits(data, config.val_fraction))
-            root = found.train and found.train.root
-            if root and Path(config.output or "runs").expanduser().resolve().is_relative_to(root):
-                raise UsageError(f"The run would lie inside {root}, and be taken for a class. Give another --output.")
-            self.log.info(*found.notes)
             return Datasets(found.train, found.val, found.test)
-        known = self.trained_on
-        val, notes = on_main(self.accelerator, lambda: evaluation_split(data, config.val_fraction, known))
-        self.log.info(*notes)
-        classes = self.classes or (val.classes if known else pretrained_classes(self.model, val))
-        return Datasets(None, val.numbered_as(classes, "the model"))
+        assert found.val
+        classes = self.classes or (found.val.classes if self.trained_on else pretrained_classes(self.model, found.val))
+        return Datasets(None, *(split and split.numbered_as(classes, "the model") for split in (found.val, found.test)))
 
     @property
     def classes(self) -> list[str] | None:
@@ -201,6 +193,36 @@ class ImageClassifier(Trainer):
         tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
+
+    @cached_property
+    def _splits(self) -> Splits | None:
+        config, known = self.config, self.trained_on
+        if self.train_data is not None or self.val_data is not None:
+            if config.data and known is None:
+                raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
+            return None
+        path = local_path(config.data) if config.data else None
+        config.data = str(path) if path else config.data
+        if known is None:
+            found = in_turn(self.accelerator, lambda: training_splits(config, self.log.info))
+            place = found.train and found.train.store.place
+            if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
+                raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
+        else:
+            found = in_turn(self.accelerator, lambda: evaluation_splits(config, known, self.log.info))
+        self.log.info(*found.notes)
+        return found
+
+    @property
+    def _usual(self) -> Mapping[str, Any]:
+        return self._splits.usual if self.config.data and self.trained_on is None and self._splits else {}
+
+    def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
+        plain = AugmentationSettings().as_dict()
+        rivals = {name: plain[name] for names in RIVALS if names & changes.keys() for name in names & plain.keys()}
+        view = dataclasses.replace(self.config, **{**rivals, **changes})
+        view.fill_augmentation(self._usual)
+        return view
 
     def _own_module(self) -> nn.Module:
         for name in "model", "model_kwargs", "pretrained", "drop_path":

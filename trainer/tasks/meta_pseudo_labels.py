@@ -60,7 +60,9 @@ class MetaPseudoLabels(ImageClassifier):
         streams, eval_sets = super().build_loaders()
         config, images = self.config, self.datasets.train
         if streams:
-            streams = {"labelled": self.image_loader(Subset(images, self.choose_labelled(images)), training=True)}
+            chosen = self.choose_labelled(images)
+            labelled = images.subset(chosen) if hasattr(images, "subset") else Subset(images, chosen)
+            streams = {"labelled": self.image_loader(labelled, training=True)}
         if streams and config.unlabelled_ratio:
             views: list[dict[str, Any]] = [{}, {"aa": config.strong_aa, "reprob": config.strong_reprob}]
             size = config.unlabelled_ratio * config.batch_size

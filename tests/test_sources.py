@@ -1,0 +1,277 @@
+"""Named datasets, Hugging Face datasets, and tars."""
+
+import gzip
+import hashlib
+import io
+import json
+import pickle
+import socket
+import struct
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import scipy.io
+import torchvision
+import yaml
+from datasets.packaged_modules.parquet.parquet import Parquet
+from PIL import Image
+from processes import command
+from toys import found, labelled, write_images
+
+from trainer import ImageClassifier, UsageError
+
+
+def png(shade, orientation=1):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.new("RGB", (6, 4), (shade,) * 3).save(file := io.BytesIO(), "png", exif=exif)
+    return file.getvalue()
+
+
+def content(images):
+    """Each image's shade and class."""
+    return [
+        (image.getpixel((0, 0))[0], images.classes[label])
+        for image, label in map(images.__getitem__, range(len(images)))
+    ]
+
+
+def tar(members, path=None, mode="w"):
+    with tarfile.open(path, mode, file := None if path else io.BytesIO()) as archive:
+        for name, value in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(value)
+            archive.addfile(info, io.BytesIO(value))
+    return file and file.getvalue()
+
+
+def md5(path):
+    return hashlib.md5(Path(path).read_bytes()).hexdigest()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves the test's folder. Gives its address, and the paths that were asked for."""
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            super().do_GET()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=Path.cwd())) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{running.server_port}/", asked
+        running.shutdown()
+
+
+def write_idx():
+    for split, count in ("train", 3), ("t10k", 2):
+        pixels = struct.pack(">4I", 0x803, count, 2, 3) + np.arange(count * 6, dtype=np.uint8).tobytes()
+        Path(f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
+        Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">2I", 0x801, count) + b"\t\1\0"[:count])
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "ninth"), [("mnist", "MNIST", "9"), ("fashion_mnist", "FashionMNIST", "Ankle boot")]
+)
+def test_the_mnists_are_downloaded_once(server, monkeypatch, name, kind, ninth):
+    write_idx()
+    kind = getattr(torchvision.datasets, kind)
+    monkeypatch.setattr("trainer.data.sources.builtin._DEBIAN_FASHION_MNIST", Path("absent"))
+    monkeypatch.setattr(kind, "mirrors", [server[0]])
+    monkeypatch.setattr(kind, "resources", [(file, md5(file)) for file, _ in kind.resources])
+    found(name)
+    server[1].clear()
+    splits = found(name)
+    assert (len(splits.train), len(splits.val), splits.val.classes[splits.val[0][1]]) == (3, 2, ninth)
+    assert np.asarray(splits.train[1][0]).tolist() == [[6, 7, 8], [9, 10, 11]] and not server[1]
+
+
+def test_debians_fashion_mnist_is_used_and_a_damaged_file_is_named(monkeypatch):
+    write_idx()
+    monkeypatch.setattr("trainer.data.sources.builtin._DEBIAN_FASHION_MNIST", Path())
+    assert len(found("fashion_mnist").train) == 3
+    Path("train-images-idx3-ubyte.gz").write_bytes(b"nonsense")
+    with pytest.raises(UsageError, match="IDX"):
+        found("fashion_mnist")
+
+
+@pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
+def test_the_cifars_are_downloaded_and_read_from_their_planes(server, monkeypatch, name, key):
+    kind = getattr(torchvision.datasets, name.upper())
+    batch = pickle.dumps({"data": np.repeat(np.uint8([[10, 20, 30], [1, 2, 3]]), 1024, axis=1), key: [1, 0]})
+    meta = pickle.dumps({kind.meta["key"]: ["plane", "car"]})
+    files = {"batch": batch, kind.meta["filename"]: meta}
+    tar({f"{kind.base_folder}/{file}": value for file, value in files.items()}, "cifar.tar.gz", "w:gz")
+    listed = [["batch", hashlib.md5(batch).hexdigest()]]
+    changes = {
+        "url": server[0] + "cifar.tar.gz",
+        "tgz_md5": md5("cifar.tar.gz"),
+        "train_list": listed,
+        "test_list": listed,
+    }
+    for attribute, value in (changes | {"meta": kind.meta | {"md5": hashlib.md5(meta).hexdigest()}}).items():
+        monkeypatch.setattr(kind, attribute, value)
+    train = found(name).train
+    assert (train[0][0].getpixel((5, 9)), content(train)) == ((10, 20, 30), [(10, "car"), (1, "plane")])
+
+
+def test_svhn_is_downloaded_and_its_label_10_is_zero(server, monkeypatch):
+    scipy.io.savemat("a.mat", {"X": np.broadcast_to(np.uint8([7, 8]), (32, 32, 3, 2)), "y": [[10], [3]]})
+    files = {split: [server[0] + "a.mat", f"{split}.mat", md5("a.mat")] for split in ("train", "test")}
+    monkeypatch.setattr(torchvision.datasets.SVHN, "split_list", files)
+    assert content(found("svhn").val) == [(7, "0"), (8, "3")]
+
+
+def test_a_failed_download_says_where_to_put_the_files(server, monkeypatch):
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", server[0] + "absent")
+    with pytest.raises(UsageError, match=r"(?s)CIFAR10 could not be downloaded.*404.*cache/accel-trainer/downloads"):
+        found("cifar10")
+
+
+def test_a_named_dataset_brings_its_settings_and_flags_override_them():
+    def resolved(*flags):
+        assert command("train", "--data", "digits", "--model", "test_resnet", "--steps", 1, *flags).statuses == [0]
+        config = yaml.safe_load(Path(flags[1], "config.yaml").read_text())
+        return [config[name] for name in ("img_size", "in_chans", "mean", "hflip", "scale", "crop_padding")]
+
+    assert resolved("--output", "digits") == [32, 1, [0.31], 0, [0.8, 1], None]
+    flags = "--output b --img-size 16 --in-chans 3 --hflip 0.5 --crop-padding 1"
+    assert resolved(*flags.split()) == [16, 3, [0.31], 0.5, None, 1]
+
+
+def test_a_folder_wins_over_a_dataset_of_its_name():
+    write_images("digits")
+    assert ImageClassifier(ImageClassifier.Config(data="digits")).classes == ["blue", "green", "red"]
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """With the libraries' offline switches off, so that they would call home if they could."""
+    attempts = []
+
+    def refuse(*address, **options):
+        attempts.append(address)
+        raise OSError("no network in this test")
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert not attempts
+
+
+def photos(labels=(1, 0), kind=None, **more):
+    columns = {"photo": [{"bytes": png(n, orientation=6), "path": None} for n in range(len(labels))], "y": labels}
+    kinds = {"photo": datasets.Image(), "y": kind or datasets.ClassLabel(names=["zebra", "ant"])}
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(kinds))
+    for name, values in more.items():
+        dataset = dataset.add_column(name, values)
+    return dataset
+
+
+@pytest.mark.parametrize("form", ["saved", "parquet"])
+def test_a_local_dataset_is_read_by_its_column_types_with_no_network(no_network, form):
+    splits = datasets.DatasetDict(train=photos(), validation=photos([0]), test=photos([-1, -1]))
+    if form == "saved":
+        splits.save_to_disk("data")
+    else:
+        for name, split in splits.items():
+            split.to_parquet(f"data/data/{name}-00000-of-00001.parquet")
+    result = found("data")
+    assert (content(result.train), content(result.val)) == ([(0, "ant"), (1, "zebra")], [(0, "zebra")])
+    assert result.train.classes == ["zebra", "ant"] and result.train[0][0].size == (4, 6)
+    assert result.test is None and "test split" in result.notes[0]
+    assert content(pickle.loads(pickle.dumps(result.train))) == content(result.train)
+
+
+def test_plain_parquet_is_read_and_flags_choose_among_columns(no_network):
+    table = {"jpg": [png(1), png(2)], "mask": [png(3), png(4)], "age": [10, 2], "kind": ["a", "b"]}
+    pyarrow.parquet.write_table(pa.table(table), "a.parquet")
+    with pytest.raises(UsageError, match=r"--image-column: .* has jpg, mask"):
+        found("a.parquet")
+    with pytest.raises(UsageError, match=r"--label-column: .* has age, kind"):
+        found("a.parquet", image_column="mask")
+    train = found("a.parquet", image_column="mask", label_column="age").train
+    assert (content(train), train.classes) == ([(3, "10"), (4, "2")], ["2", "10"])
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "message"),
+    [([[0, 1]], datasets.List(datasets.ClassLabel(2)), "several labels"), ([0, -1], None, r"train\[1\] has no label")],
+)
+def test_a_dataset_without_one_label_each_is_refused(labels, kind, message):
+    photos(labels, kind).save_to_disk("data")
+    with pytest.raises(UsageError, match=message):
+        found("data")
+
+
+def test_a_hub_name_is_read_from_the_librarys_cache_and_an_unknown_one_is_named():
+    photos([0, 1] * 6).to_parquet("train.parquet")
+    Parquet(data_files="train.parquet", dataset_name="pets", hash="0" * 40).download_and_prepare()
+    Path(datasets.config.HF_DATASETS_CACHE, "pets").rename(Path(datasets.config.HF_DATASETS_CACHE, "someone___pets"))
+    flags = "--model toys:Stateful --img-size 8 --batch-size 4 --steps 2 --workers 1 --output run"
+    assert command("train", "--data", "someone/pets", *flags.split(), ranks=2).statuses == [0, 0]
+    assert json.loads(command("eval", "run", "--model", "toys:Stateful", "--json").out)["samples"] == 2
+    with pytest.raises(UsageError, match="not a folder here, and cannot be had from the Hugging Face hub"):
+        found("someone/else")
+
+
+def test_imagenets_tars_are_read_in_place_with_the_devkit():
+    Path("data").mkdir()
+    inner = {f"n0000000{n}.tar": tar({f"n0000000{n}_{k}.JPEG": png(10 * n + k) for k in (2, 1)}) for n in (2, 1)}
+    tar(inner, "data/ILSVRC2012_img_train.tar")
+    tar({f"ILSVRC2012_val_0000000{n}.JPEG": png(n) for n in (2, 1)}, "data/ILSVRC2012_img_val.tar")
+    with pytest.raises(UsageError, match="ILSVRC2012_devkit_t12"):
+        found("data")
+    synsets = np.array([(1, "n00000002"), (2, "n00000001")], [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+    scipy.io.savemat(meta := io.BytesIO(), {"synsets": synsets})
+    kit = {"kit/data/meta.mat": meta.getvalue(), "kit/data/ILSVRC2012_validation_ground_truth.txt": b"1\n2\n"}
+    tar(kit, "data/ILSVRC2012_devkit_t12.tar.gz", "w:gz")
+    splits = found("data")
+    assert content(splits.train) == [(11, "n00000001"), (12, "n00000001"), (21, "n00000002"), (22, "n00000002")]
+    assert content(splits.val) == [(2, "n00000001"), (1, "n00000002")]
+
+
+def test_webdataset_shards_are_read_by_cls_or_json():
+    Path("data").mkdir()
+    tar({"a.png": png(1), "a.cls": b"10", "b.cls": b"2\n", "b.png": png(2)}, "data/x-train-0000.tar")
+    tar({"a.png": png(3), "a.cls": b"2"}, "data/x-train-0001.tar")
+    tar({"a.image.png": png(4), "a.json": b'{"label": 0}'}, "data/x-validation-0000.tar")
+    splits = found("data")
+    assert (content(splits.train), content(splits.val)) == ([(3, "2"), (2, "2"), (1, "10")], [(4, "0")])
+    tar({"a.png": png(1), "a.cls": b"1", "b.png": png(2)}, "data/x-train-0002.tar")
+    with pytest.raises(UsageError, match=r"0002\.tar/b\.png has no label"):
+        found("data")
+
+
+def test_a_tar_of_class_folders_is_read_as_they_are():
+    write_images("pets/train", each=2)
+    write_images("pets/val", ["red"], each=1)
+    with tarfile.open("pets.tar", "w") as archive:
+        archive.add("pets")
+    for ours, theirs in zip(found("pets.tar").named().values(), found("pets").named().values(), strict=True):
+        assert (content(ours), labelled(ours)) == (content(theirs), labelled(theirs))
+
+
+def test_a_compressed_or_cut_tar_is_refused():
+    tar({"a/a.png": png(1) + bytes(9000)}, "a.tar.gz", "w:gz")
+    with pytest.raises(UsageError, match="Decompress it"):
+        found("a.tar.gz")
+    Path("a.tar").write_bytes(gzip.decompress(Path("a.tar.gz").read_bytes())[:2000])
+    with pytest.raises(UsageError, match=r"a\.tar cannot be read"):
+        found("a.tar")

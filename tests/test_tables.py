@@ -1,0 +1,163 @@
+"""Label tables, as people save them."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+from toys import found, labelled, write_image, write_images
+
+from trainer import UsageError
+
+TRUTH = {"1.png": "cat", "2.png": "wild dog", "é 3.png": "cat"}
+CLEAN = "file,label\nimages/1.png,cat\nimages/2.png,wild dog\nimages/é 3.png,cat\n"
+
+
+def read(text, file="labels.csv", **settings):
+    for name in TRUTH:
+        write_image(f"data/images/{name}")
+    Path("data", file).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return found("data", **settings)
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " "),
+    "padded": CLEAN.replace(",", " , "),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,\n"),
+    "title": "Pets, exported in May\nsep=,\n" + CLEAN,
+    "no headings": CLEAN.partition("\n")[2],
+    "other headings": CLEAN.replace("file,label", "Foto,Tier"),
+    "backslashes": CLEAN.replace("/", "\\"),
+    "from another machine": CLEAN.replace("images/", "C:\\Users\\me\\images\\"),
+    "bare names": CLEAN.replace("images/", ""),
+    "no extension": CLEAN.replace("images/", "").replace(".png", ""),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "quoted, label first": '"Label","File"\n"cat","1.png"\n"wild dog","2.png"\n"cat","é 3.png"',
+    "row numbers": ",id,size,class\n2,1,0.5,cat\n1,2,0.7,wild dog\n3,é 3,0.1,cat",
+    "a row and the headings twice": CLEAN + CLEAN.rpartition("images/2")[0],
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_reads_as_the_clean_one(form):
+    images = read(FORMS[form]).train
+    assert (list(labelled(images).items()), images.classes) == (
+        [("1.png", "cat"), ("é 3.png", "cat"), ("2.png", "wild dog")],
+        ["cat", "wild dog"],
+    )
+
+
+def test_json_lines_are_read_and_numbers_sort_as_numbers():
+    rows = [{"file_name": name, "label": label} for name, label in zip(TRUTH, [10, 2.0, [10]], strict=True)]
+    images = read("\n".join(map(json.dumps, rows)) + "\n\n", "metadata.jsonl").train
+    assert (images.classes, labelled(images)) == (["2", "10"], {"1.png": "10", "2.png": "2", "é 3.png": "10"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("1.png", "9.png"), 'row 2, names "images/9.png", and there is no such image'),
+        (CLEAN.replace("1.png", "9.png").partition("\n")[2], "row 1, names"),
+        ("id,label\n9,cat\n1,cat\n2,dog", 'row 2, names "9"'),
+        (CLEAN.replace("images/2", "other/2"), "row 3, names"),
+        (CLEAN.replace("wild dog", ""), "row 3, has no label"),
+        (CLEAN.replace("wild dog", "0.25"), "row 3.*a measurement"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        ("file,colour,kind\n1.png,red,cat", "file, colour, kind. Name the labels' with --label-column"),
+        ("file,label,split\n1.png,cat,holdout", 'row 2, has the split "holdout"'),
+        ("file,label,split\n1.png,cat,train\n1.png,cat,val", "in two splits"),
+        ("file,label\nx.png,cat", "names none of the images"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_row(text, message):
+    with pytest.raises(UsageError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN + "images/1.png,dog",
+        "file,label\n1.png,cat|dog\n2.png,cat",
+        "file,label\n1.png,cat;dog\n2.png,cat",
+        "file,label\n1.png,cat,dog\n2.png,cat",
+        'file,label\n1.png,"cat, dog"\n2.png,"dog, bird"\né 3.png,"bird, cat"',
+        "file,label\n1.png,cat dog\n2.png,cat\né 3.png,dog",
+        "file,label\n1.png,\"['cat', 'dog']\"",
+        "id,target\n1,16 0\n2,7",
+        "image_name,tags\n1,haze primary\n2,clear primary water",
+        "file,cat,dog\n1.png,1,1\n2.png,0,1",
+        "1.png,cat,dog\n2.png,cat",
+        '{"file": "1.png", "labels": ["cat", "dog"]}',
+    ],
+)
+def test_several_labels_are_never_taken_for_one_class(text):
+    with pytest.raises(UsageError, match=r'"Several labels" in docs/data\.md'):
+        read(text, "labels.jsonl" if text.startswith("{") else "labels.csv")
+
+
+@pytest.mark.parametrize(
+    "classes", [["red car", "red bus", "blue car"], ["poodle", "toy poodle", "tench, Tinca tinca"]]
+)
+def test_a_class_may_have_several_words(classes):
+    text = "".join(f"{name}\t{label}\n" for name, label in zip(["file", *TRUTH], ["label", *classes], strict=True))
+    assert list(read(text, "labels.tsv").train.classes) == sorted(classes)
+
+
+def test_a_column_for_each_class_is_read():
+    assert labelled(read("file,cat,wild dog\n1.png,1,0\n2.png,0,1\né 3.png,1,0").train) == TRUTH
+
+
+def test_flags_name_the_columns():
+    images = read("a,b,label,kind\n1,2,x,cat", image_column="b", label_column="kind")
+    assert labelled(images.train) == {"2.png": "cat"} and "2 images in" in images.notes[1]
+    with pytest.raises(UsageError, match=r"--label-column is typo, but .* has a, b, label, kind"):
+        found("data", label_column="typo")
+
+
+def test_splits_come_from_a_column():
+    splits = read("file,label,split\n1.png,cat,Train\n2.png,dog,valid\né 3.png,cat,test").named()
+    assert {name: list(labelled(each)) for name, each in splits.items()} == {
+        "train": ["1.png"],
+        "val": ["2.png"],
+        "test": ["é 3.png"],
+    }
+
+
+@pytest.mark.parametrize("table", ["{}.csv", "{}/metadata.csv", "{}_labels.txt"])
+def test_each_split_may_have_a_table_and_its_own_1_png(table):
+    for split, label in ("train", "cat"), ("val", "dog"), ("test", ""):
+        write_image(f"data/{split}/1.png")
+        Path("data", table.format(split)).write_text(f"file,label\n1.png,{label}")
+    Path("data/sample_submission.csv").write_text("file,label\ntest/1.png,cat")
+    splits = found("data").named()
+    assert {name: (Path(each.sample_name(0)).parent.name, each.classes) for name, each in splits.items()} == {
+        "train": ("train", ["cat"]),
+        "val": ("val", ["dog"]),
+    }
+
+
+def test_a_name_that_fits_two_images_is_refused():
+    write_image("data/more/1.png")
+    with pytest.raises(UsageError, match=r"row 2, names .*may be images/1\.png or more/1\.png"):
+        read(FORMS["bare names"])
+
+
+def test_a_table_wins_over_folders_that_are_not_classes():
+    write_image("data/part 2/4.png")
+    assert labelled(read(CLEAN + "4.png,cat").train) == TRUTH | {"4.png": "cat"}
+
+
+@pytest.mark.parametrize("text", ["file,bytes\nred/0.png,100", "file,label\nred/0.png,blue\nblue/0.png,green"])
+def test_class_folders_win_over_a_list_about_them_unless_it_is_named(text):
+    write_images("data", each=1)
+    Path("data/list.csv").write_text(text)
+    by_folder = found("data")
+    assert by_folder.train.classes == ["blue", "green", "red"] and "class folders give" in by_folder.notes[-1]
+    assert len(found("data/list.csv").train) == text.count("\n")

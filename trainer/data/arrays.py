@@ -1,0 +1,73 @@
+"""Arrays that forked workers share, and that map from a safetensors file without being read."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+_DTYPES = {"U8": "u1", "I64": "<i8"}
+_HEADER_BYTES = 4096
+
+
+class Ragged(NamedTuple):
+    """Byte strings laid end to end. Reading a list would touch its reference counts, and so copy it in each worker."""
+
+    content: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, items: Iterable[bytes]) -> Self:
+        pieces = list(items)
+        return cls(np.frombuffer(b"".join(pieces), np.uint8), np.cumsum([0, *map(len, pieces)], dtype=np.int64))
+
+    def at(self, row: int) -> np.ndarray:
+        return self.content[self.offsets[row] : self.offsets[row + 1]]
+
+
+def map_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Raises ValueError if the file is cut short. The library's own mapping is private, and so counts as memory."""
+    file = np.memmap(path, mode="r").view(np.ndarray)
+    start = 8 + int(file[:8].view("<u8")[0])
+    arrays = {}
+    for name, entry in json.loads(bytes(file[8 : min(start, 8 + _HEADER_BYTES)])).items():
+        first, last = entry["data_offsets"]
+        arrays[name] = file[start + first : start + last].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return arrays
+
+
+class ArrayWriter:
+    """Writes a safetensors file of uint8 and int64 arrays. The library would need them all in memory at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._file.seek(8 + _HEADER_BYTES)
+        self._entries: dict[str, dict] = {}
+        self._size = 0
+
+    def append(self, name: str, content: bytes) -> None:
+        """Lengthen the newest array of bytes, or begin one."""
+        first = self._entries[name]["data_offsets"][0] if name in self._entries else self._size
+        self._size += self._file.write(content)
+        self._entries[name] = {"dtype": "U8", "shape": [self._size - first], "data_offsets": [first, self._size]}
+
+    def add(self, name: str, array: np.ndarray) -> None:
+        kind = "U8" if array.dtype == np.uint8 else "I64"
+        if kind == "I64" and self._size % 8:  # The format allows no gaps, and numbers must be aligned.
+            self.append(f"padding before {name}", bytes(-self._size % 8))
+        self.append(name, array.astype(_DTYPES[kind]).tobytes())
+        self._entries[name] |= {"dtype": kind, "shape": array.shape}
+
+    def close(self) -> None:
+        with self._file:
+            self._file.seek(0)
+            self._file.write(_HEADER_BYTES.to_bytes(8, "little"))
+            self._file.write(json.dumps(self._entries).ljust(_HEADER_BYTES).encode())
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with closing(ArrayWriter(path)) as writer:
+        for name, array in arrays.items():
+            writer.add(name, array)

@@ -1,0 +1,1 @@
+"""Images resized once and stored for fast reading."""

@@ -1,0 +1,108 @@
+"""Images inside tars, read where they lie: ImageNet's own, WebDataset shards, and tars of class folders."""
+
+import json
+import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from trainer.data.decode import EXTENSIONS
+from trainer.data.image_set import Splits
+from trainer.data.image_settings import SourceSettings
+from trainer.data.sources.labelling import Labelling, image_set
+from trainer.data.sources.listing import Listing
+from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, split_in, visible
+from trainer.errors import UsageError
+
+
+def read_archives(outer: Listing, archives: list[str], settings: SourceSettings) -> Splits:
+    """`outer` lists the folder that holds them, and becomes the listing of their content."""
+    outer.images, outer.folders, outer.archives = [], [], archives
+    outer.others = [name for name in outer.others if name not in archives]
+    sidecars: dict[tuple[int, str], str] = {}
+    for number, archive in enumerate(archives):
+        path = outer.watch(outer.root / archive)
+        try:
+            with path.open("rb") as file:
+                for name, offset, size in _members(file, 0, PurePosixPath(archive).stem):
+                    if extension(name) in EXTENSIONS:
+                        outer.images.append(name)
+                        outer.spans.append((number, offset, size))
+                    elif label := _label(file, f"{path}/{name}", offset, size, settings.label_column):
+                        sidecars[number, _key(name)] = label
+        except tarfile.TarError as error:
+            raise UsageError(f"{path} cannot be read as an uncompressed tar: {error}.") from error
+    return _webdataset(outer, sidecars) if sidecars else _as_folders(outer, settings)
+
+
+def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int, int]]:
+    """Each file's name, offset and size. A tar that is named for a synset stands for that class's folder."""
+    file.seek(start)
+    for member in tarfile.open(fileobj=file, mode="r:").getmembers():  # noqa: SIM115 (The file is the caller's.)
+        name = PurePosixPath(member.name)
+        if not member.isfile() or not all(map(visible, name.parts)):
+            continue
+        if name.suffix == ".tar":
+            yield from _members(file, member.offset_data, name.stem)
+        else:
+            yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), member.offset_data, member.size
+
+
+def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
+    """From a WebDataset sample's .cls, or from a field of its .json."""
+    if extension(name) not in (".json", f".{field or 'cls'}"):
+        return None
+    file.seek(offset)
+    try:
+        label: object = file.read(size).decode()
+        if extension(name) == ".json":
+            record = json.loads(str(label))
+            label = record.get(field or "label") if isinstance(record, dict) else None
+    except ValueError as error:
+        raise UsageError(f"{name} cannot be read: {error}.") from error
+    if isinstance(label, list) or re.fullmatch(r"\d+([\s,]+\d+)+\s*", str(label)):
+        raise UsageError(f"{name} has several labels. {SEVERAL_LABELS}")
+    return None if label is None else str(label).strip()
+
+
+def _key(name: str) -> str:
+    """WebDataset's files belong together if they agree up to the first dot of their last part."""
+    folder, _, file = name.rpartition("/")
+    return f"{folder}/{file.partition('.')[0]}"
+
+
+def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str]) -> Splits:
+    splits = [split_in(archive) or "train" for archive in listing.archives]
+    labels: dict[str, dict[int, str]] = defaultdict(dict)
+    for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
+        if label := sidecars.pop((archive, _key(name)), None):
+            labels[splits[archive]][at] = label
+        elif splits[archive] != "test":
+            raise UsageError(
+                f"{listing.root / listing.archives[archive]}/{name} has no label of its own. "
+                'Each sample needs one image, and a .cls file or a .json with "label". See --label-column.'
+            )
+    found = {split: image_set(listing, f"The {split} split", each) for split, each in labels.items()}
+    return Splits(found.get("train"), found.get("val"), found.get("test"))
+
+
+def _as_folders(listing: Listing, settings: SourceSettings) -> Splits:
+    """Label the members as if each tar were unpacked into its split's folder."""
+    by_archive = defaultdict(list)
+    for at, (archive, _, _) in enumerate(listing.spans):
+        by_archive[archive].append(at)
+    folders: set[str] = set()
+    for archive, places in by_archive.items():
+        parents = {listing.images[at].rpartition("/")[0] for at in places}
+        shared = Path(os.path.commonpath(parents)).parts  # the folder that was packed, unless it is a class
+        shared = shared[:-1] if len(parents) == 1 and shared and shared[-1].lower() not in SPLITS else shared
+        split = split_in("/".join([listing.archives[archive], *shared]))
+        for at in places:
+            parts = [*([split] if split else []), *listing.images[at].split("/")[len(shared) :]]
+            listing.images[at] = "/".join(parts)
+            folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
+    listing.folders = sorted(folders)
+    return Labelling(listing, settings).splits()

@@ -1,0 +1,137 @@
+"""Hugging Face `datasets`: from the hub, from `save_to_disk`, and from parquet files."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from trainer.data.image_set import ImageSet, Splits
+from trainer.data.image_settings import SourceSettings
+from trainer.data.sources.names import LABEL_COLUMNS, SEVERAL_LABELS, SPLITS, in_class_order, plain, split_in
+from trainer.data.stores import Store
+from trainer.errors import UsageError
+
+
+class _Column(Store):
+    """The encoded images of a memory-mapped dataset. We decode them, so they look as they do from any source."""
+
+    def __init__(self, place: str, dataset: datasets.Dataset, column: str) -> None:
+        self.place, self._dataset, self._column = place, dataset, column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.place, self._dataset, self._column)  # A dataset pickles as its files' names.
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @cached_property
+    def _cells(self) -> pa.ChunkedArray:
+        return self._dataset.data.column(self._column)
+
+    def read(self, row: int) -> bytes:
+        cell = self._cells[row].as_py()
+        if isinstance(cell, dict):
+            return cell["bytes"] or (Path(cell["path"]).read_bytes() if cell["path"] else b"")
+        return cell or b""
+
+
+def from_hub(name: str, settings: SourceSettings) -> Splits:
+    repository, _, subset = name.partition(":")
+    try:
+        found = datasets.load_dataset(repository, subset or None)
+    except Exception as error:  # The hub's clients raise a dozen kinds.
+        raise UsageError(
+            f"--data is {name}, which is not a folder here, and cannot be had from the Hugging Face hub: {error}"
+        ) from error
+    return _splits(name, found, settings)
+
+
+def from_disk(folder: Path, settings: SourceSettings) -> Splits:
+    try:
+        found = datasets.load_from_disk(folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder} cannot be read as a saved dataset: {error}") from error
+    return _splits(str(folder), found if isinstance(found, Mapping) else {"train": found}, settings)
+
+
+def from_parquet(root: Path, files: list[str], settings: SourceSettings) -> Splits:
+    """Parquet has no random access, so `datasets` makes an Arrow copy in its cache, once."""
+    groups = defaultdict(list)
+    for name in files:
+        groups[split_in(name)].append(str(root / name))
+    named = {split or ("train" if len(groups) == 1 else "unnamed"): paths for split, paths in groups.items()}
+    try:  # Unlike `load_dataset`, this does not call the hub.
+        found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
+    except Exception as error:
+        raise UsageError(f"The parquet files in {root} cannot be read: {error.__cause__ or error}") from error
+    splits = _splits(str(root), found, settings)
+    splits.notes.append(f"The parquet files are read from a copy in {datasets.config.HF_DATASETS_CACHE}.")
+    return splits
+
+
+def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings) -> Splits:
+    names = {str(name).lower(): name for name in found}
+    chosen: dict[str, Any] = {}
+    for word, split in SPLITS.items():
+        if word in names:
+            chosen.setdefault(split, names[word])
+    if not chosen and len(found) > 1:
+        raise UsageError(f"{place} has the splits {', '.join(names)}, and none is train, validation or test.")
+    chosen = chosen or {"train": next(iter(found))}
+    sets = {split: _image_set(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
+    notes = [f"The {name} split of {place} is not used." for name in found if name not in chosen.values()]
+    notes += [
+        f"The {chosen[split]} split of {place} has no labels, so it is not used." for split in sets if not sets[split]
+    ]
+    return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
+
+
+def _image_set(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> ImageSet | None:
+    features, schema = dataset.features, dataset.data.schema
+    images = [name for name in features if _holds_images(schema.field(name).type)]
+    image = _one_of(place, images, settings.image_column, images, "image")
+    # A list of classes counts, so that it is refused as what it is.
+    typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
+    others = [name for name in features if name not in images]
+    if (
+        split == "test"
+        and not typed
+        and not {*map(plain, others)} & {*LABEL_COLUMNS, plain(settings.label_column or "")}
+    ):
+        return None
+    likely = typed or [name for name in others if plain(name) in LABEL_COLUMNS]
+    label = _one_of(place, likely, settings.label_column, others, "label")
+    column = dataset.data.column(label)
+    if pa.types.is_nested(column.type):
+        raise UsageError(f'The column "{label}" of {place} holds several labels for an image. {SEVERAL_LABELS}')
+    if pa.types.is_floating(column.type):
+        raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. See --label-column.')
+    values = column.to_pylist()
+    classes = getattr(features[label], "names", None) or in_class_order(str(v) for v in {*values} - {None, -1, ""})
+    numbers = {number if label in typed else name: number for number, name in enumerate(classes)}
+    labels = np.array([numbers.get(value if label in typed else str(value), -1) for value in values])
+    if split != "train" and (labels < 0).all():
+        return None
+    if not len(labels) or labels.min() < 0:
+        raise UsageError(f"{place}[{labels.argmin()}] has no label." if len(labels) else f"{place} is empty.")
+    return ImageSet.whole(_Column(place, dataset, image), labels, list(classes))
+
+
+def _holds_images(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return {field.name for field in kind} == {"bytes", "path"}
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _one_of(place: str, likely: list[str], asked: str | None, possible: list[str], what: str) -> str:
+    if asked in possible or (not asked and len(likely) == 1):
+        return asked or likely[0]
+    if not possible:
+        raise UsageError(f"{place} has no column of {what}s.")
+    start = f"--{what}-column is {asked}" if asked else f"Name the {what}s' column with --{what}-column"
+    raise UsageError(f"{start}: {place} has {', '.join(possible if asked else likely or possible)}.")

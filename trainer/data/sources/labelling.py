@@ -1,0 +1,243 @@
+"""Giving each listed image its split and class, by its folder or by a table."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from timm.data import ImageNetInfo
+
+from trainer.data.arrays import Ragged
+from trainer.data.image_set import ImageSet, Splits
+from trainer.data.image_settings import SourceSettings
+from trainer.data.sources import imagenet
+from trainer.data.sources.listing import Listing
+from trainer.data.sources.lookup import Lookup
+from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, in_class_order, split_in
+from trainer.data.sources.tables import TABLE_EXTENSIONS, NoLabelsError, Table, check_labels, read_table
+from trainer.data.stores import Files
+from trainer.errors import UsageError
+
+
+class _Part(NamedTuple):
+    """A split's folder, or the whole of data that has none."""
+
+    prefix: str
+    split: str
+    classes: list[str]
+    places: list[int]
+
+
+class _Claim(NamedTuple):
+    label: str
+    split: str | None
+    where: str
+
+
+def image_set(listing: Listing, place: str, labels: Mapping[int, str], classes: Sequence[str] = ()) -> ImageSet:
+    """The listed images at those places. Their order depends on their classes and names alone."""
+    classes = in_class_order([*classes, *set(labels.values())])
+    numbers = {name: number for number, name in enumerate(classes)}
+    places = sorted(sorted(labels, key=listing.images.__getitem__), key=lambda at: numbers[labels[at]])
+    names = Ragged.of(os.fsencode(listing.images[at]) for at in places)
+    spans = np.array([listing.spans[at] for at in places] if listing.spans else [], np.int64)
+    store = Files(place, os.fspath(listing.root), names, listing.archives, spans)
+    return ImageSet.whole(store, [numbers[labels[at]] for at in places], classes)
+
+
+class Labelling:
+    def __init__(self, listing: Listing, settings: SourceSettings, only_table: Path | None = None) -> None:
+        self._listing, self._settings, self._only_table = listing, settings, only_table
+        self._notes: list[str] = []
+        self._passed_over: list[str] = []
+        """Why each table that was not used gave no labels."""
+        self._parts = _parts(listing)
+        self._claims: dict[int, _Claim] = {}
+        self._tables: list[Path] = []
+
+    def splits(self) -> Splits:
+        self._read_tables()
+        labels: dict[str, dict[int, str]] = defaultdict(dict)
+        classes: dict[str, list[str]] = defaultdict(list)
+        for part in self._parts:
+            claims = {at: self._claims[at] for at in part.places if at in self._claims}
+            for at, claim in claims.items():
+                labels[claim.split or part.split][at] = claim.label
+            if claims or self._only_table:
+                if left := len(part.places) - len(claims):
+                    self._notes.append(f"{left:,} images in {self._folder(part)} are in no table, and are not used.")
+            elif part.split != "test" or not labels or {*part.classes} & {*classes["train"], *labels["train"].values()}:
+                labels[part.split] |= self._by_folder(part)
+                classes[part.split] = part.classes
+            else:
+                self._notes.append(f"{self._folder(part)} has no class folders like train's, so it is not used.")
+        unread = Counter(extension(name) for name in self._listing.others if self._path(name) not in self._tables)
+        if unread:
+            self._notes.append(f"Files in {self._listing.root} that are not read: {_counted(unread)}.")
+        places = {part.split: str(self._folder(part)) for part in self._parts if part.prefix or len(labels) == 1}
+        found = {
+            split: image_set(self._listing, places.get(split, f"The {split} split"), labels[split], classes[split])
+            for split in labels
+            if labels[split]
+        }
+        if not found:
+            raise NoLabelsError(" ".join([f"{self._listing.root} has no labelled images.", *self._passed_over]))
+        return Splits(found.get("train"), found.get("val"), found.get("test"), self._notes + self._passed_over)
+
+    def _by_folder(self, part: _Part) -> dict[int, str]:
+        folder, start, names = self._folder(part), len(part.prefix), self._listing.images
+        labels = {at: names[at][start:cut] for at in part.places if (cut := names[at].find("/", start)) > 0}
+        if not labels:
+            files = [
+                *(names[at] for at in part.places),
+                *(n for n in self._listing.others if n.startswith(part.prefix)),
+            ]
+            held = f" (its files: {_counted(Counter(map(extension, files)))})" if files else ""
+            advice = f"Lay it out as {folder.name}/CLASS/IMAGE.jpg, or add a table of files and labels."
+            advice = imagenet.MISSING_LABELS if self._is_imagenet_val(part) else advice
+            problem = f"{folder} has no class folders with images in them{held}."
+            raise NoLabelsError(" ".join([problem, advice, *self._passed_over]))
+        if len(part.classes) == 1 and part.split == "train" and self._passed_over:
+            raise NoLabelsError(" ".join([f"{folder} has only one class folder.", *self._passed_over]))
+        if loose := len(part.places) - len(labels):
+            self._notes.append(f"{loose:,} images in {folder} are in no class folder, and are not used.")
+        for name in in_class_order({*part.classes} - {*labels.values()}):
+            self._notes.append(f"{folder / name} holds no images. It keeps its class number.")
+        return labels
+
+    def _read_tables(self) -> None:
+        listing = self._listing
+        # Folders that are named for synsets are certain, which spares ImageNet a search of 1.3 million names.
+        open_parts = [part for part in self._parts if self._only_table or not _are_synsets(part.classes)]
+        paths = (
+            [self._only_table] if self._only_table else list(map(self._path, filter(self._may_label, listing.others)))
+        )
+        if not self._only_table and any(map(self._is_imagenet_val, open_parts)):
+            paths = list(dict.fromkeys([*paths, *imagenet.label_files(listing)]))
+        if paths and open_parts:
+            lookup = Lookup((at, listing.images[at]) for part in open_parts for at in part.places)
+            for path in map(listing.watch, paths):
+                try:
+                    is_devkit = path.name == imagenet.DEVKIT
+                    table = (
+                        imagenet.read_devkit(path)
+                        if is_devkit
+                        else read_table(path, lookup.__contains__, self._settings)
+                    )
+                    self._use(table, lookup)
+                except NoLabelsError as reason:
+                    self._passed_over.append(str(reason))
+        if not self._tables and (self._settings.image_column or self._settings.label_column):
+            problem = f"--image-column or --label-column is set, but no table in {listing.root} gives labels."
+            raise NoLabelsError(" ".join([problem, *self._passed_over]))
+
+    def _use(self, table: Table, lookup: Lookup) -> None:
+        path, root = table.path, self._listing.root
+        split = split_in(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
+        if not self._only_table and not self._settings.label_column and self._folders_win(table, split):
+            raise NoLabelsError(f"The class folders give the labels, not {path}. To use that, give it as --data.")
+        check_labels(table)
+        names = self._class_names(table, split)
+        for row in table.rows:
+            where, own_split = f"{path}, row {row.line},", row.split or split
+            if not row.label and own_split == "test":
+                continue
+            at = self._locate(lookup, row.image, own_split, where)
+            if not row.label:
+                raise UsageError(f"{where} has no label for {row.image}. Add one, or remove the row.")
+            claim = _Claim(names.get(row.label, row.label), own_split, where)
+            earlier = self._claims.get(at, claim)
+            if earlier.label != claim.label:
+                raise UsageError(
+                    f'{row.image} has several labels: {earlier.where} says "{earlier.label}", and {where} says '
+                    f'"{claim.label}". {SEVERAL_LABELS}'
+                )
+            if earlier.split and claim.split and earlier.split != claim.split:
+                raise UsageError(f"{row.image} is in two splits: {earlier.where} and {where} name it. Remove one.")
+            self._claims[at] = earlier if earlier.split else claim
+        self._tables.append(path)
+        column = f' "{table.column}"' if table.column else ""
+        self._notes.append(f"The labels{column} come from {path}{', as numbers of classes from 0' if names else ''}.")
+
+    def _folders_win(self, table: Table, split: str | None) -> bool:
+        """Whether this is a list about class folders, such as an inventory, rather than their labels."""
+        classes = {name for part in self._parts if len(part.classes) > 1 for name in part.classes}
+        has_splits = split or any(row.split for row in table.rows)
+        return bool(classes) and not has_splits and (table.guessed or any(row.label in classes for row in table.rows))
+
+    def _class_names(self, table: Table, split: str | None) -> dict[str, str]:
+        """For a validation list that numbers the classes which train names by folders."""
+        labels, train = {row.label for row in table.rows}, self._parts[0]
+        if split not in ("val", "test") or not all(label.isdecimal() for label in labels):
+            return {}
+        classes = train.classes if train.split == "train" and train.prefix else []
+        if any(at in self._claims for at in train.places[:1]) or labels & {*classes}:
+            return {}
+        if not classes and imagenet.VAL_PREFIX in table.rows[0].image:
+            classes = ImageNetInfo().label_names()
+        for row in table.rows if len(classes) > 1 else ():
+            if int(row.label) >= len(classes):
+                raise UsageError(
+                    f"{table.path}, row {row.line}, has the label {row.label}, but the classes count from 0 to "
+                    f"{len(classes) - 1}. Write their names instead."
+                )
+        return {label: classes[int(label)] for label in labels} if len(classes) > 1 else {}
+
+    def _locate(self, lookup: Lookup, cell: str, split: str | None, where: str) -> int:
+        names, found = self._listing.images, lookup.find(cell)
+        if len(found) > 1:  # Each split's folder may have its own 1.jpg.
+            found = [at for at in found if split_in(names[at].rpartition("/")[0]) == (split or "train")] or found
+        if not found:
+            raise UsageError(f'{where} names "{cell}", and there is no such image in {self._listing.root}.')
+        if len(found) > 1:
+            raise UsageError(f'{where} names "{cell}", which may be {names[found[0]]} or {names[found[1]]}. Say which.')
+        return found[0]
+
+    def _may_label(self, name: str) -> bool:
+        folder, _, file = name.lower().rpartition("/")
+        if extension(file) not in TABLE_EXTENSIONS or re.search("submission|predict", file):
+            return False
+        named_so = extension(file) != ".txt" or split_in(file) or "label" in file
+        return bool(named_so) and folder in ("", "meta", *(part.prefix[:-1].lower() for part in self._parts))
+
+    def _is_imagenet_val(self, part: _Part) -> bool:
+        return any(imagenet.VAL_PREFIX in self._listing.images[at] for at in part.places[:1])
+
+    def _folder(self, part: _Part) -> Path:
+        return self._path(part.prefix)
+
+    def _path(self, name: str) -> Path:
+        return self._listing.root / name
+
+
+def _parts(listing: Listing) -> list[_Part]:
+    inside = defaultdict(list)
+    for name in listing.folders:
+        parent, _, child = name.rpartition("/")
+        inside[parent].append(child)
+    top = {name.lower(): name for name in inside[""]}
+    folders: dict[str, str] = {}
+    for word, split in SPLITS.items():
+        if word in top:
+            folders.setdefault(split, top[word])
+    # Among "bus" and "car", a "train" that holds images and no folders is a class.
+    if not folders or not (top.keys() <= {*SPLITS, "meta"} or any(inside[name] for name in folders.values())):
+        return [_Part("", "train", inside[""], list(range(len(listing.images))))]
+    return [
+        _Part(f"{name}/", split, inside[name], _places_under(listing, f"{name}/")) for split, name in folders.items()
+    ]
+
+
+def _places_under(listing: Listing, prefix: str) -> list[int]:
+    return [at for at, image in enumerate(listing.images) if image.startswith(prefix)]
+
+
+def _are_synsets(names: list[str]) -> bool:
+    return bool(names) and all(map(SYNSET.fullmatch, names))
+
+
+def _counted(extensions: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {kind or 'with no extension'}" for kind, count in extensions.most_common())
