@@ -34,6 +34,37 @@ def test_the_validation_split_is_found_and_takes_trains_numbering(split):
     assert (train.classes, len(train), val.labels.tolist(), notes) == (["1", "2", "10"], 6, [1, 2], [])
 
 
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("seg_train/seg_train", "seg_test/seg_test"), ("training_set", "testing_set"), ("train", "test1")],
+)
+def test_splits_with_longer_names_are_not_classes_and_other_folders_are_named(train, val):
+    write_images(f"data/{train}", each=2)
+    write_images(f"data/{val}", each=1)
+    write_images("data/extra", each=1)
+    train, val, notes = splits("data", 0.1)
+    assert (train.classes, len(train), len(val)) == (["blue", "green", "red"], 6, 3) and notes[0].endswith("extra.")
+
+
+def test_classes_may_have_a_splits_word_in_their_names():
+    assert len(found(write_images("data", ["bullet_train", "test_tube"], each=1)).train.classes) == 2
+
+
+def test_a_val_that_links_to_train_is_refused():
+    write_images("data/train", each=1)
+    Path("data/val").symlink_to("train")
+    with pytest.raises(UsageError, match="the same folder"):
+        found("data")
+
+
+def test_eval_finds_the_hold_out_when_given_the_train_folder_itself():
+    write_images("data/train", each=10)
+    flags = "--data data --model toys:Stateful --img-size 12 --batch-size 12 --steps 1 --output run"
+    assert "3 classes: blue, green, red" in command("train", *flags.split()).out
+    scored = command("eval", "run", "--model", "toys:Stateful", "--data", "data/train", "--json")
+    assert json.loads(scored.out)["samples"] == 3
+
+
 def test_a_validation_class_that_train_lacks_is_named():
     write_images("data/train", ["cat", "dog"], each=2)
     write_images("data/val", ["cat", "wolf"], each=1)

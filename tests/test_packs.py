@@ -159,3 +159,12 @@ def test_staging_copies_a_pack_once_and_again_only_if_it_changes():
 def test_a_model_that_sees_more_pixels_than_the_pack_has_is_warned_of():
     pack(write_images("data"), "pack", "--size", 10)
     assert "Pack with a larger --size" in command("train", *TRAIN.split(), "--data", "pack").out
+
+
+def test_a_pack_that_left_images_out_is_not_scored_against_its_source():
+    write_images("data", each=10)
+    Path("data/red/1.png").write_text("")
+    pack("data", "pack", "--skip-bad-images")
+    flags = "--model toys:Stateful --img-size 12 --batch-size 12 --steps 1 --output run"
+    assert command("train", "--data", "pack", *flags.split()).statuses == [0]
+    assert "hold out different ones" in command("eval", "run", "--model", "toys:Stateful", "--data", "data").err

@@ -224,8 +224,11 @@ def test_a_hub_name_is_read_from_the_librarys_cache_and_an_unknown_one_is_named(
     photos([0, 1] * 6).to_parquet("train.parquet")
     Parquet(data_files="train.parquet", dataset_name="pets", hash="0" * 40).download_and_prepare()
     Path(datasets.config.HF_DATASETS_CACHE, "pets").rename(Path(datasets.config.HF_DATASETS_CACHE, "someone___pets"))
+    [subset] = Path(datasets.config.HF_DATASETS_CACHE, "someone___pets").glob("default-*")
+    subset.rename(subset.with_name("default"))
     flags = "--model toys:Stateful --img-size 8 --batch-size 4 --steps 2 --workers 1 --output run"
-    assert command("train", "--data", "someone/pets", *flags.split(), ranks=2).statuses == [0, 0]
+    ended = command("train", "--data", "someone/pets", *flags.split(), ranks=2)
+    assert ended.statuses == [0, 0], ended.err
     assert json.loads(command("eval", "run", "--model", "toys:Stateful", "--json").out)["samples"] == 2
     with pytest.raises(UsageError, match="not a folder here, and cannot be had from the Hugging Face hub"):
         found("someone/else")
@@ -275,3 +278,41 @@ def test_a_compressed_or_cut_tar_is_refused():
     Path("a.tar").write_bytes(gzip.decompress(Path("a.tar.gz").read_bytes())[:2000])
     with pytest.raises(UsageError, match=r"a\.tar cannot be read"):
         found("a.tar")
+
+
+def test_a_tar_that_is_cut_between_members_is_refused():
+    Path("a.tar").write_bytes(tar({"a/a.png": png(1), "b/b.png": png(2)})[:1024])
+    with pytest.raises(UsageError, match="cut short"):
+        found("a.tar")
+
+
+def test_a_tars_own_splits_win_over_its_name_and_hard_links_are_read():
+    write_images("pets/train", each=1)
+    write_images("pets/val", ["red"], each=1)
+    Path("pets/train/red/again.png").hardlink_to("pets/train/red/0.png")
+    Path("pets/notes.csv").write_text("a,b")
+    with tarfile.open("training_data.tar", "w") as archive:
+        archive.add("pets")
+    splits = found("training_data.tar")
+    assert (content(splits.train), len(splits.val)) == (content(found("pets").train), 1)
+    assert "notes.csv is not read inside its tar" in splits.notes[-1]
+
+
+def test_shards_are_found_beside_a_stray_picture_and_none_joins_train_by_default():
+    write_images("data", ["assets"], each=1)
+    tar({"a.png": png(1), "a.cls": b"1", "a.json": b'{"label": "other"}'}, "data/train-0.tar")
+    tar({"a.png": png(2), "a.cls": b"1"}, "data/eval-0.tar")
+    assert [content(split) for split in found("data").named().values()] == [[(1, "1")], [(2, "1")]]
+    Path("data/eval-0.tar").rename("data/holdout-0.tar")
+    with pytest.raises(UsageError, match=r"holdout-0\.tar names no split"):
+        found("data")
+
+
+def test_a_split_column_is_honoured_and_subsets_are_not_joined():
+    photos([1, 0, 1, -1], split=["train", "val", "train", "test"]).to_parquet("data/a/all.parquet")
+    splits = found("data")
+    assert [content(split) for split in splits.named().values()] == [[(0, "ant"), (2, "ant")], [(1, "zebra")]]
+    assert any('labels "y" of the images "photo"' in note for note in splits.notes)
+    photos().to_parquet("data/b/all.parquet")
+    with pytest.raises(UsageError, match="several datasets: a, b"):
+        found("data")

@@ -39,6 +39,8 @@ FORMS = {
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "quoted, label first": '"Label","File"\n"cat","1.png"\n"wild dog","2.png"\n"cat","é 3.png"',
     "row numbers": ",id,size,class\n2,1,0.5,cat\n1,2,0.7,wild dog\n3,é 3,0.1,cat",
+    "row numbers headed id": "id,image_id,label\n2,1,cat\n1,2,wild dog\n1,é 3,cat",
+    "a column of origins": "file,label,dataset\n1.png,cat,web\n2.png,wild dog,zoo\né 3.png,cat,web",
     "a row and the headings twice": CLEAN + CLEAN.rpartition("images/2")[0],
     "empty columns": CLEAN.replace("\n", ",,\n"),
 }
@@ -67,6 +69,9 @@ def test_json_lines_are_read_and_numbers_sort_as_numbers():
         ("id,label\n9,cat\n1,cat\n2,dog", 'row 2, names "9"'),
         (CLEAN.replace("images/2", "other/2"), "row 3, names"),
         (CLEAN.replace("wild dog", ""), "row 3, has no label"),
+        (CLEAN.replace("wild dog", "#N/A"), "row 3, has no label"),
+        ("9,cat\n1,cat\n2,dog", 'begins with "9"'),
+        ("1.png cat train\n2.png dog val", "end in a split"),
         (CLEAN.replace("wild dog", "0.25"), "row 3.*a measurement"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         ("file,colour,kind\n1.png,red,cat", "file, colour, kind. Name the labels' with --label-column"),
@@ -85,6 +90,8 @@ def test_a_faulty_table_is_refused_with_its_row(text, message):
     [
         CLEAN + "images/1.png,dog",
         "file,label\n1.png,cat|dog\n2.png,cat",
+        'file,label\n1.png,"cat,bird"\n2.png,cat',
+        "file,label,label\n1.png,cat,dog",
         "file,label\n1.png,cat;dog\n2.png,cat",
         "file,label\n1.png,cat,dog\n2.png,cat",
         'file,label\n1.png,"cat, dog"\n2.png,"dog, bird"\né 3.png,"bird, cat"',
@@ -161,3 +168,28 @@ def test_class_folders_win_over_a_list_about_them_unless_it_is_named(text):
     by_folder = found("data")
     assert by_folder.train.classes == ["blue", "green", "red"] and "class folders give" in by_folder.notes[-1]
     assert len(found("data/list.csv").train) == text.count("\n")
+
+
+@pytest.mark.parametrize("folders", [["part_1", "part_2"], ["train_images", "test_images"]])
+def test_folders_that_are_not_classes_never_stand_in_for_an_unclear_table(folders):
+    write_images("data", folders, each=1)
+    Path("data/list.csv").write_text(f"file,dx,age\n{folders[0]}/0.png,mole,30")
+    with pytest.raises(UsageError, match="--label-column"):
+        found("data")
+
+
+@pytest.mark.parametrize("test", ["file,camera\n2.png,a\né 3.png,b", "file,label\n2.png,cat\né 3.png,cat"])
+def test_a_competitions_test_table_gives_no_labels(test):
+    read("file,label\n1.png,cat", "train.csv")
+    assert read(test, "test.csv").val is None
+
+
+def test_a_table_of_train_and_val_together_is_neither():
+    assert labelled(read(CLEAN, "train_val_labels.csv").train) == TRUTH
+
+
+@pytest.mark.parametrize(("file", "text"), [("train/metadata.csv", b"file,author\nred/0.png,x"), ("a.csv", b"\xe9")])
+def test_class_folders_are_read_beside_other_tables(file, text):
+    write_images("data/train", each=1)
+    Path("data", file).write_bytes(text)
+    assert len(found("data").train) == 3

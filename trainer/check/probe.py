@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 
 from trainer.check.cutting import whole_and_halves
 from trainer.check.digests import Digest, attributes, digest, leaves
-from trainer.data.loader import Loader, check_dataset
+from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
 from trainer.progress import Phase
 from trainer.references import resolve
 from trainer.trainer import Trainer
@@ -50,6 +50,12 @@ class _Sample(Subset):
         return getattr(self.dataset, name)
 
 
+class _SampleOfBatches(_Sample, BatchDataset):
+    def fetch(self, indices: Sequence[int], allocate: Allocate) -> Fetched:
+        assert isinstance(self.dataset, BatchDataset)
+        return self.dataset.fetch([self.indices[index] for index in indices], allocate)
+
+
 class _Probe(Trainer):
     _probe_trace: Trace
     _probe_cuts = False
@@ -65,7 +71,7 @@ class _Probe(Trainer):
         wanted = 2 * (options.get("batch_size") or self.config.batch_size)
         if len(usable) >= wanted:
             chosen = usable[torch.arange(wanted) * len(usable) // wanted]
-            dataset = _Sample(dataset, chosen.tolist())
+            dataset = (_SampleOfBatches if isinstance(dataset, BatchDataset) else _Sample)(dataset, chosen.tolist())
             options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
         return super().loader(dataset, **options)
 

@@ -127,10 +127,10 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 
 def _as_viewed(image: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+        raise DecodeError("its pixels are floats, or signed or 32-bit numbers, which have no agreed range")
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255.
         return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.mode == "F":
-        raise DecodeError("its pixels are floats, which have no agreed range")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if image.mode in ("1", "L") else "RGB")

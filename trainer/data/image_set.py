@@ -65,7 +65,14 @@ class ImageSet(Dataset):
 
     def fingerprint(self) -> str:
         """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""
-        digest = hashlib.blake2b(self.store.identity(), digest_size=8)
+        return self._digest(self.store.identity())
+
+    def origin(self) -> str:
+        """The same without the names, which differ between `--data photos` and `--data photos/train`."""
+        return self._digest(Store.identity(self.store))
+
+    def _digest(self, identity: bytes) -> str:
+        digest = hashlib.blake2b(identity, digest_size=8)
         digest.update(np.stack([self.rows, self.labels]).astype("<i8", copy=False).data)
         return digest.hexdigest()
 
@@ -82,7 +89,7 @@ class Splits:
     usual: dict[str, Any] = field(default_factory=dict)
     """The preprocessing and augmentation that this data is usually given, by the names of their settings."""
     origin: str | None = None
-    """The fingerprint of `train` before anything was held out of it; for a pack, before it was packed."""
+    """That of `train` before anything was held out of it. A pack has its source's, with a suffix if it lacks images."""
     short_side: int | None = None
     """For a pack, what its images were reduced to."""
 

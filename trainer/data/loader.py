@@ -67,8 +67,7 @@ class Loader:
         batch_size: int | None = None,
         on_drop: Callable[[BadImageError], None] | None = None,
     ) -> None:
-        if not isinstance(dataset, BatchDataset):
-            check_dataset(dataset)
+        check_dataset(dataset)
         if repeats < 1:
             raise UsageError(f"repeats is {repeats}, but must be at least 1.")
         self.repeats, self._on_drop = repeats, on_drop
@@ -150,6 +149,8 @@ class Loader:
 
 
 def check_dataset(dataset: Any) -> None:
+    if isinstance(dataset, BatchDataset):
+        return
     if isinstance(dataset, DataLoader):
         raise UsageError(
             "Got a DataLoader, which cannot be shared out or resumed exactly. Give its dataset instead, "

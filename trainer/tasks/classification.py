@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -208,6 +209,8 @@ class ImageClassifier(Trainer):
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
+            assert found.train
+            found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
         else:
             found = in_turn(self.accelerator, lambda: evaluation_splits(config, known, self.log.info))
         self.log.info(*found.notes)

@@ -63,6 +63,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} is a pack of format version {version}, and this release reads version {FORMAT_VERSION}. "
             "Upgrade accel-trainer."
         )
+    if missing := {"format", "size", "usual", "origin", "splits"} - manifest.keys():
+        raise UsageError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}. Make the pack again.")
     return manifest
 
 
@@ -72,8 +74,8 @@ def read_pack(folder: Path) -> Splits:
         file = folder / f"{split}.safetensors"
         try:
             store = _Packed(file, manifest["format"] == "raw", facts["digest"])
+            found[split] = ImageSet.whole(store, store.labels, facts["classes"])
         except (ValueError, KeyError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
-        found[split] = ImageSet.whole(store, store.labels, facts["classes"])
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
     return Splits(train, val, test, usual=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])

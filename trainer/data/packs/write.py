@@ -115,7 +115,8 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
             manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "size": settings.size}
             manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.usual}
             # With images left out, it holds out others than its source does.
-            manifest |= {"origin": found.origin if whole else facts[next(iter(facts))]["digest"], "splits": facts}
+            suffix = "" if whole else f"-{next(iter(facts.values()))['digest'][:16]}"
+            manifest |= {"origin": found.origin and found.origin + suffix, "splits": facts}
             (draft / MANIFEST).write_text(to_json(manifest, indent=2), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"{folder} could not be written: {error.strerror}.") from error

@@ -14,7 +14,8 @@ from trainer.data.image_set import Splits
 from trainer.data.image_settings import SourceSettings
 from trainer.data.sources.labelling import Labelling, image_set
 from trainer.data.sources.listing import Listing
-from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, split_in, visible
+from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, split_folders, split_in, visible
+from trainer.data.sources.tables import TABLE_EXTENSIONS
 from trainer.errors import UsageError
 
 
@@ -23,6 +24,7 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings)
     outer.images, outer.folders, outer.archives = [], [], archives
     outer.others = [name for name in outer.others if name not in archives]
     sidecars: dict[tuple[int, str], str] = {}
+    tables = []
     for number, archive in enumerate(archives):
         path = outer.watch(outer.root / archive)
         try:
@@ -32,23 +34,36 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings)
                         outer.images.append(name)
                         outer.spans.append((number, offset, size))
                     elif label := _label(file, f"{path}/{name}", offset, size, settings.label_column):
-                        sidecars[number, _key(name)] = label
+                        if extension(name) != ".json" or (number, _key(name)) not in sidecars:
+                            sidecars[number, _key(name)] = label
+                    elif extension(name) in TABLE_EXTENSIONS - {".txt"}:
+                        tables.append(f"{path}/{name} is not read inside its tar. If it has labels, copy it beside it.")
         except tarfile.TarError as error:
             raise UsageError(f"{path} cannot be read as an uncompressed tar: {error}.") from error
-    return _webdataset(outer, sidecars) if sidecars else _as_folders(outer, settings)
+    return (
+        _webdataset(outer, sidecars) if sidecars else Labelling(_as_folders(outer), settings, None, tables[:3]).splits()
+    )
 
 
 def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int, int]]:
     """Each file's name, offset and size. A tar that is named for a synset stands for that class's folder."""
     file.seek(start)
-    for member in tarfile.open(fileobj=file, mode="r:").getmembers():  # noqa: SIM115 (The file is the caller's.)
+    archive = tarfile.open(fileobj=file, mode="r:")  # noqa: SIM115 (The file is the caller's.)
+    members = {member.name: member for member in archive.getmembers()}
+    file.seek(archive.offset)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut between members for the end.
+        raise tarfile.ReadError("it is cut short")
+    for member in members.values():
         name = PurePosixPath(member.name)
-        if not member.isfile() or not all(map(visible, name.parts)):
+        if member.isdir() or not all(map(visible, name.parts)):
             continue
+        content = members.get(member.linkname, member) if member.islnk() else member
+        if not content.isfile() and extension(name.name) in EXTENSIONS:
+            raise tarfile.ReadError(f"{name} is only a link. Make it again with tar --dereference")
         if name.suffix == ".tar":
-            yield from _members(file, member.offset_data, name.stem)
+            yield from _members(file, content.offset_data, name.stem)
         else:
-            yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), member.offset_data, member.size
+            yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), content.offset_data, content.size
 
 
 def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
@@ -75,7 +90,7 @@ def _key(name: str) -> str:
 
 
 def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str]) -> Splits:
-    splits = [split_in(archive) or "train" for archive in listing.archives]
+    splits = _splits_of(listing)
     labels: dict[str, dict[int, str]] = defaultdict(dict)
     for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
         if label := sidecars.pop((archive, _key(name)), None):
@@ -89,8 +104,17 @@ def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str]) -> Split
     return Splits(found.get("train"), found.get("val"), found.get("test"))
 
 
-def _as_folders(listing: Listing, settings: SourceSettings) -> Splits:
-    """Label the members as if each tar were unpacked into its split's folder."""
+def _splits_of(listing: Listing) -> list[str]:
+    """Shards that name no split are the training set, unless others are."""
+    named = [split_in(archive) for archive in listing.archives]
+    if None in named and "train" in named:
+        unnamed = listing.root / listing.archives[named.index(None)]
+        raise UsageError(f"{unnamed} names no split, as the other tars do. Rename it, or move it away.")
+    return [split or "train" for split in named]
+
+
+def _as_folders(listing: Listing) -> Listing:
+    """Name the members as if each tar were unpacked into its split's folder."""
     by_archive = defaultdict(list)
     for at, (archive, _, _) in enumerate(listing.spans):
         by_archive[archive].append(at)
@@ -99,10 +123,11 @@ def _as_folders(listing: Listing, settings: SourceSettings) -> Splits:
         parents = {listing.images[at].rpartition("/")[0] for at in places}
         shared = Path(os.path.commonpath(parents)).parts  # the folder that was packed, unless it is a class
         shared = shared[:-1] if len(parents) == 1 and shared and shared[-1].lower() not in SPLITS else shared
-        split = split_in("/".join([listing.archives[archive], *shared]))
+        has_splits = len(split_folders({[*Path(parent).parts, ""][len(shared)] for parent in parents})) > 1
+        split = None if has_splits else split_in("/".join([listing.archives[archive], *shared]))
         for at in places:
             parts = [*([split] if split else []), *listing.images[at].split("/")[len(shared) :]]
             listing.images[at] = "/".join(parts)
             folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
     listing.folders = sorted(folders)
-    return Labelling(listing, settings).splits()
+    return listing

@@ -48,7 +48,7 @@ def find_splits(settings: SourceSettings, say: Say = print, stage_in: str | None
         if path and packed:
             return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path)
         found = _read(data, path, settings, say)
-        found.origin = found.train.fingerprint() if found.train and not found.val else None
+        found.origin = found.train.origin() if found.train and not found.val else None
     except OSError as error:
         raise UsageError(f"{error.filename or data} cannot be read: {error.strerror or error}.") from error
     return found
@@ -88,6 +88,11 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
             raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
         val = found.train.hold_out(settings.val_fraction)[1]
         note = f"{data} is the run's own data: scoring its {len(val):,} held-out images."
+    elif str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
+        raise UsageError(
+            f"{data} and the run's data are the same but for images that a pack left out, so they hold out "
+            f"different ones. Give {trained_on['path']}, or other images, as --data."
+        )
     elif str(local_path(data)) == trained_on.get("path"):
         raise UsageError(
             f"{data} has changed since the run trained on it, so its hold-out cannot be told from its training "
@@ -120,11 +125,14 @@ def _scan(path: Path, settings: SourceSettings, say: Say) -> tuple[Splits, Listi
     if (photos := sum(extension(name) in HEIC for name in listing.images)) and not can_read_heic():
         raise UsageError(f"{path} has {photos:,} .heic or .heif files. {NEEDS_HEIC}")
     try:
-        return Labelling(listing, settings, table).splits(), listing
+        labelled = Labelling(listing, settings, table).splits()
     except NoLabelsError:
         if not table and (found := _read_containers(listing, settings, say)):
             return found, listing
         raise
+    # One folder of pictures beside parquet files or tars, such as a README's, is not the data.
+    is_stray = not table and not labelled.val and labelled.train and len(labelled.train.classes) == 1
+    return (is_stray and _read_containers(listing, settings, say)) or labelled, listing
 
 
 def _read_containers(listing: Listing, settings: SourceSettings, say: Say) -> Splits | None:

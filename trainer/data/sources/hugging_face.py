@@ -64,6 +64,10 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings) -> Spli
     groups = defaultdict(list)
     for name in files:
         groups[split_in(name)].append(str(root / name))
+    for paths in groups.values():
+        if len({Path(path).name for path in paths}) < len(paths):
+            subsets = ", ".join(sorted({str(Path(path).parent.relative_to(root)) for path in paths}))
+            raise UsageError(f"{root} holds several datasets: {subsets}. Give one of those folders as --data.")
     named = {split or ("train" if len(groups) == 1 else "unnamed"): paths for split, paths in groups.items()}
     try:  # Unlike `load_dataset`, this does not call the hub.
         found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
@@ -75,6 +79,12 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings) -> Spli
 
 
 def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings) -> Splits:
+    rows: dict[Any, np.ndarray] = {}
+    if len(found) == 1 and "split" in (only := next(iter(found.values()))).features:
+        cells = np.array(only.data.column("split").to_pylist(), str)
+        if "train" in cells:
+            rows = {str(name): np.flatnonzero(cells == name) for name in np.unique(cells)}
+            found = dict.fromkeys(rows, only)
     names = {str(name).lower(): name for name in found}
     chosen: dict[str, Any] = {}
     for word, split in SPLITS.items():
@@ -83,15 +93,23 @@ def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceS
     if not chosen and len(found) > 1:
         raise UsageError(f"{place} has the splits {', '.join(names)}, and none is train, validation or test.")
     chosen = chosen or {"train": next(iter(found))}
-    sets = {split: _image_set(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
     notes = [f"The {name} split of {place} is not used." for name in found if name not in chosen.values()]
+    columns = {split: _columns(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
+    sets = {
+        split: pair and _image_set(f"{place}:{name}", found[name], split, *pair, rows.get(name))
+        for (split, name), pair in zip(chosen.items(), columns.values(), strict=True)
+    }
     notes += [
         f"The {chosen[split]} split of {place} has no labels, so it is not used." for split in sets if not sets[split]
     ]
+    notes += {
+        f'The labels "{pair[1]}" of the images "{pair[0]}" come from {place}.' for pair in columns.values() if pair
+    }
     return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
 
 
-def _image_set(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> ImageSet | None:
+def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
+    """Those of the images and of the labels; None for a test split that has no labels."""
     features, schema = dataset.features, dataset.data.schema
     images = [name for name in features if _holds_images(schema.field(name).type)]
     image = _one_of(place, images, settings.image_column, images, "image")
@@ -105,21 +123,31 @@ def _image_set(place: str, dataset: datasets.Dataset, split: str, settings: Sour
     ):
         return None
     likely = typed or [name for name in others if plain(name) in LABEL_COLUMNS]
-    label = _one_of(place, likely, settings.label_column, others, "label")
+    return image, _one_of(place, likely, settings.label_column, others, "label")
+
+
+def _image_set(
+    place: str, dataset: datasets.Dataset, split: str, image: str, label: str, rows: np.ndarray | None
+) -> ImageSet | None:
     column = dataset.data.column(label)
     if pa.types.is_nested(column.type):
         raise UsageError(f'The column "{label}" of {place} holds several labels for an image. {SEVERAL_LABELS}')
     if pa.types.is_floating(column.type):
         raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. See --label-column.')
     values = column.to_pylist()
-    classes = getattr(features[label], "names", None) or in_class_order(str(v) for v in {*values} - {None, -1, ""})
-    numbers = {number if label in typed else name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers.get(value if label in typed else str(value), -1) for value in values])
-    if split != "train" and (labels < 0).all():
+    typed = getattr(dataset.features[label], "names", None)
+    classes = typed or in_class_order(str(value) for value in {*values} - {None, -1, ""})
+    numbers = {number if typed else name: number for number, name in enumerate(classes)}
+    labels = [numbers.get(value if typed else str(value), -1) for value in values]
+    images = ImageSet.whole(_Column(place, dataset, image), labels, list(classes))
+    images = images if rows is None else images.subset(rows)
+    if split != "train" and (images.labels < 0).all():
         return None
-    if not len(labels) or labels.min() < 0:
-        raise UsageError(f"{place}[{labels.argmin()}] has no label." if len(labels) else f"{place} is empty.")
-    return ImageSet.whole(_Column(place, dataset, image), labels, list(classes))
+    if not len(images):
+        raise UsageError(f"{place} is empty.")
+    if images.labels.min() < 0:
+        raise UsageError(f"{images.sample_name(int(images.labels.argmin()))} has no label.")
+    return images
 
 
 def _holds_images(kind: pa.DataType) -> bool:

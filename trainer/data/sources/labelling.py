@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,19 +16,18 @@ from trainer.data.image_settings import SourceSettings
 from trainer.data.sources import imagenet
 from trainer.data.sources.listing import Listing
 from trainer.data.sources.lookup import Lookup
-from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, in_class_order, split_in
-from trainer.data.sources.tables import TABLE_EXTENSIONS, NoLabelsError, Table, check_labels, read_table
+from trainer.data.sources.names import SEVERAL_LABELS, SYNSET, extension, in_class_order, split_in
+from trainer.data.sources.parts import Part, find_parts
+from trainer.data.sources.tables import (
+    TABLE_EXTENSIONS,
+    NoLabelsError,
+    Table,
+    UnreadableTableError,
+    check_labels,
+    read_table,
+)
 from trainer.data.stores import Files
 from trainer.errors import UsageError
-
-
-class _Part(NamedTuple):
-    """A split's folder, or the whole of data that has none."""
-
-    prefix: str
-    split: str
-    classes: list[str]
-    places: list[int]
 
 
 class _Claim(NamedTuple):
@@ -49,14 +48,21 @@ def image_set(listing: Listing, place: str, labels: Mapping[int, str], classes: 
 
 
 class Labelling:
-    def __init__(self, listing: Listing, settings: SourceSettings, only_table: Path | None = None) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        settings: SourceSettings,
+        only_table: Path | None = None,
+        passed_over: Sequence[str] = (),
+    ) -> None:
         self._listing, self._settings, self._only_table = listing, settings, only_table
         self._notes: list[str] = []
-        self._passed_over: list[str] = []
+        self._passed_over = list(passed_over)
         """Why each table that was not used gave no labels."""
-        self._parts = _parts(listing)
+        self._parts = find_parts(listing)
         self._claims: dict[int, _Claim] = {}
-        self._tables: list[Path] = []
+        self._tables: dict[Path, str | None] = {}
+        """Those that were used, each with the heading of its labels."""
 
     def splits(self) -> Splits:
         self._read_tables()
@@ -77,6 +83,9 @@ class Labelling:
         unread = Counter(extension(name) for name in self._listing.others if self._path(name) not in self._tables)
         if unread:
             self._notes.append(f"Files in {self._listing.root} that are not read: {_counted(unread)}.")
+        used = {"meta", *(part.prefix.partition("/")[0] for part in self._parts)}
+        if "" not in used and (beside := [n for n in self._listing.folders if "/" not in n and n not in used]):
+            self._notes.append(f"Folders beside the splits that are not read: {', '.join(beside)}.")
         places = {part.split: str(self._folder(part)) for part in self._parts if part.prefix or len(labels) == 1}
         found = {
             split: image_set(self._listing, places.get(split, f"The {split} split"), labels[split], classes[split])
@@ -87,7 +96,7 @@ class Labelling:
             raise NoLabelsError(" ".join([f"{self._listing.root} has no labelled images.", *self._passed_over]))
         return Splits(found.get("train"), found.get("val"), found.get("test"), self._notes + self._passed_over)
 
-    def _by_folder(self, part: _Part) -> dict[int, str]:
+    def _by_folder(self, part: Part) -> dict[int, str]:
         folder, start, names = self._folder(part), len(part.prefix), self._listing.images
         labels = {at: names[at][start:cut] for at in part.places if (cut := names[at].find("/", start)) > 0}
         if not labels:
@@ -100,8 +109,9 @@ class Labelling:
             advice = imagenet.MISSING_LABELS if self._is_imagenet_val(part) else advice
             problem = f"{folder} has no class folders with images in them{held}."
             raise NoLabelsError(" ".join([problem, advice, *self._passed_over]))
-        if len(part.classes) == 1 and part.split == "train" and self._passed_over:
-            raise NoLabelsError(" ".join([f"{folder} has only one class folder.", *self._passed_over]))
+        if not part.has_classes and part.split == "train" and self._passed_over:
+            problem = f"The folders in {folder} do not look like classes: {', '.join(part.classes[:3])}."
+            raise NoLabelsError(" ".join([problem, *self._passed_over]))
         if loose := len(part.places) - len(labels):
             self._notes.append(f"{loose:,} images in {folder} are in no class folder, and are not used.")
         for name in in_class_order({*part.classes} - {*labels.values()}):
@@ -119,7 +129,7 @@ class Labelling:
             paths = list(dict.fromkeys([*paths, *imagenet.label_files(listing)]))
         if paths and open_parts:
             lookup = Lookup((at, listing.images[at]) for part in open_parts for at in part.places)
-            for path in map(listing.watch, paths):
+            for path in map(listing.watch, sorted(paths, key=lambda path: self._split_of(path) == "test")):
                 try:
                     is_devkit = path.name == imagenet.DEVKIT
                     table = (
@@ -130,15 +140,20 @@ class Labelling:
                     self._use(table, lookup)
                 except NoLabelsError as reason:
                     self._passed_over.append(str(reason))
+                except UnreadableTableError as reason:
+                    if self._only_table or self._split_of(path) or not all(part.has_classes for part in open_parts):
+                        raise
+                    self._passed_over.append(f"The class folders give the labels. {reason}")
         if not self._tables and (self._settings.image_column or self._settings.label_column):
             problem = f"--image-column or --label-column is set, but no table in {listing.root} gives labels."
             raise NoLabelsError(" ".join([problem, *self._passed_over]))
 
     def _use(self, table: Table, lookup: Lookup) -> None:
-        path, root = table.path, self._listing.root
-        split = split_in(path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name)
+        path, split = table.path, self._split_of(table.path)
         if not self._only_table and not self._settings.label_column and self._folders_win(table, split):
             raise NoLabelsError(f"The class folders give the labels, not {path}. To use that, give it as --data.")
+        if split == "test" and self._tables and _holds_placeholders(table, self._tables.values()):
+            raise NoLabelsError(f'The column "{table.column}" of {path} does not look like labels, and is not used.')
         check_labels(table)
         names = self._class_names(table, split)
         for row in table.rows:
@@ -158,15 +173,24 @@ class Labelling:
             if earlier.split and claim.split and earlier.split != claim.split:
                 raise UsageError(f"{row.image} is in two splits: {earlier.where} and {where} name it. Remove one.")
             self._claims[at] = earlier if earlier.split else claim
-        self._tables.append(path)
-        column = f' "{table.column}"' if table.column else ""
-        self._notes.append(f"The labels{column} come from {path}{', as numbers of classes from 0' if names else ''}.")
+        self._tables[path] = table.column
+        columns = f' "{table.column}" of the images "{table.image_column}"' if table.column else ""
+        self._notes.append(f"The labels{columns} come from {path}{', as numbers of classes from 0' if names else ''}.")
+
+    def _split_of(self, table: Path) -> str | None:
+        root = self._listing.root
+        return split_in(table.relative_to(root).as_posix() if table.is_relative_to(root) else table.name)
 
     def _folders_win(self, table: Table, split: str | None) -> bool:
         """Whether this is a list about class folders, such as an inventory, rather than their labels."""
-        classes = {name for part in self._parts if len(part.classes) > 1 for name in part.classes}
-        has_splits = split or any(row.split for row in table.rows)
-        return bool(classes) and not has_splits and (table.guessed or any(row.label in classes for row in table.rows))
+        if any(row.split for row in table.rows):
+            return False
+        if split:
+            return table.guessed and any(
+                part.prefix and part.has_classes for part in self._parts if part.split == split
+            )
+        classes = {name for part in self._parts if part.has_classes for name in part.classes}
+        return bool(classes) and (table.guessed or any(row.label in classes for row in table.rows))
 
     def _class_names(self, table: Table, split: str | None) -> dict[str, str]:
         """For a validation list that numbers the classes which train names by folders."""
@@ -203,36 +227,20 @@ class Labelling:
         named_so = extension(file) != ".txt" or split_in(file) or "label" in file
         return bool(named_so) and folder in ("", "meta", *(part.prefix[:-1].lower() for part in self._parts))
 
-    def _is_imagenet_val(self, part: _Part) -> bool:
+    def _is_imagenet_val(self, part: Part) -> bool:
         return any(imagenet.VAL_PREFIX in self._listing.images[at] for at in part.places[:1])
 
-    def _folder(self, part: _Part) -> Path:
+    def _folder(self, part: Part) -> Path:
         return self._path(part.prefix)
 
     def _path(self, name: str) -> Path:
         return self._listing.root / name
 
 
-def _parts(listing: Listing) -> list[_Part]:
-    inside = defaultdict(list)
-    for name in listing.folders:
-        parent, _, child = name.rpartition("/")
-        inside[parent].append(child)
-    top = {name.lower(): name for name in inside[""]}
-    folders: dict[str, str] = {}
-    for word, split in SPLITS.items():
-        if word in top:
-            folders.setdefault(split, top[word])
-    # Among "bus" and "car", a "train" that holds images and no folders is a class.
-    if not folders or not (top.keys() <= {*SPLITS, "meta"} or any(inside[name] for name in folders.values())):
-        return [_Part("", "train", inside[""], list(range(len(listing.images))))]
-    return [
-        _Part(f"{name}/", split, inside[name], _places_under(listing, f"{name}/")) for split, name in folders.items()
-    ]
-
-
-def _places_under(listing: Listing, prefix: str) -> list[int]:
-    return [at for at, image in enumerate(listing.images) if image.startswith(prefix)]
+def _holds_placeholders(test: Table, other_headings: Collection[str | None]) -> bool:
+    """A competition's test table has no labels: only some other column, or one value to be replaced."""
+    labels = {row.label for row in test.rows}
+    return (test.guessed and test.column not in other_headings) or (len(test.rows) > 1 and len(labels) == 1)
 
 
 def _are_synsets(names: list[str]) -> bool:

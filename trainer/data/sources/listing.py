@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainer.data.decode import EXTENSIONS
-from trainer.data.sources.names import SPLITS, extension, visible
+from trainer.data.sources.names import extension, split_folders, visible
 
 _COARSEST_CLOCK_NS = 2 * 10**9
 
@@ -68,8 +68,9 @@ def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
             enter(listing.add(f"{name}/"))
 
     top = listing.add("")
-    first = [name for name in top if name.lower() in (*SPLITS, "meta")]
+    splits = split_folders(top).values()
+    first = [name for name in top if name in splits or name.lower() == "meta"]
     enter(first)
-    if not any(name.partition("/")[0].lower() in SPLITS for name in listing.folders if "/" in name):
+    if not any(name.partition("/")[0] in splits for name in listing.folders if "/" in name):
         enter([name for name in top if name not in first])
     return listing

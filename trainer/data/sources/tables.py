@@ -20,6 +20,7 @@ TABLE_EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".txt"}
 _IMAGE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imageid", "img", "id")
 _SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition")
 _KAGGLE_BOXES = "predictionstring"  # a synset and four coordinates for each object
+_MISSING = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}  # as R, Excel, pandas and SQL write a gap
 _HEAD = 200  # the rows from which a table's form is told
 
 Line = tuple[int, list[str]]
@@ -27,6 +28,10 @@ Line = tuple[int, list[str]]
 
 class NoLabelsError(UsageError):
     """What was looked at gives no labels, though something else may."""
+
+
+class UnreadableTableError(UsageError):
+    """It cannot be told whether the file gives labels."""
 
 
 class Row(NamedTuple):
@@ -44,6 +49,7 @@ class Table:
     """The heading of the labels."""
     guessed: bool = False
     """That heading is not a usual one for labels, but there was no other."""
+    image_column: str | None = None
 
 
 def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSettings) -> Table:
@@ -52,13 +58,13 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
         is_json = extension(path.name) in (".jsonl", ".ndjson")
         header, lines = _json_lines(path, text) if is_json else _delimited(text, is_image)
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        raise UnreadableTableError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except csv.Error as error:
-        raise UsageError(f"{path} cannot be read as a table: {error}.") from None
+        raise UnreadableTableError(f"{path} cannot be read as a table: {error}.") from None
     width = max([len(header), *(len(cells) for _, cells in lines)])
     lines = [(number, cells + [""] * (width - len(cells))) for number, cells in lines]
     image = _image_column(path, header, lines[:_HEAD], is_image, settings.image_column)
-    split = _named(header, _SPLIT_COLUMNS)
+    split = _split_column(header, lines)
     used = [place for place in range(width) if any(cells[place] for _, cells in lines)]
     rest = [place for place in used if place not in (image, split) and (not header or any(header[place : place + 1]))]
     for number, cells in lines if header else ():
@@ -66,29 +72,44 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
             raise UsageError(f"{path}, row {number}, has more cells than headings: several labels? {SEVERAL_LABELS}")
 
     column, labels = _labels(path, header, lines, rest, settings.label_column)
+    if column and header.count(column) > 1:
+        raise UsageError(f'{path} has several columns headed "{column}". {SEVERAL_LABELS}')
+    if column in labels:  # Its first row was taken for headings.
+        raise UsageError(f'{path} begins with "{header[image]}", and there is no such image.')
     rows = [
-        Row(number, cells[image], label, None if split is None else _split(path, number, cells[split]))
+        Row(
+            number,
+            cells[image],
+            "" if label in _MISSING else label,
+            None if split is None else _split(path, number, cells[split]),
+        )
         for (number, cells), label in zip(lines, labels, strict=True)
     ]
     guessed = bool(column) and not settings.label_column and plain(column or "") not in (*LABEL_COLUMNS, _KAGGLE_BOXES)
-    return Table(path, rows, column, guessed)
+    return Table(path, rows, column, guessed, header[image] if header else None)
 
 
 def check_labels(table: Table) -> None:
     """Refuse labels that are several in one cell, or measurements."""
     first_rows = {row.label: row.line for row in reversed(table.rows) if row.label}
     plural = plain(table.column or "") in ("labels", "tags", "classes")
+    endings = {label.rpartition(" ")[2] if " " in label else "" for label in first_rows}
+    if len(endings) > 1 and endings <= SPLITS.keys():
+        raise UsageError(
+            f'The labels of {table.path} end in a split. Use commas, under the headings "file,label,split".'
+        )
     for separator in ",", None:
         parts = {label: [part.strip() for part in label.split(separator)] for label in first_rows}
         uses = Counter(part for each in parts.values() for part in set(each))
         for label, each in reversed(parts.items()):
             where = f'{table.path}, row {first_rows[label]}, has "{label}"'
             # "golden retriever" and "tench, Tinca tinca" are one class each, as is "red car" beside "red bus".
-            are_labels = all(part in first_rows or part.isdigit() for part in each)
+            are_labels = (any if separator else all)(part in first_rows or part.isdigit() for part in each)
             recur = any(uses[part] > 1 for part in each) and (separator or plural)
             recur = recur and (plural or all(uses[part] > 1 for part in each))
             if re.search(r"[|;]|^\[.*,.*\]$", label) or (len(each) > 1 and (are_labels or recur)):
                 way_out = ' If that is one class, head the column "label".' if plural else ""
+                way_out = " If that is one class, remove its comma." if separator and len(each) > 1 else way_out
                 raise UsageError(f"{where}, which is several labels. {SEVERAL_LABELS}{way_out}")
             if re.fullmatch(r"-?\d*\.\d+", label):
                 raise UsageError(f"{where}, which is a measurement, not a class. See --label-column.")
@@ -149,6 +170,16 @@ def _named(header: Sequence[str], names: Sequence[str]) -> int | None:
     return next((headings.index(plain(name)) for name in names if plain(name) in headings), None)
 
 
+def _split_column(header: Sequence[str], lines: list[Line]) -> int | None:
+    """One that is headed "set" or "dataset" may say where an image came from instead."""
+    for place in (_named(header, [name]) for name in _SPLIT_COLUMNS):
+        if place is None:
+            continue
+        if plain(header[place]) == "split" or any(cells[place].lower() in SPLITS for _, cells in lines):
+            return place
+    return None
+
+
 def _chosen(path: Path, header: Sequence[str], name: str, flag: str) -> int:
     if (place := _named(header, [name])) is None:
         raise NoLabelsError(f"{flag} is {name}, but {path} has {', '.join(header) or 'no headings'}.")
@@ -158,12 +189,13 @@ def _chosen(path: Path, header: Sequence[str], name: str, flag: str) -> int:
 def _image_column(
     path: Path, header: list[str], lines: list[Line], is_image: Callable[[str], bool], asked: str | None
 ) -> int:
-    def rank(place: int) -> tuple[bool, bool, bool, int]:
+    def rank(place: int) -> tuple[int, ...]:
         found = {cells[place] for _, cells in lines if is_image(cells[place])}
         heading = plain("".join(header[place : place + 1]))
         # Row numbers and numeric labels may happen to be the names of images, without their extension.
         possible = bool(found) and (not header or heading not in ("", "unnamed0", *LABEL_COLUMNS))
-        return possible, any(extension(cell) in EXTENSIONS for cell in found), heading in _IMAGE_COLUMNS, len(found)
+        named_so = bool(re.search("file|path|image|img|photo", heading))
+        return possible, any(extension(cell) in EXTENSIONS for cell in found), named_so, heading == "id", len(found)
 
     if asked:
         return _chosen(path, header, asked, "--image-column")
