@@ -265,3 +265,17 @@ def test_the_head_can_have_a_higher_rate(model, head, body):
         for name in (f"{head}.weight", f"{head}.bias", f"{body}.weight")
     ]
     assert moved == pytest.approx([0.05, 0.05, 0.001], rel=0.01)
+
+
+def test_a_stride_over_one_pixel_is_never_trained_in_bf16_on_a_cpu(monkeypatch):
+    def precision(asked, size):
+        trainer = ImageClassifier(
+            ImageClassifier.Config(data="digits", model="resnet10t", img_size=size, precision=asked)
+        )
+        trainer.model  # noqa: B018
+        return trainer.config.precision
+
+    monkeypatch.setattr("trainer.hardware._fastest_native", lambda device: "bf16")
+    assert (precision("auto", 16), precision("auto", 32)) == ("fp32", "bf16")
+    with pytest.raises(UsageError, match=r"layer4\.0\.conv1 strides over a map of one pixel"):
+        precision("bf16", 16)

@@ -94,7 +94,7 @@ def test_every_shipped_recipe_is_valid_and_asks_for_auto_precision(recipe):
         ("digits --batch-size 5000", "fewer than one batch of 5000"),
         ("digits --micro-batch-size 8 --grad-accum-steps 3", "only one of them"),
         ("digits --micro-batch-size 64", "too few for 2 ranks"),
-        ("--data nowhere", "not a folder"),
+        ("--data nowhere", "does not exist"),
         ("finetune", "--data is required"),
         ("missing.py:Task", "no file"),
         ("toys:Stateful", "not a subclass of Trainer"),

@@ -143,7 +143,7 @@ def test_a_run_goes_on_as_itself_on_fewer_ranks_and_after_a_move():
 def test_more_ranks_than_micro_batches_are_refused_with_the_way_out():
     killed(1, "run", after=3, micro_batch_size=None)
     ended = start(2, train, "run", micro_batch_size=None)
-    assert "Launch at most 1, or start a new run with a --micro-batch-size of at most 6" in ended.err
+    assert "Launch at most 1, or use a --micro-batch-size of at most 6, with --accept-changes" in ended.err
 
 
 def test_config_yaml_is_the_same_run_on_another_number_of_ranks():

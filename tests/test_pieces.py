@@ -17,7 +17,7 @@ from toys import assert_near, mlp, write_images
 
 import trainer
 from trainer import Checkpoints, Meters, RunLog, UsageError, gather, image_loaders, reduce
-from trainer.checkpoint.tensors import load_nest, save_nest
+from trainer.checkpoint.tensors import Snapshot, load_nest
 
 
 def collectives():
@@ -140,7 +140,7 @@ def test_a_damaged_file_and_a_newer_format_are_named():
     checkpoints = Checkpoints(Accelerator(cpu=True), "saved")
     saved = checkpoints.save(1, {"model": mlp()})
     (saved / "model.safetensors").write_bytes(b"half")
-    with pytest.raises(UsageError, match=r"model\.safetensors cannot be read"):
+    with pytest.raises(UsageError, match=r"model\.safetensors is damaged"):
         checkpoints.load(saved, {"model": mlp()})
     (saved / "state.json").write_text('{"format_version": 2}')
     with pytest.raises(UsageError, match="format version 2"):
@@ -150,12 +150,12 @@ def test_a_damaged_file_and_a_newer_format_are_named():
 def test_a_nest_comes_back_as_it_was_in_a_file_that_follows_the_umask():
     tensor = torch.arange(6, dtype=torch.bfloat16).view(2, 3)
     plain = {3: (1, [None, "a"], math.inf), "tensor": {"dict": torch.bfloat16}, "empty": {}}
-    save_nest(Path("nest"), {"a": {"b": tensor.T}, "a/b": tensor[:0], "plain": plain})
+    Snapshot("nest", {"a": {"b": tensor.T}, "a/b": tensor[:0], "plain": plain}).write(Path("nest"))
     loaded = load_nest(Path("nest"))
     assert loaded.pop("plain") == plain
     torch.testing.assert_close(loaded, {"a": {"b": tensor.T}, "a/b": tensor[:0]})
     Path("folder").mkdir()
-    save_nest(Path("folder/nest"), {})
+    Snapshot("nest", {}).write(Path("folder/nest"))
     Path("folder/other").touch()
     assert Path("folder/nest").stat().st_mode == Path("folder/other").stat().st_mode
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from trainer.tasks.meta_pseudo_labels import MetaPseudoLabels as MetaPseudoLabels
     from trainer.tasks.repvgg import RepVGG as RepVGG
     from trainer.trainer import Trainer as Trainer
+    from trainer.weights.load import load_weights as load_weights
 
 # Each name is imported on first use, so that `trainer --help` does not wait for torch.
 _HOMES = {
@@ -46,6 +47,7 @@ _HOMES = {
     "fade": "optim",
     "gather": "distributed",
     "image_loaders": "data.image_loaders",
+    "load_weights": "weights.load",
     "reduce": "distributed",
 }
 __all__ = list(_HOMES)

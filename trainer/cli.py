@@ -4,9 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from trainer.lifetime import follow_launcher
+
 COMMANDS = {
     "train": "train a recipe, or resume its run",
     "eval": "score a run, a checkpoint or a timm model",
+    "export": "write a run's weights for use without this package",
     "pack": "resize a dataset once, for fast reading",
     "check": "test that a task keeps the promises",
 }
@@ -24,8 +27,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         choices.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
 
+    follow_launcher()  # before the imports, which take seconds
     from trainer import commands
     from trainer.launch import run_command
 
-    bodies = {"train": commands.train, "eval": commands.evaluate, "pack": commands.pack, "check": commands.check}
+    bodies = {
+        "train": commands.train,
+        "eval": commands.evaluate,
+        "export": commands.export,
+        "pack": commands.pack,
+        "check": commands.check,
+    }
     run_command(lambda: bodies[command](arguments[1:]))

@@ -16,8 +16,9 @@ from trainer.files import to_json
 from trainer.flags import Parser, parse_config, split_recipe
 from trainer.references import resolve
 from trainer.reporting.log import format_metrics
-from trainer.run import DEFAULT_TASK
-from trainer.saved import find_saved
+from trainer.run.fork import inherit
+from trainer.run.identity import DEFAULT_TASK
+from trainer.run.saved import find_saved
 from trainer.settings import setting_types
 from trainer.tasks.classification import ImageClassifier
 from trainer.trainer import Trainer
@@ -31,7 +32,8 @@ _EVAL_SETTINGS = {
 
 def train(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments or ["digits"])
-    task = _task(recipe.get("task", DEFAULT_TASK))
+    recipe, parents_task = inherit(recipe, flags)
+    task = _task(recipe.get("task") or _shipped(parents_task or DEFAULT_TASK, "Give it as the first argument:"))
     task(parse_config(task.Config, recipe, flags, "trainer train")).fit()
 
 
@@ -42,16 +44,10 @@ def evaluate(arguments: Sequence[str]) -> None:
         "Score the validation split; on a run's own unsplit data, its hold-out; any other unsplit folder, whole. "
         "A run brings its own data, preprocessing and precision, unless flags say otherwise.",
     )
-    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), a checkpoint, or a timm name")
-    parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
-    parser.add_argument(
-        "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
-    )
+    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
     parser.add_argument("--batch-size", "--validation-batch-size", metavar="N", help="samples in one forward pass")
     parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
-    task = _task(_task_to_evaluate(arguments))  # It decides which other flags there are.
-    own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
-    parser.add_settings(task.Config, _EVAL_SETTINGS | own)
+    task = _add_loading(parser, arguments, _EVAL_SETTINGS)
 
     settings = parser.parse(arguments)
     source, as_json, size, _ = (settings.pop(name) for name in ("source", "json", "batch_size", "task"))
@@ -63,6 +59,19 @@ def evaluate(arguments: Sequence[str]) -> None:
     first_set = next(iter(metrics)).partition("/")[0]
     figures = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
     loaded.accelerator.print(to_json(figures).rstrip() if as_json else format_metrics(figures))
+
+
+def export(arguments: Sequence[str]) -> None:
+    about = "Write a run's weights, class names and preprocessing, for use without this package."
+    parser = Parser("trainer export", "RUN DIR [flags]", about)
+    parser.add_argument("source", metavar="RUN", help="a run (its best checkpoint) or a checkpoint")
+    parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    task = _add_loading(parser, arguments, {"model", "model_kwargs", "device"})
+    settings = parser.parse(arguments)
+    source, folder, _ = (settings.pop(name) for name in ("source", "folder", "task"))
+    if not Path(source).expanduser().exists():
+        raise UsageError(f"There is no run at {source}.")
+    task.load(source, **settings).export(folder)
 
 
 def pack(arguments: Sequence[str]) -> None:
@@ -94,7 +103,19 @@ def check(arguments: Sequence[str]) -> None:
         sys.exit(1)
 
 
-def _task_to_evaluate(arguments: Sequence[str]) -> str:
+def _add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) -> type[Trainer]:
+    """Add the flags by which a run is loaded. Returns its task, which has flags of its own."""
+    parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
+    parser.add_argument(
+        "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
+    )
+    task = _task(_task_to_load(arguments))
+    own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
+    parser.add_settings(task.Config, settings | own)
+    return task
+
+
+def _task_to_load(arguments: Sequence[str]) -> str:
     """The task that `--task` names; else the run's, if it is one that we ship."""
     early = Parser("trainer eval", "", "", add_help=False)
     early.add_argument("--task")
@@ -103,13 +124,21 @@ def _task_to_evaluate(arguments: Sequence[str]) -> str:
     # MODEL is the first word that is no flag's value.
     words = zip(["--json", *arguments], arguments, strict=False)
     source = next((word for before, word in words if not word.startswith("-") and not _takes_value(before)), "")
-    stored = find_saved(Path(source)).info["task"] if source and Path(source).exists() else DEFAULT_TASK
+    if not source or not Path(source).expanduser().exists():
+        return DEFAULT_TASK
+    return _shipped(find_saved(Path(source)).info["task"], "Add --task")
+
+
+def _shipped(stored: str, way_to_name: str) -> str:
     if stored == "trainer:Trainer":
         raise UsageError(
-            f"{source} was trained from Python on your own data. Score it with Trainer.load(...).evaluate()."
+            "The run was trained from Python on your own model. Use Trainer.load(RUN, model=, val_data=), and then "
+            "its evaluate() or export(DIR); or fit a Trainer with fork=."
         )
     if stored not in {f"trainer:{name}" for name in trainer.__all__}:
-        raise UsageError(f"The run's task is your own code, which a run never imports by itself. Add --task {stored}")
+        raise UsageError(
+            f"The run's task is your own code, which a run never imports by itself. {way_to_name} {stored}"
+        )
     return stored
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from timm.optim import get_optimizer_info
 
 from trainer.errors import UsageError, flag
-from trainer.settings import Settings
+from trainer.settings import Settings, seconds
 
 
 @dataclass(kw_only=True)
@@ -35,6 +35,47 @@ class RunSettings(Settings):
         super().__post_init__()
         self.require("log_every eval_every save_every", lambda steps: steps >= 1, "at least 1")
         self.require("keep", lambda count: count >= 0, "at least 0")
+
+
+@dataclass(kw_only=True)
+class StartSettings(Settings):
+    """Starting from earlier work"""
+
+    initial_checkpoint: str | None = None
+    """Weights for a new run's first model: a run, checkpoint or export, or a safetensors, .pth or HDF5 file."""
+    initial_weights: str | None = None
+    """Which of several sets to take: ema, a model's name, or a key of the file."""
+    initial_prefix: str | None = None
+    """A prefix to remove from their keys, such as backbone."""
+    fork: str | None = None
+    """A checkpoint whose whole state a new run goes on from. With no RECIPE, its settings are the defaults."""
+    accept_changes: bool = False
+    """Resume although the settings or the data have changed, and record that."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(
+            "initial_weights initial_prefix",
+            lambda _: bool(self.initial_checkpoint),
+            "unset without --initial-checkpoint",
+        )
+
+
+@dataclass(kw_only=True)
+class FaultSettings(Settings):
+    """Preemption and faults, with times as 90s, 15m, 4h or HH:MM:SS"""
+
+    save_interval: float | str = "15m"
+    """Time between further checkpoints. 0 makes none."""
+    time_limit: float | str | None = None
+    """Save and stop after this long, with the status "stopped" and exit status 0."""
+    hang_timeout: float | str = "10m"
+    """End the job when a rank has waited this long for another. Finding, downloading and staging data do not count."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("save_interval", lambda time: seconds(time) >= 0, "a time such as 15m, or 0")
+        self.require("time_limit hang_timeout", lambda time: seconds(time) > 0, "a time such as 90s, 15m or 23:30:00")
 
 
 @dataclass(kw_only=True)
@@ -184,7 +225,9 @@ class DeviceSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class TrainerSettings(RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings):
+class TrainerSettings(
+    RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings, StartSettings, FaultSettings
+):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
@@ -206,6 +249,7 @@ RIVALS = [
 DETAILS = {
     "model": {"model_kwargs"},
     "data": {"image_column", "label_column"},
+    "initial_checkpoint": {"initial_weights", "initial_prefix"},
     "opt": {"opt_kwargs"},
     "sched": {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"},
 }
@@ -215,5 +259,6 @@ DETAILS = {
 FREE_ON_RESUME = {
     *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
     *("device", "least_used_gpu", "channels_last", "compile", "deterministic", "workers"),
+    *("save_interval", "time_limit", "hang_timeout", "accept_changes", "fork"),
     *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),
 }

@@ -1,6 +1,8 @@
 """Collectives that take the Accelerator. Every rank must call them, in the same order."""
 
-from collections.abc import Callable, Iterable
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -131,3 +133,26 @@ def in_turn(accelerator: Accelerator, work: Callable[[], T]) -> T:
         for theirs in filter(None, gather_objects(accelerator, refusal)):
             raise theirs
     return result
+
+
+def agree(accelerator: Accelerator, facts: Mapping[str, Any]) -> None:
+    """Refuse to go on if any rank has other facts than the main one."""
+    (main_host, main), *others = gather_objects(accelerator, (socket.gethostname(), facts))
+    for rank, (host, theirs) in enumerate(others, 1):
+        differences = [
+            f"{name} is {theirs.get(name)!s:.60} against {main.get(name)!s:.60}"
+            for name in {**main, **theirs}
+            if str(theirs.get(name)) != str(main.get(name))
+        ]
+        if differences:
+            raise UsageError(
+                f"Rank {rank} on {host} disagrees with rank 0 on {main_host}: {'; '.join(differences)}. "
+                "Every node needs the same command, code and data, and one shared --output."
+            )
+
+
+def set_patience(accelerator: Accelerator, seconds: float) -> None:
+    """From now on, a collective fails after waiting this long."""
+    if accelerator.num_processes > 1:
+        assert dist.group.WORLD
+        dist.group.WORLD.set_timeout(timedelta(seconds=seconds))

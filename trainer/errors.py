@@ -1,6 +1,7 @@
 """The failures that we can explain. A command prints their message alone, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,22 @@ def suggestion(mistyped: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known word; empty if none is near."""
     nearest = difflib.get_close_matches(mistyped, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+@contextmanager
+def blame_other_ranks(timeout: object) -> Iterator[None]:
+    """Explain gloo's errors. NCCL's time-out ends the process, with a message of its own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search(r"Timed out waiting \d+ms", str(error)):
+            raise TrainerError(
+                f"A rank hangs: another has waited {timeout} for it. If a step or an evaluation really takes "
+                "that long, raise --hang-timeout."
+            ) from error
+        if re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error)):
+            raise TrainerError(f"Another rank has died. The same command resumes the run. ({error})") from error
+        raise
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from typing import Any
 from filelock import FileLock
 from rich.filesize import decimal
 
+from trainer.errors import UsageError
+
 
 def flush_to_disk(path: Path) -> None:
     """Make a file's bytes, or a folder's list of names, durable."""
@@ -43,6 +45,25 @@ def replace_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left of `replacing`."""
+    for draft in folder.glob(".*." + "[0-9a-f]" * 32):
+        draft.unlink(missing_ok=True)
+
+
+def append_text(path: Path, text: str) -> None:
+    with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{what} cannot be written: {error.strerror or error}.") from error
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path | None]:
     """A folder to fill, which then becomes `path`; or None if that is filled already.
@@ -58,7 +79,7 @@ def new_folder(path: Path) -> Iterator[Path | None]:
         draft.mkdir()
         try:
             yield draft
-            for file in [*draft.iterdir(), draft]:
+            for file in [*draft.rglob("*"), draft]:
                 flush_to_disk(file)
             if path.exists():
                 path.rmdir()

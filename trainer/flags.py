@@ -38,7 +38,7 @@ _TIMM_FLAGS = {
     "--dataset": "Use --data.",
     "--torchcompile": "Use --compile.",
     "--log-interval": "Use --log-every.",
-    "--recovery-interval": "Use --save-every.",
+    "--recovery-interval": "Use --save-every or --save-interval.",
     "--checkpoint-hist": "Use --keep.",
     "--lr-base": "Use --lr, which is never scaled by batch size.",
     "--opt-eps": "Use --opt-kwargs eps=VALUE.",

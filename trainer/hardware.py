@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from trainer.config import DeviceSettings
-from trainer.distributed import copy_from_main, rank_group
+from trainer.distributed import agree, copy_from_main, rank_group
 from trainer.errors import UsageError
 from trainer.launch import launcher_precision
 
@@ -27,6 +27,7 @@ class Precision:
     """
 
     def __init__(self, asked: str | None, device: torch.device) -> None:
+        self.is_our_choice = asked == "auto" and not launcher_precision()
         if asked is None or asked == "auto":
             asked = launcher_precision() or (_fastest_native(device) if asked else "fp32")
         if asked not in _AUTOCAST:
@@ -44,7 +45,8 @@ class Precision:
         return {"scaler": self.scaler.state_dict(), "usual_weights": self.usual_weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scaler.load_state_dict(state["scaler"])
+        if state["scaler"]:  # It is empty if the run was in another precision.
+            self.scaler.load_state_dict(state["scaler"])
         self.usual_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
 
     def autocast(self) -> torch.autocast:
@@ -60,6 +62,25 @@ def _fastest_native(device: torch.device) -> str:
     if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
         return "bf16"
     return "fp32"
+
+
+@contextmanager
+def noting_bf16_hazards(model: nn.Module) -> Iterator[list[str]]:
+    """The padded, strided convolutions that are given a map of one pixel meanwhile.
+
+    On a CPU with native bf16, torch leaves the gradient of their outer taps uninitialised.
+    """
+    found: list[str] = []
+
+    def note(name: str, layer: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and min(inputs[0].shape[-2:]) == 1 and max(layer.stride) > 1 and max(layer.kernel_size) > 1:
+            found.append(name)
+
+    with ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Conv2d):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+        yield found
 
 
 def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSettings) -> nn.Module:
@@ -78,7 +99,9 @@ def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSett
         for weight in model.parameters():
             if weight.ndim == 4:  # `Module.to` would raise on a 3D convolution.
                 weight.data = weight.data.to(memory_format=torch.channels_last)
-    copy_from_main(accelerator, chain(model.parameters(), model.buffers()))
+    tensors = [*model.parameters(), *model.buffers()]
+    agree(accelerator, {"the model's size": sum(tensor.numel() for tensor in tensors)})
+    copy_from_main(accelerator, tensors)
     if settings.compile:
         model.compile()
     return model

@@ -4,8 +4,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,6 +13,8 @@ from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
 
 from trainer.cluster import adopt_slurm_ranks, least_used
 from trainer.errors import TrainerError, UsageError
+from trainer.lifetime import follow_launcher
+from trainer.rendezvous import ending_with_the_others, join_ranks, print_once
 
 # Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
 _REFUSED = {
@@ -38,6 +38,7 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
             f"--device is {device}, but Accelerate already runs this process on {PartialState().device.type} "
             "and cannot change that. Start a new process, or restart the notebook."
         )
+    follow_launcher()
     adopt_slurm_ranks()
     # Unless told `cpu=True`, CPU ranks each believe that they are alone.
     cpu = device == "cpu" or not (torch.cuda.is_available() or torch.mps.is_available())
@@ -47,6 +48,9 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
             f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "
             "Launch fewer, or use --device cpu."
         )
+    has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
+    if has_peers and not is_initialized() and not dist.is_initialized():
+        join_ranks("gloo" if cpu else "nccl")
     # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
     # would give a resumed run another order of sums.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
@@ -89,7 +93,8 @@ def run_command(command: Callable[[], object]) -> None:
     """Run the body of a command. A failure is told once, however many ranks it takes down."""
     try:
         adopt_slurm_ranks()
-        command()
+        with ending_with_the_others():
+            command()
     except KeyboardInterrupt:
         sys.exit(130)
     except TrainerError as error:
@@ -100,22 +105,3 @@ def run_command(command: Callable[[], object]) -> None:
         sys.exit(1)
     if dist.is_initialized():  # Only after success: it waits for ranks that a failure would have left behind.
         dist.destroy_process_group()
-
-
-def print_once(text: str) -> None:
-    """Print on the first rank to get here. The others wait, as their exit would have it killed mid-word."""
-    store, first = None, True
-    key = f"trainer/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
-        # The launcher's store is there before the process group is, and outlives any one rank.
-        with suppress(dist.DistError):
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store = dist.TCPStore(*address, timeout=timedelta(seconds=5))
-            first = store.add(key, 1) == 1
-    if first:
-        print(text, end="", file=sys.stderr, flush=True)
-    if store is not None:
-        with suppress(dist.DistError):
-            if first:
-                store.set(f"{key}/told", "")
-            store.wait([f"{key}/told"])

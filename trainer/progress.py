@@ -64,6 +64,17 @@ class Progress:
         self.phase, self.phase_start, self.phase_length = number, self.step, length
         self.steps_per_epoch, self.ended_early = steps_per_epoch, False
 
+    def replan_phase(self, length: int, steps_per_epoch: int, by_epochs: bool) -> None:
+        """After a change of settings. If an epoch now has other steps, the phase keeps its place in epochs."""
+        if by_epochs:
+            self.phase_start = self.step - round(self.epoch * steps_per_epoch)
+        self.phase_length, self.steps_per_epoch = length, steps_per_epoch
+        if self.phase_step > length:
+            raise UsageError(
+                f"The run has taken {self.phase_step} steps of what would now be {length}. Raise --epochs or --steps, "
+                "or fork an earlier checkpoint."
+            )
+
     def is_multiple(self, every: int | None) -> bool:
         return every is not None and self.step % every == 0
 

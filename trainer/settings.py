@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import functools
 import json
+import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -48,6 +50,15 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not holds(value):
                 raise UsageError(f"{flag(name)} is {value}, but must be {wording}.")
+
+
+def seconds(duration: float | str) -> float:
+    """From a number, 90s, 15m, 4h or 2d, or from SLURM's [D-]HH:MM:SS or MM:SS. NaN from anything else."""
+    text, units = str(duration), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    if clock := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text):
+        return sum(int(count or 0) * units[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
+    amount = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", text)
+    return float(amount[1]) * units[amount[2] or "s"] if amount else math.nan
 
 
 def default_of(field: dataclasses.Field) -> Any:

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer import distributed, optim
-from trainer.checkpoint.store import Checkpoints
+from trainer.checkpoint.optimizers import NamedOptimizer
+from trainer.checkpoint.store import restore
 from trainer.config import TrainerSettings
 from trainer.contract import Loaders, check_config, check_loaders, check_names, check_optimizers, check_phases
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.data.streams import Streams
-from trainer.errors import UsageError
+from trainer.errors import UsageError, blame_other_ranks
 from trainer.evaluation import Evaluator, means
 from trainer.flags import parse_config, split_recipe
 from trainer.hardware import Precision, kernel_choice, place_model
@@ -30,18 +31,25 @@ from trainer.launch import create_accelerator, run_command
 from trainer.losses import as_loss, classification_loss, classification_sums, classify
 from trainer.metrics import Meters
 from trainer.progress import Phase, Progress, deciding_figure
-from trainer.recorder import Recorder
 from trainer.references import reference_to
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
 from trainer.reporting.startup import announce, announce_phase
-from trainer.run import Run
-from trainer.saved import find_saved
+from trainer.run.folder import Run
+from trainer.run.fork import inherit
+from trainer.run.identity import shared_settings
+from trainer.run.recorder import Recorder
+from trainer.run.saved import Saved, find_saved
 from trainer.seeding import derive_seed, keep_generators, seeded
+from trainer.settings import seconds
 from trainer.step.ema import Ema
 from trainer.step.skips import Skips
 from trainer.step.stepper import Stepper
 from trainer.step.update import Updater
+from trainer.weights.export import write_export
+from trainer.weights.load import WeightsReport, load_weights
+
+_SET_UP_SECONDS = 24 * 3600  # how long ranks wait for one that indexes, downloads or stages
 
 
 class Trainer:
@@ -80,20 +88,23 @@ class Trainer:
         self.eval_set = ""
         """In `eval_step` and `compute_metrics`, the name that the figures will go under, such as val_ema."""
         self._ema: Ema | None = None
+        self._saved: Saved | None = None
         self._precision = Precision(self.config.precision, self.device)
         self.config.precision = self._precision.name  # type: ignore[assignment]
         self.dtype = self._precision.dtype
         """Of the weights: float64 under fp64, else float32."""
         self.config.lr = self.config.peak_lr
+        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
+        distributed.agree(self.accelerator, shared_settings(self.config))
 
     def fit(self) -> dict[str, Any]:
         """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
-        with self._workspace():
-            run = self._open_run()
+        with self._workspace() as run:
+            self._build_or_restore()
             progress = run.progress
-            if run.finished:
+            if run.status == "finished":
                 self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
-                return run.summary("finished")
+                return run.summary()
             self._rehearse()
             with run.running():
                 if run.resumed:
@@ -109,7 +120,7 @@ class Trainer:
                             if progress.epoch_ended:
                                 self.end_epoch()
                             self._recorder.after_step(display)
-            return run.summary("finished")
+            return run.summary()
 
     # ---- What a task may override ----
 
@@ -171,6 +182,10 @@ class Trainer:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
         return {f"{name} samples": len(loader.dataset) for name, loader in self.loaders.items()}
 
+    def export_models(self) -> dict[str, nn.Module]:
+        """What `export` writes, by name. Given the same structure, `load` must be able to call it too."""
+        return self.models
+
     # ---- What a task may call ----
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
@@ -197,7 +212,7 @@ class Trainer:
         if not isinstance(batches, Loader):
             return self._evaluator.step_mean(function, self._stepper.parts(batches, "measure"))
         # Models in training mode must see micro-batches of the size that they train on.
-        size = self._run.layout.largest(self.config.batch_size) if hasattr(self, "_run") else self._eval_batch_size
+        size = self._run.layout.largest(self.config.batch_size) if hasattr(self, "_skips") else self._eval_batch_size
         seed = derive_seed(self.config.seed, "measure", self.progress.step)
         return self._evaluator.mean(function, self._evaluator.whole(batches, size, seed))
 
@@ -274,7 +289,7 @@ class Trainer:
     def load(
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
-        """A run's best checkpoint, or the checkpoint named, in eval mode.
+        """A run's best checkpoint, or the checkpoint or export named, in eval mode.
 
         `weights` is "model" or "ema"; unset, those that earned the place. `settings` override the stored
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
@@ -282,16 +297,25 @@ class Trainer:
         saved = find_saved(Path(source), weights)
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
         self = cls(saved.config(cls.Config, settings, has_model=model is not None), model=model, val_data=val_data)
-        self.trained_on, self.progress = saved.info["data"], saved.progress
-        models = dict(self.models)
-        if saved.weights == "ema":
-            first = next(iter(models))
-            models[f"{first}_ema"] = models.pop(first)
-        Checkpoints(self.accelerator, source).load(saved.checkpoint, {**models, "task.state": self.state})
-        for each in models.values():
-            each.eval()
+        self._saved, self.trained_on, self.progress = saved, saved.info["data"], saved.progress
+        if saved.is_export:
+            self.models = self.export_models()
+        files = {saved.files.get(name, name): model.eval() for name, model in self.models.items()}
+        restore(saved.checkpoint, files if saved.is_export else {**files, "task.state": self.state}, self.device)
+        for warning in saved.warnings:
+            self.log.warning(warning)
         self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
         return self
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """After `load`, write the weights to a new folder: for timm if it can rebuild the model, else with JSON."""
+        if self._saved is None:
+            raise UsageError("export is for a run that was loaded, as in Task.load(RUN).export(DIR).")
+        path, saved = Path(folder).expanduser().resolve(), self._saved
+        models = self.models if saved.is_export else self.export_models()
+        check_names("export_models", models, nn.Module)
+        advice = distributed.on_main(self.accelerator, lambda: write_export(path, models, saved, self._model_card()))
+        self.log.info(f"Wrote {path}. {advice}")
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:
@@ -299,36 +323,67 @@ class Trainer:
 
         def train() -> None:
             recipe, flags = split_recipe(sys.argv[1:] if arguments is None else arguments)
-            cls(parse_config(cls.Config, recipe, flags, Path(sys.argv[0]).name)).fit()
+            cls(parse_config(cls.Config, inherit(recipe, flags)[0], flags, Path(sys.argv[0]).name)).fit()
 
         run_command(train)
 
     # ---- The parts of `fit` ----
 
-    def _open_run(self) -> Run:
-        """Build everything, and restore it if the run has a checkpoint."""
-        if self.trained_on is not None:
-            raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+    def _build_or_restore(self) -> None:
+        run, config = self._run, self.config
         check_phases(self.phases(), self._loaders[0])
         data = self.describe_data()
-        self.config.workers = self.config.workers or 0
-        run = self._run = Run(self.accelerator, self.log, self.config, reference_to(type(self)), data)
+        config.workers = config.workers or 0
+        run.read(reference_to(type(self)), data, list(self.models))
         if self.progress.step and not run.resumed:
             raise UsageError(
                 f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
             )
         for phase in self.phases():
             self._streams(phase)  # A stream that is too small is refused now, not when its phase comes.
-        self.progress, self._skips = run.progress, Skips(self.config.max_skips)
+        self.progress, self._skips, self._ema = run.progress, Skips(config.max_skips), None
         self.meters.reset()
-        self._ema = Ema(self.model, self.config.model_ema_decay) if self.config.model_ema else None
         self.state.update(send_to_device(self.state, self.device))
-        if run.resumed:  # The optimizers come second, as a task may build them from its restored state.
+        if run.resumed:
             run.checkpoints.load(run.resumed, self._saved_objects())
-            run.checkpoints.load(run.resumed, self._equip_phase(self._streams(self.phase)))
-        else:
+        elif config.initial_checkpoint:
+            self._load_initial_weights()
+        self._ema = Ema(self.model, config.model_ema_decay) if config.model_ema else None
+        if not run.resumed:
             self._begin_phase(0)
-        return run
+            return
+        if run.changes or run.is_forking:
+            self._replan()
+        # The optimizers come last, as a task may build them from its restored state.
+        optimizers = self._equip_phase(self._streams(self.phase))
+        run.checkpoints.load(
+            run.resumed, optimizers | (self._saved_ema() if run.stored["settings"]["model_ema"] else {})
+        )
+        for name in (name for name, optimizer in optimizers.items() if optimizer.started_afresh):
+            self.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+
+    def _load_initial_weights(self) -> WeightsReport:
+        config = self.config
+
+        def load() -> WeightsReport:
+            source = config.initial_checkpoint or ""
+            return load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+
+        report = distributed.on_main(self.accelerator, load)
+        distributed.copy_from_main(self.accelerator, [*self.model.parameters(), *self.model.buffers()])
+        self.log.info(*str(report).splitlines())
+        return report
+
+    def _replan(self) -> None:
+        """Fit a run that goes on with other settings to its new length."""
+        progress, phases = self.progress, self.phases()
+        if progress.phase >= len(phases):
+            raise UsageError(f"The run is in its phase {progress.phase + 1}, and would now have only {len(phases)}.")
+        progress.replan_phase(*self._plan(self.phase))
+        if progress.phase_ended and self.phase == phases[-1] and not progress.evaluation_due:
+            raise UsageError(f"The run ends at step {progress.step}, where it is. Raise --epochs or --steps.")
+        if self._run.scores_differently:
+            progress.best.pop(self.phase.name, None)
 
     def _rehearse(self) -> None:
         """Say what is about to run, and find out now if its evaluation would fail."""
@@ -349,20 +404,23 @@ class Trainer:
 
     def _begin_phase(self, number: int) -> None:
         phase = self.phases()[number]
-        streams = self._streams(phase)
-        lengths = phase if phase.steps or phase.epochs else self.config
-        length = lengths.steps or (lengths.epochs or 0) * streams.lead.steps_per_epoch
-        self.progress.begin_phase(number, length, streams.lead.steps_per_epoch)
+        self.progress.begin_phase(number, *self._plan(phase)[:2])
         with self._seeded("phase", number):
             self.start_phase(phase)
-        self._equip_phase(streams)
+        self._equip_phase(self._streams(phase))
+
+    def _plan(self, phase: Phase) -> tuple[int, int, bool]:
+        """Its steps, the steps of its epoch, and whether its length is given in epochs."""
+        per_epoch = self._streams(phase).lead.steps_per_epoch
+        lengths = phase if phase.steps or phase.epochs else self.config
+        return lengths.steps or (lengths.epochs or 0) * per_epoch, per_epoch, not lengths.steps
 
     def _streams(self, phase: Phase) -> Streams:
         loaders = {name: self._loaders[0][name] for name in phase.streams or self._loaders[0]}
         seed = derive_seed(self.config.seed, "phase", phase.name)
         return Streams(loaders, self.config.batch_size, self._run.layout, seed)
 
-    def _equip_phase(self, streams: Streams) -> dict[str, Optimizer]:
+    def _equip_phase(self, streams: Streams) -> dict[str, NamedOptimizer]:
         """Build what a phase steps and records with. Returns its optimizers, under their names in a checkpoint."""
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
@@ -371,7 +429,7 @@ class Trainer:
         sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
         updater = Updater(self.accelerator, self._precision, models, *sizes, config.clip_grad)
         self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
-        saved = {f"optimizer.{name}": optimizer for name, optimizer in optimizers.items()}
+        saved = {f"optimizer.{name}": NamedOptimizer(each, self.models) for name, each in optimizers.items()}
         objects, deciding_set = self._saved_objects() | saved, next(iter(self._loaders[1]), None)
         self._recorder = Recorder(
             self._run, self.log, config, self.phase.name, self._stepper, objects, self.evaluate, deciding_set
@@ -379,9 +437,15 @@ class Trainer:
         return saved
 
     def _saved_objects(self) -> dict[str, Any]:
-        ema = {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
         loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision}
-        return {**self.models, **ema, "task.state": self.state, **loop}
+        return {**self.models, **self._saved_ema(), "task.state": self.state, **loop}
+
+    def _saved_ema(self) -> dict[str, Any]:
+        return {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
+
+    def _model_card(self) -> dict[str, Any]:
+        """What an export says of the first model."""
+        return {}
 
     def _figures(self, suffix: str = "", trial: bool = False) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -393,11 +457,16 @@ class Trainer:
         return metrics
 
     @contextmanager
-    def _workspace(self) -> Iterator[None]:
-        """Leave the process as it was found, for the next thing that a notebook runs."""
-        with keep_generators(self.device), kernel_choice(self.config.deterministic, autotune=True):
+    def _workspace(self) -> Iterator[Run]:
+        """Hold the run's folder. Leave the process as it was found, for the next thing that a notebook runs."""
+        if self.trained_on is not None:
+            raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+        config = self.config
+        self._run = Run(self.accelerator, self.log, config)
+        with keep_generators(self.device), kernel_choice(config.deterministic, autotune=True), self._run.held():
             try:
-                yield
+                with blame_other_ranks(config.hang_timeout):
+                    yield self._run
             finally:
                 for built in self.__dict__.get("_loaders", ()):
                     for loader in built.values():
@@ -411,6 +480,8 @@ class Trainer:
         self.models  # noqa: B018 (How images are prepared may depend on the model.)
         with self._seeded("loaders"):
             built = self.build_loaders()
+        self.accelerator.wait_for_everyone()
+        distributed.set_patience(self.accelerator, seconds(self.config.hang_timeout))
         return check_loaders(built)
 
     @cached_property

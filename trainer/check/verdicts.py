@@ -36,6 +36,9 @@ _FORCED = {
     "save_every": 3,
     "eval_every": 10**9,
     "keep": 0,
+    "save_interval": 0,
+    "time_limit": None,
+    "fork": None,
 }
 _LAYOUT, _RESUME, _EVALUATION = "any layout, the same run", "resume is exact", "evaluation is exact"
 _USE_GLOBAL = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."

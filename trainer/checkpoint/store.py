@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+import uuid
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,17 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.tensors import load_nest, save_nest
+from trainer.checkpoint.background import Background
+from trainer.checkpoint.manifest import DamagedError, read_info, verify, write_info
+from trainer.checkpoint.optimizers import restore_optimizer
+from trainer.checkpoint.tensors import Snapshot, load_nest
 from trainer.distributed import on_main
 from trainer.errors import UsageError
-from trainer.files import flush_to_disk, replace_text, to_json
+from trainer.files import flush_to_disk, to_json
 
-FORMAT_VERSION = 1
 _UNFINISHED = ".unfinished-"
 
 
@@ -32,133 +36,192 @@ class Checkpoints:
     An object is a model (bare or prepared), an optimizer, anything else with `state_dict` and
     `load_state_dict`, or a dict of tensors and plain values. Every rank calls every method; the main
     rank writes.
+
+    With `background`, `save` returns once it has a copy, and the files are written meanwhile. A failure is then
+    raised by the next `save`, `load` or `wait`.
     """
 
-    def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str]) -> None:
-        self._accelerator, self.folder = accelerator, Path(folder)
+    def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str], *, background: bool = False) -> None:
+        self._accelerator, self.folder, self._in_background = accelerator, Path(folder), background
+        self._writer = Background()
+        self._snapshots: dict[str, Snapshot] = {}
+        self._sound: set[Path] = set()
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self.folder / step_name(step)
 
-    def latest(self) -> Path | None:
-        """The newest checkpoint, if there is one."""
-        steps = on_main(self._accelerator, self._steps)
-        return self.path(steps[-1]) if steps else None
+    def latest(self, warn: Callable[[str], object] = warnings.warn) -> Path | None:
+        """The newest checkpoint that is whole, if there is any. Damaged ones after it become damaged-step-N."""
 
-    def save(self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None) -> Path:
-        """Save the objects, and `info` as JSON."""
-        states = {name: item if isinstance(item, dict) else _bare(item).state_dict() for name, item in objects.items()}
+        def find() -> Path | None:
+            self._writer.wait()
+            sound, damaged = newest_sound(self.folder)
+            for path, error in damaged.items():
+                with _writing(path):
+                    aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
+                warn(f"{error} That checkpoint is now {aside.name}, and {sound} is used instead.")
+            self._sound |= {sound} if sound else set()
+            return sound
 
-        def write() -> None:
-            final = self.path(step)
+        return on_main(self._accelerator, find)
+
+    def save(
+        self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, flush: Path | None = None
+    ) -> Path:
+        """Save the objects, and `info` as JSON. `flush` is a log that must survive any power cut that they do."""
+        states = {name: item if isinstance(item, dict) else bare(item).state_dict() for name, item in objects.items()}
+        final = self.path(step)
+
+        def copy() -> None:
+            self._writer.wait()
             if final.exists():
                 raise UsageError(f"{final} exists already. Load it and go on from there, or save to another folder.")
-            with _writing(final):
-                for leftover in self.folder.glob(f"{_UNFINISHED}*"):
-                    shutil.rmtree(leftover)
-                draft = self.folder / f"{_UNFINISHED}{step}"
-                draft.mkdir(parents=True)
-                for name, state in states.items():
-                    save_nest(draft / f"{name}.safetensors", state)
-                    flush_to_disk(draft / f"{name}.safetensors")
-                _write_info(draft, step, info or {})
-                flush_to_disk(draft)
-                draft.rename(final)
-                flush_to_disk(self.folder)
+            self._snapshots = {name: Snapshot(name, state, self._snapshots.get(name)) for name, state in states.items()}
 
-        on_main(self._accelerator, write)
-        return self.path(step)
-
-    def replace_info(self, step: int, info: Mapping[str, Any]) -> None:
-        """Change what `state.json` says, as when a step is evaluated after it was saved."""
-
-        def write() -> None:
-            with _writing(self.path(step)):
-                _write_info(self.path(step), step, info)
-
-        on_main(self._accelerator, write)
+        on_main(self._accelerator, copy)
+        frozen = json.loads(to_json({**(info or {}), "step": step, "files": None}))
+        if flush:
+            self.then(lambda: flush_to_disk(flush))
+        self.then(lambda: self._write(final, frozen))
+        return final
 
     def load(self, checkpoint: str | os.PathLike[str], objects: Mapping[str, Any]) -> dict[str, Any]:
         """Restore the objects in place, and return `info` with the "step"."""
-        info = read_info(Path(checkpoint))
-        for name, item in objects.items():
-            file = Path(checkpoint) / f"{name}.safetensors"
-            try:
-                state = load_nest(file)
-            except (OSError, SafetensorError) as error:
-                raise UsageError(
-                    f"{file} cannot be read ({error}). If it is damaged, remove its folder to use an earlier one."
-                ) from error
-            try:
-                _restore(_bare(item), state, self._accelerator.device)
-            except (RuntimeError, ValueError) as error:
-                raise UsageError(f"{file} does not fit the {name} that was built: {error}") from error
-        return info
+        self.wait()
+        return restore(Path(checkpoint), objects, self._accelerator.device)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
-        """Remove all but the `keep` newest checkpoints and those of the steps in `spare`. 0 keeps all."""
+        """Remove all but the `keep` newest checkpoints, those of the steps in `spare`, and the newest that is whole.
+
+        0 keeps all.
+        """
+        spared = set(map(self.path, spare))
 
         def remove() -> None:
-            for step in set(self._steps()[:-keep]) - set(spare):
+            present = listed(self.folder)
+            newest_whole = next((path for path in reversed(present) if self._is_sound(path)), None)
+            for path in (path for path in present[:-keep] if path != newest_whole and path not in spared):
                 # Renamed first, so that a kill leaves no part of it under a checkpoint's name.
-                shutil.rmtree(self.path(step).rename(self.folder / f"{_UNFINISHED}old-{step}"))
+                shutil.rmtree(path.rename(self.folder / f"{_UNFINISHED}old-{path.name}"))
 
-        on_main(self._accelerator, remove)
+        self.then(remove)
 
-    def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+    def then(self, job: Callable[[], object]) -> None:
+        """Have the main rank do something once all that came before is on disk, and never if that fails."""
+
+        def explained() -> None:
+            with _writing(self.folder):
+                job()
+
+        if not self._in_background:
+            on_main(self._accelerator, explained)
+        elif self._accelerator.is_main_process:
+            self._writer.add(explained)
+
+    def wait(self) -> None:
+        """Until everything is written."""
+        on_main(self._accelerator, self._writer.wait)
+
+    @property
+    def failed(self) -> bool:
+        """On the main rank, whether `wait` has a failure to raise."""
+        return self._writer.failure is not None
+
+    def abandon(self) -> None:
+        """After an error: let the writing end, without waiting for other ranks or raising."""
+        with suppress(Exception):
+            self._writer.wait()
+
+    def _write(self, final: Path, info: dict[str, Any]) -> None:
+        draft = self.folder / f"{_UNFINISHED}{final.name}"
+        remove_unfinished(self.folder)
+        try:
+            with _writing(final):
+                draft.mkdir(parents=True)
+                for name, snapshot in self._snapshots.items():
+                    snapshot.write(draft / f"{name}.safetensors")
+                write_info(draft, info)
+                flush_to_disk(draft)
+                draft.rename(final)
+                flush_to_disk(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)  # which leaves a full disk room for the summary
+        self._sound.add(final)
+
+    def _is_sound(self, path: Path) -> bool:
+        with suppress(DamagedError):
+            return path in self._sound or bool(verify(path))
+        return False
 
 
-def read_info(checkpoint: Path) -> dict[str, Any]:
-    try:
-        info = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{checkpoint} is not a readable checkpoint: {error}") from error
-    if info.get("format_version") != FORMAT_VERSION:
-        raise UsageError(
-            f"{checkpoint} has format version {info.get('format_version')}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade accel-trainer."
-        )
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def listed(folder: Path) -> list[Path]:
+    """The checkpoints, oldest first."""
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+    return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def newest_sound(
+    folder: Path, check: Callable[[Path], object] = verify
+) -> tuple[Path | None, dict[Path, DamagedError]]:
+    """And what is wrong with each one after it."""
+    damaged: dict[Path, DamagedError] = {}
+    for path in reversed(listed(folder)):
+        try:
+            check(path)
+            return path, damaged
+        except DamagedError as error:
+            damaged[path] = error
+    if damaged:
+        causes = " ".join(map(str, damaged.values()))
+        raise UsageError(f"No checkpoint in {folder} is whole. {causes} To start again, remove that folder.")
+    return None, {}
+
+
+def newest_info(folder: Path) -> dict[str, Any]:
+    """The newest state.json that can be read; empty if there is no checkpoint."""
+    newest, _ = newest_sound(folder, read_info)
+    return read_info(newest) if newest else {}
+
+
+def remove_unfinished(folder: Path) -> None:
+    for leftover in folder.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(leftover)
+
+
+def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    info = verify(folder, objects)
+    for name, wrapped in objects.items():
+        file, item = folder / f"{name}.safetensors", bare(wrapped)
+        state = load_nest(file)
+        try:
+            if isinstance(item, dict):
+                item.clear()
+                item.update(send_to_device(state, device))
+            elif isinstance(item, Optimizer):
+                restore_optimizer(item, state)
+            else:
+                item.load_state_dict(state)
+        except (RuntimeError, ValueError) as error:
+            raise UsageError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
     return info
 
 
-def _write_info(checkpoint: Path, step: int, info: Mapping[str, Any]) -> None:
-    replace_text(checkpoint / "state.json", to_json({**info, "format_version": FORMAT_VERSION, "step": step}, indent=2))
-
-
 @contextmanager
-def _writing(checkpoint: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"{checkpoint} could not be written: {error}. Earlier checkpoints are whole.") from error
+        raise UsageError(f"{path} could not be written: {error}. Earlier checkpoints are whole.") from error
 
 
-def _bare(item: Any) -> Any:
+def bare(item: Any) -> Any:
     """Without wrappers' prefixes in its keys. `unwrap_model` would alter the live wrapper."""
     if isinstance(item, nn.parallel.DistributedDataParallel):
-        return _bare(item.module)
+        return bare(item.module)
     if isinstance(item, AcceleratedOptimizer):
         return item.optimizer
-    return _bare(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item
-
-
-def _restore(item: Any, state: Any, device: torch.device) -> None:
-    if isinstance(item, dict):
-        item.clear()
-        item.update(send_to_device(state, device))
-        return
-    item.load_state_dict(state)
-    if not isinstance(item, Optimizer):
-        return
-    # Fused optimizers assume that state has the parameter's strides, and `load_state_dict` has also cast
-    # it to the parameter's dtype.
-    parameters = [parameter for group in item.param_groups for parameter in group["params"]]
-    numbers = [number for group in state["param_groups"] for number in group["params"]]
-    for parameter, number in zip(parameters, numbers, strict=True):
-        for key, saved in state["state"].get(number, {}).items():
-            live = item.state[parameter].get(key)
-            if isinstance(saved, Tensor) and isinstance(live, Tensor):
-                like = parameter if saved.ndim and saved.shape == parameter.shape else live
-                item.state[parameter][key] = torch.empty_like(like, dtype=saved.dtype).copy_(saved)
+    return bare(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from trainer.data.plan import Job
 from trainer.errors import BadImageError, TrainerError, UsageError
+from trainer.lifetime import obey_parent, starting_workers
 from trainer.seeding import derive_seed, seed_generators
 
 _NO_SHARED_MEMORY = (
@@ -103,7 +104,7 @@ class Loader:
         pool = self._idle.pop() if self._idle else self._new_pool()
         pool.sampler.jobs = jobs  # type: ignore[attr-defined]
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), starting_workers():
                 warnings.filterwarnings("ignore", "Got pickle error")
                 batches = iter(pool)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -128,6 +129,7 @@ class Loader:
             num_workers=self.workers,
             prefetch_factor=_AHEAD,
             persistent_workers=True,
+            worker_init_fn=obey_parent,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )

@@ -11,7 +11,7 @@ from typing import Any
 from accelerate import Accelerator
 from rich.console import Console
 
-from trainer.files import replace_text, to_json
+from trainer.files import append_text, replace_text, to_json
 from trainer.reporting.media import Media
 
 
@@ -49,14 +49,14 @@ class RunLog:
         if self._is_main:
             self._unwritten += [f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n" for line in lines]
         if self._folder:
-            self._append("log.txt", "".join(self._unwritten))
+            append_text(self._folder / "log.txt", "".join(self._unwritten))
             self._unwritten.clear()
 
     def record(self, step: int, metrics: Mapping[str, Any], *, show: bool = True) -> None:
         """Add a step's line to metrics.jsonl, and print it."""
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
         if self._folder:
-            self._append("metrics.jsonl", to_json({"step": step, **metrics}))
+            append_text(self._folder / "metrics.jsonl", to_json({"step": step, **metrics}))
         if show:
             self.info(f"step {step}  {format_metrics(metrics)}")
 
@@ -67,11 +67,6 @@ class RunLog:
             lines = file.read_text(encoding="utf-8").splitlines(keepends=True)
             whole = takewhile(lambda line: line.endswith("\n") and json.loads(line)["step"] <= step, lines)
             replace_text(file, "".join(whole))
-
-    def _append(self, name: str, text: str) -> None:
-        assert self._folder
-        with (self._folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:

@@ -14,7 +14,8 @@ from trainer.launch import cpu_ranks_were_asked_for
 from trainer.optim import is_fused, warmup_length
 from trainer.progress import Phase, Progress
 from trainer.reporting.log import RunLog
-from trainer.run import Run
+from trainer.run.folder import Run
+from trainer.run.identity import in_words
 
 
 def announce(
@@ -26,8 +27,10 @@ def announce(
     loaders: Mapping[str, Loader],
 ) -> None:
     layout = run.layout
+    start = f", forked from {config.fork}" if run.is_forking else f", resumed at step {run.progress.step}"
     log.info(
-        f"Run        {run.folder}" + (f", resumed at step {run.progress.step}" if run.resumed else ""),
+        f"Run        {run.folder}{start if run.resumed else ''}",
+        *([f"Changes    {in_words(run.changes)}"] if run.changes else []),
         f"Devices    {_device(config, device, layout.ranks)}",
         f"Batch      {_batch(config.batch_size, layout)}",
         f"Data       {_data(loaders, config.workers or 0)}",

@@ -24,9 +24,10 @@ from trainer.data.image_settings import AugmentationSettings, DataSettings, Imag
 from trainer.data.loader import Loader, check_dataset
 from trainer.data.normalize import Normalize, NormalizeViews
 from trainer.data.sources.find import evaluation_splits, local_path, training_splits
-from trainer.distributed import in_turn
+from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation import eval_mode
+from trainer.hardware import Precision, noting_bf16_hazards
 from trainer.losses import classification_sums, classify
 from trainer.references import is_reference
 from trainer.reporting.bad_images import BadImages
@@ -39,6 +40,7 @@ from trainer.tasks.image_models import (
     speed_up_head,
 )
 from trainer.trainer import Trainer
+from trainer.weights.load import WeightsReport
 
 
 class Datasets(NamedTuple):
@@ -181,11 +183,11 @@ class ImageClassifier(Trainer):
     def load(
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
-        """A run or a checkpoint, as for any Trainer; or one of timm's pretrained models, by its name."""
-        if Path(source).exists():
+        """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
+        if Path(source).expanduser().exists():
             return super().load(source, weights=weights, val_data=val_data, **settings)
         if not is_timm_name(name := os.fspath(source)):
-            raise UsageError(f"{source} is not a run, a checkpoint, or the name of a timm model.")
+            raise UsageError(f"{source} is not a run, a checkpoint, an export, or the name of a timm model.")
         if weights == "ema" or "model" in settings:
             raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
         self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
@@ -213,12 +215,29 @@ class ImageClassifier(Trainer):
             found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
         else:
             found = in_turn(self.accelerator, lambda: evaluation_splits(config, known, self.log.info))
+        agree(self.accelerator, {f"the {name} split's classes": each.classes for name, each in found.named().items()})
         self.log.info(*found.notes)
         return found
 
     @property
     def _usual(self) -> Mapping[str, Any]:
         return self._splits.usual if self.config.data and self.trained_on is None and self._splits else {}
+
+    def _load_initial_weights(self) -> WeightsReport:
+        report, now = super()._load_initial_weights(), self.config.as_dict()
+        for name in "mean", "std":
+            if (then := report.settings.get(name)) and then != now[name]:
+                self.log.warning(f"those weights learned with {flag(name)} {then}, and this run has {now[name]}.")
+        return report
+
+    def _model_card(self) -> dict[str, Any]:
+        config = self.config
+        config.fill_preprocessing({})
+        preprocessing = {name: getattr(config, name) for name in ("interpolation", "crop_pct", "crop_mode")}
+        preprocessing |= {name: (getattr(config, name) * 3)[: config.in_chans] for name in ("mean", "std")}
+        preprocessing["input_size"] = [config.in_chans, config.img_size, config.img_size]
+        card = {"model": config.model, "model_args": config.model_kwargs, "num_classes": self.num_classes}
+        return card | {"label_names": self.classes, "pretrained_cfg": preprocessing}
 
     def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()
@@ -256,12 +275,18 @@ class ImageClassifier(Trainer):
         shape = (2, config.in_chans, config.img_size, config.img_size)
         images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
         try:
-            with torch.no_grad(), eval_mode([model]):
+            with torch.no_grad(), eval_mode([model]), noting_bf16_hazards(model) as hazards:
                 outputs = classify(model, (images, torch.zeros(2, dtype=torch.long)))[0].shape[1]
         except (RuntimeError, AssertionError) as error:
             raise UsageError(
                 f"The model fails on images of shape {shape[1:]}: {error}. See --img-size and --in-chans."
             ) from error
+        if hazards and (config.precision, self.device.type, self.trained_on) == ("bf16", "cpu", None):
+            cause = f"{hazards[0]} strides over a map of one pixel, for which bf16 on a CPU gives wrong gradients"
+            if not self._precision.is_our_choice:
+                raise UsageError(f"{cause}. Raise --img-size, or use --precision fp32.")
+            self.log.info(f"{cause}, so the run is in fp32.")
+            config.precision, self._precision = "fp32", Precision("fp32", self.device)
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         if outputs > (self.num_classes or outputs):

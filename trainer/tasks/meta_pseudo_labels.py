@@ -115,6 +115,9 @@ class MetaPseudoLabels(ImageClassifier):
         feedback = after - before if self.config.flip_feedback else before - after
         self.update("teacher", lambda batch: self.teacher_loss(batch, feedback), batches)
 
+    def export_models(self) -> dict[str, nn.Module]:
+        return {"student": self.model}
+
     def labelled_loss(self, batch: dict[str, Any]) -> Tensor:
         images, labels = batch["labelled"]
         with torch.autocast(self.device.type, enabled=False):  # One step changes this by less than bf16 rounds off.

@@ -51,3 +51,6 @@ class RepVGG(ImageClassifier):
         for name, block in self.blocks.items():
             model.set_submodule(name, block.fold())
         return model.eval()
+
+    def export_models(self) -> dict[str, nn.Module]:
+        return {"model": self.folded()}

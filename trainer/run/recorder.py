@@ -12,7 +12,8 @@ from trainer.errors import DivergedError, UsageError
 from trainer.hardware import anything_was_compiled
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, format_metrics
-from trainer.run import Run
+from trainer.run.folder import Run
+from trainer.run.stops import Stopped
 from trainer.step.stepper import Stepper
 
 
@@ -38,7 +39,9 @@ class Recorder:
             progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
         )
         log = milestone or progress.is_multiple(config.log_every)
-        save = milestone or progress.is_multiple(config.save_every)
+        # A save that has failed in the background is raised by the next, so that one comes at once.
+        save = self.run.stops.save_is_due(self.run.checkpoints.failed)
+        save |= milestone or progress.is_multiple(config.save_every)
         display.advance()
         if not (log or save):
             return
@@ -55,7 +58,11 @@ class Recorder:
             if save:
                 self._refuse_broken_weights()
                 self.run.save(self.objects)
+            if self.run.stops.reason and progress.evaluation_due:  # There may be only seconds left.
+                raise Stopped
             self.conclude_step(save)
+        if self.run.stops.reason:
+            raise Stopped
 
     def conclude_step(self, saved: bool) -> None:
         """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""

@@ -1,0 +1,185 @@
+"""Real launchers: several nodes on the loopback, restarts, signals, and the SLURM script."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from processes import ROOT, TIMEOUT, command, launch, start
+from toys import Killable, assert_near, assert_same_run, last_weights, read_metrics, read_summary, write_images
+
+from trainer import ImageClassifier, cli
+
+FLAGS = shlex.split(
+    "test_nodes:Task --data data --model toys:Stateful --img-size 12 --batch-size 12 --micro-batch-size 3 --steps 9 "
+    "--precision fp64 --model-ema --mixup 0.3 --device cpu --workers 0 --log-every 1 --eval-every 3"
+)
+
+
+class Task(Killable, ImageClassifier):
+    """While a file named hold exists, it waits in its fifth step. With one named crash, the last rank raises there."""
+
+    def train_step(self, batches):
+        if self.progress.step == 4:
+            self._run.checkpoints.wait()
+            Path("held").touch()
+            while Path("hold").exists():
+                time.sleep(0.05)
+            if self.accelerator.is_last_process and Path("crash").exists():
+                Path("crash").unlink()
+                raise RuntimeError("a passing fault")
+        super().train_step(batches)
+
+
+@pytest.fixture(autouse=True)
+def data(own_folder, monkeypatch):
+    write_images("data")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    yield
+    for process in started_here():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def started_here():
+    found = psutil.process_iter(["environ"])
+    return [each for each in found if (each.info["environ"] or {}).get("STARTED_IN") == os.getcwd()]
+
+
+def begin(*arguments):
+    with open("launch.log", "a") as log:
+        environment = os.environ | {"STARTED_IN": os.getcwd()}
+        words = [sys.executable, *map(str, arguments)]
+        return subprocess.Popen(words, stdout=log, stderr=log, env=environment, start_new_session=True)
+
+
+def until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, Path("launch.log").read_text()
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def two_nodes():
+    words = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "launch_configs/multi_node.yaml"]
+    words += ["--num_processes", 4, "--main_process_port", free_port()]
+    return [begin(*words, "--machine_rank", node, ROOT / "train.py", *FLAGS, "--output", "run") for node in (0, 1)]
+
+
+def assert_as_one_process():
+    assert command("train", *FLAGS, "--output", "alone").statuses == [0]
+    for name in "model", "model_ema":
+        assert_near(last_weights("run", name), last_weights("alone", name))
+    for ours, theirs in zip(read_metrics("run"), read_metrics("alone"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-9)
+
+
+def test_two_nodes_of_two_ranks_lose_one_and_go_on_as_the_same_run():
+    Path("hold").touch()
+    first, second = two_nodes()
+    until(Path("held").exists)
+    for process in [node := psutil.Process(second.pid), *node.children(recursive=True)]:
+        process.kill()
+    Path("hold").unlink()
+    assert first.wait(TIMEOUT) != 0
+    assert [node.wait(TIMEOUT) for node in two_nodes()] == [0, 0], Path("launch.log").read_text()
+    assert "resumed at step 3" in Path("run/log.txt").read_text()
+    assert_as_one_process()
+    assert command("train", *FLAGS, "--output", "unbroken", ranks=4).statuses == [0] * 4
+    assert_same_run("run", "unbroken")
+
+
+def test_a_run_begun_on_4_ranks_goes_on_as_itself_on_2_and_then_1():
+    at = FLAGS.index("--micro-batch-size")
+    flags = FLAGS[:at] + FLAGS[at + 2 :]
+    for ranks, after in (4, 4), (2, 7), (1, -1):
+        ended = command("train", *flags, "--output", "run", ranks=ranks, env={"KILL_AFTER": after})
+    assert "resumed at step 6" in ended.out
+    assert_as_one_process()
+
+
+def test_max_restarts_continues_the_run():
+    Path("crash").touch()
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-port"
+    ended = launch(*torchrun.split(), free_port(), "-m", "trainer", "train", *FLAGS, "--output", "run")
+    assert ended.returncode == 0 and "a passing fault" in ended.stderr and "resumed at step 3" in ended.stdout
+    assert_as_one_process()
+
+
+@pytest.mark.parametrize(("config", "number"), [("cpu", signal.SIGTERM), ("cpu_2_ranks", signal.SIGKILL)])
+def test_ranks_save_and_end_when_their_launcher_is_ended(config, number):
+    Path("hold").touch()
+    words = ["-m", "accelerate.commands.launch", "--config_file", ROOT / f"launch_configs/{config}.yaml"]
+    launcher = begin(*words, ROOT / "train.py", *FLAGS, "--output", "run")
+    until(Path("held").exists)
+    launcher.send_signal(number)
+    time.sleep(1)
+    Path("hold").unlink()
+    assert launcher.wait(TIMEOUT) != 0
+    until(lambda: not started_here())
+    assert (read_summary()["status"], read_summary()["last"]["step"]) == ("stopped", 5)
+
+
+def train_with_other_flags_on_rank_1(others):
+    cli.main(["train", *FLAGS, "--output", "run", *(others.split() if os.environ["RANK"] == "1" else [])])
+
+
+@pytest.mark.parametrize(
+    ("others", "named"),
+    [
+        ("--lr 0.5", "--lr is 0.5 against 0.001"),
+        ("--data other", "train fingerprint"),
+        ("--data fewer", "classes"),
+        ("--output elsewhere", "the newest checkpoint in --output is None against step 1"),
+    ],
+)
+def test_nodes_that_disagree_are_refused(others, named):
+    write_images("other", seed=1)
+    write_images("fewer", ["a", "b"])
+    command("train", *FLAGS, "--output", "run", "--time-limit", 0.001)
+    ended = start(2, train_with_other_flags_on_rank_1, others)
+    assert ended.statuses == [2, 2] and ended.err.count("Rank 1 on") == 1 and named in ended.err
+
+
+@pytest.mark.parametrize(
+    ("seconds_left", "flags", "status", "requeued"),
+    [(905, [], 0, True), (9999, [], 0, False), (9999, ["--lr", "-1"], 1, False)],
+)
+def test_the_slurm_script_requeues_only_a_stopped_run(seconds_left, flags, status, requeued):
+    """With stand-ins for srun and scontrol, and the real launcher."""
+    Path("bin").mkdir()
+    programs = {
+        "srun": 'shift; SLURM_NODEID=0 exec "$@"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
+    }
+    for name, text in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    for name in "train.py", "launch_configs":
+        Path(name).symlink_to(ROOT / name)
+    if status:
+        command("train", *FLAGS, "--output", "run", "--time-limit", 0.001)
+    job = {"JOB_ID": os.getpid(), "JOB_NODELIST": "a", "JOB_NUM_NODES": 1, "GPUS_ON_NODE": 2}
+    job["JOB_END_TIME"] = int(time.time()) + seconds_left
+    environment = os.environ | {f"SLURM_{name}": str(value) for name, value in job.items()}
+    environment["PATH"] = os.pathsep.join([os.path.abspath("bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
+    script = ["bash", "launch_configs/slurm.sbatch", "run", *FLAGS, *flags]
+    ended = subprocess.run(script, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+    assert (ended.returncode, Path("requeued").exists()) == (status, requeued), ended.stderr
+
+
+def test_a_short_soak():
+    ended = launch(ROOT / "benchmarks/soak.py", "--kills", 3, "--seed", 1, "--output", "soak")
+    assert ended.returncode == 0 and "equal bit for bit" in ended.stdout, ended.stdout + ended.stderr

@@ -1,0 +1,61 @@
+"""Tying each process's life to that of the one that started it. Nothing here imports torch."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+
+
+def has_launcher() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+def follow_launcher() -> None:
+    """A launcher that is killed cannot tell its ranks, and they would train on. So have the kernel send SIGTERM."""
+    if sys.platform == "linux" and has_launcher():
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+
+
+def seconds_since_launch() -> float:
+    """A launcher outlasts the ranks that it restarts. With none, this is 0."""
+    return time.time() - psutil.Process(os.getppid()).create_time() if has_launcher() else 0.0
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Processes that start meanwhile have the stop signals blocked, and must call `obey_parent`."""
+    if sys.platform != "linux":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def obey_parent(worker: int) -> None:
+    """A signal to the whole job must leave the workers running, as the step that is to be saved needs its batch.
+
+    Ignoring SIGTERM would not do: it is also how the parent ends them.
+    """
+
+    def watch(parent: int, owner: multiprocessing.process.BaseProcess) -> None:
+        while os.getppid() == parent and owner.is_alive():
+            if (received := signal.sigtimedwait(STOP_SIGNALS, 0.25)) and received.si_pid == owner.pid:
+                os._exit(0)
+        os._exit(1)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=watch, args=(os.getppid(), multiprocessing.parent_process()), daemon=True).start()

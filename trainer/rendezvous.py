@@ -1,0 +1,92 @@
+"""How the ranks of one attempt find each other, and learn that one of them has failed."""
+
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+
+_GRACE_SECONDS = 5
+_MEETING = timedelta(minutes=30)
+_attempt: dist.Store | None = None
+
+
+def join_ranks(backend: str) -> None:
+    """Make the process group, under keys of its own.
+
+    After `--max-restarts`, the launcher's store still holds the addresses of the ranks that died, and new ranks would
+    call those.
+    """
+    global _attempt
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=_MEETING))
+    _attempt = dist.PrefixStore(_agree_on_a_name(dist.PrefixStore("trainer", store), rank, ranks), store)
+    dist.init_process_group(backend, store=_attempt, rank=rank, world_size=ranks)
+
+
+def _agree_on_a_name(store: dist.Store, rank: int, ranks: int) -> str:
+    """The count of restarts would not do as one: each node counts only those that it has caused."""
+    mine = uuid.uuid4().hex
+    if rank:
+        store.set(f"caller/{rank}", mine)
+        name = store.get(f"answer/{mine}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    deadline = time.monotonic() + _MEETING.total_seconds()
+    for other in range(1, ranks):
+        while not store.check([f"{mine}/heard/{other}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Rank {other} did not start within {_MEETING}.")
+            store.set(f"answer/{store.get(f'caller/{other}').decode()}", mine)  # The caller may be a dead one.
+            time.sleep(0.002)
+    return mine
+
+
+def print_once(text: str) -> None:
+    """Print on the first rank to get here. The others wait, as their exit would have it killed mid-word."""
+    store, first = _attempt, True
+    with suppress(dist.DistError):
+        store = store or _launchers_store()
+        first = not store or store.add("failures", 1) == 1
+    if first:
+        print(text, end="", file=sys.stderr, flush=True)
+    if store:
+        with suppress(dist.DistError):
+            if first:
+                store.set("told", "")
+            store.wait(["told"], timedelta(seconds=_GRACE_SECONDS))
+
+
+def _launchers_store() -> dist.Store | None:
+    """For a failure that comes before the process group."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        return None
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(*address, timeout=timedelta(seconds=_GRACE_SECONDS))
+    return dist.PrefixStore(f"trainer/early/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+@contextmanager
+def ending_with_the_others() -> Iterator[None]:
+    """End this process soon after another has told of a failure, even if it hangs, or waits inside NCCL."""
+    done = threading.Event()
+
+    def watch() -> None:
+        with suppress(dist.DistError):  # The store has gone with the launcher, and this rank may yet save.
+            while not done.wait(1):
+                if _attempt and _attempt.check(["told"]) and not done.wait(_GRACE_SECONDS):
+                    os._exit(1)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if watcher.is_alive():
+            watcher.join(_GRACE_SECONDS)

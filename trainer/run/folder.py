@@ -1,0 +1,222 @@
+"""A run's folder, from opening it to its closing status."""
+
+import dataclasses
+import json
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import yaml
+from accelerate import Accelerator
+
+from trainer.checkpoint.manifest import read_info, write_info
+from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished
+from trainer.config import TrainerSettings
+from trainer.data.plan import Layout
+from trainer.distributed import agree, on_main
+from trainer.errors import UsageError
+from trainer.files import append_text, remove_drafts, replace_text, to_json, writing
+from trainer.progress import Progress
+from trainer.reporting.log import RunLog
+from trainer.run import identity
+from trainer.run.fork import copy_parent, is_fork_of, read_parent
+from trainer.run.lock import RunLock
+from trainer.run.provenance import describe_start
+from trainer.run.saved import read_progress
+from trainer.run.stops import Stopped, Stops
+from trainer.run.summary import read_summary, summarize, write_summary
+
+_OUR_NAMES = (
+    *("config.yaml", "log.txt", "metrics.jsonl", "provenance.jsonl", "summary.json"),
+    *("checkpoints", "media", "diverged"),
+)
+
+
+class Run:
+    """Changes no run before `running`, so a refusal leaves it as it was."""
+
+    def __init__(self, accelerator: Accelerator, log: RunLog, config: TrainerSettings) -> None:
+        self._accelerator, self._log, self._config = accelerator, log, config
+        self._as_given = config.output
+        self.folder = on_main(accelerator, lambda: _choose_folder(config.output))
+        config.output = str(self.folder)
+        self.checkpoints = Checkpoints(accelerator, self.folder / "checkpoints", background=True)
+        self.stops = Stops(accelerator, config)
+        self._lock = RunLock(self.folder, log.warning)
+        self.status = "running"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other jobs out. A folder that is no run's yet is locked when it becomes one."""
+        try:
+            on_main(self._accelerator, lambda: self._lock.take() if read_summary(self.folder) else None)
+            yield
+        finally:
+            self._lock.release()
+
+    def read(self, task: str, data: dict[str, Any], models: list[str]) -> None:
+        """Find where to go on from, and settle the micro-batches and the settings that follow from them."""
+        accelerator, config = self._accelerator, self._config
+        self.resumed = self.checkpoints.latest(self._log.warning)
+        agree(accelerator, identity.data_facts(data) | {"the newest checkpoint in --output": self._seen_here()})
+        self.stored = self._read_start()
+        """The state.json of the checkpoint that this start goes on from; empty for a new run."""
+        self.progress = read_progress(self.stored) if self.stored else Progress()
+        self._last = self._current() if self.stored else None
+
+        count = identity.settle_micro_batches(config, self.stored, accelerator.num_processes)
+        self.layout = Layout(count, accelerator.num_processes, accelerator.process_index)
+        config.validation_batch_size = config.validation_batch_size or self.layout.largest(config.batch_size)
+        self._identity = identity.identify(task, config, data, self.layout, self.stored)
+        self._identity |= {"models": models, "parent": self.stored.get("parent")}
+        self.changes = identity.changes_between(self.stored, self._identity) if self.stored else {}
+        # Until a fork saves, its newest checkpoint is the parent's, with the parent's settings.
+        self.is_forking = bool(config.fork) and self.stored["parent"]["step"] == self.progress.step
+        if self.changes and not (config.accept_changes or self.is_forking):
+            raise UsageError(
+                f"{self.folder} holds another run: {identity.in_words(self.changes)}. Give the same settings to "
+                "resume it, --accept-changes to go on with these, or another --output."
+            )
+        identity.refuse_new_start(self.changes)
+        identity.check_layout(self.layout, config, resumed=bool(self.stored) and not self.is_forking)
+        summary = on_main(accelerator, lambda: read_summary(self.folder))
+        if (summary.get("status"), summary.get("step")) == ("finished", self.progress.step) and not self.changes:
+            self.status = "finished"
+
+    @property
+    def scores_differently(self) -> bool:
+        """Whether the changes make earlier scores no measure of later ones."""
+        return any(re.search(r"eval-metric|lower-is-better|data's (?!train)", name) for name in self.changes)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Create or reopen the folder, and keep its status true whatever happens."""
+        start = describe_start(self._accelerator, self._identity["task"])
+        began, status = time.monotonic(), "finished"
+        with self.stops.listening():
+            on_main(self._accelerator, lambda: self._open(start))
+            try:
+                try:
+                    yield
+                    self.stops.save_is_due()  # for a signal that came during the last evaluation
+                except Stopped:
+                    status = "stopped"
+                self._publish(status)
+                self.checkpoints.wait()
+            except BaseException as error:
+                self._note_failure(error)
+                raise
+            self.status = status
+            self._log.info(self._closing_line(time.monotonic() - began))
+            self._accelerator.wait_for_everyone()  # The first rank to exit has the launcher end the others.
+        self.stops.pass_signal_on()
+
+    def save(self, objects: Mapping[str, Any]) -> None:
+        info = {**self._identity, "progress": dataclasses.asdict(self.progress)}
+        self.checkpoints.save(self.progress.step, objects, info, flush=self.folder / "metrics.jsonl")
+        self._last = self._current()
+        self._publish()
+
+    def save_evaluation(self) -> None:
+        """Add the figures to the checkpoint that they were measured on, which may have older settings."""
+        path, progress = self.checkpoints.path(self.progress.step), self.progress
+        figures = json.loads(to_json({"metrics": progress.metrics, "best": progress.best, "evaluation_due": False}))
+
+        def amend() -> None:
+            info = read_info(path)
+            write_info(path, info | {"progress": info["progress"] | figures})
+
+        self.checkpoints.then(amend)
+        self._last = self._current()
+
+    def dump(self, models: Mapping[str, Any], samples: dict[str, list[str]]) -> Path:
+        """Keep the models of a run that has diverged, and the samples that showed it, apart from its checkpoints."""
+        folder = self.folder / "diverged"
+        on_main(self._accelerator, lambda: shutil.rmtree(folder, ignore_errors=True))
+        return Checkpoints(self._accelerator, folder).save(self.progress.step, models, {"samples": samples})
+
+    def tidy(self) -> None:
+        """Point the summary at the newest checkpoints, and only then remove the old."""
+        self._publish()
+        self.checkpoints.prune(self._config.keep, [record["step"] for record in self.progress.best.values()])
+
+    def summary(self, status: str | None = None) -> dict[str, Any]:
+        return summarize(self.folder, status or self.status, self.progress, self._last)
+
+    def _seen_here(self) -> str | None:
+        """Each rank looks under its own --output, on its own node."""
+        info = newest_info(Path(self._as_given or self.folder, "checkpoints").expanduser())
+        return f"step {info['step']} ({info['checksum'][:8]})" if info else None
+
+    def _read_start(self) -> dict[str, Any]:
+        config = self._config
+        stored = read_info(self.resumed) if self.resumed else {}
+        if config.fork:
+            config.fork = str(parent := Path(config.fork).expanduser().resolve())
+            if not stored:
+                self.resumed, stored = parent, on_main(self._accelerator, lambda: read_parent(parent))
+            elif not is_fork_of(stored, parent):
+                raise UsageError(f"{self.folder} holds a run that is no fork of {parent}. Give another --output.")
+        return stored
+
+    def _open(self, start: dict[str, Any]) -> None:
+        task = {} if self._identity["task"] == identity.DEFAULT_TASK else {"task": self._identity["task"]}
+        is_own = self.resumed and self.resumed.parent == self.checkpoints.folder
+        with writing(f"--output {self.folder}"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock.take()
+            if not is_own and listed(self.checkpoints.folder):
+                raise UsageError(f"Another job has trained in {self.folder} meanwhile. Start again to resume it.")
+            remove_unfinished(self.checkpoints.folder)
+            remove_drafts(self.folder)
+            write_summary(self.folder, self.summary())
+            if self.resumed and not is_own:
+                copy_parent(self.resumed, self.stored, self.folder)
+            recipe = yaml.safe_dump({**task, **self._identity["settings"]}, default_flow_style=None)
+            replace_text(self.folder / "config.yaml", recipe)
+            start |= {"step": self.progress.step, "data": self._identity["data"], "changes": self.changes}
+            append_text(self.folder / "provenance.jsonl", to_json(start | {"parent": self._identity["parent"]}))
+            self._log.open(self.folder)
+            self._log.rewind(self.progress.step - 1)  # The checkpoint holds its own step's line.
+            self._log.media.rewind(self.progress.step)
+
+    def _current(self) -> dict[str, Any]:
+        return {"step": self.progress.step, "metrics": self.progress.metrics}
+
+    def _publish(self, status: str = "running") -> None:
+        summary = self.summary(status)
+        self.checkpoints.then(lambda: write_summary(self.folder, summary))
+
+    def _note_failure(self, error: BaseException) -> None:
+        """Any rank may write this, as the launcher may kill the main rank before it knows."""
+        self.checkpoints.abandon()
+        status = "stopped" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
+        with suppress(OSError):
+            if on_disk := read_summary(self.folder):  # It names only checkpoints that were written.
+                write_summary(self.folder, on_disk | {"status": status, "step": self.progress.step})
+        with suppress(UsageError):
+            self._log.note(f"{type(error).__name__}: {error}")
+
+    def _closing_line(self, seconds: float) -> str:
+        where = f"at step {self.progress.step}, after {timedelta(seconds=round(seconds))}, in {self.folder}."
+        if self.status == "stopped":
+            return f"Saved and stopped by {self.stops.reason} {where} The same command with that --output resumes it."
+        if best := self.summary()["best"]:
+            weights = "EMA" if best["weights"] == "ema" else "model"
+            where += f" Best: {best['score']:.4g}, by the {weights} of step {best['step']}."
+        return f"Finished {where}"
+
+
+def _choose_folder(output: str | None) -> Path:
+    # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
+    folder = Path(output or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}").expanduser().resolve()
+    taken = [name for name in _OUR_NAMES if (folder / name).exists()]
+    if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
+        raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
+    return folder

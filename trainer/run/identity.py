@@ -1,0 +1,84 @@
+"""What makes a run the run that it is: its task, settings, data and micro-batches."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.config import FREE_ON_RESUME, TrainerSettings
+from trainer.data.plan import Layout, count_micro_batches
+from trainer.errors import UsageError, flag
+from trainer.files import to_json
+
+DEFAULT_TASK = "trainer:ImageClassifier"
+_OWN_TO_A_NODE = ("output", "data", "stage", "workers", "initial_checkpoint")
+
+
+def settle_micro_batches(config: TrainerSettings, stored: Mapping[str, Any], ranks: int) -> int:
+    """A run keeps its number on any number of ranks, unless the batch is cut anew."""
+    same_batch = stored and config.batch_size == stored["settings"]["batch_size"]
+    if same_batch and not config.micro_batch_size and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
+        return stored["micro_batches"]
+    return count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+
+
+def identify(
+    task: str, config: TrainerSettings, data: Mapping[str, Any], layout: Layout, stored: Mapping[str, Any]
+) -> dict[str, Any]:
+    count, largest = layout.micro_batches, layout.largest(config.batch_size)
+    # Were the acceptance stored, config.yaml would accept every later change too.
+    settings = {name: value for name, value in config.as_dict().items() if name != "output"} | {"accept_changes": False}
+    if math.ceil(config.batch_size / largest) == count:  # so config.yaml is this run on any number of ranks
+        settings |= {"micro_batch_size": largest, "grad_accum_steps": None}
+    accumulation = stored["grad_accum_steps"] if stored.get("micro_batches") == count else config.grad_accum_steps
+    identity = {"task": task, "settings": settings, "data": json.loads(to_json(data))}
+    return identity | {"micro_batches": count, "grad_accum_steps": accumulation}
+
+
+def changes_between(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """What each fact that matters was, and is. A setting that only one of them has is none."""
+
+    def facts(of: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "the task": of["task"].rpartition(":")[2],
+            **{flag(name): value for name, value in of["settings"].items() if name not in FREE_ON_RESUME},
+            **data_facts(of["data"]),
+            "the number of micro-batches": of["micro_batches"],
+        }
+
+    before = facts(stored)
+    return {name: [before[name], now] for name, now in facts(identity).items() if before.get(name, now) != now}
+
+
+def refuse_new_start(changes: Mapping[str, list[Any]]) -> None:
+    for name in "--pretrained", "--initial-checkpoint", "--initial-weights", "--initial-prefix":
+        if name in changes and changes[name][1]:
+            raise UsageError(f"{name} is for a new run, and this one goes on from a checkpoint's weights. Remove it.")
+
+
+def in_words(changes: Mapping[str, list[Any]]) -> str:
+    return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes.items())
+
+
+def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"the data's {name}": value for name, value in data.items() if name not in ("path", "origin")}
+
+
+def shared_settings(config: TrainerSettings) -> dict[str, Any]:
+    """Those that every rank must have been given alike. The data and the run are compared by their content."""
+    return {flag(name): value for name, value in config.as_dict().items() if name not in _OWN_TO_A_NODE}
+
+
+def check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None:
+    count, ranks = layout.micro_batches, layout.ranks
+    if ranks > count:
+        raise UsageError(
+            f"The batch of {config.batch_size} is cut into {count} micro-batch(es), too few for {ranks} ranks. "
+            f"Launch at most {count}, or use a --micro-batch-size of at most {config.batch_size // ranks or 1}"
+            + (", with --accept-changes." if resumed else ".")
+        )
+    if count % ranks and config.sync_bn:
+        raise UsageError(
+            f"--sync-bn needs every rank to hold as many micro-batches, and {ranks} ranks do not divide {count}. "
+            "Change --micro-batch-size or the number of ranks."
+        )

@@ -1,0 +1,70 @@
+"""What each start of a run was made with. The environment is left out, as it holds secrets."""
+
+import platform
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+from trainer.distributed import gather_objects
+
+_PACKAGES = (
+    "accel-trainer",
+    "torch",
+    "torchvision",
+    "torchcodec",
+    "accelerate",
+    "timm",
+    "safetensors",
+    "numpy",
+    "pillow",
+)
+
+
+def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
+    """Every rank calls it. The answer is the main rank's."""
+    machines = gather_objects(accelerator, _machine(accelerator.device))
+    if not accelerator.is_main_process:
+        return {}
+    source = Path(task.rpartition(":")[0])
+    versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": sys.orig_argv,
+        "folder": str(Path.cwd()),
+        "git": _git(source.parent if source.suffix == ".py" else Path.cwd()),
+        "versions": {"python": platform.python_version(), **versions, "cuda": torch.version.cuda},
+        "hardware": [each | {"ranks": machines.count(each)} for each in {str(m): m for m in machines}.values()],
+    }
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "system": platform.platform(),
+        "cpu": torch.cpu.get_capabilities().get("cpu_name"),
+        "cores": psutil.cpu_count(),
+        "memory": psutil.virtual_memory().total,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    """Files that git does not track, such as the run itself, do not make a tree dirty."""
+
+    def ask(*words: str) -> str:
+        command = ["git", "--no-optional-locks", *words]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=30).stdout
+
+    with suppress(OSError, subprocess.SubprocessError):
+        return {"commit": ask("rev-parse", "HEAD").strip(), "dirty": bool(ask("status", "--porcelain", "-uno"))}
+    return None

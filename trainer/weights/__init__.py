@@ -1,0 +1,1 @@
+"""Weights in, from our files and from others, and weights out."""

@@ -1,0 +1,143 @@
+"""Loading whatever fits of someone's weights into a model, and saying what did not."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.checkpoint.manifest import MANIFEST, read_info, verify
+from trainer.checkpoint.store import bare
+from trainer.errors import UsageError
+from trainer.run.saved import find_saved
+from trainer.weights.foreign import Weights, read_weights
+
+_LEAST_SHARE = 0.2
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_USUAL_PLACES = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
+
+
+@dataclass
+class WeightsReport:
+    source: str
+    loaded: list[str]
+    missing: list[str]
+    """In the model, and not in the file."""
+    unexpected: list[str]
+    """In the file, and not in the model."""
+    misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    """The shape in the file, and in the model. These were left as they were."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that the weights were trained with, if they are from a run."""
+
+    def __str__(self) -> str:
+        shapes = [f"{key} {list(theirs)} for {list(ours)}" for key, (theirs, ours) in self.misshapen.items()]
+        total = len(self.loaded) + len(self.missing) + len(shapes)
+        problems = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": shapes}
+        lines = [
+            f"  {len(keys)} {kind}: {', '.join(keys[:6])}{', ...' if keys[6:] else ''}"
+            for kind, keys in problems.items()
+            if keys
+        ]
+        return "\n".join([f"{len(self.loaded)} of the model's {total} tensors match {self.source}.", *lines])
+
+
+def load_weights(
+    model: nn.Module, source: str | os.PathLike[str], *, weights: str | None = None, prefix: str | None = None
+) -> WeightsReport:
+    """Load the tensors whose names and shapes fit, from a run, a checkpoint, an export or a file.
+
+    `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
+    file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
+    """
+    path, model = Path(source).expanduser(), bare(model)
+    if not path.exists():
+        raise UsageError(f"There are no weights at {path}.")
+    own = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
+    file, settings = _file_in(path, weights) if path.is_dir() else (path, {})
+    found = {place: _renamed(state, prefix, own) for place, state in read_weights(file).items()}
+    place = _choose(file, found, own, None if path.is_dir() else weights)
+    theirs = found[place]
+    fitting = _fitting(theirs, own)
+    filled = {own[key].data_ptr() for key in fitting}  # safetensors stores a tied weight once.
+    report = WeightsReport(
+        source=f"{file} ({place})" if place else str(file),
+        loaded=fitting,
+        missing=[key for key in own if key not in theirs and own[key].data_ptr() not in filled],
+        unexpected=[key for key in theirs if key not in own],
+        misshapen={
+            key: (tuple(theirs[key].shape), tuple(own[key].shape))
+            for key in own
+            if key in theirs and theirs[key].shape != own[key].shape
+        },
+        settings=settings,
+    )
+    # BatchNorm's counter has the same shape in any network.
+    if sum(own[key].ndim > 0 for key in fitting) < _LEAST_SHARE * sum(value.ndim > 0 for value in own.values()):
+        raise UsageError(f"Only {report}\n{_advice(theirs, own)}")
+    model.load_state_dict({key: theirs[key] for key in fitting}, strict=False)
+    return report
+
+
+def _file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
+    has_manifest = (folder / MANIFEST).exists()
+    if "progress" not in read_info(folder) if has_manifest else (folder / "model.safetensors").exists():
+        file = folder / f"{weights or 'model'}.safetensors"  # of timm's, or of someone's own loop
+        if has_manifest:
+            verify(folder, [file.stem])
+        return file, {}
+    whole = weights in (None, "model", "ema")
+    saved = find_saved(folder, weights if whole else None)
+    name = next(iter(saved.files.values())) if whole else saved.info.get("exported", {}).get(weights, weights)
+    verify(saved.checkpoint, [name])
+    return saved.checkpoint / f"{name}.safetensors", saved.info["settings"]
+
+
+def _renamed(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> Weights:
+    """Where a key with the prefix and one without come to the same, the first wins."""
+    prefix, renamed = _WRAPPERS.sub("", prefix or ""), {}
+    for key in sorted(state, key=lambda key: _WRAPPERS.sub("", key).startswith(prefix)):
+        short = key if key in own else _WRAPPERS.sub("", key)
+        short = short.removeprefix(prefix).lstrip("./")
+        for spelling in _WRAPPERS.sub("", short), short.replace("/", "."):
+            short = spelling if short not in own and spelling in own else short
+        renamed[short] = state[key]
+    return renamed
+
+
+def _fitting(theirs: Weights, own: Mapping[str, Tensor]) -> list[str]:
+    return [key for key in own if key in theirs and theirs[key].shape == own[key].shape]
+
+
+def _choose(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], asked: str | None) -> str:
+    places = [place for place in found if not asked or place == asked]
+    places = places or [place for place in found if asked in re.split("[_/]", place)]
+    if not places:
+        raise UsageError(
+            f"{file} has no weights named {asked}. It holds {', '.join(filter(None, found)) or 'one set'}."
+        )
+    ranks = {
+        place: (
+            len(_fitting(found[place], own)),
+            "ema" not in place.split("_"),
+            place in _USUAL_PLACES,
+            len(found[place]),
+        )
+        for place in places
+    }
+    best = [place for place in places if ranks[place] == max(ranks.values())]
+    if len(best) > 1 and ranks[best[0]][0]:
+        raise UsageError(f"{file} holds {' and '.join(best)}, which both fit. Choose with --initial-weights.")
+    return best[0]
+
+
+def _advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
+    starts = Counter(key[: dot.end()] for key in theirs for dot in re.finditer(r"[./]", key) if key[dot.end() :] in own)
+    for prefix, count in starts.most_common(1):
+        if count >= _LEAST_SHARE * len(own):
+            return f"Try --initial-prefix {prefix}"
+    return "They seem to be another model's."
