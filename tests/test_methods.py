@@ -289,7 +289,7 @@ def test_more_labels_than_there_are_images_are_refused():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_published_recipe_runs_under_bf16_and_eval_gives_its_figures(method):
+def test_the_published_recipe_runs_under_bf16_and_its_checkpoint_and_export_give_its_figures(method):
     small = {
         "repvgg": "--model-kwargs widths=[8,8] depths=[1,2]",
         "lottery_ticket": "--rounds 2",
@@ -301,6 +301,11 @@ def test_the_published_recipe_runs_under_bf16_and_eval_gives_its_figures(method)
     best, figures = read_summary()["best"], json.loads(command("eval", "run", "--json").out)
     assert best["metrics"]["train/skipped"] == 0 and len(figures) > 2
     assert figures == {name: best["metrics"][f"val{'_ema' * (best['weights'] == 'ema')}/{name}"] for name in figures}
+    assert command("export", "run", "export").statuses == [0]
+    exported = json.loads(command("eval", "export", "--json").out)
+    assert exported == (pytest.approx(figures, abs=0.02) if method == "repvgg" else figures)
+    assert method != "repvgg" or not any("norm" in key for key in load_file("export/model.safetensors"))
+    assert len(list(Path("export").glob("*.safetensors"))) == (3 if method == "adversarial_autoencoder" else 1)
 
 
 @pytest.mark.parametrize("method", METHODS)
