@@ -12,7 +12,7 @@ from processes import command
 from safetensors.torch import load_file
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
 
-from trainer import UsageError
+from trainer import Phase, Trainer, UsageError
 
 FOURTH = "parent/checkpoints/step-00000004"
 
@@ -159,3 +159,39 @@ def test_each_start_records_its_origin_and_no_secret():
     assert [(start["step"], start["hardware"][0]["ranks"]) for start in (first, second)] == [(0, 2), (1, 1)]
     assert first["versions"]["torch"] in torch.__version__ and first["command"] and first["data"]["train fingerprint"]
     assert not any(b"hunter2" in content for content in files("run").values())
+
+
+class Staged(Trainer):
+    names = "first", "last"
+
+    def phases(self):
+        return [Phase(name, steps=2) for name in self.names]
+
+
+def test_a_fork_whose_phases_so_far_are_others_is_refused(monkeypatch):
+    train("parent", task=Staged)
+    monkeypatch.setattr(Staged, "names", ("first", "middle", "last"))
+    with pytest.raises(UsageError, match="phases first, last, and would now begin with first, middle"):
+        train("fork", task=Staged, fork=FOURTH)
+    train("fork", task=Staged, fork="parent/checkpoints/step-00000002")
+    assert list(read_summary("fork")["phases"]) == ["first", "middle", "last"]
+
+
+def test_a_checkpoint_is_never_given_the_score_of_other_settings():
+    flags = "--data", write_images("data"), "--model", "toys:Stateful", "--batch-size", 8, "--eval-every", 1
+    flags += "--steps", 2, "--output", "run"
+    command("train", *flags, "--img-size", 8, "--time-limit", 0.001)
+    assert command("train", *flags, "--img-size", 16, "--accept-changes").statuses == [0]
+    best = read_summary()["best"]
+    figures = json.loads(command("eval", "run", "--json", "--model", "toys:Stateful").out)
+    assert best["step"] == 2 and figures["loss"] == best["metrics"]["val/loss"]
+
+
+def test_auto_precision_follows_the_device_on_resuming(monkeypatch, capsys):
+    monkeypatch.setattr("trainer.hardware._fastest_native", lambda device: "bf16")
+    train("run", precision="auto", time_limit=0.001)
+    monkeypatch.setattr("trainer.hardware._fastest_native", lambda device: "fp32")
+    with pytest.raises(UsageError, match="--precision was bf16"):
+        train("run", precision="fp32")
+    train("run", precision="auto")
+    assert read_summary()["status"] == "finished" and "was bf16 before, and is fp32 here" in capsys.readouterr().out

@@ -194,3 +194,9 @@ def test_a_model_from_python_exports_and_loads_again():
     assert Trainer.load("export", model=mlp(), val_data=points(9)).evaluate() == logged
     load_weights(model := mlp(), "export")
     assert_near(model.state_dict(), last_weights(), 0)
+
+
+def test_a_nested_ema_is_not_taken_unasked():
+    state = mlp().state_dict()
+    torch.save({"weights": state, "ema": {"module": state | {"count": torch.ones(())}}}, "both.pth")
+    assert load_weights(mlp(), "both.pth").source == "both.pth (weights)"

@@ -36,7 +36,7 @@ def mlp(classes=3, norm=False, dropout=0.0):
 
 def fit(task=Trainer, model=None, train_data=None, val_data=None, **settings):
     """Train on toy points unless told otherwise, and return the Trainer."""
-    config = task.Config(**{"output": "run", "batch_size": 12, "steps": 10, "lr": 0.05} | settings)
+    config = task.Config(**{"output": "run", "batch_size": 12, "steps": 10, "lr": 0.05, "report": False} | settings)
     trainer = task(
         config, model=model or mlp(), train_data=points() if train_data is None else train_data, val_data=val_data
     )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainer.checkpoint.store import Checkpoints as Checkpoints
+    from trainer.classifier import classification_sums as classification_sums
     from trainer.data.image_loaders import image_loaders as image_loaders
     from trainer.distributed import gather as gather
     from trainer.distributed import reduce as reduce
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from trainer.errors import UsageError as UsageError
     from trainer.evaluation import Rows as Rows
     from trainer.losses import Loss as Loss
-    from trainer.losses import classification_sums as classification_sums
     from trainer.metrics import Meters as Meters
     from trainer.optim import fade as fade
     from trainer.progress import Phase as Phase
@@ -43,7 +43,7 @@ _HOMES = {
     "RunLog": "reporting.log",
     "Trainer": "trainer",
     "UsageError": "errors",
-    "classification_sums": "losses",
+    "classification_sums": "classifier",
     "fade": "optim",
     "gather": "distributed",
     "image_loaders": "data.image_loaders",

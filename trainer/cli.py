@@ -1,18 +1,25 @@
 """The `trainer` command. Nothing here imports torch, so the bare `--help` is instant."""
 
 import argparse
+import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
+from trainer.errors import TrainerError
 from trainer.lifetime import follow_launcher
 
 COMMANDS = {
-    "train": "train a recipe, or resume its run",
-    "eval": "score a run, a checkpoint or a timm model",
-    "export": "write a run's weights for use without this package",
-    "pack": "resize a dataset once, for fast reading",
-    "check": "test that a task keeps the promises",
+    "train": ("commands:train", "train a recipe, or resume its run"),
+    "eval": ("commands:evaluate", "score a run, a checkpoint or a timm model"),
+    "predict": ("commands:predict", "label image files"),
+    "export": ("commands:export", "write a run's weights for use without this package"),
+    "pack": ("commands:pack", "resize a dataset once, for fast reading"),
+    "check": ("commands:check", "test that a task keeps the promises"),
+    "report": ("report.command:report", "write a run's page, or compare several runs"),
+    "recipes": ("recipes:recipes", "list the shipped recipes, or print one"),
 }
+_WITHOUT_TORCH = ("report", "recipes")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,19 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="Each command has its own --help. For several ranks: accelerate launch -m trainer COMMAND ...",
     )
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, dest="command")
-    for name, purpose in COMMANDS.items():
+    for name, (_, purpose) in COMMANDS.items():
         choices.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
 
     follow_launcher()  # before the imports, which take seconds
-    from trainer import commands
-    from trainer.launch import run_command
+    body = pkgutil.resolve_name(f"trainer.{COMMANDS[command][0]}")
+    if command not in _WITHOUT_TORCH:
+        from trainer.launch import run_command
 
-    bodies = {
-        "train": commands.train,
-        "eval": commands.evaluate,
-        "export": commands.export,
-        "pack": commands.pack,
-        "check": commands.check,
-    }
-    run_command(lambda: bodies[command](arguments[1:]))
+        run_command(lambda: body(arguments[1:]))
+    elif os.environ.get("RANK", "0") == "0":
+        try:
+            body(arguments[1:])
+        except TrainerError as error:
+            parser.exit(error.exit_status, f"error: {error}\n")

@@ -1,5 +1,6 @@
 """What each subcommand does."""
 
+import argparse
 import dataclasses
 import os
 import sys
@@ -7,15 +8,17 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import trainer
 from trainer.check.verdicts import SHORT_RUN, check_task
 from trainer.data.packs.write import PackSettings, write_pack
 from trainer.errors import UsageError
-from trainer.files import to_json
+from trainer.files import emit, replace_text, to_json, writing
 from trainer.flags import Parser, parse_config, split_recipe
 from trainer.references import resolve
 from trainer.reporting.log import format_metrics
+from trainer.reporting.tables import as_csv, as_text
 from trainer.run.fork import inherit
 from trainer.run.identity import DEFAULT_TASK
 from trainer.run.saved import find_saved
@@ -23,11 +26,12 @@ from trainer.settings import setting_types
 from trainer.tasks.classification import ImageClassifier
 from trainer.trainer import Trainer
 
-_EVAL_SETTINGS = {
-    *("data", "image_column", "label_column", "skip_bad_images", "stage"),
-    *("model", "model_kwargs", "device", "precision", "channels_last", "workers"),
+_PREDICT_SETTINGS = {
+    *("skip_bad_images", "model", "model_kwargs", "device", "precision", "channels_last", "workers"),
     *("img_size", "in_chans", "mean", "std", "interpolation", "crop_pct", "crop_mode"),
 }
+_EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", *_PREDICT_SETTINGS}
+_SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images")
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -44,21 +48,51 @@ def evaluate(arguments: Sequence[str]) -> None:
         "Score the validation split; on a run's own unsplit data, its hold-out; any other unsplit folder, whole. "
         "A run brings its own data, preprocessing and precision, unless flags say otherwise.",
     )
-    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
-    parser.add_argument("--batch-size", "--validation-batch-size", metavar="N", help="samples in one forward pass")
-    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
-    task = _add_loading(parser, arguments, _EVAL_SETTINGS)
-
-    settings = parser.parse(arguments)
-    source, as_json, size, _ = (settings.pop(name) for name in ("source", "json", "batch_size", "task"))
-    if size is not None:
-        settings["validation_batch_size"] = size
+    parser.add_argument("--per-class", action="store_true", help="also each class's precision, recall and F1")
+    parser.add_argument("--predictions", metavar="FILE", type=Path, help="write each sample's, as .csv or .json")
+    task, settings = _parse_use(parser, arguments, _EVAL_SETTINGS)
+    as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
+    if file and (file.suffix not in (".csv", ".json") or not file.expanduser().parent.is_dir()):
+        raise UsageError(f"--predictions is {file}, but must be a .csv or .json file in a folder that exists.")
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        loaded = task.load(source, **settings)
+        loaded = task.load(**settings)
         metrics = loaded.evaluate()
     first_set = next(iter(metrics)).partition("/")[0]
     figures = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
-    loaded.accelerator.print(to_json(figures).rstrip() if as_json else format_metrics(figures))
+    if (per_class or file) and first_set not in loaded.predictions:
+        raise UsageError(
+            f"--per-class and --predictions are for a classifier, and {task.__name__} predicts no classes."
+        )
+    if not loaded.accelerator.is_main_process:
+        return
+    classes = loaded.predictions[first_set].per_class() if per_class else []
+    if as_json:
+        emit(to_json(figures | ({"classes": classes} if per_class else {})))
+    else:
+        emit(f"{as_text(classes)}\n{format_metrics(figures)}".lstrip("\n"))
+    if file:
+        with writing(file):
+            replace_text(
+                file.expanduser(), (as_csv if file.suffix == ".csv" else to_json)(loaded.predictions[first_set].rows())
+            )
+
+
+def predict(arguments: Sequence[str]) -> None:
+    about = "Label image files, with the model's own preprocessing and class names."
+    parser = Parser("trainer predict", "MODEL PATH... [flags]", about)
+    parser.add_argument("--csv", action="store_true", help="write CSV alone to standard output")
+    parser.add_argument("--topk", metavar="N", type=int, default=1, help="labels for each image, up to 5")
+    task, settings = _parse_use(parser, arguments, _PREDICT_SETTINGS, paths=True)
+    paths, topk, wants_json, wants_csv = (settings.pop(name) for name in ("paths", "topk", "json", "csv"))
+    if wants_json and wants_csv:
+        raise UsageError("Give --json or --csv, not both.")
+    if not issubclass(task, ImageClassifier):
+        raise UsageError(f"predict is for an ImageClassifier, which {task.__name__} is not.")
+    with redirect_stdout(sys.stderr):
+        loaded = task.load(**settings)
+        rows = loaded.predict(paths, topk)
+    if loaded.accelerator.is_main_process:
+        emit((to_json if wants_json else as_csv if wants_csv else as_text)(rows))
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -103,6 +137,20 @@ def check(arguments: Sequence[str]) -> None:
         sys.exit(1)
 
 
+def _parse_use(
+    parser: Parser, arguments: Sequence[str], settings: set[str], paths: bool = False
+) -> tuple[type[Trainer], dict[str, Any]]:
+    """For a command that runs a trained model: its task, and the flags, most of which are arguments of `load`."""
+    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
+    if paths:
+        parser.add_argument("paths", metavar="PATH", nargs="+", help="an image, or a folder with images at any depth")
+    sizes: dict[str, Any] = {"dest": "validation_batch_size", "default": argparse.SUPPRESS, "metavar": "N"}
+    parser.add_argument("--batch-size", "--validation-batch-size", help="samples in one forward pass", **sizes)
+    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
+    task = _add_loading(parser, arguments, settings)
+    return task, {name: value for name, value in parser.parse(arguments).items() if name != "task"}
+
+
 def _add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) -> type[Trainer]:
     """Add the flags by which a run is loaded. Returns its task, which has flags of its own."""
     parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
@@ -143,7 +191,7 @@ def _shipped(stored: str, way_to_name: str) -> str:
 
 
 def _takes_value(word: str) -> bool:
-    return word.startswith("-") and word.replace("_", "-") not in ("--json", "--skip-bad-images") and "=" not in word
+    return word.startswith("-") and word.replace("_", "-") not in _SWITCHES and "=" not in word
 
 
 def _task(reference: str) -> type[Trainer]:

@@ -27,13 +27,22 @@ class RunSettings(Settings):
     keep: int = 3
     """How many of the newest checkpoints stay, beside the best. 0 keeps them all."""
     eval_metric: str | None = None
-    """The figure that picks the best checkpoint. Unset, the first that evaluation gives, such as top1."""
+    """The logged figure that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
+    train/loss. Unset, the first that evaluation gives."""
     lower_is_better: bool | None = None
     """Which way --eval-metric improves. Unset, down for names such as loss, error and mse. Start-up says which."""
+    patience: int | None = None
+    """Stop early, or end the phase, after this many evaluations in a row with no new best."""
+    tracker: list[str] | None = None
+    """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to wandb inside a sweep of its."""
+    project: str | None = None
+    """The tracker's project. Unset, WANDB_PROJECT or accel-trainer."""
+    report: bool = True
+    """Keep report.html and curves.png up to date."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("log_every eval_every save_every", lambda steps: steps >= 1, "at least 1")
+        self.require("log_every eval_every save_every patience", lambda steps: steps >= 1, "at least 1")
         self.require("keep", lambda count: count >= 0, "at least 0")
 
 
@@ -115,6 +124,12 @@ class OptimizerSettings(Settings):
     """Momentum, for the optimizers that have it."""
     opt_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
+    layer_decay: float | None = None
+    """Each layer of a timm model learns at this share of the rate of the one after it."""
+    freeze: list[str] | None = None
+    """Layers or parameters that do not learn, by names or patterns such as stem or 'blocks.[0-5]'."""
+    unfreeze: list[str] | None = None
+    """Exceptions to --freeze, as in --freeze '*' --unfreeze fc."""
     clip_grad: float | None = None
     """Scale the global batch's gradient down to this norm."""
     smoothing: float = 0.0
@@ -131,7 +146,9 @@ class OptimizerSettings(Settings):
         self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
         self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
         self.require("smoothing model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1")
-        for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum"}:
+        self.require("layer_decay", lambda share: 0 < share <= 1, "above 0 and at most 1")
+        self.require("unfreeze", lambda _: bool(self.freeze), "unset without --freeze")
+        for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum", "layer_decay"}:
             raise UsageError(f"--opt-kwargs has {name}, which is the flag {flag(name)}. Use that.")
 
     def without_effect(self) -> Iterator[str]:
@@ -242,12 +259,14 @@ RIVALS = [
     {"crop_padding", "ratio"},
     {"crop_padding", "no_aug"},
     {"aa", "no_aug"},
+    {"class_weights", "balanced_sampling"},
     {"decay_milestones", "milestone_steps"},
 ]
 
 # Settings that belong to one choice. A flag for another choice drops a recipe's values for them.
 DETAILS = {
     "model": {"model_kwargs"},
+    "freeze": {"unfreeze"},
     "data": {"image_column", "label_column"},
     "initial_checkpoint": {"initial_weights", "initial_prefix"},
     "opt": {"opt_kwargs"},
@@ -260,5 +279,6 @@ FREE_ON_RESUME = {
     *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
     *("device", "least_used_gpu", "channels_last", "compile", "deterministic", "workers"),
     *("save_interval", "time_limit", "hang_timeout", "accept_changes", "fork"),
+    *("tracker", "project", "report"),
     *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),
 }

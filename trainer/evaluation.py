@@ -1,7 +1,7 @@
 """Running a function over batches without changing the models, and pooling what it returns exactly."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +42,8 @@ class Part(NamedTuple):
     seed: int
     samples: int
     batch: Any
+    indices: Sequence[int] = ()
+    """Of its samples in the dataset."""
 
 
 @contextmanager
@@ -90,8 +92,8 @@ class Evaluator:
         batch_size: int,
         seed: int,
         trial: bool,
-    ) -> dict[str, float]:
-        """Evaluate on the whole loader; or, for a `trial`, on one full batch if that gives figures."""
+    ) -> tuple[dict[str, float], dict[str, Any]]:
+        """The figures and totals of the whole loader; or, for a `trial`, of one full batch if that gives figures."""
 
         def compute() -> dict[str, float] | None:
             try:
@@ -107,14 +109,17 @@ class Evaluator:
         if trial:  # from across the set, so that it holds many classes even if the set is sorted
             indices = list(range(0, len(loader.dataset), max(1, len(loader.dataset) // batch_size)))[:batch_size]
             parts = _parts(loader, [Job(seed, indices)], ahead=False)
-        kernels = kernel_choice(self._settings.deterministic, autotune=False)
-        with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
+        with self._evaluating(seed):
             totals = self._pool(eval_step, parts)
             with self._meters.paused():
                 figures = on_main(self._accelerator, compute)  # One rank's, so that all agree on the best checkpoint.
         if figures is None:
             return self.figures(eval_step, compute_metrics, loader, batch_size, seed, trial=False)
-        return figures | {"samples": totals["samples"]}
+        return figures | {"samples": totals["samples"]}, totals
+
+    def totals(self, eval_step: Callable[[Any], Any], loader: Loader, batch_size: int, seed: int) -> dict[str, Any]:
+        with self._evaluating(seed):
+            return self._pool(eval_step, self.whole(loader, batch_size, seed))
 
     def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
         """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
@@ -134,6 +139,12 @@ class Evaluator:
     def weighted_sums(self, loss: Loss) -> dict[str, Any]:
         """A loss and its logged values in the form that `eval_step` returns."""
         return self._weighted({"loss": loss.value, **loss.logs}, loss.weight)
+
+    @contextmanager
+    def _evaluating(self, seed: int) -> Iterator[None]:
+        kernels = kernel_choice(self._settings.deterministic, autotune=False)
+        with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
+            yield
 
     def _weigh_result(self, function: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         result = function(batch)
@@ -169,7 +180,10 @@ class Evaluator:
         with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
             for part in parts:
-                for name, value in {**self._call(function, part), "samples": part.samples}.items():
+                results = {**self._call(function, part), "samples": part.samples}
+                if any(isinstance(value, Rows) for value in results.values()):
+                    results.setdefault("indices", Rows(list(part.indices)))
+                for name, value in results.items():
                     if isinstance(value, Rows):
                         rows[name].append((part.place, _off_device(value.values)))
                     else:
@@ -194,7 +208,7 @@ def _parts(loader: Loader, jobs: list[Job], ahead: bool) -> Iterator[Part]:
     with _blame_size(len(jobs[0].indices) if jobs else 0):
         for job, fetched in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
             if fetched.samples:
-                yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch)
+                yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch, fetched.kept or job.indices)
 
 
 def _blame_size(samples: int) -> AbstractContextManager[None]:

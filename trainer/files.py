@@ -56,6 +56,14 @@ def append_text(path: Path, text: str) -> None:
         file.write(text)
 
 
+def emit(text: str) -> None:
+    """Print a command's result, for a reader that may leave early, as `head` does."""
+    try:
+        print(text.rstrip("\n"), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+
+
 @contextmanager
 def writing(what: object) -> Iterator[None]:
     try:

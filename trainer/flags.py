@@ -17,10 +17,9 @@ from docstring_parser.attrdoc import add_attribute_docstrings
 
 from trainer.config import DETAILS, RIVALS
 from trainer.errors import UsageError, flag, suggestion
+from trainer.recipes import SHIPPED
 from trainer.references import is_reference
 from trainer.settings import alternatives, default_of, kinds, setting_types
-
-RECIPES = Path(__file__).parent / "recipes"
 
 # timm's flags that we refuse, each with our way.
 _TIMM_FLAGS = {
@@ -46,6 +45,9 @@ _TIMM_FLAGS = {
     "--input-size": "Use --img-size and --in-chans.",
     "--drop": "Use --model-kwargs drop_rate=VALUE.",
     "--model-ema-warmup": "--model-ema always warms up.",
+    "--log-wandb": "Use --tracker wandb.",
+    "--wandb-project": "Use --project.",
+    "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
     "--pin-mem": "Memory is always pinned for a GPU.",
 }
 
@@ -121,17 +123,18 @@ def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
     if dict in kinds(hint):
         return options | {"nargs": "*", "action": _Pairs, "metavar": "KEY=VALUE"}
     if kinds(hint) & {list, tuple}:
-        return options | {"nargs": "+", "action": _Items, "metavar": "X"}
+        return options | {"nargs": "+", "action": _Items, "const": choices, "metavar": "X"}
     placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
     return options | {"metavar": "|".join(choices) or placeholder}
 
 
 class _Items(argparse.Action):
-    """A list, as `1 2` or as `[1,2]`."""
+    """A list, as `1 2` or as `[1,2]`; or one of the words in `const`."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
-        whole = words[0].startswith("[") or words == ["null"]
-        setattr(namespace, self.dest, _read_value(" ".join(words), option) if whole else words)
+        text = " ".join(words)
+        whole = (text.startswith("[") and text.endswith("]")) or text in ("null", *self.const)
+        setattr(namespace, self.dest, _read_value(text, option) if whole else words)
 
 
 class _Pairs(argparse.Action):
@@ -163,14 +166,13 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
     if not arguments or arguments[0].startswith("-"):
         return {}, arguments
     name, flags = arguments[0], arguments[1:]
-    shipped = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
-    path = shipped.get(name, Path(name))
+    path = SHIPPED.get(name, Path(name))
     if not path.is_file():
         if is_reference(name):
             return {"task": name}, flags
         raise UsageError(
-            f"{name} is not a shipped recipe ({', '.join(shipped)}), a YAML file, or a task as file.py:Class."
-            + (" To train on a folder, use --data." if path.is_dir() else suggestion(name, shipped))
+            f"{name} is not a shipped recipe (see `trainer recipes`), a YAML file, or a task as file.py:Class."
+            + (" To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED))
         )
     try:
         recipe = _read_value(path.read_text(encoding="utf-8-sig"), path) or {}
@@ -183,8 +185,7 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
 
 def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], prog: str) -> Any:
     """The Config's defaults, then the recipe over them, then the flags."""
-    shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
-    about = f"RECIPE is a shipped name ({shipped}), a YAML file, or a task as file.py:Class. Flags override it."
+    about = "RECIPE is a name that `trainer recipes` lists, a YAML file, or a task as file.py:Class. Flags override it."
     parser = Parser(prog, "[RECIPE] [flags]", about)
     parser.add_settings(config)
     given = parser.parse(flags)

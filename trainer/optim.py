@@ -20,7 +20,13 @@ def create_optimizer(
 ) -> Optimizer:
     options = {"opt": settings.opt, "lr": settings.peak_lr, "weight_decay": settings.weight_decay}
     options |= {"momentum": settings.momentum, **settings.opt_kwargs, **overrides}
+    if settings.layer_decay is not None:
+        options.setdefault("layer_decay", settings.layer_decay)
+    if options.get("layer_decay") is not None and not hasattr(trained, "group_matcher"):
+        raise UsageError("--layer-decay needs a model that groups its layers with group_matcher(), as timm's do.")
     name = str(options["opt"]).lower()
+    if name == "sgd" and not options["momentum"]:  # torch refuses Nesterov's without any.
+        options["opt"] = "momentum"
     base, known = name.removeprefix("lookahead_"), timm.optim.list_optimizers()
     if base not in known:
         raise UsageError(f"--opt is {name}, which timm does not have.{suggestion(base, map(str, known))}")

@@ -1,15 +1,10 @@
 """Where a run is, and the best that it has done."""
 
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config import RunSettings
 from trainer.errors import UsageError
-
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,8 @@ class Progress:
     step: int = 0
     """Steps done, over all phases."""
     phase: int = 0
+    phase_names: list[str] = field(default_factory=list)
+    """Of those begun."""
     phase_start: int = 0
     phase_length: int = 0
     """As planned, in steps."""
@@ -41,7 +38,9 @@ class Progress:
     evaluation_due: bool = False
     """A step is saved before it is evaluated, so a resumed run may have that left to do."""
     best: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each phase by name: the "step", its "metrics", the "score" and the "weights" that earned it."""
+    """For each phase by name: the "step", its "metrics", the "score", and the "figure" and "weights" behind it."""
+    evaluations_since_best: int = 0
+    patience: int | None = None
 
     @property
     def phase_step(self) -> int:
@@ -57,12 +56,24 @@ class Progress:
         return self.phase_step % self.steps_per_epoch == 0
 
     @property
-    def phase_ended(self) -> bool:
-        return self.ended_early or self.phase_step >= self.phase_length
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.evaluations_since_best >= self.patience
 
-    def begin_phase(self, number: int, length: int, steps_per_epoch: int) -> None:
-        self.phase, self.phase_start, self.phase_length = number, self.step, length
-        self.steps_per_epoch, self.ended_early = steps_per_epoch, False
+    @property
+    def phase_ended(self) -> bool:
+        return self.ended_early or self.out_of_patience or self.phase_step >= self.phase_length
+
+    def begin_phase(self, name: str, length: int, steps_per_epoch: int) -> None:
+        self.phase, self.phase_start, self.phase_length = len(self.phase_names), self.step, length
+        self.phase_names.append(name)
+        self.steps_per_epoch, self.ended_early, self.evaluations_since_best = steps_per_epoch, False, 0
+
+    def check_phases(self, names: list[str]) -> None:
+        if names[: self.phase + 1] != self.phase_names:
+            raise UsageError(
+                f"The run has been through the phases {', '.join(self.phase_names)}, and would now begin with "
+                f"{', '.join(names[: self.phase + 1])}. Fork a checkpoint from before they differ."
+            )
 
     def replan_phase(self, length: int, steps_per_epoch: int, by_epochs: bool) -> None:
         """After a change of settings. If an epoch now has other steps, the phase keeps its place in epochs."""
@@ -77,24 +88,3 @@ class Progress:
 
     def is_multiple(self, every: int | None) -> bool:
         return every is not None and self.step % every == 0
-
-    def update_best(self, phase: str, eval_set: str, settings: RunSettings) -> None:
-        """Compare this step's figures, the model's and then its EMA's, with the phase's best."""
-        figure, lower = deciding_figure(self.metrics, eval_set, settings)
-        for weights, prefix in ("model", eval_set), ("ema", f"{eval_set}_ema"):
-            score, loss = self.metrics.get(f"{prefix}/{figure}", math.nan), self.metrics.get(f"{prefix}/loss", 0)
-            if not math.isfinite(score + loss):  # NaN logits still have a top-1.
-                continue
-            record = self.best.get(phase)
-            if record is None or (score < record["score"] if lower else score > record["score"]):
-                self.best[phase] = {"step": self.step, "weights": weights, "score": score, "metrics": self.metrics}
-
-
-def deciding_figure(metrics: Mapping[str, Any], eval_set: str, settings: RunSettings) -> tuple[str, bool]:
-    """The name of the figure that picks the best checkpoint, and whether lower is better."""
-    figures = [name.removeprefix(f"{eval_set}/") for name in metrics if name.startswith(f"{eval_set}/")]
-    figure = (settings.eval_metric or figures[0]).removeprefix(f"{eval_set}/")
-    if figure not in figures:
-        raise UsageError(f"--eval-metric is {figure}, but evaluation gives only {', '.join(figures)}.")
-    by_name = bool(_LOWER_IS_BETTER.search(figure))
-    return figure, by_name if settings.lower_is_better is None else settings.lower_is_better

@@ -108,6 +108,8 @@ def _convert(cls: type, name: str, value: Any) -> Any:
         return str(value)
     if list in kinds(hint) and isinstance(value, int | float):
         value = [value]
+    if list[str] in alternatives(hint) and isinstance(value, str | list) and value != "null":
+        return [str(item) for item in (value if isinstance(value, list) else [value])]  # A layer may be named 0.
     try:
         if value is not None:
             return _converter(hint).parse_object({"value": value}).value

@@ -18,19 +18,22 @@ from torch.optim import Optimizer
 from trainer import distributed, optim
 from trainer.checkpoint.optimizers import NamedOptimizer
 from trainer.checkpoint.store import restore
+from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
 from trainer.config import TrainerSettings
 from trainer.contract import Loaders, check_config, check_loaders, check_names, check_optimizers, check_phases
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.data.streams import Streams
 from trainer.errors import UsageError, blame_other_ranks
-from trainer.evaluation import Evaluator, means
+from trainer.evaluation import Evaluator
+from trainer.finetuning import freeze
 from trainer.flags import parse_config, split_recipe
 from trainer.hardware import Precision, kernel_choice, place_model
 from trainer.launch import create_accelerator, run_command
-from trainer.losses import as_loss, classification_loss, classification_sums, classify
+from trainer.losses import as_loss
 from trainer.metrics import Meters
-from trainer.progress import Phase, Progress, deciding_figure
+from trainer.predictions import Predictions
+from trainer.progress import Phase, Progress
 from trainer.references import reference_to
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
@@ -40,6 +43,7 @@ from trainer.run.fork import inherit
 from trainer.run.identity import shared_settings
 from trainer.run.recorder import Recorder
 from trainer.run.saved import Saved, find_saved
+from trainer.scoring import Scoring
 from trainer.seeding import derive_seed, keep_generators, seeded
 from trainer.settings import seconds
 from trainer.step.ema import Ema
@@ -85,8 +89,6 @@ class Trainer:
         self.progress = Progress()
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained."""
-        self.eval_set = ""
-        """In `eval_step` and `compute_metrics`, the name that the figures will go under, such as val_ema."""
         self._ema: Ema | None = None
         self._saved: Saved | None = None
         self._precision = Precision(self.config.precision, self.device)
@@ -176,7 +178,10 @@ class Trainer:
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         """Figures from the whole set's totals, which include "samples". Runs on the main rank alone."""
-        return means(totals)
+        return mean_figures(totals)
+
+    def end_evaluation(self) -> None:
+        """Called in training when `self.progress` holds an evaluation's figures and the best so far."""
 
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
@@ -253,6 +258,8 @@ class Trainer:
         with self._seeded("models"):
             built = self.build_models()
         check_names("build_models", built, nn.Module)
+        if self.config.freeze:
+            freeze(next(iter(built.values())), self.config.freeze, self.config.unfreeze or ())
         self.config.channels_last = bool(self.config.channels_last)
         return {name: place_model(self.accelerator, model, self.config) for name, model in built.items()}
 
@@ -273,17 +280,23 @@ class Trainer:
     def phase(self) -> Phase:
         return self.phases()[self.progress.phase]
 
+    @property
+    def eval_set(self) -> str:
+        """In `eval_step` and `compute_metrics`, the name that the figures will go under, such as val_ema."""
+        return self._scoring.current_set
+
     # ---- Using a trained model ----
 
     def evaluate(self) -> dict[str, float]:
         """The figures of every evaluation set, as val/top1, and of the EMA, as val_ema/top1."""
         if not self._loaders[1]:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
-        metrics = self._figures()
-        if self._ema:
-            with self._ema.swapped_in():
-                metrics |= self._figures("_ema")
-        return metrics
+        return self._scoring.evaluate()
+
+    @property
+    def predictions(self) -> Mapping[str, Predictions]:
+        """After `evaluate`, what a classifier said of each set, by names such as val and val_ema."""
+        return self._scoring.predictions
 
     @classmethod
     def load(
@@ -334,7 +347,7 @@ class Trainer:
         check_phases(self.phases(), self._loaders[0])
         data = self.describe_data()
         config.workers = config.workers or 0
-        run.read(reference_to(type(self)), data, list(self.models))
+        run.read(reference_to(type(self)), data, list(self.models), self._precision.is_our_choice)
         if self.progress.step and not run.resumed:
             raise UsageError(
                 f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
@@ -345,10 +358,12 @@ class Trainer:
         self.meters.reset()
         self.state.update(send_to_device(self.state, self.device))
         if run.resumed:
+            self.progress.check_phases([phase.name for phase in self.phases()])
             run.checkpoints.load(run.resumed, self._saved_objects())
         elif config.initial_checkpoint:
             self._load_initial_weights()
         self._ema = Ema(self.model, config.model_ema_decay) if config.model_ema else None
+        self._scoring.ema = self._ema
         if not run.resumed:
             self._begin_phase(0)
             return
@@ -377,23 +392,22 @@ class Trainer:
     def _replan(self) -> None:
         """Fit a run that goes on with other settings to its new length."""
         progress, phases = self.progress, self.phases()
-        if progress.phase >= len(phases):
-            raise UsageError(f"The run is in its phase {progress.phase + 1}, and would now have only {len(phases)}.")
+        if self._run.changes:  # It would score these settings, and the checkpoint holds the old ones.
+            progress.evaluation_due = False
         progress.replan_phase(*self._plan(self.phase))
-        if progress.phase_ended and self.phase == phases[-1] and not progress.evaluation_due:
-            raise UsageError(f"The run ends at step {progress.step}, where it is. Raise --epochs or --steps.")
         if self._run.scores_differently:
             progress.best.pop(self.phase.name, None)
+            progress.evaluations_since_best = 0
+        if progress.phase_ended and self.phase == phases[-1] and not progress.evaluation_due:
+            limit = "--patience" if progress.out_of_patience else "--epochs or --steps"
+            raise UsageError(f"The run ends at step {progress.step}, where it is. Raise {limit}.")
 
     def _rehearse(self) -> None:
         """Say what is about to run, and find out now if its evaluation would fail."""
         announce(self.log, self.config, self._run, self.device, self.models, self.loaders)
         announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
-        if deciding_set := self._recorder.deciding_set:
-            figure, lower = deciding_figure(self._figures(trial=True), deciding_set, self.config)
-            self.log.info(f"Best       by the {'lowest' if lower else 'highest'} {deciding_set}/{figure}")
-        elif self.config.eval_metric:
-            raise UsageError("--eval-metric is set, but there is nothing to evaluate on.")
+        if criterion := self._scoring.rehearse(self.config):
+            self.log.info(f"Best       by {criterion}")
 
     def _begin_next_phase(self) -> bool:
         if self.progress.phase + 1 == len(self.phases()):
@@ -404,7 +418,7 @@ class Trainer:
 
     def _begin_phase(self, number: int) -> None:
         phase = self.phases()[number]
-        self.progress.begin_phase(number, *self._plan(phase)[:2])
+        self.progress.begin_phase(phase.name, *self._plan(phase)[:2])
         with self._seeded("phase", number):
             self.start_phase(phase)
         self._equip_phase(self._streams(phase))
@@ -430,9 +444,17 @@ class Trainer:
         updater = Updater(self.accelerator, self._precision, models, *sizes, config.clip_grad)
         self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
         saved = {f"optimizer.{name}": NamedOptimizer(each, self.models) for name, each in optimizers.items()}
-        objects, deciding_set = self._saved_objects() | saved, next(iter(self._loaders[1]), None)
+        objects = self._saved_objects() | saved
         self._recorder = Recorder(
-            self._run, self.log, config, self.phase.name, self._stepper, objects, self.evaluate, deciding_set
+            self._run,
+            self.log,
+            config,
+            self.phase.name,
+            self._stepper,
+            objects,
+            self._scoring,
+            self.evaluate,
+            self.end_evaluation,
         )
         return saved
 
@@ -446,15 +468,6 @@ class Trainer:
     def _model_card(self) -> dict[str, Any]:
         """What an export says of the first model."""
         return {}
-
-    def _figures(self, suffix: str = "", trial: bool = False) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for name, loader in self._loaders[1].items():
-            self.eval_set, seed = name + suffix, derive_seed(self.config.seed, "evaluate", name)
-            size = loader.batch_size or self._eval_batch_size
-            figures = self._evaluator.figures(self.eval_step, self.compute_metrics, loader, size, seed, trial)
-            metrics |= {f"{self.eval_set}/{figure}": value for figure, value in figures.items()}
-        return metrics
 
     @contextmanager
     def _workspace(self) -> Iterator[Run]:
@@ -487,6 +500,18 @@ class Trainer:
     @cached_property
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.accelerator, self._precision, self.models.values(), self.meters, self.config)
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring(self._evaluate_on, self._loaders[1], self._class_names())
+
+    def _evaluate_on(self, name: str, loader: Loader, trial: bool) -> tuple[dict[str, float], dict[str, Any]]:
+        size, seed = loader.batch_size or self._eval_batch_size, derive_seed(self.config.seed, "evaluate", name)
+        return self._evaluator.figures(self.eval_step, self.compute_metrics, loader, size, seed, trial)
+
+    def _class_names(self) -> list[str] | None:
+        names = getattr(self.val_data, "classes", None)
+        return None if names is None else [str(name) for name in names]
 
     @property
     def _eval_batch_size(self) -> int:

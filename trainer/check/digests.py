@@ -59,7 +59,7 @@ def attributes(task: Any) -> dict[str, Digest]:
     for name, model in task.models.items():
         walker.walk(model, name, depth=0)
     for name, value in vars(task).items():
-        if name not in ("state", "eval_set", "models"):
+        if name not in ("state", "models"):
             walker.walk(value, f"self.{name}", depth=0)
     for name, loader in task.loaders.items():
         dataset = loader.dataset

@@ -20,6 +20,8 @@ from trainer.data.loader import Allocate, BatchDataset, Fetched
 from trainer.data.tiny import DecodedOnce
 from trainer.errors import BadImageError, UsageError
 
+_THUMBNAIL = 160
+
 Put = Callable[[np.ndarray, int], None]
 """Crops images of one size into a micro-batch, from that place on."""
 
@@ -61,7 +63,7 @@ class ImageBatches(BatchDataset):
 
         # Both ways give the same pixels, so a batch does not depend on which of its images were kept.
         labels: list[Any] = []
-        dropped: list[BadImageError] = []
+        dropped: dict[int, BadImageError] = {}
         if self._tiny and (together := self._tiny.take(self.images.rows[indices])) is not None:
             for put in puts:
                 put(together, 0)
@@ -73,7 +75,7 @@ class ImageBatches(BatchDataset):
                 except BadImageError as error:
                     if not self._skip_bad:
                         raise
-                    dropped.append(error)
+                    dropped[index] = error
                     continue
                 for put in puts:
                     put(pixels[None], len(labels))
@@ -84,7 +86,12 @@ class ImageBatches(BatchDataset):
                 slot[place] = as_pixels(view.policy(as_picture(slot[place])), None)  # type: ignore[misc]
         kept = [output[: len(labels)] for output in outputs]
         targets = default_collate(labels) if labels else torch.empty(0, dtype=torch.long)
-        return Fetched([kept if self._several else kept[0], targets], len(labels), dropped)
+        others = [index for index in indices if index not in dropped] if dropped else ()
+        return Fetched([kept if self._several else kept[0], targets], len(labels), list(dropped.values()), others)
+
+    def thumbnail(self, index: int) -> Image.Image:
+        (picture := as_picture(self._read(index)[0])).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        return picture
 
     def _read(self, index: int) -> tuple[np.ndarray, Any]:
         images = self.images

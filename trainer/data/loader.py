@@ -34,6 +34,8 @@ class Fetched(NamedTuple):
     batch: Any
     samples: int
     dropped: Sequence[BadImageError] = ()
+    kept: Sequence[int] = ()
+    """If any was dropped, the indices of the others."""
 
 
 class BatchDataset(ABC):

@@ -101,7 +101,8 @@ class Files(Store):
 
     def name(self, row: int) -> str:
         folder = f"{self.root}/{self.archives[self.spans[row, 0]]}" if self.archives else self.root
-        return f"{folder}/{os.fsdecode(self.names.at(row).tobytes())}"
+        name = os.fsdecode(self.names.at(row).tobytes())
+        return f"{folder}/{name}" if folder else name
 
     def identity(self) -> bytes:
         return self.names.content.tobytes() + super().identity()

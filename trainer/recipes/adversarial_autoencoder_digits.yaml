@@ -1,4 +1,5 @@
 # An adversarial autoencoder that clusters the digits without their labels.
+# Expected: a k-means accuracy of 80 to 95%, by the seed.
 task: trainer:AdversarialAutoencoder
 code_size: 10
 width: 8

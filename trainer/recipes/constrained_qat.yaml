@@ -1,6 +1,6 @@
-# Constrained quantization-aware training of ResNet-20 on CIFAR-10: give its class folders as --data.
-# Published at 2 bits: 89.63, against 89.38 without constraints; not reproduced here. The model, the
-# tolerances and the dual step are the published ones. The widths, optimizer and schedule are our choice.
+# Constrained quantization-aware training of ResNet-20 on CIFAR-10: give it as --data. The model, the tolerances
+# and the dual step are the published ones. The widths, optimizer and schedule are our choice.
+# Expected: 89.63% at 2 bits, against 89.38% without constraints, as published; not reproduced here.
 task: trainer:ConstrainedQAT
 model: resnet20
 bits: [2, 4, 8]

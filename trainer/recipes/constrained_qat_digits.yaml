@@ -1,4 +1,5 @@
 # Constrained quantization-aware training at 2 bits on the digits. With few epochs, the dual step must be large.
+# Expected: about 98% top-1 at 2 bits.
 task: trainer:ConstrainedQAT
 model: resnet20
 model_kwargs: {width: 8, blocks: 1}

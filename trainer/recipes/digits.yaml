@@ -1,4 +1,5 @@
-# scikit-learn's 8×8 handwritten digits, with no download. Over 97% top-1 in under a minute on a CPU.
+# scikit-learn's 8×8 handwritten digits, with no download.
+# Expected: over 97% top-1, in about a minute on a CPU.
 data: digits
 val_fraction: 0.2
 model: resnet10t

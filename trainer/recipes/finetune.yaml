@@ -1,4 +1,5 @@
-# Fine-tunes a pretrained ResNet-18 on your own class folders: trainer train finetune --data FOLDER
+# Fine-tunes a pretrained ResNet-18 on your own class folders: give them as --data.
+# Expected: depends on your images. With 40 of each CIFAR-10 class, about 60% top-1.
 model: resnet18.a1_in1k
 pretrained: true
 freeze_bn: true  # Statistics of a few unfamiliar images would spoil the pretrained features.

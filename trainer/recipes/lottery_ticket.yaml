@@ -1,6 +1,6 @@
-# Lottery tickets in a ResNet-20 on CIFAR-10: give its class folders as --data. For a spiking network, add
-# --model spiking_cnn. Published: tickets up to 97% sparse, in about 15 rounds; not reproduced here. The rounds
-# and the share pruned are the published ones. The optimizer and schedule are the ones usual for this network.
+# Lottery tickets in a ResNet-20 on CIFAR-10: give it as --data. For a spiking network, add --model spiking_cnn.
+# The rounds and the share pruned are the published ones; the optimizer and schedule, the usual ones.
+# Expected: tickets up to 97% sparse, in about 15 rounds, as published; not reproduced here.
 task: trainer:LotteryTicket
 model: resnet20
 rounds: 15

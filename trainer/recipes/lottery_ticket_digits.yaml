@@ -1,4 +1,5 @@
 # Nine rounds to a 90% sparse ticket on the digits, beside the same mask trained from new weights.
+# Expected: about 99% top-1 for the ticket, and 97% from new weights.
 task: trainer:LotteryTicket
 model: resnet20
 model_kwargs: {width: 8, blocks: 1}

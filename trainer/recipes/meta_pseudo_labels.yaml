@@ -1,5 +1,6 @@
-# Meta Pseudo Labels on CIFAR-10 with 4,000 labels: give its class folders as --data. Published: about 96.1;
-# not reproduced here. The strong view's policy and the fine-tuning are our choice; the rest is as published.
+# Meta Pseudo Labels on CIFAR-10 with 4,000 labels: give it as --data. The strong view's policy and the
+# fine-tuning are our choice; the rest is as published.
+# Expected: about 96.1% top-1, as published; not reproduced here.
 task: trainer:MetaPseudoLabels
 model: wrn28
 model_kwargs: {widen: 2, drop_rate: 0.2}

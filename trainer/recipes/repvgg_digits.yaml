@@ -1,4 +1,5 @@
 # A small RepVGG on the digits, whose side branches fade away in the middle of the run.
+# Expected: about 99% top-1, folded or not.
 task: trainer:RepVGG
 model: qa_repvgg
 model_kwargs: {widths: [32, 64], depths: [2, 3]}

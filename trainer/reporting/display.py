@@ -1,5 +1,6 @@
 """Progress for a person: a bar on a terminal, and plain lines anywhere."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -64,13 +65,18 @@ class Display:
             del metrics["train/skipped"]
         self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
         steps, seconds = self._progress.step - self._window[0], perf_counter() - self._window[1]
-        cost = f"{1000 * seconds / steps:,.1f} ms/step (data {(seconds_waited - self._waited) / seconds:.0%})"
+        waiting = (seconds_waited - self._waited) / seconds
+        timings = {"speed/samples_per_second": steps * self._batch_size / seconds, "speed/data_wait": 100 * waiting}
+        self._log.record_timings(self._progress.step, {name: round(value, 2) for name, value in timings.items()})
+        cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
             cost += f"  peak {torch.cuda.max_memory_allocated(self._device) / 2**30:.1f} GiB"
         figures = format_metrics(metrics).replace("train/", "")
         line = f"step {self._progress.step}/{self._last_step}  {figures}  {cost}  {self._pace()}"
         self._waited = seconds_waited
-        (self._log.note if self._live and not keep else self._log.info)(line)
+        if self._live and keep:  # The whole line would wrap in 80 columns.
+            self._log.show(f"step {self._progress.step}  {format_metrics(_brief(metrics))}")
+        (self._log.note if self._live else self._log.info)(line)
         self._window = self._progress.step, perf_counter()
 
     @contextmanager
@@ -87,3 +93,7 @@ class Display:
             return f"{rate:,.0f} samples/s"
         left = (self._last_step - step) * (now - self._began[1]) / (step - self._began[0])
         return f"{rate:,.0f} samples/s  ETA {timedelta(seconds=round(left))}"
+
+
+def _brief(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if re.match("epoch|train/(loss|lr$|skipped)", name)}

@@ -1,16 +1,15 @@
-"""Pictures, tables and histograms that a task logs, as files under the run's media/."""
+"""Pictures, tables, histograms and plots that a task logs, as files under the run's media/."""
 
-import csv
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torchvision.utils import save_image
 
-from trainer.files import replace_text, to_json
+from trainer.files import replace_text, replacing, to_json, writing
+from trainer.reporting.history import MediaFile, list_media
+from trainer.reporting.tables import Table, as_csv
 
 
 class Media:
@@ -18,35 +17,52 @@ class Media:
 
     def __init__(self) -> None:
         self.folder: Path | None = None
+        self._fresh: set[MediaFile] = set()
 
     def images(self, name: str, step: int, images: Tensor, per_row: int = 8) -> None:
-        """A batch of images as one PNG, scaled so that its darkest value is black and its brightest white."""
+        """A batch of images as one PNG. Values outside 0 to 1 are scaled, the least to black and the most to white."""
         if file := self._file(name, step, "png"):
-            save_image(images.detach().float().cpu(), file, nrow=per_row, normalize=True)
+            pixels = images.detach().float().cpu()
+            with writing(file), replacing(file) as draft:
+                save_image(pixels, draft, "png", nrow=per_row, normalize=bool(pixels.min() < 0 or pixels.max() > 1))
 
-    def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        if rows and (file := self._file(name, step, "csv")):
-            text = io.StringIO()
-            writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
-            replace_text(file, text.getvalue())
+    def table(self, name: str, step: int, rows: Table) -> None:
+        if rows:
+            self._write(name, step, "csv", as_csv(rows))
 
     def histogram(self, name: str, step: int, values: Tensor, bins: int = 20) -> None:
         """JSON with the "counts" and "edges" of the finite values."""
-        if file := self._file(name, step, "json"):
+        if self.folder:
             numbers = values.detach().cpu().double().numpy()
             counts, edges = np.histogram(numbers[np.isfinite(numbers)], bins)
-            replace_text(file, to_json({"counts": counts.tolist(), "edges": edges.tolist()}))
+            self._write(name, step, "json", to_json({"counts": counts.tolist(), "edges": edges.tolist()}))
+
+    def plot(self, name: str, step: int, lines: Mapping[str, Iterable[Iterable[float]]], x: str, y: str) -> None:
+        """Lines of (x, y) points by their labels, and what the axes show."""
+        points = {label: [[float(value) for value in point] for point in line] for label, line in lines.items()}
+        self._write(name, step, "json", to_json({"x": x, "y": y, "lines": points}))
+
+    def take_fresh(self) -> list[MediaFile]:
+        """Those written since the last call."""
+        fresh, self._fresh = self._fresh, set()
+        return sorted(fresh)
 
     def rewind(self, step: int) -> None:
         """Remove what was logged after this step."""
-        for file in list(self.folder.rglob("step-*.*")) if self.folder else ():
-            if int(file.stem.removeprefix("step-")) > step:
-                file.unlink()
+        for file in list_media(self.folder) if self.folder else ():
+            if file.step > step:
+                file.path.unlink()
+
+    def _write(self, name: str, step: int, extension: str, text: str) -> None:
+        if file := self._file(name, step, extension):
+            with writing(file):
+                replace_text(file, text)
 
     def _file(self, name: str, step: int, extension: str) -> Path | None:
         if self.folder is None:
             return None
-        (self.folder / name).mkdir(parents=True, exist_ok=True)
-        return self.folder / name / f"step-{step:08d}.{extension}"
+        file = self.folder / name / f"step-{step:08d}.{extension}"
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        self._fresh.add(MediaFile(step, name, file))
+        return file

@@ -23,7 +23,11 @@ from trainer.distributed import agree, on_main
 from trainer.errors import UsageError
 from trainer.files import append_text, remove_drafts, replace_text, to_json, writing
 from trainer.progress import Progress
+from trainer.report.refresh import Refresher
+from trainer.reporting.history import EVALUATION
 from trainer.reporting.log import RunLog
+from trainer.reporting.mirror import RunFacts
+from trainer.reporting.trackers import Trackers
 from trainer.run import identity
 from trainer.run.fork import copy_parent, is_fork_of, read_parent
 from trainer.run.lock import RunLock
@@ -33,7 +37,8 @@ from trainer.run.stops import Stopped, Stops
 from trainer.run.summary import read_summary, summarize, write_summary
 
 _OUR_NAMES = (
-    *("config.yaml", "log.txt", "metrics.jsonl", "provenance.jsonl", "summary.json"),
+    *("config.yaml", "log.txt", "metrics.jsonl", "timings.jsonl", "provenance.jsonl", "summary.json"),
+    *("report.html", "curves.png"),
     *("checkpoints", "media", "diverged"),
 )
 
@@ -49,6 +54,8 @@ class Run:
         self.checkpoints = Checkpoints(accelerator, self.folder / "checkpoints", background=True)
         self.stops = Stops(accelerator, config)
         self._lock = RunLock(self.folder, log.warning)
+        self.report = Refresher(self.folder, config.report and accelerator.is_main_process, log.warning)
+        log.trackers = Trackers(config.tracker, log.warning)
         self.status = "running"
 
     @contextmanager
@@ -60,7 +67,7 @@ class Run:
         finally:
             self._lock.release()
 
-    def read(self, task: str, data: dict[str, Any], models: list[str]) -> None:
+    def read(self, task: str, data: dict[str, Any], models: list[str], precision_is_auto: bool) -> None:
         """Find where to go on from, and settle the micro-batches and the settings that follow from them."""
         accelerator, config = self._accelerator, self._config
         self.resumed = self.checkpoints.latest(self._log.warning)
@@ -68,6 +75,7 @@ class Run:
         self.stored = self._read_start()
         """The state.json of the checkpoint that this start goes on from; empty for a new run."""
         self.progress = read_progress(self.stored) if self.stored else Progress()
+        self.progress.patience = config.patience
         self._last = self._current() if self.stored else None
 
         count = identity.settle_micro_batches(config, self.stored, accelerator.num_processes)
@@ -76,6 +84,10 @@ class Run:
         self._identity = identity.identify(task, config, data, self.layout, self.stored)
         self._identity |= {"models": models, "parent": self.stored.get("parent")}
         self.changes = identity.changes_between(self.stored, self._identity) if self.stored else {}
+        if precision_is_auto and self.changes.get("--precision", ["fp64"])[0] != "fp64":
+            self._log.warning(
+                "--precision auto was {} before, and is {} here.".format(*self.changes.pop("--precision"))
+            )
         # Until a fork saves, its newest checkpoint is the parent's, with the parent's settings.
         self.is_forking = bool(config.fork) and self.stored["parent"]["step"] == self.progress.step
         if self.changes and not (config.accept_changes or self.is_forking):
@@ -111,7 +123,9 @@ class Run:
                 self.checkpoints.wait()
             except BaseException as error:
                 self._note_failure(error)
+                self._close_reports(failed=True)
                 raise
+            self._close_reports(failed=False)
             self.status = status
             self._log.info(self._closing_line(time.monotonic() - began))
             self._accelerator.wait_for_everyone()  # The first rank to exit has the launcher end the others.
@@ -123,12 +137,15 @@ class Run:
         self._last = self._current()
         self._publish()
 
-    def save_evaluation(self) -> None:
+    def save_evaluation(self, details: dict[str, Any] | None) -> None:
         """Add the figures to the checkpoint that they were measured on, which may have older settings."""
         path, progress = self.checkpoints.path(self.progress.step), self.progress
-        figures = json.loads(to_json({"metrics": progress.metrics, "best": progress.best, "evaluation_due": False}))
+        names = "metrics", "best", "evaluations_since_best", "ended_early", "evaluation_due"
+        figures = json.loads(to_json({name: getattr(progress, name) for name in names}))
 
         def amend() -> None:
+            if details:
+                replace_text(path / EVALUATION, to_json(details))
             info = read_info(path)
             write_info(path, info | {"progress": info["progress"] | figures})
 
@@ -183,8 +200,12 @@ class Run:
             start |= {"step": self.progress.step, "data": self._identity["data"], "changes": self.changes}
             append_text(self.folder / "provenance.jsonl", to_json(start | {"parent": self._identity["parent"]}))
             self._log.open(self.folder)
-            self._log.rewind(self.progress.step - 1)  # The checkpoint holds its own step's line.
-            self._log.media.rewind(self.progress.step)
+            self._log.rewind(self.progress.step, repeat=True)  # The checkpoint holds its own step's line.
+        self._log.trackers.start(RunFacts(self.folder, self._identity["settings"], bool(is_own), self._log.info))
+
+    def _close_reports(self, failed: bool) -> None:
+        self.report.refresh()
+        self._log.trackers.finish(failed)
 
     def _current(self) -> dict[str, Any]:
         return {"step": self.progress.step, "metrics": self.progress.metrics}

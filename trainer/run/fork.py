@@ -11,6 +11,7 @@ from trainer.checkpoint.manifest import MANIFEST, DamagedError, read_info, verif
 from trainer.checkpoint.store import listed, newest_info, step_name
 from trainer.errors import UsageError
 from trainer.files import check_room, new_folder
+from trainer.reporting.history import EVALUATION, METRICS, TIMINGS
 from trainer.run.saved import own_settings, read_progress
 
 
@@ -36,8 +37,10 @@ def read_parent(checkpoint: Path) -> dict[str, Any]:
 def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     """The checkpoints come last, and all at once: until then, the next start forks again."""
     run = checkpoint.parent.parent
-    with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
-        shutil.copyfile(run / "metrics.jsonl", folder / "metrics.jsonl")
+    for name in METRICS, TIMINGS:
+        with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
+            shutil.copyfile(run / name, folder / name)
+    with suppress(FileNotFoundError):
         shutil.copytree(run / "media", folder / "media", copy_function=shutil.copyfile, dirs_exist_ok=True)
     steps = {record["step"] for record in info["progress"]["best"].values()}
     sources = {step: checkpoint.with_name(step_name(step)) for step in steps} | {info["step"]: checkpoint}
@@ -47,7 +50,7 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
         check_room(draft, sum(file.stat().st_size for source in sources.values() for file in source.iterdir()))
         for step, source in sources.items():
             (draft / step_name(step)).mkdir()
-            for name in MANIFEST, *read_info(source)["files"]:
+            for name in MANIFEST, *read_info(source)["files"], *(file.name for file in source.glob(EVALUATION)):
                 shutil.copyfile(source / name, draft / step_name(step) / name)
         write_info(draft / step_name(info["step"]), info)
 

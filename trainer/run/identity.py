@@ -42,6 +42,7 @@ def changes_between(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> d
         return {
             "the task": of["task"].rpartition(":")[2],
             **{flag(name): value for name, value in of["settings"].items() if name not in FREE_ON_RESUME},
+            **({"--eval-every": of["settings"]["eval_every"]} if of["settings"].get("patience") else {}),
             **data_facts(of["data"]),
             "the number of micro-batches": of["micro_batches"],
         }

@@ -11,9 +11,10 @@ from trainer.config import TrainerSettings
 from trainer.errors import DivergedError, UsageError
 from trainer.hardware import anything_was_compiled
 from trainer.reporting.display import Display
-from trainer.reporting.log import RunLog, format_metrics
+from trainer.reporting.log import RunLog, evaluation_lines
 from trainer.run.folder import Run
 from trainer.run.stops import Stopped
+from trainer.scoring import Scoring
 from trainer.step.stepper import Stepper
 
 
@@ -28,9 +29,9 @@ class Recorder:
     stepper: Stepper
     objects: dict[str, Any]
     """Everything that a checkpoint holds, by name."""
+    scoring: Scoring
     evaluate: Callable[[], dict[str, float]]
-    deciding_set: str | None
-    """The evaluation set that picks the best checkpoint, if there is any."""
+    end_evaluation: Callable[[], None]
 
     def after_step(self, display: Display) -> None:
         """On a step where nothing is due, nothing waits for the device."""
@@ -51,7 +52,7 @@ class Recorder:
             )
         display.skipped(self._check_skips())
         progress.metrics = {"epoch": progress.epoch, **self.stepper.close_window()} if log else {}
-        progress.evaluation_due = milestone and self.deciding_set is not None
+        progress.evaluation_due = milestone and self.scoring.criterion is not None
         if log:
             display.training_line(self.stepper.seconds_waited, keep=milestone)
         with display.paused():
@@ -67,16 +68,25 @@ class Recorder:
     def conclude_step(self, saved: bool) -> None:
         """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""
         progress = self.run.progress
-        if progress.evaluation_due and self.deciding_set:
-            figures = self.evaluate()
-            progress.metrics, progress.evaluation_due = progress.metrics | figures, False
-            progress.update_best(self.phase, self.deciding_set, self.config)
-            self.run.save_evaluation()
-            self.log.info(f"step {progress.step}  {format_metrics(figures)}", style="bold")
+        if progress.evaluation_due:
+            self._evaluate()
         if progress.metrics:
             self.log.record(progress.step, progress.metrics, show=False)
         if saved:
             self.run.tidy()
+        self.run.report.refresh_if_due()
+
+    def _evaluate(self) -> None:
+        progress, criterion = self.run.progress, self.scoring.criterion
+        figures = self.evaluate() if self.scoring.sets else {}
+        progress.metrics, progress.evaluation_due = progress.metrics | figures, False
+        winner = criterion and criterion.judge(progress, self.phase)
+        self.end_evaluation()
+        self.run.save_evaluation(self.scoring.details(winner) if winner else None)
+        for line in evaluation_lines(figures, criterion.figure if criterion else ""):
+            self.log.info(f"step {progress.step}  {line}", style="bold")
+        if progress.out_of_patience:
+            self.log.info(f"Stopping early: {progress.patience} evaluation(s) have not beaten the best.")
 
     def _check_skips(self) -> list[int]:
         try:

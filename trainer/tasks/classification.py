@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.classifier import classification_loss, classification_sums, classify
 from trainer.config import RIVALS
 from trainer.contract import Loaders
 from trainer.data.image_batches import ImageBatches
@@ -24,19 +26,23 @@ from trainer.data.image_settings import AugmentationSettings, DataSettings, Imag
 from trainer.data.loader import Loader, check_dataset
 from trainer.data.normalize import Normalize, NormalizeViews
 from trainer.data.sources.find import evaluation_splits, local_path, training_splits
+from trainer.data.sources.loose import loose_images
 from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation import eval_mode
+from trainer.finetuning import BalanceSettings, balancing_weights, labels_of
 from trainer.hardware import Precision, noting_bf16_hazards
-from trainer.losses import classification_sums, classify
+from trainer.predictions import MOST_GUESSES, Predictions
 from trainer.references import is_reference
 from trainer.reporting.bad_images import BadImages
+from trainer.reporting.preview import Preview
 from trainer.tasks.image_models import (
     ModelSettings,
     create_model,
     input_channels,
     is_timm_name,
     pretrained_classes,
+    pretrained_names,
     speed_up_head,
 )
 from trainer.trainer import Trainer
@@ -53,7 +59,7 @@ class ImageClassifier(Trainer):
     """Any timm model, or your own, on what `--data` names or on your own datasets of (image, label)."""
 
     @dataclass(kw_only=True)
-    class Config(DataSettings, ModelSettings, ImageSettings, Trainer.Config):
+    class Config(DataSettings, ModelSettings, ImageSettings, BalanceSettings, Trainer.Config):
         pass
 
     config: Config
@@ -73,7 +79,7 @@ class ImageClassifier(Trainer):
         config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
         if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
-        if config.data and type(self).compute_loss is Trainer.compute_loss:
+        if config.data and type(self).compute_loss is ImageClassifier.compute_loss:
             self._try_model(model)
         return {"model": model}
 
@@ -81,6 +87,9 @@ class ImageClassifier(Trainer):
         train, *others = self.datasets
         streams = {} if train is None else {"train": self.image_loader(train, training=True)}
         eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
+        if self.class_weights is not None:
+            pairs = zip(self.classes or range(len(self.class_weights)), self.class_weights.tolist(), strict=False)
+            self.log.info(f"Class weights: {shorten(', '.join(f'{name} {weight:.3g}' for name, weight in pairs), 100)}")
         side, size = self._splits and self._splits.short_side, self.config.img_size
         if side and size and size > side:
             self.log.warning(
@@ -95,6 +104,9 @@ class ImageClassifier(Trainer):
                 optimizer, trained if isinstance(trained, nn.Module) else self.model, self.config.head_lr_scale
             )
         return optimizer
+
+    def compute_loss(self, batch: Any) -> Any:
+        return classification_loss(*classify(self.model, batch), self.config.smoothing, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         return classification_sums(*classify(self.model, batch))
@@ -120,6 +132,8 @@ class ImageClassifier(Trainer):
         check_dataset(images)
         if training:
             options.setdefault("repeats", config.aug_repeats)
+        if training and config.balanced_sampling and "weights" not in options:
+            options["weights"] = balancing_weights(labels := labels_of(images))[labels]
         if isinstance(images, ImageSet) or not len(images) or isinstance(images[0][0], Image.Image):
             each = [self._view(changes) for changes in views]
             config.fill_augmentation(self._usual)
@@ -137,12 +151,30 @@ class ImageClassifier(Trainer):
             for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa":
                 if getattr(config, name) not in (None, getattr(plain, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
-        if views:
-            return self.loader(
-                images, on_device=NormalizeViews(each, self.device, self.dtype, training=training), **options
-            )
-        finish = Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
-        return self.loader(images, on_device=finish, **options)
+        finish = (
+            NormalizeViews(each, self.device, self.dtype, training=training)
+            if views
+            else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
+        )
+        return self.loader(images, on_device=Preview(finish, config, self.log.media) if training else finish, **options)
+
+    def predict(self, paths: Iterable[str | os.PathLike[str]] | str, topk: int = 1) -> list[dict[str, Any]]:
+        """The "file", "label" and "probability" of each image among the files and under the folders.
+
+        With `topk`, each image has that many entries, from the likeliest down.
+        """
+        if not 1 <= topk <= MOST_GUESSES:
+            raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
+        images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
+        classes = self.classes or (pretrained_names(self.model) if self.trained_on == {} else None)
+        evaluator = self._evaluator  # It builds the model, which decides how images are prepared.
+        with closing(self.image_loader(images, training=False)) as loader:
+            totals = evaluator.totals(self.eval_step, loader, self._eval_batch_size, self.config.seed)
+        if not totals["samples"]:
+            raise UsageError("None of the images can be read.")
+        if not (predictions := Predictions.of(totals, classes, images)):
+            raise UsageError(f"{type(self).__name__} predicts no classes: its eval_step gives no classification_sums.")
+        return predictions.ranked(topk)
 
     def new_model(self) -> nn.Module:
         """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
@@ -171,6 +203,17 @@ class ImageClassifier(Trainer):
             return self.trained_on.get("classes")
         names = getattr(self.datasets.train, "classes", None)
         return None if names is None else [str(name) for name in names]
+
+    @cached_property
+    def class_weights(self) -> torch.Tensor | None:
+        """What `--class-weights` comes to, for a loss."""
+        asked, classes = self.config.class_weights, self.num_classes
+        if asked is None or self.datasets.train is None:
+            return None
+        weights = balancing_weights(labels_of(self.datasets.train), classes or 0) if asked == "balanced" else asked
+        if classes not in (None, len(weights)):
+            raise UsageError(f"--class-weights has {len(weights)} values, but there are {classes} classes.")
+        return torch.tensor(weights, device=self.device, dtype=self.dtype)
 
     @property
     def num_classes(self) -> int | None:
@@ -230,6 +273,9 @@ class ImageClassifier(Trainer):
                 self.log.warning(f"those weights learned with {flag(name)} {then}, and this run has {now[name]}.")
         return report
 
+    def _class_names(self) -> list[str] | None:
+        return self.classes or getattr(self.datasets.val, "classes", None)
+
     def _model_card(self) -> dict[str, Any]:
         config = self.config
         config.fill_preprocessing({})
@@ -287,6 +333,7 @@ class ImageClassifier(Trainer):
                 raise UsageError(f"{cause}. Raise --img-size, or use --precision fp32.")
             self.log.info(f"{cause}, so the run is in fp32.")
             config.precision, self._precision = "fp32", Precision("fp32", self.device)
+            self._precision.is_our_choice = True
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         if outputs > (self.num_classes or outputs):

@@ -30,6 +30,7 @@ class ConstrainedQAT(ImageClassifier):
             super().__post_init__()
             self.require("bits", lambda bits: 1 <= min(bits, default=0) < FULL >= max(bits), "widths from 1 to 32")
             self.require("dual_lr layer_tolerance output_tolerance", lambda value: value >= 0, "at least 0")
+            self.require("class_weights", lambda _: False, "unset for this task, which takes --balanced-sampling")
             self.bits = sorted({*self.bits, FULL})
 
     config: Config
@@ -86,7 +87,9 @@ class ConstrainedQAT(ImageClassifier):
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         images, labels = batch
-        return _scores({bits: self.model(images, bits)[0] for bits in self.config.bits}, labels)
+        logits = {bits: self.model(images, bits)[0] for bits in self.config.bits}
+        lowest = classification_sums(logits[self.config.bits[0]], labels)
+        return _scores(logits, labels) | {"predictions": lowest["predictions"]}
 
 
 def _scores(logits: dict[int, Tensor], labels: Tensor) -> dict[str, Tensor]:

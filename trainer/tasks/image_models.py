@@ -116,6 +116,14 @@ def input_channels(model: nn.Module) -> int | None:
     return first.in_channels if first and first.in_channels in (1, 3) else None
 
 
+def pretrained_names(model: Any) -> list[str]:
+    """What a pretrained model's outputs are called, if that is known."""
+    if subset := infer_imagenet_subset(model):
+        info = ImageNetInfo(subset)
+        return [info.index_to_description(number).partition(",")[0] for number in range(info.num_classes())]
+    return list(model.pretrained_cfg.get("label_names") or ())
+
+
 def pretrained_classes(model: Any, images: ImageSet) -> list[str]:
     """The folder names that a pretrained model's outputs stand for."""
     subset = infer_imagenet_subset(model)

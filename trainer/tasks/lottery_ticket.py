@@ -34,6 +34,7 @@ class LotteryTicket(ImageClassifier):
             self.require("rounds", lambda count: count >= 1, "at least 1")
             self.require("prune rewind_at early_bird", lambda share: 0 <= share < 1, "at least 0 and below 1")
             self.require("control", lambda on: not on or not self.pretrained, "off with --pretrained")
+            self.require("patience", lambda _: not self.rewind_at, "unset with --rewind-at, which it might come before")
 
     config: Config
 
@@ -78,6 +79,15 @@ class LotteryTicket(ImageClassifier):
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         zeros = _flat({name: weight == 0 for name, weight in self.weights.items()})
         return {**super().compute_metrics(totals), "sparsity": 100 * int(zeros.sum()) / len(zeros)}
+
+    def end_evaluation(self) -> None:
+        lines: dict[str, list[tuple[float, float]]] = {}
+        for phase, best in self.progress.best.items():
+            sparsity = next((value for name, value in best["metrics"].items() if name.endswith("/sparsity")), 0)
+            lines.setdefault(CONTROL if phase == CONTROL else "ticket", []).append((sparsity, best["score"]))
+            figure = best["figure"]
+        if lines:
+            self.log.media.plot("accuracy against sparsity", self.progress.step, lines, x="sparsity, %", y=figure)
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:

@@ -35,10 +35,12 @@ def write_export(folder: Path, models: Mapping[str, nn.Module], saved: Saved, ca
             write_info(draft, {key: saved.info[key] for key in _KEPT} | {"weights": saved.weights, "exported": files})
             if (hindrance := _write_for_timm(draft, models[first], card)) is None:
                 return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
-            replace_text(draft / _CONFIG, to_json({"class": type(models[first]).__name__, **card}, indent=2))
+            own = {"class": type(models[first]).__name__, **card, "layers": str(models[first]).splitlines()}
+            replace_text(draft / _CONFIG, to_json(own, indent=2))
     except SafetensorError as error:
         raise UsageError(f"{folder} cannot be written: {error}.") from error
-    return f"{hindrance}, so build it yourself and load model.safetensors. {_CONFIG} describes it."
+    task = saved.info["task"].rpartition(":")[2]
+    return f"{hindrance}. Use {task}.load(DIR).model, or build the layers that {_CONFIG} lists for model.safetensors."
 
 
 def _write_for_timm(folder: Path, model: Any, card: dict[str, Any]) -> str | None:

@@ -58,7 +58,9 @@ def _unpickle(file: Path) -> Any:
                 f"{file} needs {needed[1] or needed[2]} to be unpickled, which could run any code. If you trust it, "
                 "load it yourself and save its state dict alone."
             ) from None
-        raise UsageError(f"{file} is not a file of torch.save, safetensors or HDF5.") from None
+        raise UsageError(
+            f"{file} is not a file of torch.save with its default protocol, safetensors or HDF5."
+        ) from None
 
 
 def _read_hdf5(file: Path) -> Weights:

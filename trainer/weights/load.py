@@ -123,7 +123,7 @@ def _choose(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], as
     ranks = {
         place: (
             len(_fitting(found[place], own)),
-            "ema" not in place.split("_"),
+            "ema" not in re.split("[_/]", place),
             place in _USUAL_PLACES,
             len(found[place]),
         )

@@ -1,0 +1,114 @@
+"""What a classifier said of each sample, and what that comes to for each class."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORED = -100  # cross_entropy's label for "leave this one out"
+MOST_GUESSES = 5
+_LARGEST_MATRIX, _PAIRS, _MISTAKES = 20, 25, 24
+
+
+def as_rows(logits: Tensor, labels: Tensor, guesses: int) -> Tensor:
+    """For each sample: its label, the likeliest classes, and their probabilities."""
+    best = logits.topk(guesses).indices
+    return torch.cat([labels[:, None], best, logits.softmax(1).gather(1, best)], dim=1)
+
+
+@dataclass
+class Predictions:
+    """Of a whole evaluation set, in its order. Scores are in percent."""
+
+    indices: np.ndarray
+    """In the dataset."""
+    labels: np.ndarray
+    guesses: np.ndarray
+    """For each sample, up to five classes from the likeliest down."""
+    probabilities: np.ndarray
+    classes: Sequence[str] = ()
+    dataset: Any = None
+
+    @classmethod
+    def of(cls, totals: Mapping[str, Any], classes: Sequence[str] | None = None, dataset: Any = None) -> Self | None:
+        """From an evaluation's totals, if `eval_step` gave `classification_sums`."""
+        rows = totals.get("predictions")
+        if not (isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] % 2 and "indices" in totals):
+            return None
+        labels, (guesses, probabilities) = rows[:, 0].long(), rows[:, 1:].chunk(2, dim=1)
+        arrays = np.array(totals["indices"]), labels.numpy(), guesses.long().numpy(), probabilities.numpy()
+        return cls(*arrays, classes or (), dataset)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Each sample's "file", its "true_label", the predicted "label" and its "probability"."""
+        return [self._row(place) for place in range(len(self.labels))]
+
+    def ranked(self, count: int) -> list[dict[str, Any]]:
+        """The "file", "label" and "probability" of each sample's likeliest classes."""
+        return [
+            {"file": self.file(place), "label": self.name(guess), "probability": float(probability)}
+            for place in range(len(self.labels))
+            for guess, probability in zip(self.guesses[place, :count], self.probabilities[place, :count], strict=True)
+        ]
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """For each class that occurs or is predicted. A score with nothing to divide by is 0."""
+        numbers, samples, scores = self._scores()
+        return [
+            {"class": self.name(number), **{name: float(each[at]) for name, each in scores.items()}, "samples": count}
+            for at, (number, count) in enumerate(zip(numbers, samples.tolist(), strict=True))
+        ]
+
+    def averages(self) -> dict[str, float]:
+        _, samples, scores = self._scores()
+        if not samples.any():
+            return {"balanced_accuracy": np.nan, "macro_f1": np.nan}
+        return {"balanced_accuracy": scores["recall"][samples > 0].mean(), "macro_f1": scores["f1"].mean()}
+
+    def details(self) -> dict[str, Any]:
+        """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes."""
+        numbers, counted = self._scores()[0].tolist(), self.labels != IGNORED
+        pairs = Counter(zip(self.labels[counted].tolist(), self.guesses[counted, 0].tolist(), strict=True))
+        confused = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_PAIRS]
+        wrong = np.flatnonzero(counted & (self.guesses[:, 0] != self.labels))
+        surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MISTAKES]]
+        is_small = len(numbers) <= _LARGEST_MATRIX
+        return {
+            "classes": self.per_class(),
+            "matrix": [[pairs[label, guess] for guess in numbers] for label in numbers] if is_small else None,
+            "confused": [[*map(self.name, pair), count] for pair, count in confused],
+            "mistakes": [self._row(place) | {"jpeg": self._thumbnail(place)} for place in surest],
+        }
+
+    def name(self, number: int) -> str:
+        return self.classes[number] if 0 <= number < len(self.classes) else str(number)
+
+    def file(self, place: int) -> str:
+        return getattr(self.dataset, "sample_name", str)(int(self.indices[place]))
+
+    def _row(self, place: int) -> dict[str, Any]:
+        names = {"true_label": self.name(self.labels[place]), "label": self.name(self.guesses[place, 0])}
+        return {"file": self.file(place), **names, "probability": float(self.probabilities[place, 0])}
+
+    def _scores(self) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        counted = self.labels != IGNORED
+        labels, guesses = self.labels[counted], self.guesses[counted, 0]
+        numbers = np.union1d(labels, guesses)
+        samples, predicted, hits = (
+            np.bincount(each, minlength=numbers.max(initial=0) + 1)[numbers]
+            for each in (labels, guesses, labels[labels == guesses])
+        )
+        wholes = {"precision": predicted, "recall": samples, "f1": (samples + predicted) / 2}
+        return numbers, samples, {name: 100 * hits / np.where(whole, whole, 1) for name, whole in wholes.items()}
+
+    def _thumbnail(self, place: int) -> str | None:
+        if not hasattr(self.dataset, "thumbnail"):
+            return None
+        self.dataset.thumbnail(int(self.indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
+        return base64.b64encode(file.getvalue()).decode()
