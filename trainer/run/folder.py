@@ -127,7 +127,7 @@ class Run:
                 raise
             self._close_reports(failed=False)
             self.status = status
-            self._log.info(self._closing_line(time.monotonic() - began))
+            self._log.info(*self._closing_line(time.monotonic() - began).splitlines())
             self._accelerator.wait_for_everyone()  # The first rank to exit has the launcher end the others.
         self.stops.pass_signal_on()
 
@@ -230,7 +230,7 @@ class Run:
             return f"Saved and stopped by {self.stops.reason} {where} The same command with that --output resumes it."
         if best := self.summary()["best"]:
             weights = "EMA" if best["weights"] == "ema" else "model"
-            where += f" Best: {best['score']:.4g}, by the {weights} of step {best['step']}."
+            where += f"\nBest: {best['score']:.4g}, by the {weights} of step {best['step']}."
         return f"Finished {where}"
 
 
