@@ -15,7 +15,8 @@ from processes import ROOT, command, launch
 from toys import read_metrics, read_summary
 
 from trainer import ImageClassifier, UsageError
-from trainer.flags import RECIPES, parse_config, split_recipe
+from trainer.flags import parse_config, split_recipe
+from trainer.recipes import SHIPPED
 from trainer.references import resolve
 
 QUICK = ["digits", "--steps", "3", "--output", "run"]
@@ -67,7 +68,7 @@ def test_a_bad_recipe_is_refused(text, message):
         parse("mine.yaml")
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in SHIPPED.values()))
 def test_every_shipped_recipe_is_valid_and_asks_for_auto_precision(recipe):
     assert parse(recipe).precision == "auto"
 
