@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-2-ranks test test-gpu lint
+.PHONY: demo demo-2-ranks test test-gpu gpu-check bench lint
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu.yaml train.py digits
@@ -14,6 +14,14 @@ test: .venv/installed
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
+
+# It installs nothing, so that it needs no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+
+bench: .venv/installed
+	$(BIN)/pip install -e ".[bench]"
+	$(BIN)/python benchmarks/peers.py --photos $(PHOTOS) --cifar $(CIFAR)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -109,4 +109,4 @@ def test_a_failure_in_words_names_the_promise_the_tensor_and_the_cause(capsys):
 def test_bad_settings_are_status_2_as_in_training(capsys):
     with pytest.raises(SystemExit) as exit:
         cli.main(["check", "digits", "--data", "nowhere"])
-    assert exit.value.code == 2 and "not a folder" in capsys.readouterr().err
+    assert exit.value.code == 2 and "does not exist" in capsys.readouterr().err

@@ -86,7 +86,8 @@ def test_a_timm_model_is_scored_with_its_own_preprocessing_and_imagenets_numberi
     logits = model(torch.stack([transform(Image.open(file)) for file in files]))
     loss = nn.functional.cross_entropy(logits, torch.tensor([numbers[file.parent.name] for file in files]))
     figures = scored("local-dir:hub", "--data", "synsets", "--batch-size", 4, ranks=ranks)
-    assert figures == pytest.approx({"top1": 100 / 3, "top5": 200 / 3, "loss": loss.item(), "samples": 9}, abs=1e-4)
+    expected = {"top1": 100 / 3, "top5": 200 / 3, "loss": loss.item(), "samples": 9}
+    assert {name: figures[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     refused = command("eval", "local-dir:hub", "--data", "images")
     assert refused.statuses == [2] and "1000 classes apart, and the data has 3" in refused.err
 
@@ -265,17 +266,3 @@ def test_the_head_can_have_a_higher_rate(model, head, body):
         for name in (f"{head}.weight", f"{head}.bias", f"{body}.weight")
     ]
     assert moved == pytest.approx([0.05, 0.05, 0.001], rel=0.01)
-
-
-def test_a_stride_over_one_pixel_is_never_trained_in_bf16_on_a_cpu(monkeypatch):
-    def precision(asked, size):
-        trainer = ImageClassifier(
-            ImageClassifier.Config(data="digits", model="resnet10t", img_size=size, precision=asked)
-        )
-        trainer.model  # noqa: B018
-        return trainer.config.precision
-
-    monkeypatch.setattr("trainer.hardware._fastest_native", lambda device: "bf16")
-    assert (precision("auto", 16), precision("auto", 32)) == ("fp32", "bf16")
-    with pytest.raises(UsageError, match=r"layer4\.0\.conv1 strides over a map of one pixel"):
-        precision("bf16", 16)

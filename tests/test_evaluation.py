@@ -26,6 +26,8 @@ def evaluate_known(samples, sizes):
 def test_6_of_10_is_60_on_any_ranks_and_batch_size(ranks):
     loss = math.log(math.e + 2) - 0.6
     expected = {"val/top1": 60.0, "val/loss": pytest.approx(loss), "val/samples": 10}  # and no top-5 of three classes
+    expected |= {"val/balanced_accuracy": pytest.approx(100 * (2 / 3 + 2 / 4 + 2 / 3) / 3)}
+    expected |= {"val/macro_f1": pytest.approx(100 * (4 / 7 + 4 / 7 + 4 / 6) / 3)}
     assert on_ranks(ranks, evaluate_known, 10, [1, 3, 4, 64]) == [[expected] * 4] * ranks
 
 

@@ -95,9 +95,18 @@ def test_class_weights_on_two_ranks_give_the_update_of_the_unsplit_batch(asked, 
     for _ in range(3):
         optimizer.zero_grad()
         weight = torch.tensor(weights, dtype=torch.float64)
-        F.cross_entropy(model(inputs.double()), labels, weight, label_smoothing=0.1).backward()
+        losses = F.cross_entropy(model(inputs.double()), labels, reduction="none", label_smoothing=0.1)
+        (losses @ weight[labels] / weight[labels].sum()).backward()
         optimizer.step()
     assert_near(last_weights(), model.state_dict())
+
+
+def test_smoothing_does_not_give_every_sample_to_a_rare_class():
+    labels = (torch.arange(200) < 2).long()
+    data = TensorDataset(F.one_hot(labels, 4).float(), labels)
+    settings = {"class_weights": "balanced", "smoothing": 0.1, "batch_size": 200, "steps": 60, "eval_every": 60}
+    fit(ImageClassifier, mlp(2), data, data, **settings)
+    assert read_metrics()[-1]["val/top1"] == 100
 
 
 def test_balanced_sampling_draws_each_class_as_often():

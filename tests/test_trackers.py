@@ -90,7 +90,7 @@ def trial():
 
     with wandb.init(mode="offline", id="mine", dir="own", config={"lr": 0.02}) as run:
         run.log({"before": 1}, step=1000)
-        train(tracker="wandb", lr=run.config.lr)
+        train(lr=run.config.lr)
         run.log({"after": 1})
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from timm.utils import accuracy
 from torch import Tensor, nn
 
+from trainer.config import OptimizerSettings
 from trainer.errors import UsageError
 from trainer.evaluation import Rows, means
 from trainer.losses import Loss
@@ -35,17 +36,27 @@ def classify(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     return logits, targets if targets.is_floating_point() else targets.long()
 
 
-def classification_loss(logits: Tensor, targets: Tensor, smoothing: float, class_weights: Tensor | None = None) -> Loss:
-    """Cross-entropy against labels, of which -100 is ignored, or against probabilities."""
-    if class_weights is None:
+def classification_loss(
+    logits: Tensor, targets: Tensor, settings: OptimizerSettings, class_weights: Tensor | None = None
+) -> Loss:
+    """Against labels, of which -100 is ignored, or against probabilities."""
+    smoothing, is_soft, classes = settings.smoothing, targets.is_floating_point(), logits.shape[1]
+    if class_weights is None and not settings.bce_loss:
         value = F.cross_entropy(logits, targets, label_smoothing=smoothing)
-        return Loss(value, weight=None if targets.is_floating_point() else (targets != IGNORED).sum())
-    if targets.is_floating_point():  # torch would divide these by the samples, and labels by their weights.
-        weight = (targets.movedim(1, -1) * class_weights).sum()
+        return Loss(value, weight=None if is_soft else (targets != IGNORED).sum())
+    logits = logits.movedim(1, -1).flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    shares = targets.movedim(1, -1) if is_soft else targets[..., None] == torch.arange(classes, device=targets.device)
+    shares = shares.flatten(0, -2).to(logits.dtype)
+    smoothed = shares * (1 - smoothing) + smoothing / classes
+    if settings.bce_loss:  # timm's does not smooth mixed targets, nor ignore a label.
+        losses = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").mean(1)
     else:
-        weight = (class_weights[targets.clamp(min=0)] * (targets != IGNORED)).sum()
-    total = F.cross_entropy(logits, targets, class_weights, reduction="sum", label_smoothing=smoothing)
-    return Loss(total / torch.where(weight > 0, weight, 1), weight=weight)
+        losses = F.cross_entropy(logits, smoothed, reduction="none")
+    # A sample counts by its own class. torch also weighs the smoothed part by the class that it lands on, and the
+    # best answer to every sample is then the rarest class.
+    weights = (shares if class_weights is None else shares * class_weights).sum(1)
+    total = weights.sum()
+    return Loss((losses * weights).sum() / torch.where(total > 0, total, 1), weight=total)
 
 
 def classification_sums(logits: Tensor, targets: Tensor) -> dict[str, Any]:

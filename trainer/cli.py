@@ -15,6 +15,7 @@ COMMANDS = {
     "predict": ("commands:predict", "label image files"),
     "export": ("commands:export", "write a run's weights for use without this package"),
     "pack": ("commands:pack", "resize a dataset once, for fast reading"),
+    "bench": ("bench.command:bench", "time a recipe, and say what limits it"),
     "check": ("commands:check", "test that a task keeps the promises"),
     "report": ("report.command:report", "write a run's page, or compare several runs"),
     "recipes": ("recipes:recipes", "list the shipped recipes, or print one"),

@@ -37,7 +37,7 @@ _SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images")
 def train(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments or ["digits"])
     recipe, parents_task = inherit(recipe, flags)
-    task = _task(recipe.get("task") or _shipped(parents_task or DEFAULT_TASK, "Give it as the first argument:"))
+    task = resolve_task(recipe.get("task") or _shipped(parents_task or DEFAULT_TASK, "Give it as the first argument:"))
     task(parse_config(task.Config, recipe, flags, "trainer train")).fit()
 
 
@@ -126,7 +126,7 @@ def check(arguments: Sequence[str]) -> None:
         raise UsageError("trainer check needs a RECIPE: a shipped name, a YAML file, or a task as file.py:Class.")
     reference = recipe.get("task", DEFAULT_TASK)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        config = parse_config(_task(reference).Config, recipe | SHORT_RUN, flags, "trainer check [--json]")
+        config = parse_config(resolve_task(reference).Config, recipe | SHORT_RUN, flags, "trainer check [--json]")
         verdicts = check_task(reference, config.as_dict())
     passed = all(verdict.status != "failed" for verdict in verdicts)
     report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
@@ -157,7 +157,7 @@ def _add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) -
     parser.add_argument(
         "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
     )
-    task = _task(_task_to_load(arguments))
+    task = resolve_task(_task_to_load(arguments))
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
     parser.add_settings(task.Config, settings | own)
     return task
@@ -194,7 +194,7 @@ def _takes_value(word: str) -> bool:
     return word.startswith("-") and word.replace("_", "-") not in _SWITCHES and "=" not in word
 
 
-def _task(reference: str) -> type[Trainer]:
+def resolve_task(reference: str) -> type[Trainer]:
     task = resolve(str(reference))
     if not (isinstance(task, type) and issubclass(task, Trainer)):
         raise UsageError(f"{reference} is not a subclass of Trainer. If it is a model, give it as --model.")

@@ -34,7 +34,7 @@ class RunSettings(Settings):
     patience: int | None = None
     """Stop early, or end the phase, after this many evaluations in a row with no new best."""
     tracker: list[str] | None = None
-    """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to wandb inside a sweep of its."""
+    """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to an open wandb run or sweep."""
     project: str | None = None
     """The tracker's project. Unset, WANDB_PROJECT or accel-trainer."""
     report: bool = True
@@ -134,6 +134,8 @@ class OptimizerSettings(Settings):
     """Scale the global batch's gradient down to this norm."""
     smoothing: float = 0.0
     """Label smoothing of the training loss."""
+    bce_loss: bool = False
+    """Train a classifier by binary cross-entropy, averaged over the classes."""
     model_ema: bool = False
     """Keep a moving average of the weights, evaluated as val_ema."""
     model_ema_decay: float = 0.9998
@@ -168,7 +170,7 @@ class OptimizerSettings(Settings):
 class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
-    sched: Literal["cosine", "step", "multistep", "constant"] = "cosine"
+    sched: Literal["cosine", "linear", "step", "multistep", "constant"] = "cosine"
     """What follows the warm-up."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""
@@ -177,7 +179,7 @@ class ScheduleSettings(Settings):
     warmup_lr: float = 0.0
     """The rate at which the warm-up begins."""
     min_lr: float = 0.0
-    """The rate at which the cosine ends, and a floor for the other schedules."""
+    """The rate at which the cosine or the line ends, and a floor for the other schedules."""
     decay_epochs: float | None = None
     """For step: the epochs between decays."""
     decay_milestones: list[float] | None = None
@@ -226,6 +228,10 @@ class DeviceSettings(Settings):
     """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
     compile: bool = False
     """Run the training passes through torch.compile."""
+    grad_checkpointing: bool = False
+    """Save memory in timm's models by computing activations again in the backward pass. The run stays the same."""
+    tf32: bool = True
+    """Let a GPU's float32 products and convolutions round their inputs to TF32."""
     deterministic: bool = False
     """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
     sync_bn: bool = False
@@ -277,7 +283,7 @@ DETAILS = {
 # by what they come to, not by how they were asked for.
 FREE_ON_RESUME = {
     *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
-    *("device", "least_used_gpu", "channels_last", "compile", "deterministic", "workers"),
+    *("device", "least_used_gpu", "channels_last", "compile", "grad_checkpointing", "deterministic", "workers"),
     *("save_interval", "time_limit", "hang_timeout", "accept_changes", "fork"),
     *("tracker", "project", "report"),
     *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),

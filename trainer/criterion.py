@@ -43,7 +43,7 @@ class Criterion:
     def judge(self, progress: Progress, phase: str) -> str | None:
         """Compare this step's figures with the phase's best. If they beat it, returns the set that did, as val_ema."""
         metrics, winner = progress.metrics, None
-        if self.figure not in metrics and not progress.best and not metrics["train/skipped"]:
+        if self.figure not in metrics and phase not in progress.best and not metrics["train/skipped"]:
             raise UsageError(f"--eval-metric is {self.figure}, which is not logged.{suggestion(self.figure, metrics)}")
         own_set, _, name = self.figure.partition("/")
         for prefix in own_set, f"{own_set}_ema":

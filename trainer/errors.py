@@ -16,6 +16,10 @@ class UsageError(TrainerError, ValueError):
     exit_status = 2
 
 
+class OutOfMemory(UsageError):
+    pass
+
+
 class BadImageError(UsageError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
@@ -60,6 +64,11 @@ def blame_other_ranks(timeout: object) -> Iterator[None]:
         raise
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    words = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
+    return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(words, str(error)))
+
+
 @contextmanager
 def blame_size(what: str, samples: int, settings: str) -> Iterator[None]:
     """Explain the errors that come from loading or computing on too many or too few samples."""
@@ -67,9 +76,9 @@ def blame_size(what: str, samples: int, settings: str) -> Iterator[None]:
         yield
     except TrainerError:
         raise
-    except (RuntimeError, ValueError) as error:
-        if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            raise UsageError(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
         if "more than 1 value per channel" in str(error):
             raise UsageError(
                 f"BatchNorm got one value for each channel from {what} of size {samples}, and needs at "

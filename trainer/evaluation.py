@@ -142,7 +142,7 @@ class Evaluator:
 
     @contextmanager
     def _evaluating(self, seed: int) -> Iterator[None]:
-        kernels = kernel_choice(self._settings.deterministic, autotune=False)
+        kernels = kernel_choice(self._settings, autotune=False)
         with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
             yield
 

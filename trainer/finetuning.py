@@ -48,7 +48,8 @@ def _matching(model: nn.Module, patterns: Sequence[str], flag: str) -> set[nn.Pa
     for pattern in patterns:
         names = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not names:
-            parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in named))
+            depth = 1 if len(list(model.children())) > 1 else 2  # to see inside a wrapper
+            parts = ", ".join(dict.fromkeys(".".join(name.split(".")[:depth]) for name in named))
             advice = suggestion(pattern, [*named, *dict(model.named_modules())])
             raise UsageError(f"{flag} has {pattern}, which names no parameter.{advice} The model has {parts:.300}.")
         found |= {named[name] for name in names}

@@ -67,8 +67,11 @@ class Parser(argparse.ArgumentParser):
         if os.environ.get("RANK", "0") == "0":
             super().print_help(file)
 
-    def add_settings(self, config: type, only: Collection[str] | None = None) -> None:
-        """Add a flag for each setting, grouped by the class that first declares it."""
+    def add_settings(self, config: type, only: Collection[str] | None = None, several: bool = False) -> None:
+        """Add a flag for each setting, grouped by the class that first declares it.
+
+        With `several`, a flag that takes one value gives a tuple of any number.
+        """
         left = {field.name: field for field in dataclasses.fields(config) if only is None or field.name in only}
         for owner in config.__mro__:
             inherited = {name for base in owner.__bases__ for name in getattr(base, "__dataclass_fields__", ())}
@@ -81,6 +84,8 @@ class Parser(argparse.ArgumentParser):
             group, docs = self.add_argument_group(title.rstrip(".")), _field_docs(owner)
             for name in names:
                 options = _options(left.pop(name), setting_types(config)[name], docs.get(name, ""))
+                if several and "action" not in options:
+                    options |= {"action": _Several, "nargs": "*" if options.pop("const", None) else "+"}
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -126,6 +131,11 @@ def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
         return options | {"nargs": "+", "action": _Items, "const": choices, "metavar": "X"}
     placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
     return options | {"metavar": "|".join(choices) or placeholder}
+
+
+class _Several(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        setattr(namespace, self.dest, tuple(words))
 
 
 class _Items(argparse.Action):
@@ -184,11 +194,14 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
 
 
 def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], prog: str) -> Any:
-    """The Config's defaults, then the recipe over them, then the flags."""
     about = "RECIPE is a name that `trainer recipes` lists, a YAML file, or a task as file.py:Class. Flags override it."
     parser = Parser(prog, "[RECIPE] [flags]", about)
     parser.add_settings(config)
-    given = parser.parse(flags)
+    return combine(config, recipe, parser.parse(flags))
+
+
+def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
+    """The Config's defaults, then the recipe over them, then the flags."""
     values = {key: value for key, value in recipe.items() if key != "task"}
     known = setting_types(config)
     for key in values.keys() - known.keys():

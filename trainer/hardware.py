@@ -1,9 +1,8 @@
 """Putting a run on its device: precision, memory format, kernels."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +10,12 @@ from accelerate import Accelerator
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
+from trainer.allocator import keep_freed_memory
 from trainer.config import DeviceSettings
 from trainer.distributed import agree, copy_from_main, rank_group
 from trainer.errors import UsageError
 from trainer.launch import launcher_precision
+from trainer.small_maps import without_idle_taps
 
 _AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,7 +30,7 @@ class Precision:
     def __init__(self, asked: str | None, device: torch.device) -> None:
         self.is_our_choice = asked == "auto" and not launcher_precision()
         if asked is None or asked == "auto":
-            asked = launcher_precision() or (_fastest_native(device) if asked else "fp32")
+            asked = launcher_precision() or (fastest_precision(device) if asked else "fp32")
         if asked not in _AUTOCAST:
             raise UsageError(f"The launcher asks for {asked}. Use one of {', '.join(_AUTOCAST)}.")
         if asked == "fp64" and device.type == "mps":
@@ -49,38 +50,21 @@ class Precision:
             self.scaler.load_state_dict(state["scaler"])
         self.usual_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST[self.name]
+        if dtype is None and not torch.is_autocast_enabled(self.device.type):
+            return nullcontext()
         # A weight that was first cast under `no_grad` would stay in the cache, and get no gradient.
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _fastest_native(device: torch.device) -> str:
+def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
         return "bf16"
     return "fp32"
-
-
-@contextmanager
-def noting_bf16_hazards(model: nn.Module) -> Iterator[list[str]]:
-    """The padded, strided convolutions that are given a map of one pixel meanwhile.
-
-    On a CPU with native bf16, torch leaves the gradient of their outer taps uninitialised.
-    """
-    found: list[str] = []
-
-    def note(name: str, layer: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
-        if inputs and min(inputs[0].shape[-2:]) == 1 and max(layer.stride) > 1 and max(layer.kernel_size) > 1:
-            found.append(name)
-
-    with ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Conv2d):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
-        yield found
 
 
 def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSettings) -> nn.Module:
@@ -107,10 +91,41 @@ def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSett
     return model
 
 
+def recompute_activations(models: Iterable[nn.Module]) -> None:
+    able = [layer for model in models for layer in model.modules() if hasattr(layer, "set_grad_checkpointing")]
+    if not able:
+        raise UsageError("--grad-checkpointing needs a model with set_grad_checkpointing(), as timm's have.")
+    for layer in able:
+        try:
+            layer.set_grad_checkpointing(True)  # type: ignore[operator]
+        except AssertionError as error:
+            raise UsageError(f"--grad-checkpointing does not work with {type(layer).__name__}: {error}") from error
+
+
 @contextmanager
-def kernel_choice(deterministic: bool, *, autotune: bool) -> Iterator[None]:
-    """Whether torch may use only repeatable kernels, and whether cuDNN times its own to take the fastest."""
-    cudnn = torch.backends.cudnn
+def tuned_for_training(settings: DeviceSettings, device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        keep_freed_memory()
+    with kernel_choice(settings, autotune=True), without_idle_taps() if device.type == "cpu" else nullcontext():
+        yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    # Reading the older switches raises if someone has set the newer, and the compiler reads the older.
+    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    products.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        products.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextmanager
+def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
+    """Whether torch may use TF32 or only repeatable kernels, and whether cuDNN times its own to take the fastest."""
+    cudnn, deterministic = torch.backends.cudnn, settings.deterministic
     before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
     cudnn.benchmark = autotune and not deterministic
     # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.
@@ -119,7 +134,8 @@ def kernel_choice(deterministic: bool, *, autotune: bool) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with _tf32(settings.tf32):
+            yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before[:2]
         if deterministic:

@@ -89,8 +89,8 @@ def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_
     warmup = warmup_length(settings, steps_per_epoch)
     if step < warmup:
         return first + (1 - first) * step / warmup
-    if settings.sched == "cosine":  # It begins where the warm-up ends; timm's by default jumps down there.
-        return floor + (1 - floor) * fade(step, warmup, total, "cosine")
+    if settings.sched in ("cosine", "linear"):  # It begins where the warm-up ends; timm's by default jumps down there.
+        return floor + (1 - floor) * fade(step, warmup, total, settings.sched)
     rates = settings.decay_rate
     if settings.decay_epochs:
         return max(floor, rates[0] ** (step // (settings.decay_epochs * steps_per_epoch)))

@@ -28,7 +28,7 @@ from trainer.errors import UsageError, blame_other_ranks
 from trainer.evaluation import Evaluator
 from trainer.finetuning import freeze
 from trainer.flags import parse_config, split_recipe
-from trainer.hardware import Precision, kernel_choice, place_model
+from trainer.hardware import Precision, place_model, recompute_activations, tuned_for_training
 from trainer.launch import create_accelerator, run_command
 from trainer.losses import as_loss
 from trainer.metrics import Meters
@@ -147,7 +147,7 @@ class Trainer:
 
     def compute_loss(self, batch: Any) -> Any:
         """One micro-batch's mean loss: a tensor, `(loss, values to log)`, or a `Loss` with a weight."""
-        return classification_loss(*classify(self.model, batch), self.config.smoothing)
+        return classification_loss(*classify(self.model, batch), self.config)
 
     def train_step(self, batches: list[Any]) -> None:
         """One step, given this rank's micro-batches. Override it to make several updates."""
@@ -260,6 +260,8 @@ class Trainer:
         check_names("build_models", built, nn.Module)
         if self.config.freeze:
             freeze(next(iter(built.values())), self.config.freeze, self.config.unfreeze or ())
+        if self.config.grad_checkpointing:
+            recompute_activations(built.values())
         self.config.channels_last = bool(self.config.channels_last)
         return {name: place_model(self.accelerator, model, self.config) for name, model in built.items()}
 
@@ -441,7 +443,7 @@ class Trainer:
         check_optimizers(optimizers, self.models)
         config, models = self.config, list(self.models.values())
         sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
-        updater = Updater(self.accelerator, self._precision, models, *sizes, config.clip_grad)
+        updater = Updater(self.accelerator, self._precision, models, *sizes, config)
         self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
         saved = {f"optimizer.{name}": NamedOptimizer(each, self.models) for name, each in optimizers.items()}
         objects = self._saved_objects() | saved
@@ -476,7 +478,7 @@ class Trainer:
             raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
         config = self.config
         self._run = Run(self.accelerator, self.log, config)
-        with keep_generators(self.device), kernel_choice(config.deterministic, autotune=True), self._run.held():
+        with keep_generators(self.device), tuned_for_training(config, self.device), self._run.held():
             try:
                 with blame_other_ranks(config.hang_timeout):
                     yield self._run

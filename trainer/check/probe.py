@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 from trainer.check.cutting import whole_and_halves
 from trainer.check.digests import Digest, attributes, digest, leaves
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
+from trainer.data.plan import Job
 from trainer.progress import Phase
 from trainer.references import resolve
 from trainer.trainer import Trainer
@@ -51,9 +52,9 @@ class _Sample(Subset):
 
 
 class _SampleOfBatches(_Sample, BatchDataset):
-    def fetch(self, indices: Sequence[int], allocate: Allocate) -> Fetched:
+    def fetch(self, job: Job, allocate: Allocate) -> Fetched:
         assert isinstance(self.dataset, BatchDataset)
-        return self.dataset.fetch([self.indices[index] for index in indices], allocate)
+        return self.dataset.fetch(job._replace(indices=[self.indices[index] for index in job.indices]), allocate)
 
 
 class _Probe(Trainer):

@@ -1,9 +1,10 @@
 """A worker's part for images: from a micro-batch's indices to cropped and augmented uint8."""
 
+import copy
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import torch
 from PIL import Image
 from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 from torch.utils.data import default_collate
+from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
 from trainer.data.crops import copy_flipped, random_box, resize, shift
 from trainer.data.decode import as_picture, as_pixels
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import ImageSettings
 from trainer.data.loader import Allocate, BatchDataset, Fetched
+from trainer.data.plan import Job
 from trainer.data.tiny import DecodedOnce
 from trainer.errors import BadImageError, UsageError
 
@@ -45,21 +48,25 @@ class ImageBatches(BatchDataset):
         self.sample_name = getattr(images, "sample_name", str)
         self._several, self._channels_last, self._skip_bad = isinstance(settings, list), channels_last, skip_bad
         each = settings if isinstance(settings, list) else [settings]
-        self._views = [_RandomView(view) if training and not view.no_aug else _CentreView(view) for view in each]
+        self._stages = [
+            [(_RandomView if training and not view.no_aug else _CentreView)(_resized(view, side)) for view in each]
+            for side in (training and each[0].train_img_size) or [0]
+        ]
         self._channels = each[0].in_chans or 3
-        sides = [view.least_side for view in self._views]
-        self._least_side = max(sides) if all(sides) else None
         self._tiny = DecodedOnce.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def fetch(self, indices: Sequence[int], allocate: Allocate) -> Fetched:
+    def fetch(self, job: Job, allocate: Allocate) -> Fetched:
+        step, length = job.position or (-1, len(self._stages))  # A pass outside training takes the last size.
+        indices, views = job.indices, self._stages[len(self._stages) * step // length]
+        sides = [view.least_side for view in views]
         outputs = [
-            allocate((len(indices), self._channels, view.size, view.size), self._channels_last) for view in self._views
+            allocate((len(indices), self._channels, view.size, view.size), self._channels_last) for view in views
         ]
         slots = [output.numpy().transpose(0, 2, 3, 1) for output in outputs]
-        puts = [view.putter(slot) for view, slot in zip(self._views, slots, strict=True)]
+        puts = [view.putter(slot) for view, slot in zip(views, slots, strict=True)]
 
         # Both ways give the same pixels, so a batch does not depend on which of its images were kept.
         labels: list[Any] = []
@@ -71,7 +78,7 @@ class ImageBatches(BatchDataset):
         else:
             for index in indices:
                 try:
-                    pixels, label = self._read(index)
+                    pixels, label = self._read(index, max(sides) if all(sides) else None)
                 except BadImageError as error:
                     if not self._skip_bad:
                         raise
@@ -81,7 +88,7 @@ class ImageBatches(BatchDataset):
                     put(pixels[None], len(labels))
                 labels.append(label)
 
-        for view, slot in zip(self._views, slots, strict=True):
+        for view, slot in zip(views, slots, strict=True):
             for place in range(len(labels)) if view.policy else ():
                 slot[place] = as_pixels(view.policy(as_picture(slot[place])), None)  # type: ignore[misc]
         kept = [output[: len(labels)] for output in outputs]
@@ -90,16 +97,21 @@ class ImageBatches(BatchDataset):
         return Fetched([kept if self._several else kept[0], targets], len(labels), list(dropped.values()), others)
 
     def thumbnail(self, index: int) -> Image.Image:
-        (picture := as_picture(self._read(index)[0])).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        (picture := as_picture(self._read(index, _THUMBNAIL)[0])).thumbnail((_THUMBNAIL, _THUMBNAIL))
         return picture
 
-    def _read(self, index: int) -> tuple[np.ndarray, Any]:
+    def _read(self, index: int, least_side: int | None) -> tuple[np.ndarray, Any]:
         images = self.images
         if isinstance(images, ImageSet):
-            least_side = None if self._tiny else self._least_side
+            least_side = None if self._tiny else least_side
             return images.store.pixels(int(images.rows[index]), self._channels, least_side), int(images.labels[index])
         image, label = images[index]
         return as_pixels(image, self._channels), label
+
+
+def _resized(settings: ImageSettings, side: int) -> ImageSettings:
+    (changed := copy.copy(settings)).img_size = side or settings.img_size
+    return changed
 
 
 class _View(ABC):
@@ -151,10 +163,15 @@ class _RandomView(_View):
         colour: dict[str, Any] = {"color_jitter": settings.color_jitter or None, "force_color_jitter": True}
         try:
             _, policy, _ = transforms_imagenet_train(
-                auto_augment=settings.aa, separate=True, **colour, **self._for_timm
+                auto_augment=None if settings.aa == "trivial" else settings.aa,
+                separate=True,
+                **colour,
+                **self._for_timm,
             )
         except (AssertionError, ValueError) as error:
             raise UsageError(f"--aa is {settings.aa}, which is not one of timm's policies: {error}") from error
+        if settings.aa == "trivial":
+            policy.transforms.insert(0, TrivialAugmentWide(interpolation=InterpolationMode(self._interpolation)))
         self.policy = policy if policy.transforms else None
 
     def putter(self, batch: np.ndarray) -> Put:

@@ -90,6 +90,7 @@ def image_loaders(
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
     config = _Settings(data=os.fspath(data), img_size=img_size, val_fraction=val_fraction, **settings)
+    config.require("train_img_size", lambda sides: len(sides) == 1, "one size here, where no run's length is known")
     log = RunLog(accelerator)
     found = in_turn(accelerator, lambda: training_splits(config, log.info))
     train, val = found.train, found.val

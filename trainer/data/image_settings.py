@@ -89,6 +89,8 @@ class AugmentationSettings(Settings):
 
     no_aug: bool = False
     """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
+    train_img_size: list[int] | None = None
+    """The side of training images, if it is not --img-size. Several each take an equal share of the run, in turn."""
     scale: list[float] | None = None
     """Least and greatest share of the image's area in the random crop. Unset, 0.08 and 1."""
     ratio: list[float] | None = None
@@ -102,7 +104,7 @@ class AugmentationSettings(Settings):
     color_jitter: float = 0.0
     """Strength of random brightness, contrast and saturation."""
     aa: str | None = None
-    """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix."""
+    """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
     aug_repeats: int = 1
     """Each drawn image comes this many times, augmented apart. An epoch keeps its length, so it sees fewer images."""
     cutout: int = 0
@@ -124,6 +126,7 @@ class AugmentationSettings(Settings):
         super().__post_init__()
         self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
         self.require("crop_padding cutout color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
+        self.require("train_img_size", lambda sides: min(sides, default=0) > 0, "sides above 0")
         self.require("aug_repeats", lambda count: count >= 1, "at least 1")
         self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
         if self.no_aug:

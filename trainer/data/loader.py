@@ -45,7 +45,7 @@ class BatchDataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def fetch(self, indices: Sequence[int], allocate: Allocate) -> Fetched: ...
+    def fetch(self, job: Job, allocate: Allocate) -> Fetched: ...
 
 
 class Loader:
@@ -91,11 +91,11 @@ class Loader:
             held.append(fetched)
             for error in fetched.dropped if self._on_drop else ():
                 self._on_drop(error)  # type: ignore[misc]
-            batch = recursively_apply(self._to_device, fetched.batch)
+            batch = self._to_device(fetched.batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
                 batch = self._on_device(batch)
-            yield fetched._replace(batch=batch)
+            yield Fetched(batch, *fetched[1:])
 
     def close(self) -> None:
         """End the workers that wait for another pass."""
@@ -136,7 +136,12 @@ class Loader:
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, batch: Any) -> Any:
+        if type(batch) is list:  # the usual batch, for which the general walk costs as much as loading it
+            return [self._place(item) if isinstance(item, Tensor) else self._to_device(item) for item in batch]
+        return recursively_apply(self._place, batch)
+
+    def _place(self, tensor: Tensor) -> Tensor:
         if self._copy_stream is not None and tensor.is_cpu:
             # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
             compute = torch.cuda.current_stream(self.device)
@@ -187,7 +192,7 @@ class _Fetch(Dataset):
         try:
             if isinstance(self.dataset, BatchDataset):
                 seed_generators(job.seed)
-                fetched = self.dataset.fetch(job.indices, self._allocator())
+                fetched = self.dataset.fetch(job, self._allocator())
             else:
                 fetched = Fetched(self._collate(job), len(job.indices))
             if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
@@ -219,7 +224,8 @@ class _Fetch(Dataset):
 
     def _collate(self, job: Job) -> Any:
         if type(self.dataset) is TensorDataset and self.collate_fn is None:
-            return list(self.dataset[torch.tensor(job.indices)])
+            indices = torch.from_numpy(np.array(job.indices))
+            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
         seed_generators(job.seed)
         if hasattr(self.dataset, "__getitems__"):
             samples = self.dataset.__getitems__(job.indices)

@@ -16,6 +16,8 @@ class Job(NamedTuple):
 
     seed: int
     indices: list[int]
+    position: tuple[int, int] | None = None
+    """In training, the step and the length of its phase."""
 
 
 @dataclass(frozen=True)
@@ -88,20 +90,20 @@ class Stream:
             # numpy keeps RandomState's sequence the same in every version, which it does not for Generator.
             random = np.random.RandomState(derive_seed(self._seed, "order", epoch) >> 31)
             drawn = self.weights is not None
-            self._order = random.choice(self.samples, self.samples, replace=drawn, p=self.weights)
-            self._epoch = epoch
-        places = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
-        # First copies first, so that the copies of a sample fall in different micro-batches.
-        places = places[np.argsort(places % self._repeats, kind="stable")]
-        return self._order[places // self._repeats].tolist()
+            order = random.choice(self.samples, self.samples, replace=drawn, p=self.weights)
+            places = np.arange(self.steps_per_epoch * self.batch_size).reshape(-1, self.batch_size)
+            # First copies first, so that the copies of a sample fall in different micro-batches.
+            places = np.take_along_axis(places, np.argsort(places % self._repeats, kind="stable"), axis=1)
+            self._epoch, self._order = epoch, order[places // self._repeats]
+        return self._order[batch].tolist()
 
     def jobs(self, steps: range) -> Iterator[Job]:
-        """This rank's micro-batches of those steps."""
+        """This rank's micro-batches of those steps, which run to the phase's end."""
+        spans = [(number, self.layout.span(self.batch_size, number)) for number in self.layout.held]
         for step in steps:
             indices = self.indices(step)
-            for number in self.layout.held:
-                span = self.layout.span(self.batch_size, number)
-                yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop])
+            for number, span in spans:
+                yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
 
 
 def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> list[Job]:

@@ -1,10 +1,11 @@
 """The training data of one phase: one stream or several, read in step with each other."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Any
 
-from trainer.data.loader import Loader
+from trainer.data.loader import Fetched, Loader
 from trainer.data.plan import Layout, Stream
 
 
@@ -28,12 +29,12 @@ class Streams:
                 name: stack.enter_context(closing(loader.load(self._plans[name].jobs(steps))))
                 for name, loader in self._loaders.items()
             }
+            together = zip(*sources.values(), strict=True)
+            micro_batches = (_named(sources, each) for each in together) if len(sources) > 1 else sources.popitem()[1]
+            count = len(self.lead.layout.held)
             for _ in steps:
-                held = [[next(source) for source in sources.values()] for _ in self.lead.layout.held]
-                named = [{name: each.batch for name, each in zip(sources, fetched, strict=True)} for fetched in held]
-                # One that has lost all of a stream's samples cannot be computed on.
-                sizes = [fetched[0].samples if all(each.samples for each in fetched) else 0 for fetched in held]
-                yield named if len(sources) > 1 else [fetched[0].batch for fetched in held], sizes
+                held = list(islice(micro_batches, count))
+                yield [each.batch for each in held], [each.samples for each in held]
 
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""
@@ -41,3 +42,9 @@ class Streams:
             name: list(map(getattr(loader.dataset, "sample_name", str), self._plans[name].indices(step)))
             for name, loader in self._loaders.items()
         }
+
+
+def _named(names: Iterable[str], fetched: Sequence[Fetched]) -> Fetched:
+    """A micro-batch that has lost all of a stream's samples cannot be computed on."""
+    batch = {name: each.batch for name, each in zip(names, fetched, strict=True)}
+    return Fetched(batch, fetched[0].samples if all(each.samples for each in fetched) else 0)

@@ -26,7 +26,12 @@ def report(arguments: Sequence[str]) -> None:
         differences, rows = differing_settings(records), []
         for number, run in enumerate(records):
             best = run.summary["best"] or {}
-            row = {"run": run.name, "status": run.summary["status"], best.get("figure", "best"): best.get("score")}
+            row = {
+                "run": run.name,
+                "status": run.summary["status"],
+                "best": best.get("score"),
+                "by": best.get("figure"),
+            }
             rows.append(row | {name: str(values[number]) for name, values in differences.items()})
         print(as_text(rows))
     print(f"Wrote {page}.")

@@ -15,6 +15,8 @@ class RunFacts(NamedTuple):
     folder: Path
     settings: dict[str, Any]
     resumed: bool
+    changed_after: float
+    """The step after which what was logged earlier no longer holds, as the settings have changed."""
     say: Callable[[str], None]
 
 

@@ -60,7 +60,11 @@ def _device(config: TrainerSettings, device: torch.device, ranks: int) -> str:
         name = torch.cuda.get_device_name(device)
     elif device.type == "cpu":
         name = f"CPU ({_count(torch.get_num_threads(), 'thread')})"
-    switches = [key for key in ("channels_last", "compile", "deterministic", "sync_bn") if getattr(config, key)]
+    switches = [
+        key
+        for key in ("channels_last", "compile", "grad_checkpointing", "deterministic", "sync_bn")
+        if getattr(config, key)
+    ]
     return ", ".join([f"{ranks} × {name}", str(config.precision), *(key.replace("_", "-") for key in switches)])
 
 

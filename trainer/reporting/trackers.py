@@ -6,6 +6,7 @@ however the run was killed and whenever the tracker was added.
 
 import json
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,8 +26,8 @@ class Trackers:
     """A tracker that fails is dropped with a warning, and training goes on."""
 
     def __init__(self, names: Iterable[str] | None, warn: Callable[[str], None]) -> None:
-        in_sweep = names is None and os.environ.get("WANDB_SWEEP_ID")
-        self._names, self._warn = list(dict.fromkeys(["wandb"] if in_sweep else names or ())), warn
+        is_awaited = os.environ.get("WANDB_SWEEP_ID") or getattr(sys.modules.get("wandb"), "run", None)
+        self._names, self._warn = list(dict.fromkeys(["wandb"] if names is None and is_awaited else names or ())), warn
         self._mirrors: dict[str, Mirror] = {}
         self._waiting: dict[int, set[MediaFile]] = defaultdict(set)
         for name in self._names:

@@ -39,6 +39,9 @@ class WandbMirror(Mirror):
             self.last_step = (
                 _last_on_disk(id_file.parent, opened.id) if opened.offline else opened.summary.get("step", -1)
             )
+        if self.last_step > run.changed_after:
+            run.say(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
+            self.last_step = int(run.changed_after)
         id_file.parent.mkdir(exist_ok=True)
         replace_text(id_file, opened.id)
 

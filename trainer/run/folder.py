@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import shutil
 import time
@@ -201,7 +202,8 @@ class Run:
             append_text(self.folder / "provenance.jsonl", to_json(start | {"parent": self._identity["parent"]}))
             self._log.open(self.folder)
             self._log.rewind(self.progress.step, repeat=True)  # The checkpoint holds its own step's line.
-        self._log.trackers.start(RunFacts(self.folder, self._identity["settings"], bool(is_own), self._log.info))
+        settings, changed_after = self._identity["settings"], self.progress.step if self.changes else math.inf
+        self._log.trackers.start(RunFacts(self.folder, settings, bool(is_own), changed_after, self._log.info))
 
     def _close_reports(self, failed: bool) -> None:
         self.report.refresh()

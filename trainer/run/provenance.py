@@ -31,7 +31,7 @@ _PACKAGES = (
 
 def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
     """Every rank calls it. The answer is the main rank's."""
-    machines = gather_objects(accelerator, _machine(accelerator.device))
+    machines = gather_objects(accelerator, describe_machine(accelerator.device))
     if not accelerator.is_main_process:
         return {}
     source = Path(task.rpartition(":")[0])
@@ -46,7 +46,7 @@ def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
     }
 
 
-def _machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "system": platform.platform(),

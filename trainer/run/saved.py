@@ -15,7 +15,7 @@ from trainer.settings import setting_types
 
 # Settings that were about the machine or the start of training, and so are not taken over.
 _LEFT_BEHIND = {
-    *("device", "least_used_gpu", "workers", "compile", "sync_bn", "sync_bn_group", "stage"),
+    *("device", "least_used_gpu", "workers", "compile", "grad_checkpointing", "sync_bn", "sync_bn_group", "stage"),
     *("pretrained", "initial_checkpoint", "initial_weights", "initial_prefix", "fork", "freeze", "unfreeze"),
 }
 

@@ -1,7 +1,8 @@
 """Models' buffers, such as BatchNorm's statistics, under the same discipline as their weights."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
@@ -27,6 +28,8 @@ class Buffers:
         self._groups: list[_Group] = []
 
     def remember(self) -> None:
+        if not self._slots:
+            return
         live = self._live()
         forms = [(buffer.shape, buffer.dtype) for buffer in live]
         if forms != self._forms:
@@ -44,11 +47,19 @@ class Buffers:
             for group in self._groups:
                 torch._foreach_copy_(group.pick(live), group.old_views)
 
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        self.remember()
+        yield
+        self.restore()
+
     def settle(self, accelerator: Accelerator, ok: Tensor) -> Tensor:
         """Give every rank the main rank's buffers; or, if not `ok`, the remembered ones.
 
         Returns `ok`, made false if a buffer has overflowed. The host never waits to learn which it is.
         """
+        if not self._slots:
+            return ok
         live = self._unchanged_in_form()
         with torch.no_grad():
             for group in self._groups:

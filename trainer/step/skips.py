@@ -17,9 +17,9 @@ class Skips:
         self.total = 0
         self._limit = limit
         self._streaks: dict[str, int] = {}
-        self._unread: list[tuple[int, str, Tensor, Tensor | bool]] = []
+        self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
 
-    def note(self, step: int, update: str, ok: Tensor, excused: Tensor | bool) -> None:
+    def note(self, step: int, update: str, ok: Tensor | bool, excused: Tensor | bool) -> None:
         """`excused` says that fp16's scale can still fall, which may be all that is needed."""
         self._unread.append((step, update, ok, excused))
 

@@ -31,7 +31,7 @@ class Stepper:
         seed: int,
     ) -> None:
         self.optimizers = dict(optimizers)
-        self._streams, self._updater, self._progress = streams, updater, progress
+        self._streams, self.updater, self._progress = streams, updater, progress
         self._meters, self._skips, self._seed = meters, skips, seed
         self._layout, self._batch_size = streams.lead.layout, streams.lead.batch_size
         self.seconds_waited = 0.0
@@ -72,13 +72,14 @@ class Stepper:
                 )
         parts = self.parts(batches, "update", self._updates)
         label = "+".join(names)
-        outcome = self._updater.update(label, [self.optimizers[name] for name in names], loss_fn, parts, hook)
+        outcome = self.updater.update(label, [self.optimizers[name] for name in names], loss_fn, parts, hook)
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
+        ok = bool(outcome.ok) if outcome.ok.is_cpu else outcome.ok
         for value, logs, weight in outcome.losses:  # A skipped update counts for nothing.
-            self._meters.update({f"loss{suffix}": value, **logs}, outcome.ok * weight)
+            self._meters.update({f"loss{suffix}": value, **logs}, ok * weight)
         if self._layout.rank == 0:
-            self._meters.update({f"grad_norm{suffix}": outcome.grad_norm}, outcome.ok)
-        self._skips.note(self._progress.step + 1, label, outcome.ok, outcome.scale_can_fall)
+            self._meters.update({f"grad_norm{suffix}": outcome.grad_norm}, ok)
+        self._skips.note(self._progress.step + 1, label, ok, outcome.scale_can_fall)
         self._updates += 1
         self._seed_between_updates()
         return outcome.loss

@@ -3,9 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from math import nan
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from math import inf, nan
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.config import TrainerSettings
 from trainer.distributed import reduce
 from trainer.errors import blame_size
 from trainer.evaluation import Part
@@ -87,11 +88,13 @@ class Updater:
         models: Sequence[nn.Module],
         batch_size: int,
         micro_batches: int,
-        clip_grad: float | None,
+        settings: TrainerSettings,
     ) -> None:
         self._accelerator, self._precision, self._models = accelerator, precision, models
-        self._batch_size, self._is_cut, self._clip_grad = batch_size, micro_batches > 1, clip_grad
+        self._batch_size, self._is_cut, self._clip_grad = batch_size, micro_batches > 1, settings.clip_grad
         self._buffers = Buffers(models)
+        # A forward pass that is computed again would count twice in BatchNorm's statistics.
+        self._after_forward = Buffers(models) if settings.grad_checkpointing else None
         self._wrappers: dict[tuple[int, ...], tuple[nn.Module, bool]] = {}
         self._stale: set[tuple[int, ...]] = set()
         if accelerator.use_distributed:
@@ -122,9 +125,9 @@ class Updater:
                 self._precision.usual_weights[label] = torch.where(weight > 0, weight, usual)
         after_backward()
 
-        grad_norm = nn.utils.get_total_norm(_gradients(parameters)).to(loss.device)
+        grad_norm = _total_norm(_gradients(parameters), loss)
         # Both figures are the same on every rank, so all ranks take the step, or all skip it.
-        ok = self._buffers.settle(self._accelerator, (loss + grad_norm).isfinite())
+        ok = self._buffers.settle(self._accelerator, (loss + grad_norm).abs_() < inf)
         if self._clip_grad is not None:
             nn.utils.clip_grads_with_norm_(parameters, self._clip_grad, grad_norm)
         step_if(ok, optimizers)
@@ -134,6 +137,14 @@ class Updater:
             scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
             scaler.update()
         return Outcome(losses, loss, grad_norm, ok, scale_can_fall)
+
+    @contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """Ranks keep their gradients to themselves, which is only of use for timing what sharing them costs."""
+        with ExitStack() as stack:
+            for wrapper, _ in self._wrappers.values():
+                stack.enter_context(self._accelerator.no_sync(wrapper))
+            yield
 
     def _accumulate(
         self, parameters: list[nn.Parameter], loss_fn: Callable[[Any], Any], parts: Sequence[Part], usual: Tensor | int
@@ -149,10 +160,11 @@ class Updater:
         def forward() -> Tensor:
             with self._precision.autocast():
                 value, logs, weight = as_loss(loss_fn(part.batch) if part.samples else parameters[0].new_full((), nan))
-            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+            if value.ndim or value.dtype.itemsize < 4:
+                value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
             weight = part.samples if weight is None else weight
             if isinstance(weight, Tensor):
-                weight = weight.detach().reshape(()).to(value)
+                weight = weight.item() if weight.is_cpu else weight.detach().reshape(()).to(value)
             losses.append(Weighed(value.detach(), logs, weight))
             if not value.requires_grad and weight == 0:  # An empty micro-batch must still join the other ranks.
                 value = 0 * parameters[0].sum()
@@ -167,7 +179,9 @@ class Updater:
             seed_generators(part.seed, self._accelerator.device)
             sync = nullcontext() if part is parts[0] else self._accelerator.no_sync(wrapper)
             with sync, blame_size("a micro-batch", part.samples, "--micro-batch-size"):
-                wrapper(forward).backward(inputs=parameters if others_train else None)
+                loss = wrapper(forward)
+                with self._after_forward.kept() if self._after_forward else nullcontext():
+                    loss.backward(inputs=parameters if others_train else None)
         return losses
 
     def _weigh(
@@ -205,3 +219,10 @@ class Updater:
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def _total_norm(gradients: list[Tensor], like: Tensor) -> Tensor:
+    """Without the sorting by device and dtype that takes most of `get_total_norm`'s time."""
+    return (
+        torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros_like(like)
+    )

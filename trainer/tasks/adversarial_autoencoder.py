@@ -39,7 +39,7 @@ class AdversarialAutoencoder(ImageClassifier):
             self.require("code_size", lambda size: size >= COMPONENTS, f"at least {COMPONENTS}")
             self.require("width prior_spread", lambda value: value > 0, "above 0")
             self.require("img_size", lambda side: side % 4 == 0, "a multiple of 4")
-            unused = "model model_kwargs pretrained drop_path smoothing class_weights"
+            unused = "model model_kwargs pretrained drop_path smoothing bce_loss class_weights train_img_size"
             self.require(unused, lambda value: not value, "unset for an autoencoder")
 
     config: Config

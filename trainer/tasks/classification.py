@@ -31,7 +31,6 @@ from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation import eval_mode
 from trainer.finetuning import BalanceSettings, balancing_weights, labels_of
-from trainer.hardware import Precision, noting_bf16_hazards
 from trainer.predictions import MOST_GUESSES, Predictions
 from trainer.references import is_reference
 from trainer.reporting.bad_images import BadImages
@@ -80,7 +79,8 @@ class ImageClassifier(Trainer):
         if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         if config.data and type(self).compute_loss is ImageClassifier.compute_loss:
-            self._try_model(model)
+            for side in {config.img_size, *((self.trained_on is None and config.train_img_size) or ())}:
+                self._try_model(model, side)
         return {"model": model}
 
     def build_loaders(self) -> tuple[Loaders, Loaders]:
@@ -106,7 +106,7 @@ class ImageClassifier(Trainer):
         return optimizer
 
     def compute_loss(self, batch: Any) -> Any:
-        return classification_loss(*classify(self.model, batch), self.config.smoothing, self.class_weights)
+        return classification_loss(*classify(self.model, batch), self.config, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         return classification_sums(*classify(self.model, batch))
@@ -148,7 +148,7 @@ class ImageClassifier(Trainer):
             raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
         elif training:
             (plain := ImageSettings()).fill_augmentation({})
-            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa":
+            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa", "train_img_size":
                 if getattr(config, name) not in (None, getattr(plain, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
         finish = (
@@ -314,26 +314,20 @@ class ImageClassifier(Trainer):
             self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
         return model
 
-    def _try_model(self, model: nn.Module) -> None:
+    def _try_model(self, model: nn.Module, side: int | None) -> None:
         """Show the model one batch, so that a mismatch with the images or the classes is named."""
         config = self.config
-        assert config.in_chans and config.img_size
-        shape = (2, config.in_chans, config.img_size, config.img_size)
+        assert config.in_chans and side
+        shape = (2, config.in_chans, side, side)
+        sizes = "--img-size" if side == config.img_size else "--train-img-size"
         images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
         try:
-            with torch.no_grad(), eval_mode([model]), noting_bf16_hazards(model) as hazards:
+            with torch.no_grad(), eval_mode([model]):
                 outputs = classify(model, (images, torch.zeros(2, dtype=torch.long)))[0].shape[1]
         except (RuntimeError, AssertionError) as error:
             raise UsageError(
-                f"The model fails on images of shape {shape[1:]}: {error}. See --img-size and --in-chans."
+                f"The model fails on images of shape {shape[1:]}: {error}. See {sizes} and --in-chans."
             ) from error
-        if hazards and (config.precision, self.device.type, self.trained_on) == ("bf16", "cpu", None):
-            cause = f"{hazards[0]} strides over a map of one pixel, for which bf16 on a CPU gives wrong gradients"
-            if not self._precision.is_our_choice:
-                raise UsageError(f"{cause}. Raise --img-size, or use --precision fp32.")
-            self.log.info(f"{cause}, so the run is in fp32.")
-            config.precision, self._precision = "fp32", Precision("fp32", self.device)
-            self._precision.is_our_choice = True
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         if outputs > (self.num_classes or outputs):

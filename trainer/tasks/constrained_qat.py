@@ -30,7 +30,7 @@ class ConstrainedQAT(ImageClassifier):
             super().__post_init__()
             self.require("bits", lambda bits: 1 <= min(bits, default=0) < FULL >= max(bits), "widths from 1 to 32")
             self.require("dual_lr layer_tolerance output_tolerance", lambda value: value >= 0, "at least 0")
-            self.require("class_weights", lambda _: False, "unset for this task, which takes --balanced-sampling")
+            self.require("class_weights bce_loss", lambda on: not on, "unset for this task")
             self.bits = sorted({*self.bits, FULL})
 
     config: Config

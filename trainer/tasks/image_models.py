@@ -23,7 +23,7 @@ class ModelSettings(PreprocessingSettings):
     """Model"""
 
     model: str | None = None
-    """A timm name; resnet20, wrn28, qa_repvgg or spiking_cnn; or file.py:Class or module:Class. Unset, resnet18."""
+    """A timm name; fastnet, resnet20, wrn28, qa_repvgg or spiking_cnn; or file.py:Class. Unset, resnet18."""
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the model."""
     pretrained: bool = False

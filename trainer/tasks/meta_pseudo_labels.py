@@ -50,7 +50,7 @@ class MetaPseudoLabels(ImageClassifier):
             self.require("labels temperature", lambda value: value > 0, "above 0")
             counts = "unlabelled_ratio student_wait consistency_weight ramp_steps finetune_steps finetune_lr"
             self.require(counts, lambda value: value >= 0, "at least 0")
-            self.require("class_weights balanced_sampling", lambda on: not on, "unset, as the labels are balanced")
+            self.require("class_weights balanced_sampling bce_loss", lambda on: not on, "unset for this task")
 
     config: Config
 

@@ -1,0 +1,147 @@
+"""`trainer bench`. Where a time matters it is a long sleep, which is only checked from below."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from processes import ROOT, command, launch
+from torch import nn
+from torch.utils.data import Dataset
+from toys import mlp, write_images
+
+from trainer import Trainer
+from trainer.bench.findings import verdict
+from trainer.bench.gauges import flop_counter
+from trainer.recipes import SHIPPED
+
+SMALL = "--model", "toys:Stateful", "--img-size", 8, "--batch-size", 8, "--steps", 2
+
+
+def rows(*arguments, ranks=1):
+    ended = command("bench", *arguments, "--json", ranks=ranks)
+    assert ended.statuses == [0] * ranks, ended.err
+    return json.loads(ended.out)
+
+
+class Counted(Dataset):
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        with open("loads", "a") as file:
+            file.write(".")
+        time.sleep(0.005)
+        return torch.full((4,), float(index)), index % 3
+
+
+class Slow(Trainer):
+    """A batch of 4 takes 20 ms to load and 30 ms to step on."""
+
+    def build_models(self):
+        return {"model": mlp()}
+
+    def build_loaders(self):
+        return {"train": self.loader(Counted())}, {}
+
+    def compute_loss(self, batch):
+        with open("steps", "a") as file:
+            file.write(f"{batch[0].sum()}\n")
+        time.sleep(0.03)
+        return super().compute_loss(batch)
+
+
+def test_a_subclass_is_timed_on_a_held_batch_on_its_loader_and_on_both():
+    (row,) = rows("test_bench:Slow", "--batch-size", 4, "--steps", 3)
+    assert row["loader_ms"] >= 20 and row["step_ms"] >= 30 and row["together_ms"] >= 50
+    assert row["together_samples_per_second"] == pytest.approx(4000 / row["together_ms"])
+    batches = Path("steps").read_text().split()
+    assert len(set(batches[:5])) == 1 and len(set(batches[5:9])) == 4
+    assert len(Path("loads").read_text()) == 4 * (1 + 6 + 4)
+    # Forward, and backward to the weights and to the second layer's input.
+    flops = 2 * 4 * (2 * 4 * 16 + 3 * 16 * 3)
+    assert row["flops_per_second"] * row["together_ms"] / 1000 == pytest.approx(flops)
+    assert row["peak_memory_bytes"] > 10**8 and row["communication_ms"] is None and not Path("runs").exists()
+
+
+def test_with_no_data_it_says_so_and_ends_with_one_sentence():
+    ended = command("bench", *SMALL, "--profile")
+    assert "synthetic" in ended.out and "is the fastest that fits" in ended.out
+    assert "limits this run" in ended.out.splitlines()[-1]
+    names = {event.get("name") for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
+    assert {"training step", "aten::convolution_backward"} <= names
+
+
+def test_a_sweep_on_two_ranks_gives_flat_rows_with_the_cost_of_communication():
+    flags = "--data", write_images("a,b"), "--precision", "fp32,fp64", "--micro-batch-size", 2, 4, "--workers", 1
+    found = rows(*SMALL, *flags, ranks=2)
+    assert [(row["precision"], row["micro_batch_size"]) for row in found] == [
+        (precision, size) for precision in ("fp32", "fp64") for size in (2, 4)
+    ]
+    assert all(row["ranks"] == 2 and row["device"] and row["communication_ms"] >= 0 for row in found)
+    assert not any(isinstance(value, list | dict) for row in found for value in row.values())
+    assert found[0]["fastest_micro_batch_size"] == max(found[:2], key=lambda row: -row["step_ms"])["micro_batch_size"]
+
+
+class Greedy(nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(nn.Flatten(), nn.Linear(192, num_classes))
+
+    def forward(self, images):
+        torch.empty(2**50 if len(images) > 4 else 1)
+        return super().forward(images)
+
+
+def test_running_out_of_memory_is_a_row_and_a_size_that_fits_is_named():
+    flags = *SMALL, "--model", "test_bench:Greedy"
+    large, small = rows(*flags, "--micro-batch-size", 8, 4)
+    assert (large["status"], large["step_ms"], small["status"]) == ("out of memory", None, "ok")
+    assert large.keys() == small.keys()
+    assert command("bench", *flags).out.endswith("Memory limits this run: try --micro-batch-size 4.\n")
+    assert "out of memory" in command("bench", *flags, "--micro-batch-size", "8,4").out
+
+
+@pytest.mark.parametrize("recipe", [name for name in SHIPPED if name.endswith("_digits")])
+def test_each_method_can_be_timed(recipe):
+    first, second = rows(recipe, "--steps", 1, "--batch-size", 4, 8)
+    assert first["status"] == second["status"] == "ok" and first["flops_per_second"] > 0
+
+
+def test_a_bad_value_anywhere_in_a_sweep_is_refused_before_any_timing():
+    ended = command("bench", *SMALL, "--precision", "fp32", "fp33")
+    assert ended.statuses == [2] and "fp33" in ended.err and "Timing" not in ended.err
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"loader_ms": 30, "together_ms": 32, "workers": 999, "data": "."}, "The loader.*trainer pack"),
+        ({"communication_ms": 4}, "Communication.*40%"),
+        ({"precision": "fp64"}, "step.*--precision"),
+        ({"step_samples_per_second": 50}, "step.*--micro-batch-size 4"),
+        ({"channels_last": False}, "step.*--channels-last"),
+    ],
+)
+def test_the_verdict_follows_the_figures(changes, advice):
+    row = {"status": "ok", "loader_ms": 1, "step_ms": 10, "together_ms": 11, "communication_ms": None, "threads": 1}
+    row |= {"precision": "bf16", "step_samples_per_second": 100, "img_size": 32, "channels_last": True}
+    assert re.search(advice, verdict(row | changes, torch.device("cpu"), {8: 50, 4: 100, 16: None}))
+
+
+def test_grouped_convolutions_and_attention_are_counted():
+    images, layer = torch.randn(2, 8, 5, 5, requires_grad=True), nn.Conv2d(8, 8, 3, padding=1, groups=8)
+    with flop_counter() as counter:
+        layer(images).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * images.numel() * 9
+    with flop_counter() as counter:
+        torch.nn.functional.scaled_dot_product_attention(images, images, images)
+    assert counter.get_total_flops() == 2 * 2 * images.numel() * 5
+
+
+def test_the_gpu_check_writes_json_when_rehearsed_on_a_cpu():
+    ended = launch(ROOT / "benchmarks/gpu_check.py", "--rehearse")
+    assert ended.returncode == 0, Path("gpu-check.json").read_text()
+    found = json.loads(Path("gpu-check.json").read_text())["from a pack"]["result"]
+    assert [(row["precision"], row["status"]) for row in found] == [("bf16", "ok"), ("fp16", "ok")]

@@ -1,0 +1,146 @@
+"""What makes a run faster or smaller must leave it the same run."""
+
+import functools
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from processes import command, on_ranks, start
+from timm.loss import BinaryCrossEntropy
+from torch import nn
+from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
+
+from trainer import ImageClassifier, UsageError
+from trainer.recipes import SHIPPED
+from trainer.small_maps import without_idle_taps
+
+USUAL = {"data": "data", "model": "toys:Stateful", "img_size": 16, "batch_size": 8, "micro_batch_size": 4, "steps": 6}
+
+
+class Sized(Killable, ImageClassifier):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch).value, {"side": batch[0].shape[-1]}
+
+    def eval_step(self, batch):
+        return {"side": batch[0].shape[-1] * len(batch[0]), **super().eval_step(batch)}
+
+
+def train(output="run", task=Sized, **settings):
+    task(task.Config(**USUAL | {"output": output, "log_every": 1, "report": False} | settings)).fit()
+
+
+@pytest.fixture(autouse=True)
+def images(own_folder):
+    write_images("data")
+
+
+@pytest.mark.parametrize("crop", [{}, {"crop_padding": 1}, {"no_aug": True}, {"aa": "trivial"}], ids=str)
+def test_progressive_resizing_follows_the_step_on_any_layout_and_after_a_resume(crop):
+    settings = {"train_img_size": [8, 12, 20], "precision": "fp64", "save_every": 1, **crop}
+    train("whole", **settings)
+    assert [line["train/side"] for line in read_metrics("whole")] == [8, 8, 12, 12, 20, 20]
+    assert read_metrics("whole")[-1]["val/side"] == 16
+    start(1, train, env={"KILL_AFTER": 3}, workers=1, **settings)
+    train(**settings)
+    assert_same_run("run", "whole")
+    on_ranks(2, train, "two", workers=1, **settings)
+    assert_near(last_weights("two"), last_weights("whole"))
+
+
+def test_a_model_of_one_size_refuses_others():
+    with pytest.raises(UsageError, match="--train-img-size"):
+        train(task=ImageClassifier, model="vit_tiny_patch16_224", img_size=32, train_img_size=[16, 32])
+
+
+class Counting(ImageClassifier):
+    def compute_loss(self, batch):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            return super().compute_loss(batch).value, {"saved": sum(saved)}
+
+
+@pytest.mark.parametrize("model", ["test_resnet", "test_vit"])
+def test_gradient_checkpointing_saves_memory_and_changes_nothing(model):
+    settings = {"task": Counting, "model": model, "img_size": 32, "drop_path": 0.3, "steps": 3, "precision": "fp64"}
+    train("plain", **settings)
+    on_ranks(2, train, "run", grad_checkpointing=True, **settings)
+    assert_near(last_weights(), last_weights("plain"))
+    assert read_metrics()[0]["train/saved"] < read_metrics("plain")[0]["train/saved"] / 2
+    with pytest.raises(UsageError, match="set_grad_checkpointing"):
+        train("own", grad_checkpointing=True)
+
+
+def count_compilations():
+    class Watched(ImageClassifier):
+        def train_step(self, batches):
+            super().train_step(batches)
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    graphs = []
+    nn.Module.compile = functools.partialmethod(nn.Module.compile, backend="aot_eager")  # Only the tracing matters.
+    settings = {"model": "test_resnet", "img_size": 32, "model_ema": True, "mixup": 0.2, "drop_path": 0.1}
+    train(task=Watched, compile=True, eval_every=2, **settings)
+    return graphs, dict(torch._dynamo.utils.counters["graph_break"])
+
+
+def test_a_compiled_model_is_one_graph_whatever_happens_between_steps():
+    assert on_ranks(2, count_compilations) == [([1] * 6, {})] * 2
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tf32_holds_in_training_and_evaluation_and_is_then_put_back(allowed):
+    def switches():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    seen, before, model = set(), switches(), mlp()
+    model.register_forward_hook(lambda *_: seen.add(switches()))
+    fit(model=model, val_data=points(), tf32=allowed)
+    assert seen == {(allowed, allowed)} and switches() == before
+
+
+def test_binary_cross_entropy_is_timms():
+    inputs, labels = points(12).tensors
+    for name, targets in ("labels", labels), ("mixed", F.one_hot(labels).float()):
+        data = torch.utils.data.TensorDataset(inputs, targets)
+        fit(train_data=data, steps=1, micro_batch_size=5, bce_loss=True, smoothing=0.1, output=name)
+        expected = BinaryCrossEntropy(smoothing=0.1)(mlp()(inputs), labels).item()
+        assert read_metrics(name)[0]["train/loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("recipe", [name for name in SHIPPED if name.startswith(("imagenet", "cifar10"))])
+def test_each_large_recipe_takes_some_steps(recipe):
+    flags = (
+        "--data data --batch-size 4 --micro-batch-size 2 --steps 2 --precision fp32 --val-fraction 0.01 --report=False"
+    )
+    ended = command("train", recipe, *flags.split(), "--output", "run")
+    assert ended.statuses == [0], ended.err
+    assert all(math.isfinite(read_metrics()[-1][name]) for name in ("train/loss", "val/loss"))
+    assert not recipe.startswith("imagenet") or "as published; not reproduced here" in SHIPPED[recipe].read_text()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_convolutions_on_small_maps_have_torchs_values_and_gradients_in_bf16_too(dtype):
+    torch.manual_seed(0)
+    for taps, height, width, stride, padding in itertools.product((3, 4, 7), (1, 2, 5), (1, 3), (1, 2), (0, 1, 3)):
+        if min(height, width) + 2 * padding < taps:
+            continue
+        inputs = torch.randn(8, 32, height, width).to(dtype), torch.randn(32, 32, taps, taps).to(dtype)
+
+        def results(dtype, inputs=inputs, stride=stride, padding=padding):
+            leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+            torch.full(inputs[1].shape, 1e30)  # what uninitialised memory will hold
+            outputs = F.conv2d(*leaves, stride=stride, padding=(padding, padding))
+            return [each.double() for each in (outputs, *torch.autograd.grad(outputs.sum(), leaves))]
+
+        with without_idle_taps():
+            ours = results(dtype)
+        tolerance = 1e-9 if dtype == torch.float64 else 0.05
+        torch.testing.assert_close(ours, results(torch.float64), rtol=tolerance, atol=tolerance)
+    assert F.conv2d is torch.conv2d
+
+
+def test_a_resnet_learns_in_bf16_at_16_px():
+    train(model="resnet10t", precision="bf16", micro_batch_size=8)
+    assert all(line["train/grad_norm"] < 1000 for line in read_metrics()) and not read_metrics()[-1]["train/skipped"]

@@ -1,0 +1,1 @@
+"""`trainer bench`: timing the real Trainer."""

@@ -1,0 +1,152 @@
+"""The command: which trials to run, and how to show them."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from trainer.bench.findings import WAYS, as_row, fastest, verdict
+from trainer.bench.trial import Plan, Trial, run_trial
+from trainer.commands import resolve_task
+from trainer.data.plan import count_micro_batches
+from trainer.errors import UsageError
+from trainer.files import emit, to_json
+from trainer.flags import Parser, combine, split_recipe
+from trainer.reporting.tables import as_text
+from trainer.run.identity import DEFAULT_TASK
+from trainer.trainer import Trainer
+
+_ABOUT = (
+    "Time the loader alone, the step alone and both together. A flag that takes one value may be given several, as in "
+    "--model resnet18 resnet50 --precision fp32,bf16, and each combination is a row. With no --data, images are "
+    "synthetic. --steps is the number of steps to time, in place of --seconds."
+)
+_PATHS = ("data", "output", "stage", "initial_checkpoint")  # in which a comma is part of the name
+_SIZES_TRIED, _SMALLEST = 4, 4
+
+
+def bench(arguments: Sequence[str]) -> None:
+    recipe, flags = split_recipe(arguments)
+    task = resolve_task(recipe.get("task", DEFAULT_TASK))
+    parser = Parser("trainer bench", "[RECIPE] [flags]", _ABOUT)
+    parser.add_argument("--json", action="store_true", help="write a list of rows alone to standard output")
+    parser.add_argument("--seconds", metavar="X", type=float, default=3.0, help="about how long to time each way")
+    parser.add_argument(
+        "--profile", metavar="FILE", type=Path, nargs="?", const=Path("trace.json"), help="write a trace of three steps"
+    )
+    parser.add_settings(task.Config, several=True)
+    given = parser.parse(flags)
+    as_json, seconds, profile = (given.pop(name) for name in ("json", "seconds", "profile"))
+    if not 0 < seconds < math.inf or (profile and not profile.parent.is_dir()):
+        raise UsageError("--seconds must be above 0, and --profile a file in a folder that exists.")
+    choices = {name: _choices(name, value) for name, value in given.items()}
+    swept = {name: values for name, values in choices.items() if len(values) > 1}
+    combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    configs = [combine(task.Config, recipe, each) for each in combinations]  # All are checked before any is run.
+
+    results = []
+    with redirect_stdout(sys.stderr):
+        for number, config in enumerate(configs, 1):
+            _say(f"Timing {number} of {len(configs)}")
+            trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
+            plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
+            trial = run_trial(task, config.as_dict(), plan)
+            results.append((trial, as_row(trial, swept, _micro_batch_size(trial))))
+        for trial, row in results:
+            others = swept.keys() - {"micro_batch_size"}
+            alike = [each for _, each in results if all(each[name] == row[name] for name in others)]
+            rates = {each["micro_batch_size"]: each["step_samples_per_second"] for each in alike}
+            if not swept:
+                rates = _try_sizes(task, trial, Plan(seconds / 2, plan.steps, step_only=True), rates)
+            row |= {"fastest_micro_batch_size": fastest(rates) if not swept or len(alike) > 1 else None}
+            row |= {"verdict": verdict(row, trial.device, rates)}
+    rows = [row for _, row in results]
+    if os.environ.get("RANK", "0") == "0":
+        emit(to_json(rows, indent=2) if as_json else _as_table(rows, swept) if swept else _in_full(rows[0], rates))
+        _say(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
+
+
+def _choices(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, tuple):
+        return [value]
+    return [part for word in value for part in ([word] if name in _PATHS else word.split(","))] or [True]
+
+
+def _micro_batch_size(trial: Trial) -> int:
+    batch, size, accumulation = (
+        trial.settings[name] for name in ("batch_size", "micro_batch_size", "grad_accum_steps")
+    )
+    return math.ceil(batch / count_micro_batches(batch, size, accumulation, trial.ranks))
+
+
+def _try_sizes(task: type[Trainer], trial: Trial, plan: Plan, known: dict[int, Any]) -> dict[int, float | None]:
+    """Halve a rank's share of the batch until a few sizes have fitted."""
+    rates, batch = dict(known), trial.settings["batch_size"]
+    size, fitted = math.ceil(batch / trial.ranks), 0
+    while fitted < _SIZES_TRIED and size >= (_SMALLEST if any(rates.values()) else 1):
+        if size not in rates:
+            _say(f"Timing micro-batches of {size}")
+            try:
+                other = run_trial(task, trial.settings | {"micro_batch_size": size, "grad_accum_steps": None}, plan)
+            except UsageError:  # The task does not take that size, as when it gathers the batch.
+                break
+            rates[size] = None if other.out_of_memory else batch / other.timings["step"].seconds
+        size, fitted = size // 2 if size < 3 else math.ceil(size / 2), fitted + bool(rates[size])
+    return dict(sorted(rates.items(), reverse=True))
+
+
+def _hardware(row: dict[str, Any]) -> str:
+    data = " The images are synthetic: they are augmented, but not read or decoded." * (row["data"] == "synthetic")
+    return f"{row['ranks']} × {row['device']}, {row['threads']} thread(s) each, torch {row['torch']}.{data}"
+
+
+def _in_full(row: dict[str, Any], rates: dict[int, float | None]) -> str:
+    size = f" at {row['img_size']} px" if row["img_size"] else ""
+    batch = f"batch {row['batch_size']} in micro-batches of {row['micro_batch_size']}"
+    lines = [_hardware(row), f"{row['model']}{size}, {row['precision']}, {batch}, {row['workers']} worker(s).", ""]
+    if row["status"] == "ok":
+        ways = [
+            {"": words, "samples/s": row[f"{way}_samples_per_second"], "ms/step": row[f"{way}_ms"]}
+            | {"spread": f"{row[f'{way}_spread']:6.0%}"}
+            for way, words in WAYS.items()
+        ]
+        lines += [as_text(ways), ""]
+        if row["peak_memory_bytes"]:
+            lines.append(f"Peak memory    {row['peak_memory_bytes'] / 2**30:.2f} GiB a rank")
+        lines.append(f"Achieved       {(row['flops_per_second'] or 0) / 1e9:,.1f} GFLOP/s")
+        if row["communication_ms"] is not None:
+            lines.append(f"Communication  {row['communication_ms']:,.1f} ms a step")
+    tried = ", ".join(f"{size}: {f'{rate:,.0f}' if rate else 'out of memory'}" for size, rate in rates.items())
+    lines.append(
+        f"Micro-batch    {row['fastest_micro_batch_size'] or 'none'} is the fastest that fits (samples/s at {tried})"
+    )
+    return "\n".join([*lines, "", row["verdict"]])
+
+
+def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
+    def brief(row: dict[str, Any]) -> dict[str, Any]:
+        figures = {way: row[f"{way}_samples_per_second"] for way in WAYS}
+        figures["spread %"] = row["together_spread"] and round(100 * row["together_spread"])
+        figures["GiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**30
+        figures["GFLOP/s"] = row["flops_per_second"] and row["flops_per_second"] / 1e9
+        figures |= {"comm ms": row["communication_ms"]} if row["ranks"] > 1 else {}
+        is_fastest = row["status"] == "ok" and row["micro_batch_size"] == row["fastest_micro_batch_size"]
+        return (
+            {name: row[name] for name in swept} | figures | {"status": "fastest size" if is_fastest else row["status"]}
+        )
+
+    best = max(rows, key=lambda row: row["together_samples_per_second"] or 0)
+    which = ", ".join(f"{name} {best[name]}" for name in swept)
+    ending = f"The fastest row has {which}. {best['verdict']}" if best["status"] == "ok" else best["verdict"]
+    return "\n".join(
+        [_hardware(best), "Rates are in samples a second.", "", as_text(list(map(brief, rows))), "", ending]
+    )
+
+
+def _say(line: str) -> None:
+    if line and os.environ.get("RANK", "0") == "0":
+        print(line, file=sys.stderr, flush=True)
