@@ -36,9 +36,17 @@ def _conv2d(
         strides, padding, gaps = (
             [each] * 2 if isinstance(each, int) else [*each, *each][:2] for each in (stride, padding, dilation)
         )
+        kept = [slice(None)] * 2
         for axis in -2, -1:
             size, taps, margin = input.shape[axis], weight.shape[axis], padding[axis]
             if gaps[axis] == 1 and 0 < margin < taps and 0 <= size + 2 * margin - taps < strides[axis]:
                 used = min(size, taps - margin)
-                input, weight, padding[axis] = input.narrow(axis, 0, used), weight.narrow(axis, margin, used), 0
+                input, kept[axis], padding[axis] = input.narrow(axis, 0, used), slice(margin, margin + used), 0
+        if kept != [slice(None)] * 2:
+            # A slice's gradient is laid out as the indexing is, and would then be transposed for channels-last.
+            weight = (
+                weight.permute(0, 2, 3, 1)[:, kept[0], kept[1]].permute(0, 3, 1, 2)
+                if weight.stride(1) == 1
+                else weight[:, :, kept[0], kept[1]]
+            )
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)

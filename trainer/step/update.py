@@ -222,7 +222,9 @@ def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 
 def _total_norm(gradients: list[Tensor], like: Tensor) -> Tensor:
-    """Without the sorting by device and dtype that takes most of `get_total_norm`'s time."""
-    return (
-        torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros_like(like)
-    )
+    """Without the sorting by device and dtype that takes most of `get_total_norm`'s time for a small model."""
+    if not gradients:
+        return torch.zeros_like(like)
+    if like.is_cpu:  # There, the norm of a channels-last tensor begins by transposing it.
+        gradients = [each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients]
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))

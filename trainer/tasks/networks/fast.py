@@ -14,16 +14,16 @@ class _Whitening(nn.Module):
     differences, so only their scales need measuring.
     """
 
-    def __init__(self, channels: int, stride: int) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
         colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]] if channels == 3 else [[1.0]])
         haar = torch.tensor([[1.0, 1], [1, -1]]) / 2
         filters = torch.einsum("ac,by,dx->abdcyx", F.normalize(colours), haar, haar).flatten(0, 2)
         self.register_buffer("filters", filters, persistent=False)
-        self.norm, self.stride = nn.BatchNorm2d(len(filters), eps=5e-4, momentum=0.4, affine=False), stride
+        self.norm = nn.BatchNorm2d(len(filters), eps=5e-4, momentum=0.4, affine=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        white = self.norm(F.conv2d(images, self.get_buffer("filters"), stride=self.stride))
+        white = self.norm(F.conv2d(images, self.get_buffer("filters")))
         return torch.cat([white, -white], dim=1).relu_()
 
 
@@ -44,13 +44,12 @@ class FastNet(nn.Module):
         in_chans: int = 3,
         widths: Sequence[int] = (64, 128, 256),
         depth: int = 2,
-        stride: int = 1,
         scale: float = 0.2,
     ) -> None:
         super().__init__()
-        self.whiten, layers, channels = _Whitening(in_chans, stride), [], 8 * in_chans
-        for number, width in enumerate(widths):
-            layers += _layer(channels, width, pool=bool(number) or stride == 1)
+        self.whiten, layers, channels = _Whitening(in_chans), [], 8 * in_chans
+        for width in widths:
+            layers += _layer(channels, width, pool=True)
             for _ in range(depth - 1):
                 layers += _layer(width, width)
             channels = width
