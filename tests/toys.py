@@ -84,7 +84,7 @@ class Killable:
     def after_backward(self, optimizers):
         super().after_backward(optimizers)
         if self.progress.step == int(os.environ.get("KILL_AFTER", -1)):
-            self._run.checkpoints.wait()
+            self._session.run.checkpoints.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,6 +1,7 @@
 """The `trainer` command. Nothing here imports torch, so the bare `--help` is instant."""
 
 import argparse
+import gc
 import os
 import pkgutil
 import sys
@@ -36,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
 
     follow_launcher()  # before the imports, which take seconds
+    gc.disable()  # They make a million objects that all stay, and the collector would go through them again and again.
     body = pkgutil.resolve_name(f"trainer.{COMMANDS[command][0]}")
+    gc.freeze()
+    gc.enable()
     if command not in _WITHOUT_TORCH:
         from trainer.launch import run_command
 

@@ -40,9 +40,9 @@ class Criterion:
     def __str__(self) -> str:
         return f"the {'lowest' if self.lower_is_better else 'highest'} {self.figure}"
 
-    def judge(self, progress: Progress, phase: str) -> str | None:
+    def judge(self, progress: Progress) -> str | None:
         """Compare this step's figures with the phase's best. If they beat it, returns the set that did, as val_ema."""
-        metrics, winner = progress.metrics, None
+        metrics, phase, winner = progress.metrics, progress.phase_names[-1], None
         if self.figure not in metrics and phase not in progress.best and not metrics["train/skipped"]:
             raise UsageError(f"--eval-metric is {self.figure}, which is not logged.{suggestion(self.figure, metrics)}")
         own_set, _, name = self.figure.partition("/")

@@ -11,19 +11,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer import distributed, optim
-from trainer.checkpoint.optimizers import NamedOptimizer
 from trainer.checkpoint.store import restore
 from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
 from trainer.config import TrainerSettings
-from trainer.contract import Loaders, check_config, check_loaders, check_names, check_optimizers, check_phases
+from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
-from trainer.data.streams import Streams
 from trainer.errors import UsageError, blame_other_ranks
 from trainer.evaluation import Evaluator
 from trainer.finetuning import freeze
@@ -34,22 +31,16 @@ from trainer.losses import as_loss
 from trainer.metrics import Meters
 from trainer.predictions import Predictions
 from trainer.progress import Phase, Progress
-from trainer.references import reference_to
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
-from trainer.reporting.startup import announce, announce_phase
 from trainer.run.folder import Run
 from trainer.run.fork import inherit
 from trainer.run.identity import shared_settings
-from trainer.run.recorder import Recorder
 from trainer.run.saved import Saved, find_saved
 from trainer.scoring import Scoring
 from trainer.seeding import derive_seed, keep_generators, seeded
+from trainer.session import Session
 from trainer.settings import seconds
-from trainer.step.ema import Ema
-from trainer.step.skips import Skips
-from trainer.step.stepper import Stepper
-from trainer.step.update import Updater
 from trainer.weights.export import write_export
 from trainer.weights.load import WeightsReport, load_weights
 
@@ -89,7 +80,6 @@ class Trainer:
         self.progress = Progress()
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained."""
-        self._ema: Ema | None = None
         self._saved: Saved | None = None
         self._precision = Precision(self.config.precision, self.device)
         self.config.precision = self._precision.name  # type: ignore[assignment]
@@ -102,26 +92,27 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
         with self._workspace() as run:
-            self._build_or_restore()
+            session = self._session = self._open_session(run)
+            session.build_or_restore(self._load_initial_weights)
             progress = run.progress
             if run.status == "finished":
                 self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
                 return run.summary()
-            self._rehearse()
+            session.rehearse()
             with run.running():
                 if run.resumed:
-                    self._recorder.conclude_step(saved=True)
-                while not progress.phase_ended or self._begin_next_phase():
+                    session.recorder.conclude_step(saved=True)
+                while not progress.phase_ended or session.begin_next_phase():
                     display = Display(self.log, progress, self.config.batch_size, self.device)
-                    with display, self._stepper.steps(self.lr_factor) as steps:
+                    with display, session.stepper.steps(self.lr_factor) as steps:
                         for batches in steps:
                             self.train_step(batches)
                             progress.step += 1
-                            if self._ema:
-                                self._ema.update(self.model, step=progress.phase_step)
+                            if session.ema:
+                                session.ema.update(self.model, step=progress.phase_step)
                             if progress.epoch_ended:
                                 self.end_epoch()
-                            self._recorder.after_step(display)
+                            session.recorder.after_step(display)
             return run.summary()
 
     # ---- What a task may override ----
@@ -207,7 +198,7 @@ class Trainer:
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
         """Step the named optimizers on `loss_fn`'s gradient over the global batch, and return its mean."""
         names = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-        return self._stepper.update(names, loss_fn, batches, lambda: self.after_backward(names))  # type: ignore[arg-type]
+        return self._session.stepper.update(names, loss_fn, batches, lambda: self.after_backward(names))  # type: ignore[arg-type]
 
     def measure(self, function: Callable[[Any], Any], batches: list[Any] | Loader) -> Any:
         """The exact mean of a tensor, or of a dict of them, over a step's batches or a whole loader.
@@ -215,9 +206,13 @@ class Trainer:
         There are no gradients, and buffers are left alone. Within a step, each call draws the same dropout.
         """
         if not isinstance(batches, Loader):
-            return self._evaluator.step_mean(function, self._stepper.parts(batches, "measure"))
+            return self._evaluator.step_mean(function, self._session.stepper.parts(batches, "measure"))
         # Models in training mode must see micro-batches of the size that they train on.
-        size = self._run.layout.largest(self.config.batch_size) if hasattr(self, "_skips") else self._eval_batch_size
+        size = (
+            self._session.run.layout.largest(self.config.batch_size)
+            if hasattr(self, "_session")
+            else self._eval_batch_size
+        )
         seed = derive_seed(self.config.seed, "measure", self.progress.step)
         return self._evaluator.mean(function, self._evaluator.whole(batches, size, seed))
 
@@ -225,7 +220,7 @@ class Trainer:
         """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
         if self._evaluator.active:  # Ranks have unequal numbers of batches there, and would wait for ever.
             return rows
-        layout = self._run.layout
+        layout = self._session.run.layout
         if layout.micro_batches != layout.ranks:
             raise UsageError(
                 f"self.gather needs one micro-batch on each rank, but there are {layout.micro_batches} on "
@@ -241,7 +236,7 @@ class Trainer:
         """Give `self.model` the weights, its own or its EMA's, that scored best in a phase, if any did."""
         if best := self.progress.best.get(phase):
             name = next(iter(self.models)) + ("_ema" if best["weights"] == "ema" else "")
-            self._run.checkpoints.load(self._run.checkpoints.path(best["step"]), {name: self.model})
+            self._session.run.checkpoints.load(self._session.run.checkpoints.path(best["step"]), {name: self.model})
 
     def end_phase(self) -> None:
         """Make this step the phase's last. Call it on every rank."""
@@ -276,7 +271,7 @@ class Trainer:
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
-        return self._stepper.optimizers
+        return self._session.stepper.optimizers
 
     @property
     def phase(self) -> Phase:
@@ -342,42 +337,10 @@ class Trainer:
 
         run_command(train)
 
-    # ---- The parts of `fit` ----
+    # ---- Private ----
 
-    def _build_or_restore(self) -> None:
-        run, config = self._run, self.config
-        check_phases(self.phases(), self._loaders[0])
-        data = self.describe_data()
-        config.workers = config.workers or 0
-        run.read(reference_to(type(self)), data, list(self.models), self._precision.is_our_choice)
-        if self.progress.step and not run.resumed:
-            raise UsageError(
-                f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
-            )
-        for phase in self.phases():
-            self._streams(phase)  # A stream that is too small is refused now, not when its phase comes.
-        self.progress, self._skips, self._ema = run.progress, Skips(config.max_skips), None
-        self.meters.reset()
-        self.state.update(send_to_device(self.state, self.device))
-        if run.resumed:
-            self.progress.check_phases([phase.name for phase in self.phases()])
-            run.checkpoints.load(run.resumed, self._saved_objects())
-        elif config.initial_checkpoint:
-            self._load_initial_weights()
-        self._ema = Ema(self.model, config.model_ema_decay) if config.model_ema else None
-        self._scoring.ema = self._ema
-        if not run.resumed:
-            self._begin_phase(0)
-            return
-        if run.changes or run.is_forking:
-            self._replan()
-        # The optimizers come last, as a task may build them from its restored state.
-        optimizers = self._equip_phase(self._streams(self.phase))
-        run.checkpoints.load(
-            run.resumed, optimizers | (self._saved_ema() if run.stored["settings"]["model_ema"] else {})
-        )
-        for name in (name for name, optimizer in optimizers.items() if optimizer.started_afresh):
-            self.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+    def _open_session(self, run: Run) -> Session:
+        return Session(self, run, self._precision, self._loaders[0], self._scoring)
 
     def _load_initial_weights(self) -> WeightsReport:
         config = self.config
@@ -391,82 +354,6 @@ class Trainer:
         self.log.info(*str(report).splitlines())
         return report
 
-    def _replan(self) -> None:
-        """Fit a run that goes on with other settings to its new length."""
-        progress, phases = self.progress, self.phases()
-        if self._run.changes:  # It would score these settings, and the checkpoint holds the old ones.
-            progress.evaluation_due = False
-        progress.replan_phase(*self._plan(self.phase))
-        if self._run.scores_differently:
-            progress.best.pop(self.phase.name, None)
-            progress.evaluations_since_best = 0
-        if progress.phase_ended and self.phase == phases[-1] and not progress.evaluation_due:
-            limit = "--patience" if progress.out_of_patience else "--epochs or --steps"
-            raise UsageError(f"The run ends at step {progress.step}, where it is. Raise {limit}.")
-
-    def _rehearse(self) -> None:
-        """Say what is about to run, and find out now if its evaluation would fail."""
-        announce(self.log, self.config, self._run, self.device, self.models, self.loaders)
-        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
-        if criterion := self._scoring.rehearse(self.config):
-            self.log.info(f"Best       by {criterion}")
-
-    def _begin_next_phase(self) -> bool:
-        if self.progress.phase + 1 == len(self.phases()):
-            return False
-        self._begin_phase(self.progress.phase + 1)
-        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
-        return True
-
-    def _begin_phase(self, number: int) -> None:
-        phase = self.phases()[number]
-        self.progress.begin_phase(phase.name, *self._plan(phase)[:2])
-        with self._seeded("phase", number):
-            self.start_phase(phase)
-        self._equip_phase(self._streams(phase))
-
-    def _plan(self, phase: Phase) -> tuple[int, int, bool]:
-        """Its steps, the steps of its epoch, and whether its length is given in epochs."""
-        per_epoch = self._streams(phase).lead.steps_per_epoch
-        lengths = phase if phase.steps or phase.epochs else self.config
-        return lengths.steps or (lengths.epochs or 0) * per_epoch, per_epoch, not lengths.steps
-
-    def _streams(self, phase: Phase) -> Streams:
-        loaders = {name: self._loaders[0][name] for name in phase.streams or self._loaders[0]}
-        seed = derive_seed(self.config.seed, "phase", phase.name)
-        return Streams(loaders, self.config.batch_size, self._run.layout, seed)
-
-    def _equip_phase(self, streams: Streams) -> dict[str, NamedOptimizer]:
-        """Build what a phase steps and records with. Returns its optimizers, under their names in a checkpoint."""
-        with self._seeded("optimizers"):
-            optimizers = self.build_optimizers()
-        check_optimizers(optimizers, self.models)
-        config, models = self.config, list(self.models.values())
-        sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
-        updater = Updater(self.accelerator, self._precision, models, *sizes, config)
-        self._stepper = Stepper(streams, optimizers, updater, self.progress, self.meters, self._skips, config.seed)
-        saved = {f"optimizer.{name}": NamedOptimizer(each, self.models) for name, each in optimizers.items()}
-        objects = self._saved_objects() | saved
-        self._recorder = Recorder(
-            self._run,
-            self.log,
-            config,
-            self.phase.name,
-            self._stepper,
-            objects,
-            self._scoring,
-            self.evaluate,
-            self.end_evaluation,
-        )
-        return saved
-
-    def _saved_objects(self) -> dict[str, Any]:
-        loop = {"loop.meters": self.meters, "loop.skips": self._skips, "loop.scaler": self._precision}
-        return {**self.models, **self._saved_ema(), "task.state": self.state, **loop}
-
-    def _saved_ema(self) -> dict[str, Any]:
-        return {f"{next(iter(self.models))}_ema": self._ema.module} if self._ema else {}
-
     def _model_card(self) -> dict[str, Any]:
         """What an export says of the first model."""
         return {}
@@ -477,11 +364,11 @@ class Trainer:
         if self.trained_on is not None:
             raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
         config = self.config
-        self._run = Run(self.accelerator, self.log, config)
-        with keep_generators(self.device), tuned_for_training(config, self.device), self._run.held():
+        run = Run(self.accelerator, self.log, config)
+        with keep_generators(self.device), tuned_for_training(config, self.device), run.held():
             try:
                 with blame_other_ranks(config.hang_timeout):
-                    yield self._run
+                    yield run
             finally:
                 for built in self.__dict__.get("_loaders", ()):
                     for loader in built.values():

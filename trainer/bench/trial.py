@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from trainer.data.streams import Streams
 from trainer.distributed import gather_objects, reduce
 from trainer.errors import is_out_of_memory
 from trainer.progress import Phase
+from trainer.run.folder import Run
 from trainer.run.stops import Stopped
+from trainer.session import Session
 from trainer.tasks.classification import ImageClassifier
 from trainer.trainer import Trainer
 
@@ -68,10 +71,10 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
         trainer = timed(task.Config(**settings))
         trainer.log.console.quiet = True
         trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
-        trainer.bench_plan, trainer.bench_trial = plan, trial
         if isinstance(trainer, ImageClassifier) and not trainer.config.data and trainer.train_data is None:
             trainer.train_data = _synthetic_images(trainer.config)
-        with watching_memory(trainer.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) as trainer.bench_peak:
+        with watching_memory(trainer.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) as peak:
+            trainer.experiment = partial(_Experiment, plan, trial, peak)
             try:
                 trainer.fit()
             except Exception as error:
@@ -84,9 +87,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
 
 
 class _Timed(Trainer):
-    bench_plan: Plan
-    bench_trial: Trial
-    bench_peak: Callable[[], int | None]
+    experiment: Callable[..., Session]
 
     def phases(self) -> list[Phase]:
         return [dataclasses.replace(super().phases()[0], steps=_ENDLESS)]
@@ -94,22 +95,31 @@ class _Timed(Trainer):
     def end_epoch(self) -> None:
         pass
 
-    def _rehearse(self) -> None:
+    def _open_session(self, run: Run) -> Session:
+        return self.experiment(self, run, self._precision, self._loaders[0], self._scoring)
+
+
+class _Experiment(Session):
+    def __init__(self, plan: Plan, trial: Trial, peak: Callable[[], int | None], *session: Any) -> None:
+        super().__init__(*session)
+        self._asked, self._trial, self._peak, self._accelerator = plan, trial, peak, self.task.accelerator
+
+    def rehearse(self) -> None:
         pass
 
-    def _streams(self, phase: Phase) -> Streams:
-        streams = super()._streams(phase)
+    def streams(self, phase: Phase) -> Streams:
+        streams = super().streams(phase)
         real = streams.batches
         streams.batches = lambda steps: self._experiment(real(steps))  # type: ignore[method-assign]
         return streams
 
     def _experiment(self, source: Generator[Any, None, None]) -> Generator[Any, None, None]:
         """Each `yield` is one real step of `fit`."""
-        plan, trial, timings = self.bench_plan, self.bench_trial, self.bench_trial.timings
-        clock, lead = Clock(self.accelerator, plan.seconds, plan.steps), next(iter(self.loaders.values()))
-        trial.model = type(self.model).__name__
+        plan, trial, timings = self._asked, self._trial, self._trial.timings
+        clock, lead = Clock(self._accelerator, plan.seconds, plan.steps), next(iter(self.task.loaders.values()))
+        trial.model = type(self.task.model).__name__
         trial.synthetic = isinstance(getattr(getattr(lead.dataset, "images", None), "store", None), _Noise)
-        burst = math.ceil(max(1, lead.workers) / (self._run.layout.micro_batches // trial.ranks))
+        burst = math.ceil(max(1, lead.workers) / (self.run.layout.micro_batches // trial.ranks))
 
         def held() -> Iterator[Any]:
             yield batches
@@ -129,15 +139,15 @@ class _Timed(Trainer):
                 timings["loader"] = yield from clock.time(loaded, 3 * burst, burst)
                 burst = burst if timings["loader"].seconds > timings["step"].seconds / 2 else 1
                 timings["together"] = yield from clock.time(fresh, burst, burst)
-                peak = self.bench_peak()
-                trial.peak_memory = peak and reduce(self.accelerator, peak, "max")
+                peak = self._peak()
+                trial.peak_memory = peak and reduce(self._accelerator, peak, "max")
                 if plan.profile:
                     yield from self._profile(fresh, plan.profile)
                 with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
                     yield batches
-                trial.flops = reduce(self.accelerator, counter.get_total_flops(), "sum")
+                trial.flops = reduce(self._accelerator, counter.get_total_flops(), "sum")
             if not plan.step_only and trial.ranks > 1:  # last, as the ranks' weights drift apart
-                with self._stepper.updater.unsynced():
+                with self.stepper.updater.unsynced():
                     timings["unsynced"] = yield from clock.time(held, 1)
         raise Stopped
 
@@ -146,7 +156,7 @@ class _Timed(Trainer):
             for _ in range(_PROFILED):
                 with torch.profiler.record_function("training step"):
                     yield from work()
-        if self.accelerator.is_main_process:
+        if self._accelerator.is_main_process:
             profiler.export_chrome_trace(str(file))
 
 

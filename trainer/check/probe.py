@@ -87,7 +87,7 @@ class _Probe(Trainer):
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        for part in self._stepper.parts(batches) if self._probe_cuts else ():
+        for part in self._session.stepper.parts(batches) if self._probe_cuts else ():
             result = whole_and_halves(loss_fn, part.batch, part.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
             self._probe_trace.cuts.append((self.progress.step + 1, names, result))
@@ -105,7 +105,7 @@ class _Probe(Trainer):
         return figures
 
     def take_snapshot(self) -> None:
-        objects = {name: item for name, item in self._recorder.objects.items() if not name.startswith("loop.")}
+        objects = {name: item for name, item in self._session.recorder.objects.items() if not name.startswith("loop.")}
         states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
         trace, step = self._probe_trace, self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))

@@ -25,7 +25,6 @@ class Recorder:
     run: Run
     log: RunLog
     config: TrainerSettings
-    phase: str
     stepper: Stepper
     objects: dict[str, Any]
     """Everything that a checkpoint holds, by name."""
@@ -80,7 +79,7 @@ class Recorder:
         progress, criterion = self.run.progress, self.scoring.criterion
         figures = self.evaluate() if self.scoring.sets else {}
         progress.metrics, progress.evaluation_due = progress.metrics | figures, False
-        winner = criterion and criterion.judge(progress, self.phase)
+        winner = criterion and criterion.judge(progress)
         self.end_evaluation()
         self.run.save_evaluation(self.scoring.details(winner) if winner else None)
         for line in evaluation_lines(figures, criterion.figure if criterion else ""):
