@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-2-ranks test test-gpu gpu-check bench lint
+.PHONY: demo demo-2-ranks test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu.yaml train.py digits
@@ -10,7 +10,18 @@ demo-2-ranks: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu_2_ranks.yaml train.py digits
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
+
+test-quick: .venv/installed
+	$(BIN)/pytest -n 2 -m quick
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/wheel.sh
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -e ".[dev]" "torch==2.11.*"
+	.venv-oldest/bin/pytest -n 2
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
@@ -27,6 +38,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -54,7 +54,7 @@ def repvgg(folder, flags):
         with torch.enable_grad():
             last = train(folder / label, "repvgg", [*flags, *more, "--precision", "fp32"])[-1]
         loaded, images, _ = validation_set(RepVGG, folder / label)
-        models = loaded.model.eval(), loaded.folded()
+        models = loaded.model.eval(), loaded.export_models()["model"]
         figures[f"top-1, branches {label}"] = last["val/top1"]
         figures[f"largest change of a logit, branches {label}"] = (
             (models[0](images) - models[1](images)).abs().max().item()

@@ -252,6 +252,7 @@ def test_freeze_bn_keeps_the_statistics_while_the_scale_learns():
     trainer = train(model="toys:Stateful", freeze_bn=True, steps=6, eval_every=2)
     assert last_weights()["layers.1.running_var"].eq(1).all() and last_weights()["layers.1.weight"].ne(1).all()
     assert trainer.model.layers[6].training
+    assert not trainer.new_model().layers[1].training and trainer.new_model().layers[6].training
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from processes import ROOT, command, launch
 from toys import read_metrics, read_summary
 
 from trainer import ImageClassifier, UsageError
-from trainer.flags import parse_config, split_recipe
 from trainer.recipes import SHIPPED
-from trainer.references import resolve
+from trainer.settings.flags import parse_config, split_recipe
+from trainer.settings.references import resolve
 
 QUICK = ["digits", "--steps", "3", "--output", "run"]
 
@@ -234,3 +234,10 @@ def test_a_setting_that_others_make_moot_is_warned_of():
     warnings = [line for line in command("train", *QUICK, *moot.split()).out.splitlines() if line.startswith("warning")]
     assert {line.split()[1] for line in warnings[:-1]} == set(moot.split()[::2])
     assert "warm-up does not end" in warnings[-1]
+
+
+def test_all_of_a_timm_command_lines_foreign_flags_are_refused_at_once():
+    ended = command("train", "-b", 8, "--aug-splits", 2, "--lr", 0.1, "--amp", "--epoch", 3)
+    firsts = [line.split()[0] for line in ended.err.removeprefix("error:").splitlines()]
+    assert ended.statuses == [2] and firsts == ["-b", "--aug-splits", "--amp", "trainer"]
+    assert "--aug-repeats" not in ended.err and "Did you mean --epochs?" in ended.err

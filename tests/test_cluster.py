@@ -12,8 +12,8 @@ from processes import on_ranks
 from toys import assert_near, fit, last_weights
 
 from trainer import UsageError
-from trainer.cluster import least_used
 from trainer.distributed import rank_group
+from trainer.launch.cluster import least_used
 
 
 def program(name, output):

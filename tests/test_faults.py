@@ -16,8 +16,8 @@ from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, r
 
 from trainer import Trainer, UsageError
 from trainer.checkpoint.tensors import Snapshot
-from trainer.launch import run_command
-from trainer.settings import seconds
+from trainer.launch.command import run_command
+from trainer.settings.base import seconds
 
 SETTINGS = {"steps": 12, "micro_batch_size": 4, "eval_every": 4, "log_every": 3, "model_ema": True}
 

@@ -34,7 +34,7 @@ from trainer import ImageClassifier, Phase, Trainer, UsageError
         ({"freeze": "*", "unfreeze": "*.bias"}, {"1.bias", "4.bias", "1.running_mean"}),
         ({"freeze": ["[01].weight", 4]}, {"1.bias", "1.running_mean"}),
     ],
-    ids=str,
+    ids=["layers", "exceptions", "patterns"],
 )
 def test_only_what_is_not_frozen_moves_and_a_frozen_norm_keeps_its_statistics(settings, moved):
     before = mlp(norm=True).state_dict()

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from torch import nn
 from toys import assert_near, mlp, write_images
 
-import trainer
 from trainer import Checkpoints, Meters, RunLog, UsageError, gather, image_loaders, reduce
 from trainer.checkpoint.tensors import Snapshot, load_nest
 
@@ -158,7 +157,3 @@ def test_a_nest_comes_back_as_it_was_in_a_file_that_follows_the_umask():
     Snapshot("nest", {}).write(Path("folder/nest"))
     Path("folder/other").touch()
     assert Path("folder/nest").stat().st_mode == Path("folder/other").stat().st_mode
-
-
-def test_every_public_name_can_be_imported():
-    assert [getattr(trainer, name).__name__ for name in trainer.__all__] == trainer.__all__

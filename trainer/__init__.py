@@ -1,4 +1,7 @@
-"""A small PyTorch trainer on Accelerate: the same run on any number of ranks, resumed bit for bit."""
+"""A small PyTorch trainer on Accelerate: the same run on any number of ranks, resumed bit for bit.
+
+Import only from here. The modules inside are private.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,12 +14,12 @@ if TYPE_CHECKING:
     from trainer.distributed import reduce as reduce
     from trainer.errors import DivergedError as DivergedError
     from trainer.errors import UsageError as UsageError
-    from trainer.evaluation import Rows as Rows
-    from trainer.losses import Loss as Loss
+    from trainer.evaluation.evaluator import Rows as Rows
     from trainer.metrics import Meters as Meters
     from trainer.optim import fade as fade
     from trainer.progress import Phase as Phase
     from trainer.reporting.log import RunLog as RunLog
+    from trainer.step.losses import Loss as Loss
     from trainer.tasks.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
     from trainer.tasks.classification import ImageClassifier as ImageClassifier
     from trainer.tasks.constrained_qat import ConstrainedQAT as ConstrainedQAT
@@ -33,13 +36,13 @@ _HOMES = {
     "ConstrainedQAT": "tasks.constrained_qat",
     "DivergedError": "errors",
     "ImageClassifier": "tasks.classification",
-    "Loss": "losses",
+    "Loss": "step.losses",
     "LotteryTicket": "tasks.lottery_ticket",
     "MetaPseudoLabels": "tasks.meta_pseudo_labels",
     "Meters": "metrics",
     "Phase": "progress",
     "RepVGG": "tasks.repvgg",
-    "Rows": "evaluation",
+    "Rows": "evaluation.evaluator",
     "RunLog": "reporting.log",
     "Trainer": "trainer",
     "UsageError": "errors",

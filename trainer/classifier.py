@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from timm.utils import accuracy
 from torch import Tensor, nn
 
-from trainer.config import OptimizerSettings
 from trainer.errors import UsageError
-from trainer.evaluation import Rows, means
-from trainer.losses import Loss
-from trainer.predictions import IGNORED, MOST_GUESSES, Predictions, as_rows
+from trainer.evaluation.evaluator import Rows, means
+from trainer.evaluation.predictions import IGNORED, MOST_GUESSES, Predictions, as_rows
+from trainer.settings.config import OptimizerSettings
+from trainer.step.losses import Loss
 
 
 def classify(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:

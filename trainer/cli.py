@@ -2,24 +2,23 @@
 
 import argparse
 import gc
-import os
-import pkgutil
+import importlib
 import sys
 from collections.abc import Sequence
 
 from trainer.errors import TrainerError
-from trainer.lifetime import follow_launcher
+from trainer.launch.lifetime import follow_launcher, is_main_rank
 
 COMMANDS = {
-    "train": ("commands:train", "train a recipe, or resume its run"),
-    "eval": ("commands:evaluate", "score a run, a checkpoint or a timm model"),
-    "predict": ("commands:predict", "label image files"),
-    "export": ("commands:export", "write a run's weights for use without this package"),
-    "pack": ("commands:pack", "resize a dataset once, for fast reading"),
-    "bench": ("bench.command:bench", "time a recipe, and say what limits it"),
-    "check": ("commands:check", "test that a task keeps the promises"),
-    "report": ("report.command:report", "write a run's page, or compare several runs"),
-    "recipes": ("recipes:recipes", "list the shipped recipes, or print one"),
+    "train": "train a recipe, or resume its run",
+    "eval": "score a run, a checkpoint or a timm model",
+    "predict": "label image files",
+    "export": "write a run's weights for use without this package",
+    "pack": "resize a dataset once, for fast reading",
+    "bench": "time a recipe, and say what limits it",
+    "check": "test that a task keeps the promises",
+    "report": "write a run's page, or compare several runs",
+    "recipes": "list the shipped recipes, or print one",
 }
 _WITHOUT_TORCH = ("report", "recipes")
 
@@ -32,20 +31,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="Each command has its own --help. For several ranks: accelerate launch -m trainer COMMAND ...",
     )
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, dest="command")
-    for name, (_, purpose) in COMMANDS.items():
+    for name, purpose in COMMANDS.items():
         choices.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
 
     follow_launcher()  # before the imports, which take seconds
     gc.disable()  # They make a million objects that all stay, and the collector would go through them again and again.
-    body = pkgutil.resolve_name(f"trainer.{COMMANDS[command][0]}")
+    body = importlib.import_module(f"trainer.commands.{command}").main
     gc.freeze()
     gc.enable()
     if command not in _WITHOUT_TORCH:
-        from trainer.launch import run_command
+        from trainer.launch.command import run_command
 
         run_command(lambda: body(arguments[1:]))
-    elif os.environ.get("RANK", "0") == "0":
+    elif is_main_rank():
         try:
             body(arguments[1:])
         except TrainerError as error:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from trainer.data.loader import Loader
 from trainer.errors import UsageError
 from trainer.progress import Phase
-from trainer.settings import Settings
+from trainer.settings.base import Settings
 
 Loaders = dict[str, Loader]
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from trainer.config import OptimizerSettings, TrainerSettings
 from trainer.errors import UsageError, suggestion
+from trainer.settings.config import OptimizerSettings, TrainerSettings
 
 _FUSABLE = (SGD, Adam, AdamW)
 

@@ -10,14 +10,14 @@ from trainer.checkpoint.optimizers import NamedOptimizer
 from trainer.contract import Loaders, check_optimizers, check_phases
 from trainer.data.streams import Streams
 from trainer.errors import UsageError
-from trainer.hardware import Precision
+from trainer.evaluation.scoring import Scoring
+from trainer.hardware.precision import Precision
 from trainer.progress import Phase
-from trainer.references import reference_to
-from trainer.reporting.startup import announce, announce_phase
 from trainer.run.folder import Run
 from trainer.run.recorder import Recorder
-from trainer.scoring import Scoring
+from trainer.run.startup import announce, announce_phase
 from trainer.seeding import derive_seed, seeded
+from trainer.settings.references import reference_to
 from trainer.step.ema import Ema
 from trainer.step.skips import Skips
 from trainer.step.stepper import Stepper

@@ -17,19 +17,19 @@ from torch.optim import Optimizer
 from trainer import distributed, optim
 from trainer.checkpoint.store import restore
 from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
-from trainer.config import TrainerSettings
 from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.errors import UsageError, blame_other_ranks
-from trainer.evaluation import Evaluator
-from trainer.finetuning import freeze
-from trainer.flags import parse_config, split_recipe
-from trainer.hardware import Precision, place_model, recompute_activations, tuned_for_training
-from trainer.launch import create_accelerator, run_command
-from trainer.losses import as_loss
+from trainer.evaluation.evaluator import Evaluator
+from trainer.evaluation.predictions import Predictions
+from trainer.evaluation.scoring import Scoring
+from trainer.hardware.kernels import tuned_for_training
+from trainer.hardware.placement import place_model, recompute_activations
+from trainer.hardware.precision import Precision
+from trainer.launch.accelerator import create_accelerator
+from trainer.launch.command import run_command
 from trainer.metrics import Meters
-from trainer.predictions import Predictions
 from trainer.progress import Phase, Progress
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
@@ -37,10 +37,13 @@ from trainer.run.folder import Run
 from trainer.run.fork import inherit
 from trainer.run.identity import shared_settings
 from trainer.run.saved import Saved, find_saved
-from trainer.scoring import Scoring
 from trainer.seeding import derive_seed, keep_generators, seeded
 from trainer.session import Session
-from trainer.settings import seconds
+from trainer.settings.base import seconds
+from trainer.settings.config import TrainerSettings
+from trainer.settings.flags import parse_config, split_recipe
+from trainer.step.freezing import freeze
+from trainer.step.losses import as_loss
 from trainer.weights.export import write_export
 from trainer.weights.load import WeightsReport, load_weights
 
@@ -184,12 +187,29 @@ class Trainer:
 
     # ---- What a task may call ----
 
-    def loader(self, dataset: Any, **options: Any) -> Loader:
-        """A loader for `build_loaders`. Its options are `collate_fn`; `weights`, by which training draws samples,
-        and `repeats` of each; a `batch_size` of its own; and `on_device`, which transforms each batch after the copy.
-        """
-        workers, channels_last = self.config.workers or 0, bool(self.config.channels_last)
-        return Loader(dataset, self.device, workers=workers, dtype=self.dtype, channels_last=channels_last, **options)
+    def loader(
+        self,
+        dataset: Any,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        weights: Sequence[float] | Tensor | None = None,
+        repeats: int = 1,
+        batch_size: int | None = None,
+        on_device: Callable[[Any], Any] | None = None,
+    ) -> Loader:
+        """For `build_loaders`. Training draws samples by `weights`; `on_device` transforms a batch after the copy."""
+        return Loader(
+            dataset,
+            self.device,
+            workers=self.config.workers or 0,
+            dtype=self.dtype,
+            channels_last=bool(self.config.channels_last),
+            collate_fn=collate_fn,
+            on_device=on_device,
+            weights=weights,
+            repeats=repeats,
+            batch_size=batch_size,
+        )
 
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
         """The Config's optimizer over a module or parameters, for `build_optimizers`."""

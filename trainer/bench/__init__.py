@@ -1,1 +1,1 @@
-"""`trainer bench`: timing the real Trainer."""
+"""Timing the real Trainer."""

@@ -8,8 +8,8 @@ import torch
 
 from trainer.bench.trial import Trial
 from trainer.data.packs.format import is_pack
-from trainer.hardware import fastest_precision
-from trainer.launch import cores_per_rank
+from trainer.hardware.precision import fastest_precision
+from trainer.launch.accelerator import cores_per_rank
 from trainer.run.provenance import describe_machine
 
 WAYS = {"loader": "loader alone", "step": "step alone", "together": "both together"}

@@ -1,1 +1,1 @@
-"""`trainer check`: a few steps of a task, run several ways and compared."""
+"""A few steps of a task, run several ways and compared."""

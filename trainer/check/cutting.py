@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.evaluation import eval_mode
-from trainer.losses import as_loss
+from trainer.evaluation.evaluator import eval_mode
 from trainer.seeding import CPU, keep_generators
 from trainer.step.buffers import Buffers
+from trainer.step.losses import as_loss
 
 UNSTEADY = "the loss changes from one call to the next"
 

@@ -16,7 +16,7 @@ from trainer.check.digests import Digest, attributes, digest, leaves
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
 from trainer.data.plan import Job
 from trainer.progress import Phase
-from trainer.references import resolve
+from trainer.settings.references import resolve
 from trainer.trainer import Trainer
 
 PHASES = 3

@@ -21,7 +21,8 @@ class RanksFailedError(TrainerError):
 def run_ranks(ranks: int, work: Callable[[], Any], timeout: float | None = None) -> list[Any]:
     """Each rank's result. The processes are new, so nothing is left in them from an earlier run."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    context.set_forkserver_preload(["trainer.commands", "sklearn.datasets"])  # so the imports are paid for once
+    # So the imports are paid for once.
+    context.set_forkserver_preload(["trainer.check.probe", "trainer.tasks.classification", "sklearn.datasets"])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     processes, pending = [], {}
     results: list[Any] = [None] * ranks

@@ -66,7 +66,7 @@ class Checkpoints:
         return on_main(self._accelerator, find)
 
     def save(
-        self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, flush: Path | None = None
+        self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, *, flush: Path | None = None
     ) -> Path:
         """Save the objects, and `info` as JSON. `flush` is a log that must survive any power cut that they do."""
         states = {name: item if isinstance(item, dict) else bare(item).state_dict() for name, item in objects.items()}

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from trainer.data.bad_images import BadImages
 from trainer.data.image_batches import ImageBatches
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import DataSettings, ImageSettings
@@ -18,8 +19,7 @@ from trainer.data.plan import Job, Layout, Stream, whole_pass
 from trainer.data.sources.find import training_splits
 from trainer.distributed import in_turn
 from trainer.errors import UsageError
-from trainer.launch import check_ranks, cores_per_rank
-from trainer.reporting.bad_images import BadImages
+from trainer.launch.accelerator import check_ranks, cores_per_rank
 from trainer.reporting.log import RunLog
 from trainer.seeding import derive_seed, keep_generators
 
@@ -110,8 +110,8 @@ def image_loaders(
             workers=default_workers(device) if workers is None else workers,
             channels_last=channels_last,
             on_device=Normalize(config, len(images.classes), device, torch.float32, training=training),
-            on_drop=BadImages().add,
         )
+        loader.on_drop = BadImages().add
         return ImageLoader(loader, images.classes, plan)
 
     layout = Layout(ranks, ranks, rank)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from trainer.errors import UsageError
-from trainer.settings import Settings
+from trainer.settings.base import Settings
 
 _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
 

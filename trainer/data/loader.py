@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from trainer.data.plan import Job
 from trainer.errors import BadImageError, TrainerError, UsageError
-from trainer.lifetime import obey_parent, starting_workers
+from trainer.launch.lifetime import obey_parent, starting_workers
 from trainer.seeding import derive_seed, seed_generators
 
 _NO_SHARED_MEMORY = (
@@ -68,12 +68,13 @@ class Loader:
         weights: Sequence[float] | Tensor | None = None,
         repeats: int = 1,
         batch_size: int | None = None,
-        on_drop: Callable[[BadImageError], None] | None = None,
     ) -> None:
         check_dataset(dataset)
         if repeats < 1:
             raise UsageError(f"repeats is {repeats}, but must be at least 1.")
-        self.repeats, self._on_drop = repeats, on_drop
+        self.repeats = repeats
+        self.on_drop: Callable[[BadImageError], None] = lambda error: None
+        """Called here, and not in a worker, for each sample that a `BatchDataset` left out."""
         self.dataset, self.device, self.workers, self.batch_size = dataset, device, workers, batch_size
         self.weights = None if weights is None else _probabilities(weights, len(dataset))
         self._dtype, self._channels_last, self._on_device = dtype, channels_last, on_device
@@ -89,8 +90,8 @@ class Loader:
             if isinstance(fetched, TrainerError):
                 raise fetched
             held.append(fetched)
-            for error in fetched.dropped if self._on_drop else ():
-                self._on_drop(error)  # type: ignore[misc]
+            for error in fetched.dropped:
+                self.on_drop(error)
             batch = self._to_device(fetched.batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)

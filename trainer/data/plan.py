@@ -1,9 +1,9 @@
 """Which samples make up each micro-batch, and which rank holds it. All of it is arithmetic on the step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,18 @@ class Job(NamedTuple):
     indices: list[int]
     position: tuple[int, int] | None = None
     """In training, the step and the length of its phase."""
+
+
+class Part(NamedTuple):
+    """One loaded batch of a step or a pass."""
+
+    place: int
+    """Sorts the batches of all ranks."""
+    seed: int
+    samples: int
+    batch: Any
+    indices: Sequence[int] = ()
+    """Of its samples in the dataset."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,7 @@
-"""The shipped recipes, and `trainer recipes`. A recipe opens with a comment: its purpose, then `Expected:`."""
+"""The shipped recipes. Each opens with a comment: its purpose, then `Expected:`."""
 
-import argparse
-import shutil
-import textwrap
-from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-
-from trainer.errors import UsageError, suggestion
-from trainer.files import emit
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
@@ -18,19 +11,3 @@ def describe(recipe: Path) -> tuple[str, str]:
     header = takewhile(lambda line: line.startswith("#"), recipe.read_text(encoding="utf-8").splitlines())
     purpose, _, expected = " ".join(line.removeprefix("#").strip() for line in header).partition(" Expected: ")
     return purpose, expected
-
-
-def recipes(arguments: Sequence[str]) -> None:
-    about = "List the shipped recipes, or print one to edit: trainer recipes finetune > mine.yaml"
-    parser = argparse.ArgumentParser("trainer recipes", description=about)
-    parser.add_argument("name", metavar="NAME", nargs="?")
-    name = parser.parse_args(arguments).name
-    if name in SHIPPED:
-        emit(SHIPPED[name].read_text(encoding="utf-8"))
-    elif name:
-        raise UsageError(f"There is no recipe {name}.{suggestion(name, SHIPPED)} `trainer recipes` lists them.")
-    else:
-        width = min(100, shutil.get_terminal_size().columns)
-        fill = textwrap.TextWrapper(width, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False).fill
-        for name, (purpose, expected) in zip(SHIPPED, map(describe, SHIPPED.values()), strict=True):
-            emit("\n".join([name, fill(purpose), fill(f"Expected: {expected}")]))

@@ -1,1 +1,1 @@
-"""What a run says: the console, log.txt and metrics.jsonl."""
+"""What a run says: the console, its log files, trackers and the report page."""

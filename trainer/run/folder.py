@@ -18,16 +18,15 @@ from accelerate import Accelerator
 
 from trainer.checkpoint.manifest import read_info, write_info
 from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished
-from trainer.config import TrainerSettings
 from trainer.data.plan import Layout
 from trainer.distributed import agree, on_main
 from trainer.errors import UsageError
 from trainer.files import append_text, remove_drafts, replace_text, to_json, writing
 from trainer.progress import Progress
-from trainer.report.refresh import Refresher
 from trainer.reporting.history import EVALUATION
 from trainer.reporting.log import RunLog
 from trainer.reporting.mirror import RunFacts
+from trainer.reporting.page.refresh import Refresher
 from trainer.reporting.trackers import Trackers
 from trainer.run import identity
 from trainer.run.fork import copy_parent, is_fork_of, read_parent
@@ -36,6 +35,7 @@ from trainer.run.provenance import describe_start
 from trainer.run.saved import read_progress
 from trainer.run.stops import Stopped, Stops
 from trainer.run.summary import read_summary, summarize, write_summary
+from trainer.settings.config import TrainerSettings
 
 _OUR_NAMES = (
     *("config.yaml", "log.txt", "metrics.jsonl", "timings.jsonl", "provenance.jsonl", "summary.json"),

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config import FREE_ON_RESUME, TrainerSettings
 from trainer.data.plan import Layout, count_micro_batches
 from trainer.errors import UsageError, flag
 from trainer.files import to_json
+from trainer.settings.config import FREE_ON_RESUME, TrainerSettings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
 _OWN_TO_A_NODE = ("output", "data", "stage", "workers", "initial_checkpoint")

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config import TrainerSettings
 from trainer.errors import DivergedError, UsageError
-from trainer.hardware import anything_was_compiled
+from trainer.evaluation.scoring import Scoring
+from trainer.hardware.kernels import anything_was_compiled
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, evaluation_lines
 from trainer.run.folder import Run
 from trainer.run.stops import Stopped
-from trainer.scoring import Scoring
+from trainer.settings.config import TrainerSettings
 from trainer.step.stepper import Stepper
 
 

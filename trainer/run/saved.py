@@ -7,11 +7,11 @@ from typing import Any
 
 from trainer.checkpoint.manifest import MANIFEST, read_info
 from trainer.checkpoint.store import newest_sound, step_name
-from trainer.config import DETAILS
 from trainer.errors import UsageError
 from trainer.progress import Progress
-from trainer.references import is_reference
-from trainer.settings import setting_types
+from trainer.settings.base import setting_types
+from trainer.settings.config import DETAILS
+from trainer.settings.references import is_reference
 
 # Settings that were about the machine or the start of training, and so are not taken over.
 _LEFT_BEHIND = {

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from trainer.config import FaultSettings
-from trainer.lifetime import STOP_SIGNALS, seconds_since_launch
-from trainer.settings import seconds
+from trainer.launch.lifetime import STOP_SIGNALS, seconds_since_launch
+from trainer.settings.base import seconds
+from trainer.settings.config import FaultSettings
 
 
 class Stopped(Exception):

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.data.plan import Part
 from trainer.data.streams import Streams
 from trainer.errors import UsageError, blame_size, suggestion
-from trainer.evaluation import Part
 from trainer.metrics import Meters
 from trainer.optim import adopt, set_learning_rate
 from trainer.progress import Progress

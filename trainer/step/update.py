@@ -14,15 +14,15 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.config import TrainerSettings
+from trainer.data.plan import Part
 from trainer.distributed import reduce
 from trainer.errors import blame_size
-from trainer.evaluation import Part
-from trainer.hardware import Precision
-from trainer.losses import as_loss
+from trainer.hardware.precision import Precision
 from trainer.optim import step_if
 from trainer.seeding import seed_generators
+from trainer.settings.config import TrainerSettings
 from trainer.step.buffers import Buffers
+from trainer.step.losses import as_loss
 
 
 class Weighed(NamedTuple):

@@ -69,15 +69,15 @@ class AdversarialAutoencoder(ImageClassifier):
 
     def train_step(self, batches: list[Any]) -> None:
         batches = [{"views": views} for views, _ in batches]  # The first update leaves its codes here for the second.
-        self.update("autoencoder", self.autoencoder_loss, batches)
-        self.update("discriminator", self.discriminator_loss, batches)
+        self.update("autoencoder", self._autoencoder_loss, batches)
+        self.update("discriminator", self._discriminator_loss, batches)
 
-    def autoencoder_loss(self, batch: dict[str, Any]) -> Any:
+    def _autoencoder_loss(self, batch: dict[str, Any]) -> Any:
         config, images = self.config, torch.cat(batch["views"])
         codes = self.models["encoder"](images)
         batch["codes"] = codes.detach()
         reconstruction = F.smooth_l1_loss(self.models["decoder"](codes), images)
-        adversarial = self.judge(codes, from_prior=True)
+        adversarial = self._judge(codes, from_prior=True)
         cosine = 1 - F.cosine_similarity(*codes.chunk(2)).mean()
         loss = (
             config.reconstruction_weight * reconstruction
@@ -86,16 +86,16 @@ class AdversarialAutoencoder(ImageClassifier):
         )
         return loss, {"reconstruction": reconstruction, "adversarial": adversarial, "cosine": cosine}
 
-    def discriminator_loss(self, batch: dict[str, Any]) -> Tensor:
+    def _discriminator_loss(self, batch: dict[str, Any]) -> Tensor:
         codes = batch["codes"]
-        return self.judge(self.sample_prior(len(codes)), from_prior=True) + self.judge(codes, from_prior=False)
+        return self._judge(self._sample_prior(len(codes)), from_prior=True) + self._judge(codes, from_prior=False)
 
-    def judge(self, codes: Tensor, from_prior: bool) -> Tensor:
+    def _judge(self, codes: Tensor, from_prior: bool) -> Tensor:
         """The discriminator's loss, were that the truth about these codes."""
         logits = self.models["discriminator"](codes)
         return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, from_prior))
 
-    def sample_prior(self, count: int) -> Tensor:
+    def _sample_prior(self, count: int) -> Tensor:
         """From the mixture, with each coordinate brought to mean 0 and variance 1, as the encoder's are."""
         size, spread = self.config.code_size, self.config.prior_spread
         means = torch.eye(COMPONENTS, size, device=self.device, dtype=self.dtype)

@@ -17,24 +17,25 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.classifier import classification_loss, classification_sums, classify
-from trainer.config import RIVALS
 from trainer.contract import Loaders
+from trainer.data.bad_images import BadImages
+from trainer.data.balance import BalanceSettings, balancing_weights, labels_of
 from trainer.data.image_batches import ImageBatches
 from trainer.data.image_loaders import default_workers
 from trainer.data.image_set import ImageSet, Splits
 from trainer.data.image_settings import AugmentationSettings, DataSettings, ImageSettings
 from trainer.data.loader import Loader, check_dataset
 from trainer.data.normalize import Normalize, NormalizeViews
+from trainer.data.preview import Preview
 from trainer.data.sources.find import evaluation_splits, local_path, training_splits
 from trainer.data.sources.loose import loose_images
 from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
-from trainer.evaluation import eval_mode
-from trainer.finetuning import BalanceSettings, balancing_weights, labels_of
-from trainer.predictions import MOST_GUESSES, Predictions
-from trainer.references import is_reference
-from trainer.reporting.bad_images import BadImages
-from trainer.reporting.preview import Preview
+from trainer.evaluation.evaluator import eval_mode
+from trainer.evaluation.predictions import MOST_GUESSES, Predictions
+from trainer.settings.config import RIVALS
+from trainer.settings.references import is_reference
+from trainer.step.freezing import freeze_statistics
 from trainer.tasks.image_models import (
     ModelSettings,
     create_model,
@@ -71,8 +72,7 @@ class ImageClassifier(Trainer):
             config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or usual.get("in_chans")
         model = self._own_module() if self.given_model is not None else self._named_model()
         if config.freeze_bn:
-            for layer in model.modules():
-                layer.training &= not isinstance(layer, nn.modules.batchnorm._BatchNorm)
+            freeze_statistics(model)
         channels = config.model_kwargs.get("in_chans") or input_channels(model)
         config.in_chans = config.in_chans or channels
         config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
@@ -142,8 +142,7 @@ class ImageClassifier(Trainer):
                 "channels_last": bool(config.channels_last),
                 "skip_bad": config.skip_bad_images,
             }
-            images, bad_images = ImageBatches(images, each or config, **how), BadImages()
-            options["on_drop"] = lambda error: bad_images.add(error, config.output)
+            images = ImageBatches(images, each or config, **how)
         elif views:
             raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
         elif training:
@@ -156,7 +155,10 @@ class ImageClassifier(Trainer):
             if views
             else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
         )
-        return self.loader(images, on_device=Preview(finish, config, self.log.media) if training else finish, **options)
+        on_device = Preview(finish, config, self.log.media) if training else finish
+        loader, bad_images = self.loader(images, on_device=on_device, **options), BadImages()
+        loader.on_drop = lambda error: bad_images.add(error, config.output)
+        return loader
 
     def predict(self, paths: Iterable[str | os.PathLike[str]] | str, topk: int = 1) -> list[dict[str, Any]]:
         """The "file", "label" and "probability" of each image among the files and under the folders.
@@ -179,10 +181,13 @@ class ImageClassifier(Trainer):
     def new_model(self) -> nn.Module:
         """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
         if self.given_model is None:
-            return create_model(self.config, self.num_classes)
-        model = copy.deepcopy(self.given_model)
-        for layer in model.modules():
-            getattr(layer, "reset_parameters", lambda: None)()
+            model = create_model(self.config, self.num_classes)
+        else:
+            model = copy.deepcopy(self.given_model)
+            for layer in model.modules():
+                getattr(layer, "reset_parameters", lambda: None)()
+        if self.config.freeze_bn:
+            freeze_statistics(model)
         return model
 
     @cached_property

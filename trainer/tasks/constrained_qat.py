@@ -43,18 +43,18 @@ class ConstrainedQAT(ImageClassifier):
         model = AnyWidth(network, self.config.bits)
         if not model.layer_names:
             raise UsageError("The model has no convolution after its first, so there is nothing to quantize.")
-        self.constraints = [*model.layer_names, "output"]
+        self._constraints = [*model.layer_names, "output"]
         return {"model": model}
 
     def start_phase(self, phase: Phase) -> None:
         # A row for each low width, and a column for each constraint.
         multipliers = torch.zeros(
-            len(self.config.bits) - 1, len(self.constraints), device=self.device, dtype=self.dtype
+            len(self.config.bits) - 1, len(self._constraints), device=self.device, dtype=self.dtype
         )
         multipliers[:, -1] = 1
         self.state["multipliers"] = multipliers
 
-    def run_all_widths(self, images: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+    def _run_all_widths(self, images: Tensor) -> tuple[dict[int, Tensor], Tensor]:
         """Each width's logits, and the slacks in the shape of the multipliers."""
         config = self.config
         full, exact = self.model(images, FULL)
@@ -68,20 +68,19 @@ class ConstrainedQAT(ImageClassifier):
 
     def compute_loss(self, batch: Any) -> Any:
         images, labels = batch
-        logits, slacks = self.run_all_widths(images)
+        logits, slacks = self._run_all_widths(images)
         loss = F.cross_entropy(logits[FULL], labels, label_smoothing=self.config.smoothing)
         scores = {name: total / len(labels) for name, total in _scores(logits, labels).items()}
         return loss + (self.state["multipliers"] * slacks).sum(), scores
 
     def end_epoch(self) -> None:
-        slacks = self.measure(lambda batch: self.run_all_widths(batch[0])[1], self.loaders["train"])
-        multipliers = self.state["multipliers"] = (self.state["multipliers"] + self.config.dual_lr * slacks).clamp(
-            min=0
-        )
+        slacks = self.measure(lambda batch: self._run_all_widths(batch[0])[1], self.loaders["train"])
+        multipliers = (self.state["multipliers"] + self.config.dual_lr * slacks).clamp(min=0)
+        self.state["multipliers"] = multipliers
         for kind, table in ("slack", slacks), ("lambda", multipliers):
             for bits, row in zip(self.config.bits[:-1], table.tolist(), strict=True):
                 self.meters.update(
-                    {f"{kind}/{bits}bit/{name}": x for name, x in zip(self.constraints, row, strict=True)}
+                    {f"{kind}/{bits}bit/{name}": x for name, x in zip(self._constraints, row, strict=True)}
                 )
         self.log.media.histogram("lambda", self.progress.step, multipliers)
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import PreprocessingSettings
 from trainer.errors import UsageError, suggestion
-from trainer.references import is_reference, resolve
+from trainer.settings.references import is_reference, resolve
 from trainer.tasks.networks import NETWORKS
 
 

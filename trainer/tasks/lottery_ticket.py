@@ -45,39 +45,39 @@ class LotteryTicket(ImageClassifier):
     def start_phase(self, phase: Phase) -> None:
         state = self.state
         if self.progress.phase == 0:
-            state["masks"] = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in self.weights.items()}
-            self.take_snapshot_if_due(step=0)
+            state["masks"] = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in self._weights.items()}
+            self._take_snapshot_if_due(step=0)
             return
         if self.phases()[self.progress.phase - 1].name != CONTROL:  # which has pruned for the last round already
-            state["masks"] = self.next_masks()
+            state["masks"] = self._next_masks()
         state.pop("candidate", None)
         self.model.load_state_dict(self.new_model().state_dict() if phase.name == CONTROL else state["snapshot"])
-        self.apply_masks([weight.data for weight in self.weights.values()])
+        self._apply_masks([weight.data for weight in self._weights.values()])
 
     def after_backward(self, optimizers: list[str]) -> None:
-        self.apply_masks([weight.grad for weight in self.weights.values()])
+        self._apply_masks([weight.grad for weight in self._weights.values()])
 
     def train_step(self, batches: list[Any]) -> None:
         if self.progress.phase_step == 0:
-            self.log.media.table("weights", self.progress.step + 1, self.sparsity_table())
+            self.log.media.table("weights", self.progress.step + 1, self._sparsity_table())
         super().train_step(batches)
         # Not every optimizer leaves a weight alone whose gradient is 0.
-        self.apply_masks([weight.data for weight in self.weights.values()])
-        self.take_snapshot_if_due(self.progress.step + 1)
+        self._apply_masks([weight.data for weight in self._weights.values()])
+        self._take_snapshot_if_due(self.progress.step + 1)
 
     def end_epoch(self) -> None:
         """Early-Bird: once the next mask has settled, training on would tell us nothing."""
         is_final = self.phase.name in (CONTROL, self.phases()[-1].name)
         if not self.config.early_bird or is_final or "snapshot" not in self.state:
             return
-        before, now = self.state.get("candidate"), _flat(self.next_masks())
+        before, now = self.state.get("candidate"), _flat(self._next_masks())
         self.state["candidate"] = now
         to_prune = _flat(self.state["masks"]).sum() - now.sum()
         if before is not None and (before & ~now).sum() < self.config.early_bird * to_prune:
             self.end_phase()
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
-        zeros = _flat({name: weight == 0 for name, weight in self.weights.items()})
+        zeros = _flat({name: weight == 0 for name, weight in self._weights.items()})
         return {**super().compute_metrics(totals), "sparsity": 100 * int(zeros.sum()) / len(zeros)}
 
     def end_evaluation(self) -> None:
@@ -90,7 +90,7 @@ class LotteryTicket(ImageClassifier):
             self.log.media.plot("accuracy against sparsity", self.progress.step, lines, x="sparsity, %", y=figure)
 
     @cached_property
-    def weights(self) -> dict[str, Tensor]:
+    def _weights(self) -> dict[str, Tensor]:
         """The convolution and linear weights, by their dotted names."""
         kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
         prunable = {id(layer.weight) for layer in self.model.modules() if isinstance(layer, kinds)}
@@ -99,27 +99,27 @@ class LotteryTicket(ImageClassifier):
             raise UsageError("The model has no convolution or linear weights to prune.")
         return weights
 
-    def next_masks(self) -> dict[str, Tensor]:
+    def _next_masks(self) -> dict[str, Tensor]:
         """The masks without the smallest of the remaining weights, across the whole network."""
         alive = _flat(self.state["masks"])
-        sizes = _flat(self.weights).detach().abs().masked_fill(~alive, torch.inf)
+        sizes = _flat(self._weights).detach().abs().masked_fill(~alive, torch.inf)
         alive[sizes.argsort(stable=True)[: round(self.config.prune * int(alive.sum()))]] = False
-        pieces = alive.split([weight.numel() for weight in self.weights.values()])
-        return {name: piece.view(w.shape) for (name, w), piece in zip(self.weights.items(), pieces, strict=True)}
+        pieces = alive.split([weight.numel() for weight in self._weights.values()])
+        return {name: piece.view(w.shape) for (name, w), piece in zip(self._weights.items(), pieces, strict=True)}
 
-    def apply_masks(self, tensors: list[Tensor | None]) -> None:
+    def _apply_masks(self, tensors: list[Tensor | None]) -> None:
         for tensor, mask in zip(tensors, self.state["masks"].values(), strict=True):
             if tensor is not None:
                 tensor.mul_(mask)
 
-    def take_snapshot_if_due(self, step: int) -> None:
+    def _take_snapshot_if_due(self, step: int) -> None:
         if self.progress.phase == 0 and step == round(self.config.rewind_at * self.progress.phase_length):
             self.state["snapshot"] = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
 
-    def sparsity_table(self) -> list[dict[str, Any]]:
+    def _sparsity_table(self) -> list[dict[str, Any]]:
         return [
             {"layer": name, "weights": weight.numel(), "nonzero": int(weight.count_nonzero())}
-            for name, weight in self.weights.items()
+            for name, weight in self._weights.items()
         ]
 
 

@@ -61,7 +61,7 @@ class MetaPseudoLabels(ImageClassifier):
         streams, eval_sets = super().build_loaders()
         config, images = self.config, self.datasets.train
         if streams:
-            chosen = self.choose_labelled(images)
+            chosen = self._choose_labelled(images)
             labelled = images.subset(chosen) if hasattr(images, "subset") else Subset(images, chosen)
             streams = {"labelled": self.image_loader(labelled, training=True)}
         if streams and config.unlabelled_ratio:
@@ -70,7 +70,7 @@ class MetaPseudoLabels(ImageClassifier):
             streams["unlabelled"] = self.image_loader(images, training=True, views=views, batch_size=size)
         return streams, eval_sets
 
-    def choose_labelled(self, images: Any) -> list[int]:
+    def _choose_labelled(self, images: Any) -> list[int]:
         labels = np.array(images.labels if hasattr(images, "labels") else [label for _, label in images])
         classes, counts = np.unique(labels, return_counts=True)
         each, rest = divmod(self.config.labels, len(classes))
@@ -110,27 +110,27 @@ class MetaPseudoLabels(ImageClassifier):
         if self.phase.name != MAIN:
             super().train_step(batches)
             return
-        before = self.measure(self.labelled_loss, batches)
-        self.update("student", self.student_loss, batches)
-        after = self.measure(self.labelled_loss, batches)
+        before = self.measure(self._labelled_loss, batches)
+        self.update("student", self._student_loss, batches)
+        after = self.measure(self._labelled_loss, batches)
         feedback = after - before if self.config.flip_feedback else before - after
-        self.update("teacher", lambda batch: self.teacher_loss(batch, feedback), batches)
+        self.update("teacher", lambda batch: self._teacher_loss(batch, feedback), batches)
 
     def export_models(self) -> dict[str, nn.Module]:
         return {"student": self.model}
 
-    def labelled_loss(self, batch: dict[str, Any]) -> Tensor:
+    def _labelled_loss(self, batch: dict[str, Any]) -> Tensor:
         images, labels = batch["labelled"]
         with torch.autocast(self.device.type, enabled=False):  # One step changes this by less than bf16 rounds off.
             return F.cross_entropy(self.model(images), labels)
 
-    def student_loss(self, batch: dict[str, Any]) -> Tensor:
+    def _student_loss(self, batch: dict[str, Any]) -> Tensor:
         (weak, strong), _ = batch["unlabelled"]
         with torch.no_grad():
             batch["taught"] = self.models["teacher"](weak)  # The teacher's update needs these too.
         return F.cross_entropy(self.model(strong), batch["taught"].argmax(1), label_smoothing=self.config.smoothing)
 
-    def teacher_loss(self, batch: dict[str, Any], feedback: Tensor) -> Any:
+    def _teacher_loss(self, batch: dict[str, Any], feedback: Tensor) -> Any:
         config = self.config
         (images, labels), ((_, strong), _) = batch["labelled"], batch["unlabelled"]
         on_labelled, on_strong = self.models["teacher"](torch.cat([images, strong])).split([len(images), len(strong)])

@@ -11,7 +11,7 @@ from trainer.tasks.networks.repvgg import RepVGGBlock
 
 
 class RepVGG(ImageClassifier):
-    """Trains any model made of `RepVGGBlock`s, such as qa_repvgg."""
+    """Trains qa_repvgg, and exports it folded."""
 
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):
@@ -31,26 +31,23 @@ class RepVGG(ImageClassifier):
     def build_models(self) -> dict[str, nn.Module]:
         models = super().build_models()
         layers = models["model"].named_modules()
-        self.blocks = {name: layer for name, layer in layers if isinstance(layer, RepVGGBlock)}
-        if not self.blocks:
-            raise UsageError("The model has no RepVGGBlock. Use --model qa_repvgg.")
+        self._blocks = {name: layer for name, layer in layers if isinstance(layer, RepVGGBlock)}
+        if not self._blocks:
+            raise UsageError("The model has no branches to fade and fold. Use --model qa_repvgg.")
         return models
 
     def train_step(self, batches: list[Any]) -> None:
         config = self.config
         if config.fade != "none":
             position = (self.progress.phase_step + 1) / self.progress.phase_length
-            for block in self.blocks.values():
+            for block in self._blocks.values():
                 block.scale.fill_(fade(position, config.fade_start, config.fade_end, config.fade))
         super().train_step(batches)
-        self.meters.update({"scale": next(iter(self.blocks.values())).scale})
-
-    def folded(self) -> nn.Module:
-        """A copy of the model, in eval mode, with each block as one 3×3 convolution."""
-        model = copy.deepcopy(self.model)
-        for name, block in self.blocks.items():
-            model.set_submodule(name, block.fold())
-        return model.eval()
+        self.meters.update({"scale": next(iter(self._blocks.values())).scale})
 
     def export_models(self) -> dict[str, nn.Module]:
-        return {"model": self.folded()}
+        """A copy of the model, with each block as one 3×3 convolution."""
+        model = copy.deepcopy(self.model)
+        for name, block in self._blocks.items():
+            model.set_submodule(name, block.fold())
+        return {"model": model.eval()}

@@ -27,7 +27,7 @@ from trainer.data.sources.find import find_splits, local_path
 from trainer.data.tiny import tiny_shape
 from trainer.errors import BadImageError, UsageError
 from trainer.files import check_room, new_folder, to_json
-from trainer.launch import cores_per_rank
+from trainer.launch.accelerator import cores_per_rank
 from trainer.seeding import keep_generators
 
 _SAMPLE = 100  # images of each split from which the size is estimated

@@ -21,7 +21,7 @@ class Refresher:
         if not self._enabled:
             return
         try:
-            from trainer.report.page import write_report  # matplotlib takes a while to import.
+            from trainer.reporting.page.html import write_report  # matplotlib takes a while to import.
 
             began = monotonic()
             write_report([self._folder], self._folder / "report.html")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.errors import UsageError
-from trainer.report.page import write_report
-from trainer.report.record import differing_settings
+from trainer.reporting.page.html import write_report
+from trainer.reporting.page.record import differing_settings
 from trainer.reporting.tables import as_text
 
 
-def report(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str]) -> None:
     about = "Write a run's page anew; or overlay several runs, and list the settings that differ."
     parser = argparse.ArgumentParser("trainer report", description=about)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's folder")

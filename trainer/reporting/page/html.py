@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 
 from trainer.files import replacing, writing
-from trainer.report.charts import colour_of, curves, save_png, task_chart
-from trainer.report.record import Record, differing_settings, read_records
+from trainer.reporting.page.charts import colour_of, curves, save_png, task_chart
+from trainer.reporting.page.record import Record, differing_settings, read_records
 
 
 def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
@@ -52,4 +52,4 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["number"] = lambda x: "–" if x is None else f"{x:.4g}" if isinstance(x, float) else f"{x:,}"
     environment.filters["setting"] = lambda x: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
-    return environment.get_template("page.html")
+    return environment.get_template("template.html")

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import inspect
-import os
 import typing
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -15,41 +14,13 @@ import yaml
 from docstring_parser import Docstring
 from docstring_parser.attrdoc import add_attribute_docstrings
 
-from trainer.config import DETAILS, RIVALS
 from trainer.errors import UsageError, flag, suggestion
+from trainer.launch.lifetime import is_main_rank
 from trainer.recipes import SHIPPED
-from trainer.references import is_reference
-from trainer.settings import alternatives, default_of, kinds, setting_types
-
-# timm's flags that we refuse, each with our way.
-_TIMM_FLAGS = {
-    "-b": "Use --batch-size, which counts the samples of all ranks together.",
-    "-vb": "Use --validation-batch-size.",
-    "-j": "Use --workers.",
-    "-c": "Give the YAML file as the first argument.",
-    "--config": "Give the YAML file as the first argument.",
-    "--amp": "Use --precision auto, bf16 or fp16.",
-    "--amp-dtype": "Use --precision bf16 or fp16.",
-    "--resume": "Run the same command again with --output set to the run's folder, and it resumes.",
-    "--start-epoch": "Run the same command again with --output set to the run's folder, and it resumes.",
-    "--experiment": "Use --output, which is the run's own folder.",
-    "--data-dir": "Use --data.",
-    "--dataset": "Use --data.",
-    "--torchcompile": "Use --compile.",
-    "--log-interval": "Use --log-every.",
-    "--recovery-interval": "Use --save-every or --save-interval.",
-    "--checkpoint-hist": "Use --keep.",
-    "--lr-base": "Use --lr, which is never scaled by batch size.",
-    "--opt-eps": "Use --opt-kwargs eps=VALUE.",
-    "--opt-betas": "Use --opt-kwargs betas=[A,B].",
-    "--input-size": "Use --img-size and --in-chans.",
-    "--drop": "Use --model-kwargs drop_rate=VALUE.",
-    "--model-ema-warmup": "--model-ema always warms up.",
-    "--log-wandb": "Use --tracker wandb.",
-    "--wandb-project": "Use --project.",
-    "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
-    "--pin-mem": "Memory is always pinned for a GPU.",
-}
+from trainer.settings.base import alternatives, default_of, kinds, setting_types
+from trainer.settings.config import DETAILS, RIVALS
+from trainer.settings.references import is_reference
+from trainer.settings.timm_flags import TIMM_FLAGS
 
 _load_yaml = jsonargparse.get_loader("yaml")  # Unlike PyYAML's own, it reads 1e-3 as a number.
 
@@ -64,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
     def print_help(self, file: Any = None) -> None:
-        if os.environ.get("RANK", "0") == "0":
+        if is_main_rank():
             super().print_help(file)
 
     def add_settings(self, config: type, only: Collection[str] | None = None, several: bool = False) -> None:
@@ -92,11 +63,17 @@ class Parser(argparse.ArgumentParser):
         """The flags that were given, by the names of their settings."""
         arguments = [_with_dashes(argument) for argument in arguments]
         known = self._option_string_actions
-        for name in (argument.partition("=")[0] for argument in arguments):
-            if name in _TIMM_FLAGS and name not in known:
-                raise UsageError(f"{name} is timm's flag. {_TIMM_FLAGS[name]}")
-            if name.startswith("--") and name not in known:
-                raise UsageError(f"{self.prog} has no flag {name}.{suggestion(name, known)}")
+        names = [name for argument in arguments if (name := argument.partition("=")[0]) not in known]
+        # All at once, as a command line of timm's has many and each try waits for the imports.
+        refusals = [
+            f"{name} is timm's flag. {TIMM_FLAGS[name]}"
+            if name in TIMM_FLAGS
+            else f"{self.prog} has no flag {name}.{suggestion(name, known)}"
+            for name in names
+            if name in TIMM_FLAGS or name.startswith("--")
+        ]
+        if refusals:
+            raise UsageError("\n       ".join(refusals))
         return vars(self.parse_args(arguments))
 
 
@@ -205,7 +182,7 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     values = {key: value for key, value in recipe.items() if key != "task"}
     known = setting_types(config)
     for key in values.keys() - known.keys():
-        advice = f" {_TIMM_FLAGS[flag(key)]}" if flag(key) in _TIMM_FLAGS else suggestion(key, known)
+        advice = f" {TIMM_FLAGS[flag(key)]}" if flag(key) in TIMM_FLAGS else suggestion(key, known)
         raise UsageError(f"The recipe has a key {key!r}, which is not a setting.{advice}")
     overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
     for choice, details in DETAILS.items():

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from trainer.config import RunSettings
 from trainer.errors import UsageError, suggestion
 from trainer.progress import Progress
+from trainer.settings.config import RunSettings
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
 

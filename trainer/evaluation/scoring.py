@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.config import RunSettings
-from trainer.criterion import Criterion
 from trainer.data.loader import Loader
-from trainer.predictions import Predictions
+from trainer.evaluation.criterion import Criterion
+from trainer.evaluation.predictions import Predictions
+from trainer.settings.config import RunSettings
 from trainer.step.ema import Ema
 
 

@@ -1,27 +1,28 @@
 """Running a function over batches without changing the models, and pooling what it returns exactly."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainer.config import DeviceSettings
 from trainer.data.loader import Loader
-from trainer.data.plan import Job, whole_pass
+from trainer.data.plan import Job, Part, whole_pass
 from trainer.distributed import gather_objects, on_main, reduce
 from trainer.errors import UsageError, blame_size
-from trainer.hardware import Precision, kernel_choice
-from trainer.losses import Loss
+from trainer.hardware.kernels import kernel_choice
+from trainer.hardware.precision import Precision
 from trainer.metrics import Meters
 from trainer.seeding import derive_seed, keep_generators, seed_generators, seeded
+from trainer.settings.config import DeviceSettings
 from trainer.step.buffers import Buffers
+from trainer.step.losses import Loss
 
 _UNNAMED = ""
 _Totals = tuple[dict[str, Any], dict[str, list[tuple[int, Any]]]]  # sums, and rows with their places
@@ -32,18 +33,6 @@ class Rows:
     """Marks a result of `eval_step` as rows to be joined in the dataset's order, rather than summed."""
 
     values: Tensor | list[Any]
-
-
-class Part(NamedTuple):
-    """One batch of a pass."""
-
-    place: int
-    """Sorts the batches of all ranks."""
-    seed: int
-    samples: int
-    batch: Any
-    indices: Sequence[int] = ()
-    """Of its samples in the dataset."""
 
 
 @contextmanager

@@ -1,8 +1,7 @@
-"""The command: which trials to run, and how to show them."""
+"""`trainer bench`: which trials to run, and how to show them."""
 
 import itertools
 import math
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,13 +10,14 @@ from typing import Any
 
 from trainer.bench.findings import WAYS, as_row, fastest, verdict
 from trainer.bench.trial import Plan, Trial, run_trial
-from trainer.commands import resolve_task
+from trainer.commands.arguments import resolve_task
 from trainer.data.plan import count_micro_batches
 from trainer.errors import UsageError
 from trainer.files import emit, to_json
-from trainer.flags import Parser, combine, split_recipe
+from trainer.launch.lifetime import is_main_rank
 from trainer.reporting.tables import as_text
 from trainer.run.identity import DEFAULT_TASK
+from trainer.settings.flags import Parser, combine, split_recipe
 from trainer.trainer import Trainer
 
 _ABOUT = (
@@ -29,7 +29,7 @@ _PATHS = ("data", "output", "stage", "initial_checkpoint")  # in which a comma i
 _SIZES_TRIED, _SMALLEST = 4, 4
 
 
-def bench(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments)
     task = resolve_task(recipe.get("task", DEFAULT_TASK))
     parser = Parser("trainer bench", "[RECIPE] [flags]", _ABOUT)
@@ -65,7 +65,7 @@ def bench(arguments: Sequence[str]) -> None:
             row |= {"fastest_micro_batch_size": fastest(rates) if not swept or len(alike) > 1 else None}
             row |= {"verdict": verdict(row, trial.device, rates)}
     rows = [row for _, row in results]
-    if os.environ.get("RANK", "0") == "0":
+    if is_main_rank():
         emit(to_json(rows, indent=2) if as_json else _as_table(rows, swept) if swept else _in_full(rows[0], rates))
         _say(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
 
@@ -148,5 +148,5 @@ def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
 
 
 def _say(line: str) -> None:
-    if line and os.environ.get("RANK", "0") == "0":
+    if line and is_main_rank():
         print(line, file=sys.stderr, flush=True)

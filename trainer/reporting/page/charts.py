@@ -17,7 +17,7 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from trainer.report.record import Record
+from trainer.reporting.page.record import Record
 
 _TITLES = {
     "loss": "Loss",

@@ -20,6 +20,11 @@ def has_launcher() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
 
+def is_main_rank() -> bool:
+    """For where there is no Accelerator to ask."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def follow_launcher() -> None:
     """A launcher that is killed cannot tell its ranks, and they would train on. So have the kernel send SIGTERM."""
     if sys.platform == "linux" and has_launcher():

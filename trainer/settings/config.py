@@ -7,7 +7,7 @@ from typing import Any, Literal
 from timm.optim import get_optimizer_info
 
 from trainer.errors import UsageError, flag
-from trainer.settings import Settings, seconds
+from trainer.settings.base import Settings, seconds
 
 
 @dataclass(kw_only=True)

@@ -1,9 +1,7 @@
-"""What the launcher asked for, and how its processes start and end."""
+"""What the launcher asked for, and the Accelerator that follows from it."""
 
 import os
 import sys
-import traceback
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,10 +9,10 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
 
-from trainer.cluster import adopt_slurm_ranks, least_used
-from trainer.errors import TrainerError, UsageError
-from trainer.lifetime import follow_launcher
-from trainer.rendezvous import ending_with_the_others, join_ranks, print_once
+from trainer.errors import UsageError
+from trainer.launch.cluster import adopt_slurm_ranks, least_used
+from trainer.launch.lifetime import follow_launcher
+from trainer.launch.rendezvous import join_ranks
 
 # Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
 _REFUSED = {
@@ -87,21 +85,3 @@ def launcher_precision() -> str | None:
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-def run_command(command: Callable[[], object]) -> None:
-    """Run the body of a command. A failure is told once, however many ranks it takes down."""
-    try:
-        adopt_slurm_ranks()
-        with ending_with_the_others():
-            command()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except TrainerError as error:
-        print_once(f"error: {error}\n")
-        sys.exit(error.exit_status)
-    except Exception:
-        print_once(traceback.format_exc())
-        sys.exit(1)
-    if dist.is_initialized():  # Only after success: it waits for ranks that a failure would have left behind.
-        dist.destroy_process_group()

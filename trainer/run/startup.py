@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.config import TrainerSettings
 from trainer.data.loader import Loader
 from trainer.data.plan import Layout
-from trainer.launch import cpu_ranks_were_asked_for
+from trainer.launch.accelerator import cpu_ranks_were_asked_for
 from trainer.optim import is_fused, warmup_length
 from trainer.progress import Phase, Progress
 from trainer.reporting.log import RunLog
 from trainer.run.folder import Run
 from trainer.run.identity import in_words
+from trainer.settings.config import TrainerSettings
 
 
 def announce(

@@ -1,0 +1,106 @@
+"""Everything public, a line each. After adding to it: python tests/surface.py > tests/surface.txt"""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import io
+import re
+
+import trainer
+from trainer import ImageClassifier, Trainer, cli
+from trainer.data.image_loaders import ImageLoader
+from trainer.data.image_set import ImageSet
+from trainer.evaluation.predictions import Predictions
+from trainer.progress import Progress
+from trainer.recipes import SHIPPED
+from trainer.reporting.media import Media
+from trainer.settings.base import default_of
+from trainer.tasks.networks import NETWORKS
+from trainer.weights.load import WeightsReport
+
+EXPORTS = {name: getattr(trainer, name) for name in trainer.__all__}
+TASKS = [each for each in EXPORTS.values() if isinstance(each, type) and issubclass(each, Trainer)]
+
+# Of a task, whatever has no underscore is public. Of other objects, only these members are.
+MEMBERS = {
+    trainer.Checkpoints: "save latest load prune wait",
+    trainer.Meters: "update compute reset state_dict load_state_dict",
+    trainer.RunLog: "info warning record rewind",
+    Trainer.Config: "require as_dict",
+    ImageClassifier.Config: "fill_preprocessing",
+    ImageLoader: "set_epoch",
+    ImageSet: "classes labels subset",
+    Media: "images table histogram plot",
+    Predictions: "per_class rows",
+    Progress: "step epoch phase phase_step phase_length steps_per_epoch metrics best",
+    WeightsReport: "loaded missing unexpected misshapen",
+}
+
+
+def signature(function):
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    text = str(inspect.Signature([each for each in bare if each.name != "self"]))
+    return re.sub(r"<(?:built-in )?function (\w+)[^>]*>", r"\1", text)
+
+
+def member(owner, name):
+    is_field = name in getattr(owner, "__dataclass_fields__", ())
+    found = None if is_field else getattr(owner, name)
+    is_method = inspect.isfunction(found) or inspect.ismethod(found)
+    return f"{owner.__qualname__}.{name}{signature(found) if is_method else ''}"
+
+
+def attributes(task):
+    """Those that it or a base assigns to `self`."""
+    if task is object:
+        return set()
+    source = inspect.getsource(task).replace(inspect.getsource(task.Config), "")
+    assigned = re.findall(r"^\s+(self\.\w+(?:, self\.\w+)*)(?::.*)? =", source, re.MULTILINE)
+    return {*re.findall(r"self\.([a-z]\w*)", " ".join(assigned))} | attributes(task.__base__)
+
+
+def python_lines():
+    for name, export in EXPORTS.items():
+        if (export in TASKS and export is not Trainer) or name.endswith("Error"):
+            yield f"{name}({export.__bases__[-1].__name__})"
+        else:
+            yield name + signature(export)
+    for task in TASKS:
+        parent = task.__base__
+        yield from (member(task, name) for name in vars(task) if name[0] != "_" and not hasattr(parent, name))
+        yield from (f"{task.__name__}.{name}" for name in sorted(attributes(task) - attributes(parent) - {*dir(task)}))
+    for owner, names in MEMBERS.items():
+        yield from (member(owner, name) for name in names.split())
+
+
+def settings_lines():
+    for task in TASKS:
+        inherited = dataclasses.fields(task.__base__.Config) if task is not Trainer else ()
+        for field in sorted({*dataclasses.fields(task.Config)} - {*inherited}, key=lambda field: field.name):
+            yield f"{task.__name__} --{field.name.replace('_', '-')} = {default_of(field)!r}"
+
+
+def flags_of(command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        importlib.import_module(f"trainer.commands.{command}").main(["--help"])
+    headings = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
+    return {*re.findall(r"--[\w-]+", " ".join(headings))}
+
+
+def command_lines():
+    training = flags_of("train")
+    for command in cli.COMMANDS:
+        flags = flags_of(command)
+        listed = ["SETTINGS", *sorted(flags - training)] if flags >= training else sorted(flags)
+        yield from (f"trainer {command} {each}".strip() for each in listed or [""])
+    yield from (f"recipe {name}" for name in SHIPPED)
+    yield from (f"model {name}" for name in NETWORKS)
+
+
+def surface():
+    return [*python_lines(), *settings_lines(), *command_lines()]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

@@ -1,0 +1,44 @@
+"""What is public is chosen, documented, and stays."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from processes import ROOT
+from surface import EXPORTS, TASKS, surface
+
+from trainer import ImageClassifier, Trainer
+from trainer.settings.timm_flags import TIMM_FLAGS
+
+PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
+METHODS = [task for task in TASKS if task not in (Trainer, ImageClassifier)]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    """A release may add lines to surface.txt, or a parameter with a default to a line's end, and nothing else."""
+    assert surface() == PINNED
+
+
+def test_each_export_has_the_name_that_it_is_exported_under():
+    assert [export.__name__ for export in EXPORTS.values()] == list(EXPORTS)
+
+
+def test_the_reference_has_every_public_name():
+    words = {*re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())}
+    names = {re.split(r"[ .]", re.split(r"\(| =", line)[0])[-1] for line in PINNED}
+    assert names - words == set()
+
+
+def test_the_timm_page_has_every_flag_that_is_refused():
+    assert TIMM_FLAGS.keys() - {*re.findall(r"-[\w-]+", (ROOT / "docs/timm.md").read_text())} == set()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_uses_only_what_a_users_subclass_may(method):
+    nodes = list(ast.walk(ast.parse(inspect.getsource(inspect.getmodule(method)))))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("trainer.")}
+    assert all(module.startswith("trainer.tasks.networks") for module in modules)
+    private = {node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)}
+    ours = {*re.findall(r"(?:self\.|def )(_\w+)", inspect.getsource(Trainer) + inspect.getsource(ImageClassifier))}
+    assert private & ours == set()

@@ -1,0 +1,1 @@
+"""Scoring models exactly, and choosing the best."""

@@ -1,0 +1,1 @@
+"""Configs, and the recipes and flags that fill them."""
