@@ -92,7 +92,7 @@ def command_lines():
     training = flags_of("train")
     for command in cli.COMMANDS:
         flags = flags_of(command)
-        listed = ["SETTINGS", *sorted(flags - training)] if flags >= training else sorted(flags)
+        listed = ["settings", *sorted(flags - training)] if flags >= training else sorted(flags)
         yield from (f"trainer {command} {each}".strip() for each in listed or [""])
     yield from (f"recipe {name}" for name in SHIPPED)
     yield from (f"model {name}" for name in NETWORKS)

@@ -139,7 +139,7 @@ def test_a_folded_repvgg_is_plain_convolutions_with_the_same_outputs(step):
 
 
 class KnownPrior(AdversarialAutoencoder):
-    def sample_prior(self, count):
+    def _sample_prior(self, count):
         return torch.ones(count, 10, dtype=self.dtype)
 
 

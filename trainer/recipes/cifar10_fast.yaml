@@ -2,16 +2,18 @@
 # Expected: TODO
 data: cifar10
 model: fastnet
+model_kwargs: {widths: [32, 128, 192]}
 img_size: 32
+train_img_size: [24, 24, 24, 32]
 crop_pct: 1.0
 crop_padding: 2
-epochs: 8
-eval_every: 100000
+epochs: 11
+eval_every: 550
 batch_size: 250
 opt: nmuon
 lr: 0.07
 momentum: 0.6
-weight_decay: 0.1
+weight_decay: 0.07
 opt_kwargs: {adjust_lr_fn: original, fallback_lr_scale: 0.3, ns_steps: 3}
 sched: linear
 smoothing: 0.2
