@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := -n 2 --dist worksteal
+QUICK := evaluation folders forks pieces schedules surface tables update
 
 .PHONY: demo demo-2-ranks test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 
@@ -10,10 +12,10 @@ demo-2-ranks: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu_2_ranks.yaml train.py digits
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest $(PARALLEL)
 
 test-quick: .venv/installed
-	$(BIN)/pytest -n 2 -m quick
+	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/test_%.py)
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel.sh
@@ -21,7 +23,7 @@ test-wheel:
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -e ".[dev]" "torch==2.11.*"
-	.venv-oldest/bin/pytest -n 2
+	.venv-oldest/bin/pytest $(PARALLEL)
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
@@ -31,6 +33,7 @@ gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 bench: .venv/installed
+	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))
 	$(BIN)/pip install -e ".[bench]"
 	$(BIN)/python benchmarks/peers.py --photos $(PHOTOS) --cifar $(CIFAR)
 

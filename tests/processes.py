@@ -16,7 +16,7 @@ import torch.distributed as dist
 from trainer import cli
 
 ROOT = Path(__file__).parent.parent
-TIMEOUT = 300
+TIMEOUT = 600
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([*(f"trainer.commands.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"])

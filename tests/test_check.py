@@ -1,11 +1,18 @@
 """`trainer check` passes sound tasks, and fails broken ones for the right reason."""
 
 import json
+from multiprocessing import forkserver
 
 import pytest
 from processes import ROOT
 
 from trainer import cli
+
+
+@pytest.fixture(autouse=True)
+def shared_server():
+    """Were `trainer check` the first to start it, later tests' ranks would lack the imports that make them quick."""
+    forkserver.ensure_running()
 
 
 def check(capsys, *arguments):

@@ -39,6 +39,8 @@ _FORCED = {
     "save_interval": 0,
     "time_limit": None,
     "fork": None,
+    "report": False,
+    "tracker": [],
 }
 _LAYOUT, _RESUME, _EVALUATION = "any layout, the same run", "resume is exact", "evaluation is exact"
 _USE_GLOBAL = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."
