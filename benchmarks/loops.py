@@ -42,13 +42,13 @@ def points(watch):
 
 
 def ready_batches(watch):
-    """The peers get their batches for nothing. The Trainer shuffles and gathers its own."""
+    """The peers' batches are cut beforehand. The Trainer shuffles and gathers its own."""
     return list(zip(*(each.split(32) for each in points(watch)), strict=True))
 
 
 def mlp_torch(args, watch):
     model, logged = mlp(), []
-    optimizer = torch.optim.SGD(model.parameters(), **SGD)
+    optimizer = torch.optim.SGD(model.parameters(), **SGD, fused=True)
     for inputs, labels in ready_batches(watch):
         watch()
         loss = F.cross_entropy(model(inputs), labels)
@@ -63,7 +63,9 @@ def mlp_accelerate(args, watch):
 
     accelerator, model, logged = Accelerator(cpu=True), mlp(), []
     batches = torch.utils.data.DataLoader(ready_batches(watch), batch_size=None)
-    model, optimizer, batches = accelerator.prepare(model, torch.optim.SGD(model.parameters(), **SGD), batches)
+    model, optimizer, batches = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), **SGD, fused=True), batches
+    )
     for inputs, labels in batches:
         watch()
         with accelerator.accumulate(model):
@@ -89,7 +91,7 @@ def mlp_lightning(args, watch):
             return loss
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), **SGD)
+            return torch.optim.SGD(self.parameters(), **SGD, fused=True)
 
     logging.disable(logging.INFO)
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
@@ -115,8 +117,8 @@ def mlp_trainer(args, watch):
     fit(Trainer, args, watch, {"model": mlp(), "train_data": data}, batch_size=32)
 
 
-def descend(model, loader, watch, dtype=None, memory_format=torch.contiguous_format):
-    optimizer = torch.optim.SGD(model.to(memory_format=memory_format).parameters(), **SGD)
+def descend(model, loader, watch, dtype=None, memory_format=torch.contiguous_format, fused=False):
+    optimizer = torch.optim.SGD(model.to(memory_format=memory_format).parameters(), **SGD, fused=fused)
     for images, labels in itertools.islice(loader, watch.total):
         watch()
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
@@ -142,10 +144,11 @@ def images_tuned(args, watch):
 
     data = timm.data.create_dataset("", args.data, split="train")
     options = {"is_training": True, "color_jitter": None, "num_workers": args.workers, "device": CPU}
+    options["persistent_workers"] = args.workers > 0
     loader = timm.data.create_loader(data, (3, args.size, args.size), args.batch_size, **options)
     model = timm.create_model("resnet18", num_classes=len(data.reader.class_to_idx))
     has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-    descend(model, loader, watch, torch.bfloat16 if has_bf16 else None, torch.channels_last)
+    descend(model, loader, watch, torch.bfloat16 if has_bf16 else None, torch.channels_last, fused=True)
 
 
 def images_trainer(args, watch):

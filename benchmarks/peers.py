@@ -38,6 +38,11 @@ def loop(name, *flags, **variables):
     return float(python(Path(__file__).with_name("loops.py"), name, *flags, **variables)[0])
 
 
+def tuned_loops(*flags):
+    """On few cores, workers may cost more than they give."""
+    return {f"tuned loop, {n} workers": partial(loop, "images_tuned", *flags, "--workers", n) for n in (2, 0)}
+
+
 def race(contenders, rounds):
     """Each one's seconds, by round. The order turns round each time."""
     times = {name: [] for name in contenders}
@@ -79,13 +84,13 @@ def main():
     if "224" in args.only:
         with tempfile.TemporaryDirectory() as root:
             link_images(args.photos, Path(root), 2048)
-            names = {"Trainer": "trainer", "plain loop": "plain", "tuned loop": "tuned"}
             flags = "--data", root, "--steps", 8, "--warm-up", 3
-            times = race({name: partial(loop, f"images_{each}", *flags) for name, each in names.items()}, args.rounds)
+            names = {"Trainer": "trainer", "plain loop": "plain"}
+            contenders = {name: partial(loop, f"images_{each}", *flags) for name, each in names.items()}
+            times = race(contenders | tuned_loops(*flags), args.rounds)
         show("ResNet-18 at 224 px", times, lambda seconds: f"{64 / seconds:.1f} images/s", speed=True)
-    tuned = partial(loop, "images_tuned", *small)
     if "32" in args.only:
-        times = race({"Trainer": partial(loop, "images_trainer", *small), "tuned loop": tuned}, args.rounds)
+        times = race({"Trainer": partial(loop, "images_trainer", *small)} | tuned_loops(*small), args.rounds)
         show("ResNet-18 at 32 px", times, lambda seconds: f"{CIFAR_BATCH / seconds:.0f} images/s", speed=True)
     if "help" in args.only:
         for words, command in ("train --help", ["train", "--help"]), ("--help", ["--help"]):
@@ -96,11 +101,12 @@ def main():
             show(f"`trainer {words}`", race(contenders, args.rounds), lambda seconds: f"{seconds:.2f} s")
     if "cifar10_fast" in args.only:
         with tempfile.TemporaryDirectory() as run:
-            before = tuned()
+            before = race(tuned_loops(*small), 1)
             _, seconds = python("-m", "trainer", "train", "cifar10_fast", "--data", args.cifar, "--output", run)
-            five_epochs = 5 * CIFAR_IMAGES / CIFAR_BATCH * (before + tuned()) / 2
+            after = race(tuned_loops(*small), 1)
+            five_epochs = 5 * CIFAR_IMAGES / CIFAR_BATCH * min(statistics.mean(before[n] + after[n]) for n in before)
             top1 = json.loads(Path(run, "summary.json").read_bytes())["last"]["metrics"]["val/top1"]
-        times = {"Trainer": [seconds], "five epochs of the tuned loop": [five_epochs]}
+        times = {"Trainer": [seconds], "five epochs of the faster tuned loop": [five_epochs]}
         show(f"`cifar10_fast`, to {top1:.2f}%", times, lambda seconds: f"{seconds:.0f} s")
 
 

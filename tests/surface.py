@@ -11,11 +11,13 @@ import trainer
 from trainer import ImageClassifier, Trainer, cli
 from trainer.data.image_loaders import ImageLoader
 from trainer.data.image_set import ImageSet
+from trainer.data.loader import Loader
 from trainer.evaluation.predictions import Predictions
 from trainer.progress import Progress
 from trainer.recipes import SHIPPED
 from trainer.reporting.media import Media
 from trainer.settings.base import default_of
+from trainer.tasks.classification import Datasets
 from trainer.tasks.networks import NETWORKS
 from trainer.weights.load import WeightsReport
 
@@ -26,10 +28,12 @@ TASKS = [each for each in EXPORTS.values() if isinstance(each, type) and issubcl
 MEMBERS = {
     trainer.Checkpoints: "save latest load prune wait",
     trainer.Meters: "update compute reset state_dict load_state_dict",
-    trainer.RunLog: "info warning record rewind",
+    trainer.RunLog: "info warning record rewind media",
     Trainer.Config: "require as_dict",
     ImageClassifier.Config: "fill_preprocessing",
-    ImageLoader: "set_epoch",
+    Datasets: "train val test",
+    Loader: "dataset",
+    ImageLoader: "set_epoch classes",
     ImageSet: "classes labels subset",
     Media: "images table histogram plot",
     Predictions: "per_class rows",
@@ -45,19 +49,24 @@ def signature(function):
 
 
 def member(owner, name):
-    is_field = name in getattr(owner, "__dataclass_fields__", ())
+    is_field = name in getattr(owner, "__dataclass_fields__", ()) or (
+        not hasattr(owner, name) and name in assigned(owner)
+    )
     found = None if is_field else getattr(owner, name)
     is_method = inspect.isfunction(found) or inspect.ismethod(found)
     return f"{owner.__qualname__}.{name}{signature(found) if is_method else ''}"
 
 
+def assigned(owner):
+    source = inspect.getsource(owner)
+    source = source.replace(inspect.getsource(owner.Config), "") if hasattr(owner, "Config") else source
+    targets = re.findall(r"^\s+(self\.\w+(?:, self\.\w+)*)(?::.*)? =", source, re.MULTILINE)
+    return {*re.findall(r"self\.([a-z]\w*)", " ".join(targets))}
+
+
 def attributes(task):
     """Those that it or a base assigns to `self`."""
-    if task is object:
-        return set()
-    source = inspect.getsource(task).replace(inspect.getsource(task.Config), "")
-    assigned = re.findall(r"^\s+(self\.\w+(?:, self\.\w+)*)(?::.*)? =", source, re.MULTILINE)
-    return {*re.findall(r"self\.([a-z]\w*)", " ".join(assigned))} | attributes(task.__base__)
+    return set() if task is object else assigned(task) | attributes(task.__base__)
 
 
 def python_lines():

@@ -85,6 +85,11 @@ def test_a_sweep_on_two_ranks_gives_flat_rows_with_the_cost_of_communication():
     assert found[0]["fastest_micro_batch_size"] == max(found[:2], key=lambda row: -row["step_ms"])["micro_batch_size"]
 
 
+def test_a_row_names_the_image_size_that_was_timed():
+    (row,) = rows(*SMALL, "--train-img-size", 4, 6)
+    assert row["img_size"] == 6
+
+
 class Greedy(nn.Sequential):
     def __init__(self, num_classes):
         super().__init__(nn.Flatten(), nn.Linear(192, num_classes))
@@ -101,6 +106,17 @@ def test_running_out_of_memory_is_a_row_and_a_size_that_fits_is_named():
     assert large.keys() == small.keys()
     assert command("bench", *flags).out.endswith("Memory limits this run: try --micro-batch-size 4.\n")
     assert "out of memory" in command("bench", *flags, "--micro-batch-size", "8,4").out
+
+
+class GreedyWhenCounted(Greedy):
+    def forward(self, images):
+        torch.empty(2**50 if torch._C._len_torch_dispatch_stack() else 1)
+        return super().forward(images)
+
+
+def test_running_out_of_memory_while_counting_costs_only_the_count():
+    (row,) = rows(*SMALL, "--model", "test_bench:GreedyWhenCounted", "--batch-size", 4)
+    assert row["status"] == "ok" and row["together_ms"] > 0 and row["flops_per_second"] is None
 
 
 @pytest.mark.parametrize("recipe", [name for name in SHIPPED if name.endswith("_digits")])

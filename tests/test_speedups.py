@@ -49,9 +49,12 @@ def test_progressive_resizing_follows_the_step_on_any_layout_and_after_a_resume(
     assert_near(last_weights("two"), last_weights("whole"))
 
 
-def test_a_model_of_one_size_refuses_others():
-    with pytest.raises(UsageError, match="--train-img-size"):
-        train(task=ImageClassifier, model="vit_tiny_patch16_224", img_size=32, train_img_size=[16, 32])
+def test_a_model_of_one_size_says_how_to_give_it_others():
+    vit = {"task": ImageClassifier, "model": "vit_tiny_patch16_224", "img_size": 32, "train_img_size": [16, 32]}
+    with pytest.raises(UsageError, match="dynamic_img_size=True"):
+        train(**vit)
+    train(**vit, model_kwargs={"dynamic_img_size": True})
+    assert read_metrics()[-1]["step"] == 6
 
 
 class Counting(ImageClassifier):
@@ -144,3 +147,18 @@ def test_convolutions_on_small_maps_have_torchs_values_and_gradients_in_bf16_too
 def test_a_resnet_learns_in_bf16_at_16_px():
     train(model="resnet10t", precision="bf16", micro_batch_size=8)
     assert all(line["train/grad_norm"] < 1000 for line in read_metrics()) and not read_metrics()[-1]["train/skipped"]
+
+
+def test_each_view_has_its_own_sizes():
+    class Crops(ImageClassifier):
+        def build_loaders(self):
+            views = [{}, {"img_size": 6}, {"train_img_size": [4, 5, 7]}]
+            return {"train": self.image_loader(self.datasets.train, training=True, views=views)}, {}
+
+        def compute_loss(self, batch):
+            sides.append([view.shape[-1] for view in batch[0]])
+            return self.model(batch[0][0]).square().mean()
+
+    sides = []
+    train(task=Crops, train_img_size=[8, 12], micro_batch_size=8)
+    assert sides[-6:] == [[8, 6, 4], [8, 6, 4], [8, 6, 5], [12, 6, 5], [12, 6, 7], [12, 6, 7]]

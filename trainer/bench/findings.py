@@ -25,6 +25,8 @@ def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dic
         "data": "synthetic" if trial.synthetic else settings.get("data"),
     }
     row |= {name: settings.get(name) for name in (*_SHOWN, *swept) if name not in row}
+    if sides := settings.get("train_img_size"):
+        row["img_size"] = sides[0]
     row |= {"micro_batch_size": micro_batch_size, "status": "out of memory" if trial.out_of_memory else "ok"}
     for way in WAYS:
         timing = timings.get(way)

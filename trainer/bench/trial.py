@@ -56,6 +56,8 @@ class Trial:
     model: str | None = None
     synthetic: bool = False
     out_of_memory: bool = False
+    fitted: bool = False
+    """Training has been timed. Counting its arithmetic, which is never compiled, may yet need more memory."""
     timings: dict[str, Timing] = field(default_factory=dict)
     flops: int = 0
     """Of a step, over all ranks."""
@@ -66,6 +68,8 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
     timed = type(task.__name__, (_Timed, task), {"__module__": __name__})
     if sides := settings.get("train_img_size"):  # An endless run would never leave the first.
         settings = settings | {"train_img_size": [max(sides)]}
+    if settings.get("compile"):  # An earlier trial's shapes would make these dynamic, or use up the recompilations.
+        torch.compiler.reset()
     with tempfile.TemporaryDirectory() as folder:
         settings = {**settings, **_NOTHING_BUT_STEPS, "output": folder}
         trainer = timed(task.Config(**settings))
@@ -80,7 +84,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                trial.out_of_memory = True
+                trial.out_of_memory = not trial.fitted
     trial.out_of_memory = any(gather_objects(trainer.accelerator, trial.out_of_memory))
     trial.settings = trainer.config.as_dict()
     return trial
@@ -143,6 +147,7 @@ class _Experiment(Session):
                 trial.peak_memory = peak and reduce(self._accelerator, peak, "max")
                 if plan.profile:
                     yield from self._profile(fresh, plan.profile)
+                trial.fitted = True
                 with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
                     yield batches
                 trial.flops = reduce(self._accelerator, counter.get_total_flops(), "sum")

@@ -117,7 +117,8 @@ def _in_full(row: dict[str, Any], rates: dict[int, float | None]) -> str:
         lines += [as_text(ways), ""]
         if row["peak_memory_bytes"]:
             lines.append(f"Peak memory    {row['peak_memory_bytes'] / 2**30:.2f} GiB a rank")
-        lines.append(f"Achieved       {(row['flops_per_second'] or 0) / 1e9:,.1f} GFLOP/s")
+        if row["flops_per_second"]:
+            lines.append(f"Achieved       {row['flops_per_second'] / 1e9:,.1f} GFLOP/s")
         if row["communication_ms"] is not None:
             lines.append(f"Communication  {row['communication_ms']:,.1f} ms a step")
     tried = ", ".join(f"{size}: {f'{rate:,.0f}' if rate else 'out of memory'}" for size, rate in rates.items())

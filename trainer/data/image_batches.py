@@ -48,10 +48,7 @@ class ImageBatches(BatchDataset):
         self.sample_name = getattr(images, "sample_name", str)
         self._several, self._channels_last, self._skip_bad = isinstance(settings, list), channels_last, skip_bad
         each = settings if isinstance(settings, list) else [settings]
-        self._stages = [
-            [(_RandomView if training and not view.no_aug else _CentreView)(_resized(view, side)) for view in each]
-            for side in (training and each[0].train_img_size) or [0]
-        ]
+        self._stages = [_stages(view, training) for view in each]
         self._channels = each[0].in_chans or 3
         self._tiny = DecodedOnce.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
 
@@ -59,8 +56,8 @@ class ImageBatches(BatchDataset):
         return len(self.images)
 
     def fetch(self, job: Job, allocate: Allocate) -> Fetched:
-        step, length = job.position or (-1, len(self._stages))  # A pass outside training takes the last size.
-        indices, views = job.indices, self._stages[len(self._stages) * step // length]
+        step, length = job.position or (-1, 1)  # A pass outside training takes the last size.
+        indices, views = job.indices, [stages[max(-1, len(stages) * step // length)] for stages in self._stages]
         sides = [view.least_side for view in views]
         outputs = [
             allocate((len(indices), self._channels, view.size, view.size), self._channels_last) for view in views
@@ -107,6 +104,12 @@ class ImageBatches(BatchDataset):
             return images.store.pixels(int(images.rows[index]), self._channels, least_side), int(images.labels[index])
         image, label = images[index]
         return as_pixels(image, self._channels), label
+
+
+def _stages(settings: ImageSettings, training: bool) -> list["_View"]:
+    """One view at each of its sizes."""
+    kind = _RandomView if training and not settings.no_aug else _CentreView
+    return [kind(_resized(settings, side)) for side in (training and settings.train_img_size) or [0]]
 
 
 def _resized(settings: ImageSettings, side: int) -> ImageSettings:

@@ -37,8 +37,8 @@ class ImageSet(Dataset):
     def sample_name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
 
-    def subset(self, chosen: np.ndarray | list[int]) -> Self:
-        return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+    def subset(self, indices: np.ndarray | list[int]) -> Self:
+        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
 
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
         """Split off that share of each class for validation. The choice depends on no seed."""

@@ -69,16 +69,16 @@ class PreprocessingSettings(Settings):
         self.require("mean std", lambda values: len(values) in (1, self.in_chans or 3), "one value, or one a channel")
         self.require("std", lambda values: min(values) > 0, "above 0")
 
-    def fill_preprocessing(self, own: Mapping[str, Any]) -> None:
-        """Give each unset value the one in `own`, a timm `pretrained_cfg` or a dataset's usual settings."""
+    def fill_preprocessing(self, pretrained_cfg: Mapping[str, Any]) -> None:
+        """Give each unset value the one in a timm model's `pretrained_cfg`, else ImageNet's."""
         self.in_chans = self.in_chans or 3
-        self.img_size = self.img_size or own.get("input_size", [224])[-1]
-        self.interpolation = self.interpolation or own.get("interpolation") or "bicubic"
-        self.crop_pct = self.crop_pct or own.get("crop_pct") or DEFAULT_CROP_PCT
-        self.crop_mode = self.crop_mode or own.get("crop_mode") or "center"
+        self.img_size = self.img_size or pretrained_cfg.get("input_size", [224])[-1]
+        self.interpolation = self.interpolation or pretrained_cfg.get("interpolation") or "bicubic"
+        self.crop_pct = self.crop_pct or pretrained_cfg.get("crop_pct") or DEFAULT_CROP_PCT
+        self.crop_mode = self.crop_mode or pretrained_cfg.get("crop_mode") or "center"
         for name, usual in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
             if getattr(self, name) is None:
-                values = list(own.get(name) or usual)
+                values = list(pretrained_cfg.get(name) or usual)
                 setattr(self, name, values if len(values) == self.in_chans else [fmean(values)])
         PreprocessingSettings.__post_init__(self)
 

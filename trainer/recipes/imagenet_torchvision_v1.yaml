@@ -1,6 +1,8 @@
-# torchvision's first ImageNet recipe, for ResNet-50 or --model resnet18: give ImageNet as --data.
+# torchvision's first ImageNet recipe, for ResNet-50: give ImageNet as --data.
+# For ResNet-18, add --model resnet18 --model-kwargs zero_init_last=False.
 # Expected: 76.13% top-1, and 69.76% for ResNet-18, as published; not reproduced here.
 model: resnet50
+model_kwargs: {zero_init_last: false}  # as in torchvision
 img_size: 224
 crop_pct: 0.875
 interpolation: bilinear

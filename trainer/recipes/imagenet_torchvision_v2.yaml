@@ -1,7 +1,8 @@
 # torchvision's second ImageNet recipe for ResNet-50, from secondary sources: give ImageNet as --data. Its EMA, of
-# 0.998908 every 32 steps, is here the same decay spread over each step, after timm's warm-up.
+# 0.998908 every 32 steps, is here spread over each step; timm's warm-up holds it lower, ending at 0.99988.
 # Expected: 80.86% top-1, as published; not reproduced here.
 model: resnet50
+model_kwargs: {zero_init_last: false}  # as in torchvision
 img_size: 224
 train_img_size: 176
 crop_pct: 0.965  # 232 px

@@ -39,6 +39,7 @@ class RunLog:
             self.note()
 
     def info(self, *lines: str, style: str | None = None) -> None:
+        """Print, in a style of Rich's such as "bold", and add to log.txt."""
         self.show(*lines, style=style)
         self.note(*lines)
 

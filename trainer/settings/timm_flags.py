@@ -28,7 +28,8 @@ _ADVICE = {
     "--log-wandb": "Use --tracker wandb.",
     "--wandb-project": "Use --project.",
     "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
-    "--model-ema-warmup --sched-on-updates --warmup-prefix --pin-mem": "That is always so here. Remove it.",
+    "--model-ema-warmup --sched-on-updates --pin-mem": "That is always so here. Remove it.",
+    "--warmup-prefix": "The cosine always starts after the warm-up, but --epochs counts both. Raise that instead.",
     "--dist-bn": "All ranks always have the same statistics. Remove it.",
     "--lr-noise --lr-cycle-mul --lr-cycle-decay --lr-cycle-limit --lr-k-decay --cooldown-epochs": (
         "Remove it, or override lr_factor in a subclass."

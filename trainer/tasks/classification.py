@@ -78,7 +78,9 @@ class ImageClassifier(Trainer):
         config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
         if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
-        if config.data and type(self).compute_loss is ImageClassifier.compute_loss:
+        if (config.data or isinstance(self.train_data, ImageSet)) and type(
+            self
+        ).compute_loss is ImageClassifier.compute_loss:
             for side in {config.img_size, *((self.trained_on is None and config.train_img_size) or ())}:
                 self._try_model(model, side)
         return {"model": model}
@@ -293,6 +295,8 @@ class ImageClassifier(Trainer):
     def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()
         rivals = {name: plain[name] for names in RIVALS if names & changes.keys() for name in names & plain.keys()}
+        if "img_size" in changes:
+            rivals["train_img_size"] = None
         view = dataclasses.replace(self.config, **{**rivals, **changes})
         view.fill_augmentation(self._usual)
         return view
@@ -324,15 +328,15 @@ class ImageClassifier(Trainer):
         config = self.config
         assert config.in_chans and side
         shape = (2, config.in_chans, side, side)
-        sizes = "--img-size" if side == config.img_size else "--train-img-size"
+        advice = "See --img-size and --in-chans."
+        if side != config.img_size:
+            advice = "For --train-img-size, timm's transformers need --model-kwargs dynamic_img_size=True."
         images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
         try:
             with torch.no_grad(), eval_mode([model]):
                 outputs = classify(model, (images, torch.zeros(2, dtype=torch.long)))[0].shape[1]
         except (RuntimeError, AssertionError) as error:
-            raise UsageError(
-                f"The model fails on images of shape {shape[1:]}: {error}. See {sizes} and --in-chans."
-            ) from error
+            raise UsageError(f"The model fails on images of shape {shape[1:]}: {error}. {advice}") from error
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         if outputs > (self.num_classes or outputs):
