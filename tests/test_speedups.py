@@ -15,6 +15,7 @@ from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp,
 from trainer import ImageClassifier, UsageError
 from trainer.hardware.small_maps import without_idle_taps
 from trainer.recipes import SHIPPED
+from trainer.tasks.networks.fast import FastNet
 
 USUAL = {"data": "data", "model": "toys:Stateful", "img_size": 16, "batch_size": 8, "micro_batch_size": 4, "steps": 6}
 
@@ -121,6 +122,15 @@ def test_each_large_recipe_takes_some_steps(recipe):
     assert ended.statuses == [0], ended.err
     assert all(math.isfinite(read_metrics()[-1][name]) for name in ("train/loss", "val/loss"))
     assert not recipe.startswith("imagenet") or "as published; not reproduced here" in SHIPPED[recipe].read_text()
+
+
+def test_fastnet_averages_over_mirror_images_only_in_evaluation():
+    plain, mirroring, images = FastNet(3, widths=[24]), FastNet(3, widths=[24], mirror=True), torch.randn(4, 3, 8, 8)
+    mirroring.load_state_dict(plain.state_dict())
+    assert torch.equal(mirroring(images), plain(images))
+    left, right = plain.eval()(images), plain(images.flip(3))
+    assert not torch.allclose(left, right)
+    torch.testing.assert_close(mirroring.eval()(images), (left + right) / 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

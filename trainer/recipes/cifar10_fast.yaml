@@ -2,13 +2,13 @@
 # Expected: TODO
 data: cifar10
 model: fastnet
-model_kwargs: {widths: [32, 128, 192]}
+model_kwargs: {widths: [32, 128, 192], mirror: true}
 img_size: 32
 train_img_size: [24, 24, 24, 32]
 crop_pct: 1.0
 crop_padding: 2
-epochs: 11
-eval_every: 550
+epochs: 12
+eval_every: 600
 batch_size: 250
 opt: nmuon
 lr: 0.07

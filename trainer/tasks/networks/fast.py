@@ -36,7 +36,10 @@ def _layer(inputs: int, outputs: int, pool: bool = False) -> list[nn.Module]:
 
 
 class FastNet(nn.Module):
-    """Three groups of `depth` convolutions, each at half the size of the last."""
+    """Three groups of `depth` convolutions, each at half the size of the last.
+
+    With `mirror`, evaluation averages the logits of an image and of its mirror image.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class FastNet(nn.Module):
         widths: Sequence[int] = (64, 128, 256),
         depth: int = 2,
         scale: float = 0.2,
+        mirror: bool = False,
     ) -> None:
         super().__init__()
         self.whiten, layers, channels = _Whitening(in_chans), [], 8 * in_chans
@@ -54,7 +58,12 @@ class FastNet(nn.Module):
                 layers += _layer(width, width)
             channels = width
         self.layers, self.head = nn.Sequential(*layers), nn.Linear(channels, num_classes, bias=False)
-        self.scale = scale
+        self.scale, self.mirror = scale, mirror
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.mirror and not self.training:
+            return (self._logits(images) + self._logits(images.flip(3))) / 2
+        return self._logits(images)
+
+    def _logits(self, images: Tensor) -> Tensor:
         return self.scale * self.head(self.layers(self.whiten(images)).amax((2, 3)))
