@@ -133,6 +133,12 @@ def test_fastnet_averages_over_mirror_images_only_in_evaluation():
     torch.testing.assert_close(mirroring.eval()(images), (left + right) / 2)
 
 
+def test_loading_merges_the_models_arguments_into_the_runs():
+    train(task=ImageClassifier, model="fastnet", model_kwargs={"widths": [24], "mirror": True})
+    loaded = ImageClassifier.load("run", model_kwargs={"mirror": False})
+    assert (loaded.config.model_kwargs, loaded.model.mirror) == ({"widths": [24], "mirror": False}, False)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_convolutions_on_small_maps_have_torchs_values_and_gradients_in_bf16_too(dtype):
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from trainer.checkpoint.manifest import MANIFEST, read_info
 from trainer.checkpoint.store import newest_sound, step_name
 from trainer.errors import UsageError
 from trainer.progress import Progress
-from trainer.settings.base import setting_types
+from trainer.settings.base import overlay, setting_types
 from trainer.settings.config import DETAILS
 from trainer.settings.references import is_reference
 
@@ -45,7 +45,7 @@ class Saved:
         known -= DETAILS["data"] if "data" in overrides else set()  # The run's columns are those of its own data.
         known -= {"model", "model_kwargs"} if has_model else set()
         stored = own_settings(self.info, has_model or "model" in overrides)
-        return config_class(**{name: value for name, value in stored.items() if name in known} | overrides)
+        return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
 
 
 def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:

@@ -130,3 +130,9 @@ def _in_words(hint: Any) -> str:
         return words.get(origin or member, str(member))
 
     return " or ".join(describe(member) for member in alternatives(hint) if member is not type(None))
+
+
+def overlay(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` over `values`. A mapping, such as the model's arguments, is merged key by key."""
+    mappings = [key for key in given if isinstance(given[key], dict) and isinstance(values.get(key), dict)]
+    return values | given | {key: values[key] | given[key] for key in mappings}

@@ -17,7 +17,7 @@ from docstring_parser.attrdoc import add_attribute_docstrings
 from trainer.errors import UsageError, flag, suggestion
 from trainer.launch.lifetime import is_main_rank
 from trainer.recipes import SHIPPED
-from trainer.settings.base import alternatives, default_of, kinds, setting_types
+from trainer.settings.base import alternatives, default_of, kinds, overlay, setting_types
 from trainer.settings.config import DETAILS, RIVALS
 from trainer.settings.references import is_reference
 from trainer.settings.timm_flags import TIMM_FLAGS
@@ -188,10 +188,7 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     for choice, details in DETAILS.items():
         if choice in given and choice in values and given[choice] != values[choice]:
             overridden |= details
-    values = {key: value for key, value in values.items() if key not in overridden}
-    for key, value in given.items():
-        merge = isinstance(value, dict) and isinstance(values.get(key), dict)
-        values[key] = values[key] | value if merge else value
+    values = overlay({key: value for key, value in values.items() if key not in overridden}, given)
     for field in dataclasses.fields(config):
         if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
             raise UsageError(f"{flag(field.name)} is required.")
