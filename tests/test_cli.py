@@ -206,6 +206,13 @@ def test_the_real_launchers_bf16_reaches_the_run():
     assert "starts one process only" in ended.stdout
 
 
+@pytest.mark.parametrize("line", ["--amp --pretrained_path=a --wings", ". --amp --pretrained-path a", "args.yaml"])
+def test_all_that_is_timms_is_refused_at_once_with_a_warning_of_its_defaults(line):
+    Path("args.yaml").write_text("amp: true\npretrained_path: a")
+    with pytest.raises(UsageError, match=r"(?s)Use --precision.*Use --initial-checkpoint.*--opt is adamw, not sgd"):
+        parse(*line.split())
+
+
 def test_a_refusal_is_told_once_under_torchrun():
     ended = launch("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", ROOT / "train.py", "--amp")
     assert ended.returncode != 0 and ended.stderr.count("--amp is timm's flag") == 1

@@ -94,7 +94,7 @@ class Run:
         if self.changes and not (config.accept_changes or self.is_forking):
             raise UsageError(
                 f"{self.folder} holds another run: {identity.in_words(self.changes)}. Give the same settings to "
-                "resume it, --accept-changes to go on with these, or another --output."
+                "resume it, --accept-changes to go on with these, or another --output, with --fork to start from it."
             )
         identity.refuse_new_start(self.changes)
         identity.check_layout(self.layout, config, resumed=bool(self.stored) and not self.is_forking)

@@ -20,7 +20,7 @@ from trainer.recipes import SHIPPED
 from trainer.settings.base import alternatives, default_of, kinds, overlay, setting_types
 from trainer.settings.config import DETAILS, RIVALS
 from trainer.settings.references import is_reference
-from trainer.settings.timm_flags import TIMM_FLAGS
+from trainer.settings.timm_flags import OTHER_DEFAULTS, TIMM_FLAGS
 
 _load_yaml = jsonargparse.get_loader("yaml")  # Unlike PyYAML's own, it reads 1e-3 as a number.
 
@@ -64,17 +64,22 @@ class Parser(argparse.ArgumentParser):
         arguments = [_with_dashes(argument) for argument in arguments]
         known = self._option_string_actions
         names = [name for argument in arguments if (name := argument.partition("=")[0]) not in known]
-        # All at once, as a command line of timm's has many and each try waits for the imports.
-        refusals = [
-            f"{name} is timm's flag. {TIMM_FLAGS[name]}"
-            if name in TIMM_FLAGS
-            else f"{self.prog} has no flag {name}.{suggestion(name, known)}"
-            for name in names
-            if name in TIMM_FLAGS or name.startswith("--")
-        ]
-        if refusals:
-            raise UsageError("\n       ".join(refusals))
+        unknown = [name for name in names if name.startswith("--") and name not in TIMM_FLAGS]
+        _refuse([f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown] + _timms(names))
         return vars(self.parse_args(arguments))
+
+
+def _timms(arguments: Sequence[str]) -> list[str]:
+    """What to do about each of timm's flags, and a warning of its defaults, which no flag reveals."""
+    names = [_with_dashes(argument).partition("=")[0] for argument in arguments]
+    advice = [f"{name} is timm's flag. {TIMM_FLAGS[name]}" for name in names if name in TIMM_FLAGS]
+    return [*advice, OTHER_DEFAULTS] if advice else []
+
+
+def _refuse(reasons: list[str]) -> None:
+    """All at once, as a command line of timm's has many and each try waits for the imports."""
+    if reasons:
+        raise UsageError("\n       ".join(reasons))
 
 
 def _with_dashes(argument: str) -> str:
@@ -157,10 +162,9 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
     if not path.is_file():
         if is_reference(name):
             return {"task": name}, flags
-        raise UsageError(
-            f"{name} is not a shipped recipe (see `trainer recipes`), a YAML file, or a task as file.py:Class."
-            + (" To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED))
-        )
+        unknown = f"{name} is not a shipped recipe (see `trainer recipes`), a YAML file, or a task as file.py:Class."
+        advice = " To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED)
+        _refuse([unknown + advice, *_timms(flags)])
     try:
         recipe = _read_value(path.read_text(encoding="utf-8-sig"), path) or {}
     except (OSError, UnicodeDecodeError) as error:
@@ -181,9 +185,10 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     """The Config's defaults, then the recipe over them, then the flags."""
     values = {key: value for key, value in recipe.items() if key != "task"}
     known = setting_types(config)
-    for key in values.keys() - known.keys():
-        advice = f" {TIMM_FLAGS[flag(key)]}" if flag(key) in TIMM_FLAGS else suggestion(key, known)
-        raise UsageError(f"The recipe has a key {key!r}, which is not a setting.{advice}")
+    strange = [key for key in values if key not in known]
+    hints = {key: "" if flag(key) in TIMM_FLAGS else suggestion(key, known) for key in strange}
+    reasons = [f"The recipe has a key {key!r}, which is not a setting.{hint}" for key, hint in hints.items()]
+    _refuse(reasons + _timms([flag(key) for key in strange]))
     overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
     for choice, details in DETAILS.items():
         if choice in given and choice in values and given[choice] != values[choice]:
