@@ -246,5 +246,5 @@ def test_a_setting_that_others_make_moot_is_warned_of():
 def test_all_of_a_timm_command_lines_foreign_flags_are_refused_at_once():
     ended = command("train", "-b", 8, "--aug-splits", 2, "--lr", 0.1, "--amp", "--epoch", 3)
     firsts = [line.split()[0] for line in ended.err.removeprefix("error:").splitlines()]
-    assert ended.statuses == [2] and firsts == ["-b", "--aug-splits", "--amp", "trainer"]
+    assert ended.statuses == [2] and firsts == ["trainer", "-b", "--aug-splits", "--amp", "Defaults"]
     assert "--aug-repeats" not in ended.err and "Did you mean --epochs?" in ended.err

@@ -32,7 +32,9 @@ def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSett
     agree(accelerator, {"the model's size": sum(tensor.numel() for tensor in tensors)})
     copy_from_main(accelerator, tensors)
     if settings.compile:
-        model.compile()
+        # Without a frame around it, torch 2.11 skips a `forward` of its own, such as nn.Sequential's.
+        with torch._dynamo.config.patch(wrap_top_frame=type(model).forward.__module__.startswith("torch.")):
+            model.compile()
     return model
 
 
