@@ -22,7 +22,8 @@ test-wheel:
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -e ".[dev]" "torch==2.11.*"
+	$(PYTHON) tests/oldest.py > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install -e ".[dev]" --constraint .venv-oldest/pins.txt
 	.venv-oldest/bin/pytest $(PARALLEL)
 
 test-gpu: .venv/installed
