@@ -99,7 +99,7 @@ class Noisy(torch.utils.data.Dataset):
 
 class GeneratorInDataset(Sound):
     def build_loaders(self):
-        return {"train": self.loader(Noisy())}, {}
+        return {"train": self.loader(Noisy())}, {"val": self.loader(Noisy())}
 
 
 class Unseeded(Sound):
@@ -168,3 +168,67 @@ class SharedNoise(Sound):
     def compute_loss(self, batch):
         noise = torch.randn(batch[0].shape, generator=self.rng)
         return super().compute_loss([batch[0] + noise, batch[1]])
+
+
+class Plateau(Sound):
+    def end_evaluation(self):
+        self.state["warmth"] = self.factor() / 2
+
+    def factor(self):
+        return self.state.get("warmth", 1.0)
+
+
+class SetAfterEvaluation(Sound):
+    warmth = 1.0
+
+    def end_evaluation(self):
+        self.warmth *= 0.5
+
+    def factor(self):
+        return self.warmth
+
+
+class Tally(dict):
+    pass
+
+
+class OwnKindOfState(Sound):
+    def start_phase(self, phase):
+        self.state["seen"] = Tally(steps=0)
+
+
+class Scaled(Cached):
+    scale = 1.0
+
+    def __getitem__(self, index):
+        return self.points[index][0] * self.scale, self.points[index][1]
+
+
+class Curriculum(Sound):
+    def build_loaders(self):
+        self.data = Scaled()
+        return {"train": self.loader(self.data)}, {}
+
+    def end_epoch(self):
+        self.data.scale *= 2
+
+
+class MeanOfMeans(Sound):
+    def eval_step(self, batch):
+        return {"worst": self.model(batch[0]).max(), "weight": 1}
+
+
+class Clocked(Cached):
+    def __getitem__(self, index):
+        return self.points[index][0] + time.perf_counter() % 1, self.points[index][1]
+
+
+class Careless(Sound):
+    def build_models(self):
+        return {"model": mlp(dropout=0.1).eval()}
+
+    def build_loaders(self):
+        return {"train": self.loader(Clocked())}, {}
+
+    def build_optimizers(self):
+        return {"model": torch.optim.SGD(self.model.parameters(), lr=0.1)}

@@ -48,7 +48,7 @@ def start(ranks, function, *args, env=None, **kwargs):
         hung = [process for process in processes if process.is_alive()]
         for process in hung:
             process.kill()
-        out, err = (Path(folder, name).read_text() for name in ("out", "err"))
+        out, err = (Path(folder, name).read_text(errors="replace") for name in ("out", "err"))
         assert not hung, f"ranks hung\n{out}\n{err}"
         files = [Path(folder, str(rank)) for rank in range(ranks)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]

@@ -44,12 +44,15 @@ def check(capsys, *arguments):
         (f"{ROOT}/docs/examples/text.py:Text", "3"),
         ("broken:Untidy --batch-size 4", "3"),
         ("broken:Idiomatic", "3"),
+        ("broken:SetByPhase", "3, 6, 9"),
+        ("broken:GeneratorInDataset", "3"),
+        ("broken:Plateau --model-ema", "3"),
     ],
     ids=lambda value: value.split()[0].rpartition("/")[2],
 )
 def test_a_sound_task_passes_every_check(capsys, arguments, resumed_from):
     status, checks = check(capsys, *arguments.split())
-    assert (status, [each["status"] for each in checks.values()]) == (0, ["passed"] * 6), checks
+    assert (status, [each["status"] for each in checks.values()]) == (0, ["passed"] * 9), checks
     assert checks["stopped and resumed"]["detail"] == f"bit for bit, from step {resumed_from}"
 
 
@@ -58,7 +61,7 @@ def test_a_task_that_gathers_is_checked_on_two_ranks(capsys):
         recipe.write(f"task: {ROOT}/docs/examples/simclr.py:SimCLR\ndata: digits\nmodel: resnet20\nimg_size: 8")
     status, checks = check(capsys, "simclr.yaml")
     skipped = [name for name, each in checks.items() if each["status"] != "passed"]
-    assert (status, skipped) == (0, ["one rank and two", "a batch whole and cut"])
+    assert (status, skipped) == (0, ["one rank and two", "a batch whole and cut", "evaluation in other batches"])
 
 
 RESUMED, LAYOUT, CUT, SAVED = (
@@ -67,6 +70,7 @@ RESUMED, LAYOUT, CUT, SAVED = (
     "a batch whole and cut",
     "the saved file's figures",
 )
+WORKERS, BATCHES, IGNORED = "with and without workers", "evaluation in other batches", "nothing is ignored"
 
 
 @pytest.mark.parametrize(
@@ -74,19 +78,16 @@ RESUMED, LAYOUT, CUT, SAVED = (
     [
         ("PlainAttribute", [RESUMED, SAVED], "model['0.weight']", "a plain attribute, self.warmth,"),
         ("SlowFuse", [RESUMED], "self.count", "a plain attribute, self.count,"),
-        ("SetByPhase", [RESUMED], "model['0.weight']", "a plain attribute, model.1.training,"),
+        ("SetAfterEvaluation", [RESUMED, SAVED], "model['0.weight']", "a plain attribute, self.warmth,"),
+        ("OwnKindOfState", [RESUMED], "the type or order of self.state['seen']", "Keep it in self.state"),
+        ("Curriculum", [WORKERS, RESUMED], "model['0.weight']", "workers have their own copies"),
+        ("MeanOfMeans", [BATCHES], "val/worst", "a mean of the batches' means"),
         ("Drifting", ["ranks agree", LAYOUT], "self.state['centre']", "the ranks drift apart"),
         ("PrivateGenerator", [LAYOUT, RESUMED], "model['0.weight']", "a private generator, self.generator."),
-        (
-            "GeneratorInDataset",
-            [LAYOUT, RESUMED],
-            "model['0.weight']",
-            "a private generator, the train dataset.random.",
-        ),
         ("Unseeded", ["the same run twice"], "model['0.weight']", "a private generator"),
         ("Hidden", [LAYOUT, RESUMED, SAVED], "model['0.weight']", "a private generator, or other hidden"),
-        ("Summed", [CUT], "the loss for model", "depends on how the batch is cut"),
-        ("UnweightedMean", [CUT], "the loss for model", "Loss(weight=)"),
+        ("Summed", [CUT, BATCHES], "the loss for model", "depends on how the batch is cut"),
+        ("UnweightedMean", [CUT, BATCHES], "the loss for model", "Loss(weight=)"),
         ("UnsavedInModel", [SAVED], "val/loss", "evaluation reads state that is in a plain attribute"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.istitle() else "",
@@ -96,6 +97,12 @@ def test_a_broken_task_fails_for_the_right_reason(capsys, task, failing, tensor,
     assert (status, [name for name, each in checks.items() if each["status"] == "failed"]) == (1, failing), checks
     assert checks[failing[0]]["tensor"] == tensor
     assert cause in checks[failing[0]]["cause"]
+
+
+def test_a_task_that_training_warns_about_does_not_pass(capsys):
+    status, checks = check(capsys, "broken:Careless", "--lr", 0.5)
+    assert (status, checks[IGNORED]["status"]) == (1, "failed")
+    assert all(words in checks[IGNORED]["detail"] for words in ("--lr has no effect", "eval mode", "not repeatable"))
 
 
 def test_a_loss_that_uses_the_shared_generator_is_not_cut(capsys):

@@ -81,10 +81,12 @@ def test_many_skips_in_a_row_stop_the_run_naming_the_step_and_samples():
     data = Recorded(points())
     with pytest.raises(DivergedError, match="10 steps in a row, up to step 19") as failure:
         fit(Poisoned, train_data=data, bad_steps=list(range(10, 99)), steps=99)
-    assert ", ".join(map(str, data.asked[18 * 12 : 19 * 12])) in str(failure.value)
+    assert ", ".join(map(str, data.asked_in_training()[18 * 12 : 19 * 12])) in str(failure.value)
     assert read_summary()["status"] == "failed"
     (dump,) = Path("run/diverged").iterdir()
-    assert json.loads((dump / "state.json").read_text())["samples"] == {"train": list(map(str, data.asked[216:228]))}
+    assert json.loads((dump / "state.json").read_text())["samples"] == {
+        "train": list(map(str, data.asked_in_training()[216:228]))
+    }
     assert load_file(dump / "model.safetensors")["0.weight"].isfinite().all()
     assert last_weights()["0.weight"].isfinite().all()
 

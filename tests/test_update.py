@@ -43,12 +43,13 @@ def test_ten_steps_equal_a_plain_loop(opt, accumulation):
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups) if opt == "adamw" else torch.optim.SGD(groups, momentum=0.9, nesterov=True)
-    assert len(data.asked) == 120
+    asked = data.asked_in_training()
+    assert len(asked) == 120
     for step, logged in zip(range(10), read_metrics(), strict=True):
         lr = 0.05 * (step / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / 8)) / 2)
         for group in optimizer.param_groups:
             group["lr"] = lr
-        inputs, labels = data.dataset[data.asked[12 * step : 12 * step + 12]]
+        inputs, labels = data.dataset[asked[12 * step : 12 * step + 12]]
         optimizer.zero_grad()
         loss = F.cross_entropy(model(inputs.double()), labels, label_smoothing=0.1)
         loss.backward()
@@ -62,7 +63,7 @@ def test_ten_steps_equal_a_plain_loop(opt, accumulation):
 def test_an_epoch_visits_each_sample_once_and_the_next_is_shuffled_anew():
     data = Recorded(points(50))
     fit(train_data=data, steps=None, epochs=2)
-    first, second = data.asked[:48], data.asked[48:]
+    first, second = data.asked_in_training()[:48], data.asked_in_training()[48:]
     assert len(set(first)) == len(set(second)) == len(second) == 48
     assert first != second and set(first) != set(second)
 

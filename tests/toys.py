@@ -1,5 +1,6 @@
 """Small models, data and readers that the tests share."""
 
+import hashlib
 import json
 import os
 import signal
@@ -77,6 +78,12 @@ class Recorded(Dataset):
         self.asked.append(index)
         return self.dataset[index]
 
+    def asked_in_training(self):
+        """Without the micro-batch that `fit` loads twice at the start, to see that it repeats."""
+        size = self.asked.index(self.asked[0], 1)
+        assert self.asked[:size] == self.asked[size : 2 * size]
+        return self.asked[2 * size :]
+
 
 class Killable:
     """A mixin: every rank dies by SIGKILL during the step after KILL_AFTER."""
@@ -143,3 +150,10 @@ def assert_same_run(first, second):
     assert "model.safetensors" in files[0] or len(files[0]) > 4
     assert [name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)] == []
     assert read_summary(first)["best"] == read_summary(second)["best"]
+
+
+def write_as_format_2(manifest):
+    """As a later release would write it, with a checksum that covers the new number."""
+    info = json.loads(manifest.read_text()) | {"format_version": 2}
+    del info["checksum"]
+    manifest.write_text(json.dumps(info | {"checksum": hashlib.sha256(json.dumps(info).encode()).hexdigest()}))

@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from trainer.console import printable
 from trainer.errors import TrainerError
 from trainer.launch.lifetime import follow_launcher, is_main_rank
 
@@ -48,4 +49,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             body(arguments[1:])
         except TrainerError as error:
-            parser.exit(error.exit_status, f"error: {error}\n")
+            parser.exit(error.exit_status, printable(f"error: {error}\n"))

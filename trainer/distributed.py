@@ -93,6 +93,24 @@ def gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     return gather_object([value]) if accelerator.num_processes > 1 else [value]
 
 
+def gather_on_main(accelerator: Accelerator, parcels: list[T]) -> list[T]:
+    """All ranks' parcels on the main rank, and none on the others. The list that is given is emptied.
+
+    They travel one from each rank at a time, so pickling never holds more than that.
+    """
+    if accelerator.num_processes == 1:
+        return parcels
+    is_main = accelerator.is_main_process
+    received = parcels.copy() if is_main else []
+    if is_main:
+        parcels.clear()
+    for _ in range(max(gather_objects(accelerator, len(parcels)))):
+        arrivals: list[Any] | None = [None] * accelerator.num_processes if is_main else None
+        dist.gather_object([parcels.pop()] if parcels else [], arrivals, dst=0)
+        received += [parcel for arrival in arrivals or () for parcel in arrival]
+    return received
+
+
 def copy_from_main(accelerator: Accelerator, tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors, in place, with the main rank's."""
     if accelerator.num_processes > 1:

@@ -5,6 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+NO_SHARED_MEMORY = (
+    "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
+    "or lower --workers; --workers 0 needs none."
+)
+
 
 class TrainerError(Exception):
     exit_status = 1
@@ -64,9 +69,38 @@ def blame_other_ranks(timeout: object) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def explain_dead_workers() -> Iterator[None]:
+    """torch raises this from a signal handler, and so in whatever the main thread is doing."""
+    try:
+        yield
+    except RuntimeError as error:
+        story = f"{error} {error.__cause__}"
+        if not re.search(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)", story):
+            raise
+        if "shared memory" in story:
+            raise UsageError(NO_SHARED_MEMORY) from error
+        how = re.search(r"killed by signal: [\w ]+", story)
+        raise TrainerError(
+            f"A data loader worker has died{f' ({how[0]})' if how else ''}. Most often the system has run out of "
+            "memory: lower --workers or --micro-batch-size. If the dataset's own code crashes, --workers 0 shows "
+            "where. The same command resumes the run."
+        ) from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     words = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
     return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(words, str(error)))
+
+
+@contextmanager
+def blame_model_size() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"Out of memory while building the model: {error}. Choose a smaller one.") from error
 
 
 @contextmanager

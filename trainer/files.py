@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -16,16 +17,39 @@ from rich.filesize import decimal
 
 from trainer.errors import UsageError
 
+# How Windows, and SMB, FUSE and object-store mounts, answer a call that they do not offer.
+_NOT_OFFERED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+
+
+def local_path(path: str | os.PathLike[str], what: str) -> Path:
+    """With `~` expanded. A URL is refused: pathlib would take s3://bucket for a folder named s3:."""
+    if re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", os.fspath(path)):
+        raise UsageError(
+            f"{what} is {path}, and URLs are not supported. Give a local path, or one on which the store is mounted."
+        )
+    return Path(path).expanduser()
+
 
 def flush_to_disk(path: Path) -> None:
-    """Make a file's bytes, or a folder's list of names, durable."""
-    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder.
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    """Make a file's bytes, or a folder's list of names, durable, as far as its file system is able to."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+
+
+def apply_umask(file: Path) -> None:
+    """Give a file the mode of its folder, less the search bits. A mount with fixed modes keeps its own."""
+    try:
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
 
 
 @contextmanager
@@ -49,19 +73,6 @@ def remove_drafts(folder: Path) -> None:
     """Those that a kill left of `replacing`."""
     for draft in folder.glob(".*." + "[0-9a-f]" * 32):
         draft.unlink(missing_ok=True)
-
-
-def append_text(path: Path, text: str) -> None:
-    with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
-
-
-def emit(text: str) -> None:
-    """Print a command's result, for a reader that may leave early, as `head` does."""
-    try:
-        print(text.rstrip("\n"), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
 
 
 @contextmanager

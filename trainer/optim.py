@@ -1,5 +1,6 @@
 """timm's optimizers, fused where torch can, and learning rates as a function of the step."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -7,8 +8,9 @@ from typing import Any, Literal
 import timm.optim
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
+from trainer.containers import named_leaves
 from trainer.errors import UsageError, suggestion
 from trainer.settings.config import OptimizerSettings, TrainerSettings
 
@@ -34,11 +36,36 @@ def create_optimizer(
         raise UsageError(f"--opt {name} needs second derivatives, which cannot be accumulated or shared by ranks.")
     try:
         fusable = name == base and timm.optim.get_optimizer_class(base, bind_defaults=False) in _FUSABLE
+        trained = trained if isinstance(trained, nn.Module) else _listed(trained)
+        fusable = fusable and not any(map(torch.is_complex, _parameters(trained)))
         if fusable and device.type != "mps" and not options.keys() & {"foreach", "dampening", "differentiable"}:
             options.setdefault("fused", True)
         return timm.optim.create_optimizer_v2(trained, **options)  # type: ignore[arg-type]
     except (AssertionError, ImportError, TypeError, ValueError) as error:
         raise UsageError(f"--opt {name} cannot be built: {error}") from error
+
+
+def _listed(trained: Iterable[Any]) -> list[Any]:
+    """Parameters or groups of them, without any generator that could be read only once."""
+
+    def listed(group: dict[str, Any]) -> dict[str, Any]:
+        return group if isinstance(group["params"], Tensor) else group | {"params": list(group["params"])}
+
+    return [listed(each) if isinstance(each, dict) else each for each in trained]
+
+
+def _parameters(trained: nn.Module | list[Any]) -> Iterable[Tensor]:
+    if isinstance(trained, nn.Module):
+        return trained.parameters()
+    return (leaf for _, leaf in named_leaves(trained, "") if isinstance(leaf, Tensor))
+
+
+def takes_sparse_gradients(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Most of torch's and timm's optimizers need dense gradients. Any other gets what plain PyTorch would give it."""
+    if isinstance(optimizer, SGD | Adagrad):
+        return not group.get("fused") and not group["weight_decay"]
+    is_from_library = type(optimizer).__module__.startswith(("torch.", "timm."))
+    return isinstance(optimizer, SparseAdam) or not (is_from_library or isinstance(optimizer, Adam))
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -48,7 +75,7 @@ def is_fused(optimizer: Optimizer) -> bool:
 def adopt(optimizer: Optimizer) -> None:
     """Ready any optimizer, ours or a task's own, for schedules and skipped steps."""
     for group in optimizer.param_groups:
-        group.setdefault("initial_lr", group["lr"])
+        group.setdefault("initial_lr", copy.copy(group["lr"]))
         for parameter in group["params"]:
             # Optimizers from outside torch may `view` a weight, which fails on a channels-last one.
             # The convolutions still follow their channels-last inputs.
@@ -70,12 +97,49 @@ def step_if(ok: Tensor, optimizers: Sequence[Optimizer]) -> None:
             optimizer.step()
 
 
-def set_learning_rate(optimizer: Optimizer, factor: float) -> float:
-    """Set every group's rate to `factor` times its own peak, and return the highest."""
-    for group in optimizer.param_groups:
+SCHEDULE_ADVICE = (
+    "The Trainer sets the learning rate before every step, and would overwrite that. Use --sched, or override "
+    "lr_factor to return the share of the peak rate; keep anything that it depends on in self.state."
+)
+
+
+class LearningRates:
+    """Sets one optimizer's rates before each step, and refuses to overwrite those that a scheduler or hook has set."""
+
+    def __init__(self, name: str, optimizer: Optimizer) -> None:
+        self._name, self._optimizer = name, optimizer
+        self._as_set: list[float] = []
+        self._as_used: list[float] = []
+        adopt(optimizer)
+        self._groups = len(optimizer.param_groups)
+
+    @property
+    def highest(self) -> float:
+        """Of those that the last step used."""
+        return float(max(self._as_used))
+
+    def set(self, factor: float) -> None:
+        """Give every group `factor` times its own peak."""
+        groups = self._optimizer.param_groups
+        if len(groups) != self._groups:  # A hook has added one.
+            adopt(self._optimizer)
+            self._groups = len(groups)
         # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
-        group["lr"] = group["initial_lr"] * group.get("lr_scale", 1.0) * factor
-    return max(group["lr"] for group in optimizer.param_groups)
+        rates = [group["initial_lr"] * group.get("lr_scale", 1.0) * factor for group in groups]
+        for group, rate, as_set, as_used in zip(groups, rates, self._as_set, self._as_used, strict=False):
+            found = group["lr"]
+            if found is not as_used and found not in (as_set, as_used) and not math.isclose(found, rate):
+                raise UsageError(
+                    f"The learning rate of the optimizer {self._name!r} was changed to {float(found):g} after its "
+                    f"step, by a scheduler or a hook. {SCHEDULE_ADVICE}"
+                )
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+        self._as_set = self._as_used = rates
+
+    def note_step(self) -> None:
+        """A task may set another rate between `set` and the step, and then that one is used and logged."""
+        self._as_used = [group["lr"] for group in self._optimizer.param_groups]
 
 
 def warmup_length(settings: TrainerSettings, steps_per_epoch: int) -> int:

@@ -1,24 +1,31 @@
 """One call of `fit`: bringing a task to where its run is, and equipping it for each phase."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from accelerate.utils import send_to_device
+from torch import Tensor, nn
 
+from trainer import pitfalls
 from trainer.checkpoint.optimizers import NamedOptimizer
+from trainer.checkpoint.store import AFTER_EVALUATION, check_savable
+from trainer.containers import map_tensors
 from trainer.contract import Loaders, check_optimizers, check_phases
 from trainer.data.streams import Streams
 from trainer.errors import UsageError
 from trainer.evaluation.scoring import Scoring
 from trainer.hardware.precision import Precision
+from trainer.introspection import Subclassing
 from trainer.progress import Phase
+from trainer.run.drift import first_drifted
 from trainer.run.folder import Run
 from trainer.run.recorder import Recorder
 from trainer.run.startup import announce, announce_phase
 from trainer.seeding import derive_seed, seeded
 from trainer.settings.references import reference_to
 from trainer.step.ema import Ema
+from trainer.step.layer_flags import LayerFlags
 from trainer.step.skips import Skips
 from trainer.step.stepper import Stepper
 from trainer.step.update import Updater
@@ -30,43 +37,65 @@ if TYPE_CHECKING:
 class Session:
     """It uses only what is public of the task."""
 
-    def __init__(self, task: "Trainer", run: Run, precision: Precision, streams: Loaders, scoring: Scoring) -> None:
+    def __init__(
+        self,
+        task: "Trainer",
+        run: Run,
+        precision: Precision,
+        streams: Loaders,
+        scoring: Scoring,
+        subclassing: Subclassing,
+    ) -> None:
         self.task, self.run = task, run
         self.ema: Ema | None = None
+        self.problems: list[str] = []
+        """The warnings about the task itself that have been given. `trainer check` fails on them."""
         self._precision, self._loaders, self._scoring = precision, streams, scoring
         self._config, self._skips = task.config, Skips(task.config.max_skips)
+        self._subclassing, self._layer_flags = subclassing, LayerFlags(task.models)
+        self._optimizers: dict[str, NamedOptimizer] = {}
+        self._built_keys = {name: set(model.state_dict()) for name, model in task.models.items()}
+        self._has_drifted = False
 
-    def build_or_restore(self, load_initial_weights: Callable[[], object]) -> None:
+    def build_or_restore(self, given_settings: Mapping[str, Any], load_initial_weights: Callable[[], object]) -> None:
         task, run, config = self.task, self.run, self._config
-        self._read_run()
+        self._read_run(given_settings)
         task.progress = run.progress
         task.meters.reset()
-        task.state.update(send_to_device(task.state, task.device))
+        task.state.update(map_tensors(lambda tensor: tensor.to(task.device), task.state))
         if run.resumed:
             run.progress.check_phases([phase.name for phase in task.phases()])
-            run.checkpoints.load(run.resumed, self._saved_objects())
+            objects = self.saved_objects()
+            if not any(name.endswith("loop.layers.safetensors") for name in run.stored["files"]):
+                del objects["loop.layers"]  # Release 1.0 did not save it.
+            self._restore(objects)
         elif config.initial_checkpoint:
             load_initial_weights()
         self.ema = self._scoring.ema = Ema(task.model, config.model_ema_decay) if config.model_ema else None
         if not run.resumed:
             self._begin_phase(0)
+            check_savable(self.saved_objects())
             return
         if run.changes or run.is_forking:
             self._replan()
         # The optimizers come last, as a task may build them from its restored state.
-        optimizers = self._equip_phase()
-        ema = self._saved_ema() if run.stored["settings"]["model_ema"] else {}
-        run.checkpoints.load(run.resumed, optimizers | ema)
-        for name in (name for name, optimizer in optimizers.items() if optimizer.started_afresh):
+        self._equip_phase()
+        self._restore(self._optimizers | (self._saved_ema() if run.stored["settings"]["model_ema"] else {}))
+        self._layer_flags.restore_rest()
+        for name in (name for name, optimizer in self._optimizers.items() if optimizer.started_afresh):
             task.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
 
-    def rehearse(self) -> None:
-        """Say what is about to run, and find out now if its evaluation would fail."""
+    def rehearse(self, find_problems: Callable[[], Iterator[str]], find_notes: Callable[[], Iterator[str]]) -> None:
+        """Say what is about to run, and find out now what would fail or have no effect."""
         task = self.task
         announce(task.log, self._config, self.run, task.device, task.models, task.loaders)
         self._announce_phase()
-        if criterion := self._scoring.rehearse(self._config):
-            task.log.info(f"Best       by {criterion}")
+        with self._state_kept():
+            if criterion := self._scoring.rehearse(self._config):
+                task.log.info(f"Best       by {criterion}")
+            self._report(*find_problems(), *self._unrepeatable_streams())
+        for note in find_notes():
+            task.log.warning(note)
 
     def begin_next_phase(self) -> bool:
         if self.run.progress.phase + 1 == len(self.task.phases()):
@@ -75,23 +104,37 @@ class Session:
         self._announce_phase()
         return True
 
+    def saved_objects(self) -> dict[str, Any]:
+        """Everything that a checkpoint holds, by name."""
+        task = self.task
+        loop = {"meters": task.meters, "skips": self._skips, "scaler": self._precision, "layers": self._layer_flags}
+        objects = {**task.models, **self._saved_ema(), "task.state": task.state}
+        return objects | {f"loop.{name}": item for name, item in loop.items()} | self._optimizers
+
     def streams(self, phase: Phase) -> Streams:
         loaders = {name: self._loaders[name] for name in phase.streams or self._loaders}
         seed = derive_seed(self._config.seed, "phase", phase.name)
         return Streams(loaders, self._config.batch_size, self.run.layout, seed)
 
-    def _read_run(self) -> None:
+    def _read_run(self, given_settings: Mapping[str, Any]) -> None:
         task, run = self.task, self.run
         check_phases(task.phases(), self._loaders)
         data = task.describe_data()
         self._config.workers = self._config.workers or 0
-        run.read(reference_to(type(task)), data, list(task.models), self._precision.is_our_choice)
+        run.read(reference_to(type(task)), given_settings, data, list(task.models), self._precision.is_our_choice)
         if task.progress.step and not run.resumed:
             raise UsageError(
                 f"This Trainer has taken {task.progress.step} steps that no checkpoint holds. Make a new one."
             )
         for phase in task.phases():
             self.streams(phase)  # A stream that is too small is refused now, not when its phase comes.
+
+    def _restore(self, objects: dict[str, Any]) -> None:
+        """Each object as it was after the checkpoint's evaluation, whose hooks may have changed it."""
+        assert self.run.resumed
+        changed = {name for name in objects if f"{AFTER_EVALUATION}{name}.safetensors" in self.run.stored["files"]}
+        by_file = {f"{AFTER_EVALUATION}{name}" if name in changed else name: item for name, item in objects.items()}
+        self.run.checkpoints.load(self.run.resumed, by_file)
 
     def _replan(self) -> None:
         """Fit a run that goes on with other settings to its new length."""
@@ -119,29 +162,106 @@ class Session:
         lengths = phase if phase.steps or phase.epochs else self._config
         return lengths.steps or (lengths.epochs or 0) * per_epoch, per_epoch, not lengths.steps
 
-    def _equip_phase(self) -> dict[str, NamedOptimizer]:
-        """Build what a phase steps and records with. Returns its optimizers, under their names in a checkpoint."""
+    def _equip_phase(self) -> None:
+        """Build what a phase steps and records with."""
         task, config, streams = self.task, self._config, self.streams(self.task.phase)
+        self._layer_flags.before_building_optimizers()
         with self._seeded("optimizers"):
             optimizers = task.build_optimizers()
         check_optimizers(optimizers, task.models)
+        if not self._subclassing.overrides("lr_factor"):  # which may be how the task reads its scheduler
+            pitfalls.refuse_schedulers(optimizers, vars(task))
+        models = list(task.models.values())
         sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
-        updater = Updater(task.accelerator, self._precision, list(task.models.values()), *sizes, config)
+        updater = Updater(task.accelerator, self._precision, models, *sizes, config)
+        has_sync_bn = any(isinstance(layer, nn.SyncBatchNorm) for model in models for layer in model.modules())
+        gathers = self._subclassing.mentions("self.gather", "all_gather", "all_reduce")
+        updater.loss_is_collective = task.accelerator.num_processes > 1 and (has_sync_bn or gathers)
         self.stepper = Stepper(streams, optimizers, updater, task.progress, task.meters, self._skips, config.seed)
-        saved = {f"optimizer.{name}": NamedOptimizer(each, task.models) for name, each in optimizers.items()}
-        objects, hooks = self._saved_objects() | saved, (task.evaluate, task.end_evaluation)
-        self.recorder = Recorder(self.run, task.log, config, self.stepper, objects, self._scoring, *hooks)
-        return saved
+        self._optimizers = {f"optimizer.{name}": NamedOptimizer(each, task.models) for name, each in optimizers.items()}
+        self.recorder = Recorder(
+            self.run,
+            task.log,
+            config,
+            self.stepper,
+            self.saved_objects,
+            self._objects_of_hooks,
+            self._check_task,
+            self._scoring,
+            task.evaluate,
+            task.end_evaluation,
+        )
 
-    def _saved_objects(self) -> dict[str, Any]:
-        loop = {"loop.meters": self.task.meters, "loop.skips": self._skips, "loop.scaler": self._precision}
-        return {**self.task.models, **self._saved_ema(), "task.state": self.task.state, **loop}
+    def _objects_of_hooks(self) -> dict[str, Any]:
+        """Comparing the weights takes as long as saving them, so it is left out where no hook could change them."""
+        if any(map(self._subclassing.overrides, ("evaluate", "compute_metrics", "end_evaluation"))):
+            return self.saved_objects()
+        return {"task.state": self.task.state}
 
     def _saved_ema(self) -> dict[str, Any]:
-        return {f"{next(iter(self.task.models))}_ema": self.ema.module} if self.ema else {}
+        return {f"{next(iter(self.task.models))}_ema": self.ema} if self.ema else {}
 
     def _announce_phase(self) -> None:
-        announce_phase(self.task.log, self._config, self.run.progress, self.task.phases(), self.stepper.optimizers)
+        task, optimizers = self.task, self.stepper.optimizers
+        announce_phase(task.log, self._config, self.run.progress, task.phases(), optimizers)
+        if self._subclassing.mentions("train", within=("train_step", "compute_loss")):
+            return
+        for path in pitfalls.learning_in_eval_mode(task.models, optimizers):
+            message = (
+                f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
+                "and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then .eval() on "
+                "only those layers that you mean to keep so."
+            )
+            (self._report if path in task.models else task.log.warning)(message)
+
+    @contextmanager
+    def _state_kept(self) -> Iterator[None]:
+        """A trial runs at every start, so a resumed run would differ by what it left in `self.state`."""
+        original = self.task.state
+        self.task.state = copy.deepcopy(map_tensors(Tensor.detach, original))
+        try:
+            yield
+        finally:
+            self.task.state = original
+
+    def _unrepeatable_streams(self) -> Iterator[str]:
+        progress = self.run.progress
+        steps = range(progress.phase_step, max(progress.phase_length, progress.phase_step + 1))
+        tried = set()
+        for phase in self.task.phases()[progress.phase :]:
+            streams = self.stepper.streams if phase == self.task.phase else self.streams(phase)
+            for name, job in streams.first_jobs(steps).items():
+                if name not in tried:
+                    tried.add(name)
+                    yield from pitfalls.unrepeatable(name, self._loaders[name], job)
+
+    def _check_task(self) -> None:
+        """Before a save: warn of what the task has done that the checkpoint cannot bring back."""
+        task = self.task
+        if not self._has_drifted and (name := first_drifted(task.accelerator, task.models, task.state)):
+            self._has_drifted = True
+            task.log.warning(
+                f"the ranks have drifted apart: {name} differs between them at step {task.progress.step}, and only "
+                "rank 0's is saved. Make each change on every rank, from what all of them share, such as the results "
+                "of self.update and self.measure. `trainer check` finds the first difference."
+            )
+        if names := self._layer_flags.newly_left_out(self.stepper.optimizers.values()):
+            self._report(
+                f"{names[0]}{' and others' if names[1:] else ''} was unfrozen after the optimizers were built, and is "
+                "in none of them, so it does not learn. Unfreeze it in start_phase, or call add_param_group."
+            )
+        for name, model in task.models.items():
+            for key in sorted(model.state_dict().keys() ^ self._built_keys[name])[:1]:
+                self._report(
+                    f"{name!r} has gained or lost {key} since it was built, so its checkpoints will not load. Give "
+                    "the model all its parameters and buffers in build_models."
+                )
+
+    def _report(self, *problems: str) -> None:
+        for problem in problems:
+            if problem not in self.problems:
+                self.problems.append(problem)
+                self.task.log.warning(problem)
 
     def _seeded(self, *key: int | str) -> AbstractContextManager[None]:
         return seeded(derive_seed(self._config.seed, *key), self.task.device)

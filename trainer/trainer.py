@@ -14,19 +14,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer import distributed, optim
+from trainer import distributed, optim, pitfalls
+from trainer.checkpoint.manifest import verify
 from trainer.checkpoint.store import restore
 from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
+from trainer.console import safe_printing
 from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
-from trainer.errors import UsageError, blame_other_ranks
-from trainer.evaluation.evaluator import Evaluator
+from trainer.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
+from trainer.evaluation.evaluator import Evaluator, trial_job
 from trainer.evaluation.predictions import Predictions
 from trainer.evaluation.scoring import Scoring
+from trainer.files import local_path
 from trainer.hardware.kernels import tuned_for_training
-from trainer.hardware.placement import place_model, recompute_activations
+from trainer.hardware.placement import group_sync_batchnorm, place_model, recompute_activations
 from trainer.hardware.precision import Precision
+from trainer.introspection import Subclassing
 from trainer.launch.accelerator import create_accelerator
 from trainer.launch.command import run_command
 from trainer.metrics import Meters
@@ -39,9 +43,10 @@ from trainer.run.identity import shared_settings
 from trainer.run.saved import Saved, find_saved
 from trainer.seeding import derive_seed, keep_generators, seeded
 from trainer.session import Session
-from trainer.settings.base import seconds
-from trainer.settings.config import TrainerSettings
+from trainer.settings.base import changed_from_default, seconds, setting_types
+from trainer.settings.config import ScheduleSettings, TrainerSettings
 from trainer.settings.flags import parse_config, split_recipe
+from trainer.step.buffers import share_state
 from trainer.step.freezing import freeze
 from trainer.step.losses import as_loss
 from trainer.weights.export import write_export
@@ -72,6 +77,7 @@ class Trainer:
         check_config(given, self.Config)
         # A copy, as unset values get filled in.
         self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
+        self._given_settings = self.config.as_dict()
         self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
         self.device: torch.device = self.accelerator.device
         self.given_model, self.train_data, self.val_data = model, train_data, val_data
@@ -89,22 +95,24 @@ class Trainer:
         self.dtype = self._precision.dtype
         """Of the weights: float64 under fp64, else float32."""
         self.config.lr = self.config.peak_lr
+        self._shared_settings = shared_settings(self.config.as_dict())
+        self._is_set_up = self._models_are_shared = self._built_an_optimizer = False
         distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
-        distributed.agree(self.accelerator, shared_settings(self.config))
 
     def fit(self) -> dict[str, Any]:
         """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
         with self._workspace() as run:
+            self._set_up()
             session = self._session = self._open_session(run)
-            session.build_or_restore(self._load_initial_weights)
+            session.build_or_restore(self._given_settings, self._load_initial_weights)
             progress = run.progress
             if run.status == "finished":
                 self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
                 return run.summary()
-            session.rehearse()
+            session.rehearse(self._problems, self._notes)
             with run.running():
                 if run.resumed:
-                    session.recorder.conclude_step(saved=True)
+                    session.recorder.conclude_resumed_step()
                 while not progress.phase_ended or session.begin_next_phase():
                     display = Display(self.log, progress, self.config.batch_size, self.device)
                     with display, session.stepper.steps(self.lr_factor) as steps:
@@ -141,7 +149,7 @@ class Trainer:
 
     def compute_loss(self, batch: Any) -> Any:
         """One micro-batch's mean loss: a tensor, `(loss, values to log)`, or a `Loss` with a weight."""
-        return classification_loss(*classify(self.model, batch), self.config)
+        return classification_loss(*classify(self.model, batch, self._is_first_step), self.config)
 
     def train_step(self, batches: list[Any]) -> None:
         """One step, given this rank's micro-batches. Override it to make several updates."""
@@ -167,7 +175,7 @@ class Trainer:
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Sums over one batch, or `Rows`. By default a classifier's, or an overridden `compute_loss`'s."""
         if type(self).compute_loss is Trainer.compute_loss:
-            return classification_sums(*classify(self.model, batch))
+            return classification_sums(*classify(self.model, batch, check_values=True))
         return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
@@ -213,6 +221,7 @@ class Trainer:
 
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
         """The Config's optimizer over a module or parameters, for `build_optimizers`."""
+        self._built_an_optimizer = True
         return optim.create_optimizer(trained, self.config, self.device, **overrides)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
@@ -227,6 +236,7 @@ class Trainer:
         """
         if not isinstance(batches, Loader):
             return self._evaluator.step_mean(function, self._session.stepper.parts(batches, "measure"))
+        self._share_models()
         # Models in training mode must see micro-batches of the size that they train on.
         size = (
             self._session.run.layout.largest(self.config.batch_size)
@@ -269,8 +279,8 @@ class Trainer:
 
     @cached_property
     def models(self) -> dict[str, nn.Module]:
-        """Bare, and on the device."""
-        with self._seeded("models"):
+        """Bare, and on the device. Like every property, it waits for no other rank: `fit` makes the ranks' equal."""
+        with self._seeded("models"), blame_model_size():
             built = self.build_models()
         check_names("build_models", built, nn.Module)
         if self.config.freeze:
@@ -306,8 +316,12 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """The figures of every evaluation set, as val/top1, and of the EMA, as val_ema/top1."""
+        self._set_up()
         if not self._loaders[1]:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
+        if not self._scoring.current_set:  # It is the first evaluation, and `fit` has made no trial.
+            for problem in self._evaluation_problems():
+                self.log.warning(problem)
         return self._scoring.evaluate()
 
     @property
@@ -324,14 +338,16 @@ class Trainer:
         `weights` is "model" or "ema"; unset, those that earned the place. `settings` override the stored
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
         """
-        saved = find_saved(Path(source), weights)
+        saved = find_saved(source, weights)
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
         self = cls(saved.config(cls.Config, settings, has_model=model is not None), model=model, val_data=val_data)
         self._saved, self.trained_on, self.progress = saved, saved.info["data"], saved.progress
         if saved.is_export:
             self.models = self.export_models()
         files = {saved.files.get(name, name): model.eval() for name, model in self.models.items()}
-        restore(saved.checkpoint, files if saved.is_export else {**files, "task.state": self.state}, self.device)
+        objects = files if saved.is_export else {**files, "task.state": self.state}
+        verify(saved.checkpoint, objects)
+        restore(saved.checkpoint, objects, self.device)
         for warning in saved.warnings:
             self.log.warning(warning)
         self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
@@ -341,7 +357,7 @@ class Trainer:
         """After `load`, write the weights to a new folder: for timm if it can rebuild the model, else with JSON."""
         if self._saved is None:
             raise UsageError("export is for a run that was loaded, as in Task.load(RUN).export(DIR).")
-        path, saved = Path(folder).expanduser().resolve(), self._saved
+        path, saved = local_path(folder, "The folder for the export").resolve(), self._saved
         models = self.models if saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
         advice = distributed.on_main(self.accelerator, lambda: write_export(path, models, saved, self._model_card()))
@@ -360,7 +376,92 @@ class Trainer:
     # ---- Private ----
 
     def _open_session(self, run: Run) -> Session:
-        return Session(self, run, self._precision, self._loaders[0], self._scoring)
+        return Session(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing)
+
+    def _set_up(self) -> None:
+        """Build the models and loaders, unless a property has, and make sure that all ranks have the same."""
+        if self._is_set_up:
+            return
+        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
+        distributed.agree(self.accelerator, self._shared_settings)
+        self._find_data()
+        self._share_models()
+        self._loaders  # noqa: B018 (The slowest rank's must be built before the shorter timeout starts.)
+        self.accelerator.wait_for_everyone()
+        distributed.set_patience(self.accelerator, seconds(self.config.hang_timeout))
+        self._is_set_up = True
+
+    def _find_data(self) -> None:
+        """For work that the ranks should do in turn, such as indexing a folder."""
+
+    def _share_models(self) -> None:
+        if not self._models_are_shared:
+            for model in self.models.values():
+                share_state(self.accelerator, model)
+            if self.config.sync_bn_group:
+                group_sync_batchnorm(self.accelerator, self.models.values(), self.config.sync_bn_group)
+            self._models_are_shared = True
+
+    def _problems(self) -> Iterator[str]:
+        """Warnings that the task does not do what it was asked to."""
+        given = changed_from_default(type(self.config), self._given_settings)
+        yield from pitfalls.ignored_settings(self._bypassed_settings(), given, self._subclassing)
+        yield from self._evaluation_problems()
+
+    def _bypassed_settings(self) -> dict[str, list[str]]:
+        """The settings that only our own code reads, where the task replaces that code; each under its reason."""
+        subclassing, bypassed = self._subclassing, {}
+        # Another phase may build its optimizers in another way.
+        may_build_one = len(self.phases()) > 1 and subclassing.mentions("self.optimizer", "build_optimizers")
+        if not (self._built_an_optimizer or may_build_one):
+            names = pitfalls.not_in_optimizers(self.config, self.optimizers)
+            bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
+        if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
+            bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = list(
+                setting_types(ScheduleSettings)
+            )
+        if not self._uses_default_loss:
+            bypassed["has its own loss. Read the setting there"] = ["smoothing", "bce_loss", "bce_target_thresh"]
+        return bypassed
+
+    def _evaluation_problems(self) -> Iterator[str]:
+        for name, loader in self._loaders[1].items():
+            size, seed = loader.batch_size or self._eval_batch_size, derive_seed(self.config.seed, "evaluate", name)
+            yield from pitfalls.unrepeatable(name, loader, trial_job(loader, size, seed))
+            if self._subclassing.overrides("eval_step"):
+                self._scoring.current_set = name
+                if warning := self._evaluator.check_sums(self.eval_step, self.compute_metrics, loader, size, seed):
+                    yield warning
+
+    def _notes(self) -> Iterator[str]:
+        """Warnings that the settings do not suit this run."""
+        config, subclassing = self.config, self._subclassing
+        is_scored = self._scoring.criterion is not None
+        yield from config.changed_without("eval_every lower_is_better", is_scored, "something to evaluate on")
+        if all(phase.steps or phase.epochs for phase in self.phases()):
+            given = changed_from_default(type(config), self._given_settings)
+            yield from pitfalls.ignored_settings({"gives each phase a length": ["epochs", "steps"]}, given, subclassing)
+        wraps_loss = subclassing.overrides("compute_loss") and subclassing.reaches_base("compute_loss")
+        if wraps_loss and self._loaders[1] and type(self).eval_step is Trainer.eval_step:
+            yield (
+                "compute_loss is overridden, so evaluation reports that loss and no top-1. For top-1, override "
+                "eval_step to return classification_sums(self.model(batch[0]), batch[1])."
+            )
+
+    @cached_property
+    def _subclassing(self) -> Subclassing:
+        return Subclassing(self, bases=[cls for cls in type(self).__mro__ if "_bypassed_settings" in vars(cls)])
+
+    @property
+    def _uses_default_loss(self) -> bool:
+        subclassing = self._subclassing
+        is_called = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
+        return is_called and subclassing.reaches_base("compute_loss")
+
+    @property
+    def _is_first_step(self) -> bool:
+        """Whether checks that wait for the device are due: in the first step of a `fit`, and outside one."""
+        return not hasattr(self, "_session") or self.progress.step == self._session.run.first_step
 
     def _load_initial_weights(self) -> WeightsReport:
         config = self.config
@@ -370,7 +471,7 @@ class Trainer:
             return load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
 
         report = distributed.on_main(self.accelerator, load)
-        distributed.copy_from_main(self.accelerator, [*self.model.parameters(), *self.model.buffers()])
+        share_state(self.accelerator, self.model)
         self.log.info(*str(report).splitlines())
         return report
 
@@ -385,9 +486,11 @@ class Trainer:
             raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
         config = self.config
         run = Run(self.accelerator, self.log, config)
-        with keep_generators(self.device), tuned_for_training(config, self.device), run.held():
+        self._is_set_up = self._models_are_shared = False  # One rank may have changed its weights since.
+        with safe_printing(), keep_generators(self.device), tuned_for_training(config, self.device), run.held():
             try:
-                with blame_other_ranks(config.hang_timeout):
+                with blame_other_ranks(config.hang_timeout), explain_dead_workers():
+                    run.check_ranks()
                     yield run
             finally:
                 for built in self.__dict__.get("_loaders", ()):
@@ -402,8 +505,6 @@ class Trainer:
         self.models  # noqa: B018 (How images are prepared may depend on the model.)
         with self._seeded("loaders"):
             built = self.build_loaders()
-        self.accelerator.wait_for_everyone()
-        distributed.set_patience(self.accelerator, seconds(self.config.hang_timeout))
         return check_loaders(built)
 
     @cached_property

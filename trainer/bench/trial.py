@@ -100,7 +100,7 @@ class _Timed(Trainer):
         pass
 
     def _open_session(self, run: Run) -> Session:
-        return self.experiment(self, run, self._precision, self._loaders[0], self._scoring)
+        return self.experiment(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing)
 
 
 class _Experiment(Session):
@@ -108,7 +108,7 @@ class _Experiment(Session):
         super().__init__(*session)
         self._asked, self._trial, self._peak, self._accelerator = plan, trial, peak, self.task.accelerator
 
-    def rehearse(self) -> None:
+    def rehearse(self, *checks: Any) -> None:
         pass
 
     def streams(self, phase: Phase) -> Streams:
@@ -152,7 +152,7 @@ class _Experiment(Session):
                     yield batches
                 trial.flops = reduce(self._accelerator, counter.get_total_flops(), "sum")
             if not plan.step_only and trial.ranks > 1:  # last, as the ranks' weights drift apart
-                with self.stepper.updater.unsynced():
+                with self.stepper.updater.gradients.unsynced():
                     timings["unsynced"] = yield from clock.time(held, 1)
         raise Stopped
 

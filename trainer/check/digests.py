@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.containers import named_leaves
+
 _SAMPLE = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
 _MODULE_INSIDES = vars(nn.Module()).keys() - {"training"}
@@ -39,18 +41,32 @@ def digest(value: Any, kind: str = "value") -> Digest:
     if not isinstance(value, Tensor | int | float | np.number):
         content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
         return Digest(hashlib.blake2b(content).hexdigest(), np.empty(0), kind)
+    if isinstance(value, Tensor):
+        value = _dense(value)
+        value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     flat = torch.as_tensor(value, dtype=torch.float64).detach().flatten().contiguous().numpy()
     numbers = np.append(flat[:: flat.size // _SAMPLE + 1], flat.sum() / max(1, flat.size))
     return Digest(hashlib.blake2b(flat.tobytes()).hexdigest(), numbers, kind)
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, its values alone."""
+    return tensor if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+
+
+def containers(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
+    """The type of each container in a task's state, and the order of its keys."""
+    if isinstance(nest, Mapping | list | tuple | deque):
+        keys = list(nest) if isinstance(nest, Mapping) else range(len(nest))
+        yield f"the type or order of {name}", digest((type(nest).__name__, keys))
+        for key in keys:
+            yield from containers(nest[key], f"{name}[{key!r}]")
+
+
 def leaves(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
     """Everything in a state dict, by its path."""
-    if isinstance(nest, Mapping | list | tuple):
-        for key, item in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from leaves(item, f"{name}[{key!r}]")
-    else:
-        yield name, digest(nest)
+    for path, leaf in named_leaves(nest, name):
+        yield path, digest(sorted(map(repr, leaf)) if isinstance(leaf, set | frozenset) else leaf)
 
 
 def attributes(task: Any) -> dict[str, Digest]:
@@ -58,21 +74,25 @@ def attributes(task: Any) -> dict[str, Digest]:
     walker = _Walker({id(layer) for model in task.models.values() for layer in model.modules()})
     for name, model in task.models.items():
         walker.walk(model, name, depth=0)
-    for name, value in vars(task).items():
-        if name not in ("state", "models"):
-            walker.walk(value, f"self.{name}", depth=0)
     for name, loader in task.loaders.items():
         dataset = loader.dataset
         while type(dataset).__module__.startswith(("trainer.", "torch.")) and (inner := _wrapped(dataset)) is not None:
             dataset = inner
         walker.walk(dataset, f"the {name} dataset", depth=0)
+    for name, value in vars(task).items():
+        if name not in ("state", "models", "_given_settings", "_shared_settings"):
+            walker.walk(value, f"self.{name}", depth=0)
     for cls in type(task).__mro__[1:]:
         if not _is_library(cls):
             for owner, prefix in (cls, f"{cls.__name__}."), (sys.modules[cls.__module__], "the global "):
                 for name, value in list(vars(owner).items()):
                     if not name.startswith("__"):
                         walker.walk(value, prefix + name, depth=0)
-    return walker.found
+    # The loader seeds a dataset's generators.
+    seeded = tuple(f"the {name} dataset" for name in task.loaders)
+    return {
+        name: each for name, each in walker.found.items() if not (each.kind == GENERATOR and name.startswith(seeded))
+    }
 
 
 def _wrapped(dataset: Any) -> Any:
@@ -97,7 +117,7 @@ class _Walker:
             state = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(False)
             self.found[name] = digest([each.exact for _, each in leaves(state, "")], GENERATOR)
         elif isinstance(value, Tensor | np.ndarray):
-            flat = value.reshape(-1)  # It may be a whole dataset.
+            flat = (_dense(value) if isinstance(value, Tensor) else value).reshape(-1)  # It may be a whole dataset.
             self.found[name] = digest(flat[:: len(flat) // 65536 + 1])
         elif value is None or isinstance(value, int | float | str | np.number):
             self.found[name] = digest(value)

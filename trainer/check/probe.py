@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from trainer.check.cutting import whole_and_halves
-from trainer.check.digests import Digest, attributes, digest, leaves
+from trainer.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
 from trainer.data.plan import Job
 from trainer.progress import Phase
@@ -36,6 +36,8 @@ class Trace:
     set_by_evaluation: set[str] = field(default_factory=set)
     cuts: list[tuple[int, str, tuple[float, float] | str]] = field(default_factory=list)
     """For each update: its step and optimizers, and `whole_and_halves` of its loss."""
+    problems: list[str] = field(default_factory=list)
+    """What `fit` warned of."""
     gathers: bool = False
     """If so, the run was given up, as it needs a rank for each micro-batch."""
 
@@ -105,10 +107,11 @@ class _Probe(Trainer):
         return figures
 
     def take_snapshot(self) -> None:
-        objects = {name: item for name, item in self._session.recorder.objects.items() if not name.startswith("loop.")}
+        objects = {name: item for name, item in self._session.saved_objects().items() if not name.startswith("loop.")}
         states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
         trace, step = self._probe_trace, self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
+        trace.saved[step] |= dict(containers(self.state, "self.state"))
         trace.unsaved[step] = attributes(self)
 
 
@@ -122,14 +125,30 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     except _GathersError:
         return Trace(gathers=True)
     task.take_snapshot()
+    task._probe_trace.problems = task._session.problems
     for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
         task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
     return task._probe_trace
 
 
 def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
+    return _load(reference, settings, checkpoint, weights).evaluate()
+
+
+def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoint: Path) -> list[dict[str, float]]:
+    """The checkpoint's metrics; then with batches of 3; and then also with another seed."""
+    task = _load(reference, settings, checkpoint, "model")
+    results = [task.evaluate()]
+    for loader in task.loaders.values():
+        loader.batch_size = 3
+    results.append(task.evaluate())
+    task.config.seed += 1
+    return [*results, task.evaluate()]
+
+
+def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
     again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
-    return _probed(reference).load(checkpoint, weights=weights, **again).evaluate()
+    return _probed(reference).load(checkpoint, weights=weights, **again)
 
 
 def _probed(reference: str) -> type[_Probe]:

@@ -58,6 +58,7 @@ def _rank(work: Callable[[], Any], rank: int, ranks: int, port: int, parent: Con
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # Loader workers then start as they do in a real run.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
         parent.send(work())

@@ -11,9 +11,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from trainer.check.cutting import UNSTEADY
 from trainer.check.digests import GENERATOR, LENGTH, digest
-from trainer.check.probe import Snapshots, Trace, evaluate_saved, trace_run
+from trainer.check.probe import Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
 from trainer.check.ranks import RanksFailedError, run_ranks
 from trainer.errors import TrainerError, UsageError
 
@@ -34,7 +36,7 @@ _FORCED = {
     "validation_batch_size": None,
     "log_every": 1,
     "save_every": 3,
-    "eval_every": 10**9,
+    "eval_every": 3,
     "keep": 0,
     "save_interval": 0,
     "time_limit": None,
@@ -43,7 +45,12 @@ _FORCED = {
     "tracker": [],
 }
 _LAYOUT, _RESUME, _EVALUATION = "any layout, the same run", "resume is exact", "evaluation is exact"
+_NO_SILENCE = "no silent fallback"
 _USE_GLOBAL = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."
+_FOR_WORKERS = (
+    "Open files on first use, not in __init__, and do not change the dataset during the run, as workers have their own "
+    "copies. If you will never use workers, give --workers 0."
+)
 
 
 @dataclass
@@ -77,10 +84,11 @@ class _Difference(NamedTuple):
 def check_task(reference: str, settings: dict[str, Any]) -> list[Verdict]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("trainer check starts its own ranks. Run it without a launcher.")
+    tries_workers = settings["workers"] != 0
     settings = settings | _FORCED | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
     settings["steps"] = settings["steps"] or SHORT_RUN["steps"]
     with tempfile.TemporaryDirectory() as folder:
-        return list(_Checker(reference, settings, Path(folder)).verdicts())
+        return list(_Checker(reference, settings, Path(folder)).verdicts(tries_workers))
 
 
 class _Checker:
@@ -99,17 +107,21 @@ class _Checker:
             hint = "\nThe check runs in float64: write .to(self.dtype) for .float()." if "Double" in str(error) else ""
             raise RanksFailedError(f"The task does not run.\n{error}{hint}") from None
 
-    def verdicts(self) -> Iterator[Verdict]:
+    def verdicts(self, tries_workers: bool) -> Iterator[Verdict]:
         yield (repeats := self._guarded("the same run twice", _RESUME, self._repeat))
         yield (agree := self._guarded("ranks agree", _LAYOUT, self._ranks_agree))
         unrepeatable = "the run does not even repeat" if repeats.status == "failed" else ""
         gathers = "self.gather pools over the ranks, which is outside this promise" if self._ranks == 2 else ""
         no_pair = "" if "pair" in self._traces else "two ranks did not run"
+        no_workers = "" if tries_workers else "--workers is 0"
         for check, promise, body, obstacle in (
             ("one rank and two", _LAYOUT, partial(self._layouts, agree), gathers or unrepeatable or no_pair),
+            ("with and without workers", _LAYOUT, self._workers, unrepeatable or no_workers),
             ("a batch whole and cut", _LAYOUT, self._cuts, gathers or unrepeatable),
             ("stopped and resumed", _RESUME, self._resumes, unrepeatable),
             ("the saved file's figures", _EVALUATION, self._saved_figures, unrepeatable),
+            ("evaluation in other batches", _EVALUATION, self._other_batches, gathers or unrepeatable),
+            ("nothing is ignored", _NO_SILENCE, self._no_warnings, ""),
         ):
             yield Verdict(check, promise, "skipped", obstacle) if obstacle else self._guarded(check, promise, body)
 
@@ -120,6 +132,10 @@ class _Checker:
         except TrainerError as error:
             if check in ("ranks agree", "one rank and two"):
                 cause = "the ranks do not all make the same calls, in the same order."
+            elif check == "with and without workers":
+                cause = f"the dataset cannot be read by workers. {_FOR_WORKERS}"
+            elif check == "evaluation in other batches":
+                cause = "eval_step needs batches of one size, and an evaluation's may be smaller."
             else:
                 cause = (
                     "something is set in a plain attribute, which only a run from the start has. Keep it in self.state."
@@ -155,6 +171,12 @@ class _Checker:
             "something depends on which micro-batches a rank holds. Read them through self.update and self.measure."
         )
         return difference.verdict(check, promise, "one rank and two", cause or fallback)
+
+    def _workers(self, check: str, promise: str) -> Verdict:
+        if difference := _first_difference(self._first, self._run("workers", self._ranks, workers=2)[0], exact=True):
+            cause = f"a batch depends on the process that loads it. {_FOR_WORKERS}"
+            return difference.verdict(check, promise, "0 workers and 2", cause)
+        return Verdict(check, promise)
 
     def _cuts(self, check: str, promise: str) -> Verdict:
         cuts = self._cut_results
@@ -203,7 +225,7 @@ class _Checker:
     def _saved_figures(self, check: str, promise: str) -> Verdict:
         step = max(self._first.logged)
         logged = self._first.logged[step]
-        if not any(name.endswith("/samples") and not name.startswith("train/") for name in logged):
+        if not self._evaluates:
             return Verdict(check, promise, "skipped", "the task has no evaluation set")
         for weights, suffix in [("model", "/"), ("ema", "_ema/")][: 1 + self._settings["model_ema"]]:
             work = partial(evaluate_saved, self._reference, self._settings, self._checkpoints()[-1], weights)
@@ -217,8 +239,38 @@ class _Checker:
                 return difference.verdict(check, promise, "the log and the loaded checkpoint", random or cause)
         return Verdict(check, promise)
 
-    def _run(self, name: str, ranks: int, cuts: bool = False) -> list[Trace]:
-        settings = self._settings | {"output": str(self._folder / name)}
+    def _other_batches(self, check: str, promise: str) -> Verdict:
+        if not self._evaluates:
+            return Verdict(check, promise, "skipped", "the task has no evaluation set")
+        work = partial(evaluate_in_other_batches, self._reference, self._settings, self._checkpoints()[-1])
+        usual, in_threes, reseeded = run_ranks(1, work, self._timeout)[0]
+
+        def differing(one: dict[str, float], other: dict[str, float]) -> list[str]:
+            return [name for name in one if not np.isclose(one[name], other[name], 1e-5, 1e-7, equal_nan=True)]
+
+        random = differing(in_threes, reseeded)
+        for name in (name for name in differing(usual, in_threes) if name not in random):
+            detail = f"{name} is {usual[name]:.6g}, and {in_threes[name]:.6g} in batches of 3."
+            cause = (
+                "it is a mean of the batches' means, or compares the samples of a batch. Have eval_step return sums "
+                "and their count as weight, or Rows(...) that compute_metrics reduces."
+            )
+            return Verdict(check, promise, "failed", detail, name, cause=cause)
+        return Verdict(check, promise, detail=f"not for {', '.join(random)}, as it is random" if random else "")
+
+    def _no_warnings(self, check: str, promise: str) -> Verdict:
+        if problems := self._first.problems:
+            detail = "\n        ".join(["training warns that:", *problems])
+            return Verdict(check, promise, "failed", detail, cause="what each of those warnings names.")
+        return Verdict(check, promise)
+
+    @property
+    def _evaluates(self) -> bool:
+        logged = self._first.logged[max(self._first.logged)]
+        return any(name.endswith("/samples") and not name.startswith("train/") for name in logged)
+
+    def _run(self, name: str, ranks: int, cuts: bool = False, workers: int = 0) -> list[Trace]:
+        settings = self._settings | {"output": str(self._folder / name), "workers": workers}
         self._traces[name] = run_ranks(ranks, partial(trace_run, self._reference, settings, cuts), self._timeout)
         return self._traces[name]
 

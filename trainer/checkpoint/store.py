@@ -6,6 +6,7 @@ import re
 import shutil
 import uuid
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,20 +15,22 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import send_to_device
 from safetensors import SafetensorError
 from torch import nn
 from torch.optim import Optimizer
 
 from trainer.checkpoint.background import Background
-from trainer.checkpoint.manifest import DamagedError, read_info, verify, write_info
+from trainer.checkpoint.manifest import DamagedError, read_info, sha256, verify, write_info
 from trainer.checkpoint.optimizers import restore_optimizer
 from trainer.checkpoint.tensors import Snapshot, load_nest
+from trainer.containers import map_tensors
 from trainer.distributed import on_main
 from trainer.errors import UsageError
-from trainer.files import flush_to_disk, to_json
+from trainer.files import flush_to_disk, local_path, replacing, to_json
 
 _UNFINISHED = ".unfinished-"
+AFTER_EVALUATION = "after_evaluation."
+"""Begins the file name of an object that was changed after its checkpoint had been written and evaluated."""
 
 
 class Checkpoints:
@@ -42,7 +45,10 @@ class Checkpoints:
     """
 
     def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str], *, background: bool = False) -> None:
-        self._accelerator, self.folder, self._in_background = accelerator, Path(folder), background
+        self._accelerator, self._in_background = accelerator, background
+        self.folder = local_path(folder, "The folder for checkpoints")
+        self.before_writing: Callable[[], None] = lambda: None
+        """Called before anything in the folder is changed, which it may prevent by raising."""
         self._writer = Background()
         self._snapshots: dict[str, Snapshot] = {}
         self._sound: set[Path] = set()
@@ -69,11 +75,11 @@ class Checkpoints:
         self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, *, flush: Path | None = None
     ) -> Path:
         """Save the objects, and `info` as JSON. `flush` is a log that must survive any power cut that they do."""
-        states = {name: item if isinstance(item, dict) else bare(item).state_dict() for name, item in objects.items()}
-        final = self.path(step)
+        states, final = _states(objects), self.path(step)
 
         def copy() -> None:
             self._writer.wait()
+            self.before_writing()
             if final.exists():
                 raise UsageError(f"{final} exists already. Load it and go on from there, or save to another folder.")
             self._snapshots = {name: Snapshot(name, state, self._snapshots.get(name)) for name, state in states.items()}
@@ -81,14 +87,48 @@ class Checkpoints:
         on_main(self._accelerator, copy)
         frozen = json.loads(to_json({**(info or {}), "step": step, "files": None}))
         if flush:
-            self.then(lambda: flush_to_disk(flush))
+            self.then(lambda: _flush_log(flush))
         self.then(lambda: self._write(final, frozen))
         return final
 
     def load(self, checkpoint: str | os.PathLike[str], objects: Mapping[str, Any]) -> dict[str, Any]:
         """Restore the objects in place, and return `info` with the "step"."""
         self.wait()
-        return restore(Path(checkpoint), objects, self._accelerator.device)
+        folder = local_path(checkpoint, "The checkpoint")
+        info = on_main(self._accelerator, lambda: verify(folder, objects))
+        restore(folder, objects, self._accelerator.device)
+        return info
+
+    def remember(self, objects: Mapping[str, Any]) -> None:
+        """After `load`: take the copies that `save` would have, for `amend` to compare with."""
+        states = _states(objects)
+        if self._accelerator.is_main_process:
+            self._snapshots = {name: Snapshot(name, state) for name, state in states.items()}
+
+    def amend(self, step: int, objects: Mapping[str, Any], change_info: Callable[[Path, dict[str, Any]], None]) -> None:
+        """Add to the last checkpoint those of the objects that have changed since, and let `change_info` edit its info.
+
+        The files that it has stay as they are, and state.json is replaced last, so it is whole at every moment.
+        """
+        states, folder = _states(objects), self.path(step)
+        changed: dict[str, Snapshot] = {}
+
+        def copy() -> None:
+            for name, state in states.items():
+                if name not in self._snapshots or not self._snapshots[name].matches(state):
+                    changed[f"{AFTER_EVALUATION}{name}.safetensors"] = Snapshot(name, state)
+
+        def write() -> None:
+            info = read_info(folder)
+            for file, snapshot in changed.items():
+                with replacing(folder / file) as draft:
+                    snapshot.write(draft)
+                info["files"][file] = sha256(folder / file)
+            change_info(folder, info)
+            write_info(folder, info)
+
+        on_main(self._accelerator, copy)
+        self.then(write)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
         """Remove all but the `keep` newest checkpoints, those of the steps in `spare`, and the newest that is whole.
@@ -110,6 +150,7 @@ class Checkpoints:
         """Have the main rank do something once all that came before is on disk, and never if that fails."""
 
         def explained() -> None:
+            self.before_writing()
             with _writing(self.folder):
                 job()
 
@@ -142,6 +183,7 @@ class Checkpoints:
                     snapshot.write(draft / f"{name}.safetensors")
                 write_info(draft, info)
                 flush_to_disk(draft)
+                self.before_writing()
                 draft.rename(final)
                 flush_to_disk(self.folder)
         finally:
@@ -192,22 +234,43 @@ def remove_unfinished(folder: Path) -> None:
         shutil.rmtree(leftover)
 
 
-def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    info = verify(folder, objects)
+def _states(objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: item if isinstance(item, dict) else bare(item).state_dict() for name, item in objects.items()}
+
+
+def _flush_log(file: Path) -> None:
+    with suppress(OSError):  # A log that has been removed, or cannot be written, must not cost the checkpoint.
+        flush_to_disk(file)
+
+
+def check_savable(objects: Mapping[str, Any]) -> None:
+    """Refuse now what the first save would."""
+    for name, state in _states(objects).items():
+        Snapshot(name, state, copy=False)
+
+
+def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> None:
+    """From files that have been verified."""
     for name, wrapped in objects.items():
         file, item = folder / f"{name}.safetensors", bare(wrapped)
         state = load_nest(file)
         try:
             if isinstance(item, dict):
                 item.clear()
-                item.update(send_to_device(state, device))
+                item.update(map_tensors(lambda tensor: tensor.to(device), state))
             elif isinstance(item, Optimizer):
                 restore_optimizer(item, state)
             else:
-                item.load_state_dict(state)
+                item.load_state_dict(with_versions(state, item) if isinstance(item, nn.Module) else state)
         except (RuntimeError, ValueError) as error:
             raise UsageError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
-    return info
+
+
+def with_versions(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """A file lacks the layers' version numbers. Without them, some layers take its keys for an old format's."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(model.state_dict(), "_metadata", None)
+    return versioned
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from typing import Any
 from trainer.bench.findings import WAYS, as_row, fastest, verdict
 from trainer.bench.trial import Plan, Trial, run_trial
 from trainer.commands.arguments import resolve_task
+from trainer.console import emit
 from trainer.data.plan import count_micro_batches
 from trainer.errors import UsageError
-from trainer.files import emit, to_json
+from trainer.files import to_json
 from trainer.launch.lifetime import is_main_rank
 from trainer.reporting.tables import as_text
 from trainer.run.identity import DEFAULT_TASK
@@ -150,4 +151,4 @@ def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
 
 def _say(line: str) -> None:
     if line and is_main_rank():
-        print(line, file=sys.stderr, flush=True)
+        emit(line, sys.stderr)

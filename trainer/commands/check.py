@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 
 from trainer.check.verdicts import SHORT_RUN, check_task
 from trainer.commands.arguments import resolve_task
+from trainer.console import emit
 from trainer.errors import UsageError
 from trainer.files import to_json
 from trainer.run.identity import DEFAULT_TASK
@@ -31,6 +32,6 @@ def main(arguments: Sequence[str]) -> None:
     report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
     counts = Counter(verdict.status for verdict in verdicts)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
-    print(to_json(report, indent=2).rstrip() if as_json else "\n".join([*map(str, verdicts), tally]))
+    emit(to_json(report, indent=2) if as_json else "\n".join([*map(str, verdicts), tally]))
     if not passed:
         sys.exit(1)

@@ -1,10 +1,10 @@
 """`trainer export`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from trainer.commands.arguments import add_loading
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.settings.flags import Parser
 
 
@@ -16,6 +16,6 @@ def main(arguments: Sequence[str]) -> None:
     task = add_loading(parser, arguments, {"model", "model_kwargs", "device"})
     settings = parser.parse(arguments)
     source, folder, _ = (settings.pop(name) for name in ("source", "folder", "task"))
-    if not Path(source).expanduser().exists():
+    if not local_path(source, "RUN").exists():
         raise UsageError(f"There is no run at {source}.")
     task.load(source, **settings).export(folder)

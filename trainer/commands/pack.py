@@ -1,9 +1,9 @@
 """`trainer pack`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from trainer.data.packs.write import PackSettings, write_pack
+from trainer.files import local_path
 from trainer.launch.lifetime import is_main_rank
 from trainer.settings.base import setting_types
 from trainer.settings.flags import Parser
@@ -15,6 +15,6 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
     parser.add_settings(PackSettings, setting_types(PackSettings).keys() - {"data"})
     settings = parser.parse(arguments)
-    folder = Path(settings.pop("folder")).expanduser().resolve()
+    folder = local_path(settings.pop("folder"), "DIR").resolve()
     if is_main_rank():  # It has workers of its own.
         write_pack(PackSettings(**settings), folder)

@@ -5,8 +5,8 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
+from trainer.console import emit
 from trainer.errors import UsageError, suggestion
-from trainer.files import emit
 from trainer.recipes import SHIPPED, describe
 
 

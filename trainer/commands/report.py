@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.console import emit
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.reporting.page.html import write_report
 from trainer.reporting.page.record import differing_settings
 from trainer.reporting.tables import as_text
@@ -21,7 +23,7 @@ def main(arguments: Sequence[str]) -> None:
     page = given.output or (Path("comparison.html") if given.runs[1:] else given.runs[0] / "report.html")
     if page.suffix != ".html":
         raise UsageError(f"--output is {page}, but must end in .html.")
-    records = write_report(given.runs, page.expanduser())
+    records = write_report([local_path(run, "RUN") for run in given.runs], local_path(page, "--output"))
     if records[1:]:
         differences, rows = differing_settings(records), []
         for number, run in enumerate(records):
@@ -33,5 +35,5 @@ def main(arguments: Sequence[str]) -> None:
                 "by": best.get("figure"),
             }
             rows.append(row | {name: str(values[number]) for name, values in differences.items()})
-        print(as_text(rows))
-    print(f"Wrote {page}.")
+        emit(as_text(rows))
+    emit(f"Wrote {page}.")

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.console import emit
 from trainer.errors import BadImageError
 
 
@@ -17,11 +18,11 @@ class BadImages:
         line = f"{error.name}: {error.reason}\n"
         if line not in self._said:
             self._said.add(line)
-            print(f"warning: left out {line}", end="", file=sys.stderr, flush=True)
+            emit(f"warning: left out {line}", sys.stderr)
         if run:
             path = Path(run, "bad_images.txt")
             # A trial evaluation comes before the folder does, and the real one then meets the image again.
-            with suppress(FileNotFoundError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
+            with suppress(OSError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
                 file.seek(0)
                 if line not in file.readlines():
                     file.write(line)

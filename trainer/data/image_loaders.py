@@ -1,7 +1,7 @@
 """ImageNet-style loaders for a plain Accelerate loop."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class _Settings(DataSettings, ImageSettings):
 class ImageLoader:
     """This rank's batches of (normalised images, labels) on the device. It needs no `prepare`."""
 
-    def __init__(self, loader: Loader, classes: list[str], plan: Stream | list[Job]) -> None:
+    def __init__(self, loader: Loader, classes: list[str], plan: Stream | Sequence[Job]) -> None:
         self.dataset = loader.dataset
         self.classes = classes
         self._loader, self._plan, self._epoch = loader, plan, 0
@@ -100,7 +100,7 @@ def image_loaders(
     config.fill_augmentation(found.usual)
     device, ranks, rank = accelerator.device, accelerator.num_processes, accelerator.process_index
 
-    def build(images: ImageSet, plan: Stream | list[Job]) -> ImageLoader:
+    def build(images: ImageSet, plan: Stream | Sequence[Job]) -> ImageLoader:
         training = isinstance(plan, Stream)
         loader = Loader(
             ImageBatches(

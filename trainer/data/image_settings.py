@@ -1,5 +1,6 @@
 """Where images come from, and how they are prepared and augmented."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,10 +8,13 @@ from typing import Any, Literal
 
 from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from trainer.data.decode import MAX_PIXELS
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.settings.base import Settings
 
 _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
+_LONGEST_SIDE = math.isqrt(MAX_PIXELS)
 
 
 @dataclass(kw_only=True)
@@ -40,6 +44,7 @@ class DataSettings(SourceSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
+        local_path(self.stage or "", "--stage")
 
 
 @dataclass(kw_only=True)
@@ -63,7 +68,7 @@ class PreprocessingSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("img_size", lambda side: side > 0, "above 0")
+        self.require("img_size", lambda side: 0 < side <= _LONGEST_SIDE, f"above 0 and at most {_LONGEST_SIDE:,}")
         self.require("crop_pct", lambda share: 0 < share < 2, "a share such as 0.875")
         self.require("in_chans", lambda count: count in (1, 3), "1 or 3")
         self.require("mean std", lambda values: len(values) in (1, self.in_chans or 3), "one value, or one a channel")
@@ -127,6 +132,7 @@ class AugmentationSettings(Settings):
         self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
         self.require("crop_padding cutout color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
         self.require("train_img_size", lambda sides: min(sides, default=0) > 0, "sides above 0")
+        self.require("train_img_size", lambda sides: max(sides) <= _LONGEST_SIDE, f"sides of at most {_LONGEST_SIDE:,}")
         self.require("aug_repeats", lambda count: count >= 1, "at least 1")
         self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
         if self.no_aug:
@@ -138,6 +144,7 @@ class AugmentationSettings(Settings):
         yield from super().without_effect()
         yield from self.changed_without("mixup_prob", self.mixup or self.cutmix, "--mixup or --cutmix")
         yield from self.changed_without("mixup_switch_prob", self.mixup and self.cutmix, "--mixup and --cutmix")
+        yield from self.changed_without("mixup cutmix", self.mixup_prob, "a --mixup-prob above 0")
         yield from self.changed_without("remode", self.reprob, "--reprob")
         yield from self.changed_without("scale ratio hflip", not self.no_aug, "augmentation, which --no-aug turns off")
 

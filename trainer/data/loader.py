@@ -7,25 +7,26 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
 
-from trainer.data.plan import Job
-from trainer.errors import BadImageError, TrainerError, UsageError
+from trainer.containers import in_double_precision, map_tensors
+from trainer.data.generators import OwnGenerators
+from trainer.data.plan import Job, whole_pass
+from trainer.errors import NO_SHARED_MEMORY, BadImageError, TrainerError, UsageError, explain_dead_workers
 from trainer.launch.lifetime import obey_parent, starting_workers
-from trainer.seeding import derive_seed, seed_generators
+from trainer.seeding import CPU, derive_seed, keep_generators, seed_generators
 
-_NO_SHARED_MEMORY = (
-    "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
-    "or lower --workers; --workers 0 needs none."
-)
 _AHEAD = 2  # batches that each worker prepares beside the one in use
+_READS = 256  # in one job of `read_in_workers`
 
+T = TypeVar("T")
 Allocate = Callable[[tuple[int, int, int, int], bool], Tensor]
 """Gives uint8 images of that shape, channels-last or not."""
 
@@ -52,7 +53,10 @@ class Loader:
     """A map-style dataset, and how its samples become a batch on the device.
 
     A batch depends on its job alone, so workers, ranks and earlier batches make no difference to it.
-    Loading seeds the global generators.
+    Loading seeds the global generators, and those that the dataset and the functions hold.
+
+    With workers, only they read a user's dataset: a file that it opened here on first use would be shared by all
+    the workers that are forked later, and they would move each other's position in it.
     """
 
     def __init__(
@@ -76,25 +80,33 @@ class Loader:
         self.on_drop: Callable[[BadImageError], None] = lambda error: None
         """Called here, and not in a worker, for each sample that a `BatchDataset` left out."""
         self.dataset, self.device, self.workers, self.batch_size = dataset, device, workers, batch_size
-        self.weights = None if weights is None else _probabilities(weights, len(dataset))
+        self.cumulative_weights = None if weights is None else _cumulative(weights, len(dataset))
+        self.runs_user_code = type(dataset) is not TensorDataset or collate_fn is not None
+        """False if loading is known to be repeatable, and to be safe outside a worker."""
         self._dtype, self._channels_last, self._on_device = dtype, channels_last, on_device
         self._fetch = _Fetch(dataset, collate_fn)
+        self._device_generators = OwnGenerators({"on_device": on_device})
         self._idle: list[DataLoader] = []
+        self._pins_memory = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def load(self, jobs: Iterable[Job], *, ahead: bool = True) -> Generator[Fetched, None, None]:
-        """The jobs' batches, in order. With `ahead`, the workers prepare them while the caller computes."""
+    def load(self, jobs: Iterable[Job], *, trial: bool = False) -> Generator[Fetched, None, None]:
+        """The jobs' batches, in order. The workers prepare them while the caller computes.
+
+        A `trial` is a few batches before training, for which no more workers are started than are needed.
+        """
         # While a worker's memory is held here it stays mapped, and costs no page faults when it comes again.
-        held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if isinstance(self.dataset, BatchDataset) else 0)
-        for seed, fetched in self._from_workers(jobs) if ahead and self.workers else map(self._fetch.__getitem__, jobs):
-            if isinstance(fetched, TrainerError):
-                raise fetched
+        # For a GPU the batch is a pinned copy instead, which there is no reason to hold.
+        is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
+        held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if is_reused else 0)
+        for seed, fetched in self._fetched(jobs, trial):
             held.append(fetched)
             for error in fetched.dropped:
                 self.on_drop(error)
             batch = self._to_device(fetched.batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
+                self._device_generators.seed(seed)
                 batch = self._on_device(batch)
             yield Fetched(batch, *fetched[1:])
 
@@ -102,9 +114,16 @@ class Loader:
         """End the workers that wait for another pass."""
         self._idle.clear()
 
-    def _from_workers(self, jobs: Iterable[Job]) -> Iterator[tuple[int, Any]]:
+    def _fetched(self, jobs: Iterable[Job], trial: bool) -> Iterator[tuple[int, Fetched]]:
+        in_workers = self.workers and (self.runs_user_code or not trial)
+        for seed, fetched in self._from_workers(jobs, trial) if in_workers else map(self._fetch.__getitem__, jobs):
+            if isinstance(fetched, TrainerError):
+                raise fetched
+            yield seed, fetched
+
+    def _from_workers(self, jobs: Iterable[Job], trial: bool) -> Iterator[tuple[int, Any]]:
         # Workers that finished a pass are used again. Two passes that are open at once each get their own.
-        pool = self._idle.pop() if self._idle else self._new_pool()
+        pool = self._idle.pop() if self._idle and not trial else self._new_pool(1 if trial else self.workers)
         pool.sampler.jobs = jobs  # type: ignore[attr-defined]
         try:
             with warnings.catch_warnings(), starting_workers():
@@ -116,34 +135,36 @@ class Loader:
                 "Define it at the top level of a module, or set workers=0."
             ) from error
         try:
-            yield from batches
+            with explain_dead_workers():
+                yield from batches
         except RuntimeError as error:
             if re.search("shared memory|</torch_", f"{error} {error.__cause__}"):  # or torch's name for a piece of it
-                raise UsageError(_NO_SHARED_MEMORY) from error
+                raise UsageError(NO_SHARED_MEMORY) from error
             raise
-        self._idle.append(pool)
+        if not trial:
+            self._idle.append(pool)
 
-    def _new_pool(self) -> DataLoader:
+    def _new_pool(self, workers: int) -> DataLoader:
         return DataLoader(
             self._fetch,
             batch_size=None,
             sampler=_Jobs(),
             collate_fn=tuple,  # leaves a (seed, batch) pair as it is
-            num_workers=self.workers,
+            num_workers=workers,
             prefetch_factor=_AHEAD,
             persistent_workers=True,
             worker_init_fn=obey_parent,
-            pin_memory=self.device.type == "cuda",
+            pin_memory=self._pins_memory,
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )
 
     def _to_device(self, batch: Any) -> Any:
         if type(batch) is list:  # the usual batch, for which the general walk costs as much as loading it
             return [self._place(item) if isinstance(item, Tensor) else self._to_device(item) for item in batch]
-        return recursively_apply(self._place, batch)
+        return map_tensors(self._place, batch, self.device)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        if self._copy_stream is not None and tensor.is_cpu:
+        if self._copy_stream is not None and tensor.is_cpu and tensor.layout == torch.strided:
             # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
             compute = torch.cuda.current_stream(self.device)
             with torch.cuda.stream(self._copy_stream):
@@ -151,11 +172,30 @@ class Loader:
             compute.wait_stream(self._copy_stream)
             tensor.record_stream(compute)
         tensor = tensor.to(self.device)
-        if self._dtype == torch.float64 and tensor.is_floating_point():
-            tensor = tensor.double()
-        if self._channels_last and tensor.ndim == 4:
+        if self._dtype == torch.float64:
+            tensor = in_double_precision(tensor)
+        if self._channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         return tensor
+
+
+def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
+    """`read` of each number below `count`, for a look at a user's dataset that leaves this process untouched."""
+    loader = Loader(_Reads(read, count), CPU, workers=min(workers, math.ceil(count / _READS)), collate_fn=list)
+    with closing(loader), keep_generators(CPU):
+        return [each for fetched in loader.load(whole_pass(count, _READS, 0, 1, 0)) for each in fetched.batch]
+
+
+@dataclass
+class _Reads:
+    read: Callable[[int], Any]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read(index)
 
 
 def check_dataset(dataset: Any) -> None:
@@ -188,19 +228,43 @@ class _Fetch(Dataset):
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
         self._shared: deque[list[Tensor]] = deque([] for _ in range(_AHEAD + 1))
+        self._generators: OwnGenerators | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_generators": None}  # A transform may make new ones as it is unpickled.
 
     def __getitem__(self, job: Job) -> tuple[int, Fetched | TrainerError]:
         try:
-            if isinstance(self.dataset, BatchDataset):
-                seed_generators(job.seed)
-                fetched = self.dataset.fetch(job, self._allocator())
-            else:
-                fetched = Fetched(self._collate(job), len(job.indices))
+            fetched = self._fetch_first(job) if self._generators is None else self._fetch(job, self._generators)
             if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
-                recursively_apply(_share, fetched.batch)
+                map_tensors(_share, fetched.batch)
         except TrainerError as error:  # Were it raised, DataLoader would add a traceback to the message.
             return job.seed, error
         return job.seed, fetched
+
+    def _fetch_first(self, job: Job) -> Fetched:
+        """A dataset may make its generator on first use. That batch is then made again, with the generator seeded."""
+        owners = {"dataset": self.dataset, "collate_fn": self.collate_fn}
+        known = OwnGenerators(owners)
+        fetched = self._fetch(job, known)
+        now = OwnGenerators(owners)
+        self._generators = now if len(now) > len(known) else known
+        return fetched if self._generators is known else self._fetch(job, now)
+
+    def _fetch(self, job: Job, generators: OwnGenerators) -> Fetched:
+        if type(self.dataset) is TensorDataset and self.collate_fn is None:
+            indices = torch.from_numpy(np.array(job.indices))
+            batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
+            return Fetched(batch, len(job.indices))
+        seed_generators(job.seed)
+        generators.seed(job.seed)
+        if isinstance(self.dataset, BatchDataset):
+            return self.dataset.fetch(job, self._allocator())
+        if hasattr(self.dataset, "__getitems__"):
+            samples = self.dataset.__getitems__(job.indices)
+        else:
+            samples = [self.dataset[index] for index in job.indices]
+        return Fetched((self.collate_fn or default_collate)(samples), len(job.indices))
 
     def _allocator(self) -> Allocate:
         """Fresh shared memory costs as much as a resize, so a worker takes that of its oldest batch.
@@ -223,27 +287,24 @@ class _Fetch(Dataset):
 
         return allocate
 
-    def _collate(self, job: Job) -> Any:
-        if type(self.dataset) is TensorDataset and self.collate_fn is None:
-            indices = torch.from_numpy(np.array(job.indices))
-            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
-        seed_generators(job.seed)
-        if hasattr(self.dataset, "__getitems__"):
-            samples = self.dataset.__getitems__(job.indices)
-        else:
-            samples = [self.dataset[index] for index in job.indices]
-        return (self.collate_fn or default_collate)(samples)
-
 
 def _share(tensor: Tensor) -> Tensor:
     try:
-        return tensor.share_memory_()
+        return tensor.share_memory_() if tensor.layout == torch.strided else tensor
     except RuntimeError as error:
-        raise UsageError(_NO_SHARED_MEMORY) from error
+        raise UsageError(NO_SHARED_MEMORY) from error
 
 
-def _probabilities(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:
-    values = torch.as_tensor(weights, dtype=torch.float64, device="cpu").numpy()
-    if values.shape != (samples,) or not np.isfinite(values).all() or (values < 0).any() or not values.any():
+def _cumulative(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:
+    """As `RandomState.choice` computes it from probabilities, but in one array."""
+    values = (
+        weights.detach().to("cpu", torch.float64, copy=True).numpy()
+        if isinstance(weights, Tensor)
+        else np.array(weights, np.float64)
+    )
+    if values.shape != (samples,) or not 0 < values.sum() < np.inf or values.min() < 0:
         raise UsageError(f"weights must be {samples} finite numbers, one a sample, none negative and not all 0.")
-    return values / values.sum()
+    values /= values.sum()
+    np.cumsum(values, out=values)
+    values /= values[-1]
+    return values

@@ -10,6 +10,8 @@ import numpy as np
 from trainer.errors import UsageError
 from trainer.seeding import derive_seed
 
+_WINDOW = 1 << 16
+
 
 class Job(NamedTuple):
     """One batch to load: its samples, and the seed of everything random that is done to them."""
@@ -68,6 +70,14 @@ def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulat
     return count
 
 
+def check_cut(batch_size: int, micro_batches: int, what: str) -> None:
+    if batch_size < micro_batches:
+        raise UsageError(
+            f"{what} of {batch_size} cannot be cut into {micro_batches} micro-batches. "
+            "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
+        )
+
+
 class Stream:
     """The order in which training visits a dataset: shuffled anew each epoch, the remainder dropped."""
 
@@ -78,36 +88,54 @@ class Stream:
         batch_size: int,
         layout: Layout,
         seed: int,
-        weights: np.ndarray | None = None,
+        cumulative_weights: np.ndarray | None = None,
         repeats: int = 1,
     ) -> None:
+        """`cumulative_weights` rise to 1. With them, samples are drawn with replacement."""
         if samples < batch_size:
             raise UsageError(
                 f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
             )
-        if batch_size < layout.micro_batches:
-            raise UsageError(
-                f"A {name} batch of {batch_size} cannot be cut into {layout.micro_batches} micro-batches. "
-                "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
-            )
-        self.samples, self.batch_size, self.layout, self.weights = samples, batch_size, layout, weights
+        check_cut(batch_size, layout.micro_batches, f"A {name} batch")
+        self.samples, self.batch_size, self.layout = samples, batch_size, layout
         self.steps_per_epoch, self._repeats = samples // batch_size, repeats
-        self._seed = derive_seed(seed, "stream", name)
-        self._epoch, self._order = -1, np.empty(0, dtype=int)
+        self._seed, self._cumulative_weights = derive_seed(seed, "stream", name), cumulative_weights
+        self._epoch, self._order = -1, np.empty(0)
+        self._window_start: int = 0
 
     def indices(self, step: int) -> list[int]:
         """The samples of the global batch of a step, counted from 0."""
         epoch, batch = divmod(step, self.steps_per_epoch)
+        places = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
+        # First copies first, so that the copies of a sample fall in different micro-batches.
+        draws = places[np.argsort(places % self._repeats, kind="stable")] // self._repeats
+        if self._cumulative_weights is None:
+            return self._shuffled(epoch)[draws].tolist()
+        uniform = self._uniform(epoch, draws.min(), draws.max() + 1)[draws - draws.min()]
+        return self._cumulative_weights.searchsorted(uniform, side="right").tolist()
+
+    def _generator(self, epoch: int) -> np.random.RandomState:
+        # numpy keeps RandomState's sequence the same in every version, which it does not for Generator.
+        return np.random.RandomState(derive_seed(self._seed, "order", epoch) >> 31)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
         if epoch != self._epoch:
-            # numpy keeps RandomState's sequence the same in every version, which it does not for Generator.
-            random = np.random.RandomState(derive_seed(self._seed, "order", epoch) >> 31)
-            drawn = self.weights is not None
-            order = random.choice(self.samples, self.samples, replace=drawn, p=self.weights)
-            places = np.arange(self.steps_per_epoch * self.batch_size).reshape(-1, self.batch_size)
-            # First copies first, so that the copies of a sample fall in different micro-batches.
-            places = np.take_along_axis(places, np.argsort(places % self._repeats, kind="stable"), axis=1)
-            self._epoch, self._order = epoch, order[places // self._repeats]
-        return self._order[batch].tolist()
+            self._order = np.empty(0)  # Two epochs' orders are never in memory together.
+            self._order = np.arange(self.samples, dtype=np.min_scalar_type(self.samples))
+            self._generator(epoch).shuffle(self._order)
+            self._epoch = epoch
+        return self._order
+
+    def _uniform(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """Those of the epoch's uniform draws. Only a window of them is held, which moves on as the steps do."""
+        if epoch != self._epoch or start < self._window_start:
+            self._epoch, self._random = epoch, self._generator(epoch)
+            self._window_start, self._window = 0, np.empty(0)
+        while self._window_start + len(self._window) < stop:
+            kept = self._window[start - self._window_start :]
+            self._window_start += len(self._window) - len(kept)
+            self._window = np.concatenate([kept, self._random.random_sample(min(self.samples, _WINDOW))])
+        return self._window[start - self._window_start : stop - self._window_start]
 
     def jobs(self, steps: range) -> Iterator[Job]:
         """This rank's micro-batches of those steps, which run to the phase's end."""
@@ -118,11 +146,26 @@ class Stream:
                 yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
 
 
-def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> list[Job]:
+@dataclass(frozen=True)
+class _Pass(Sequence[Job]):
+    """Makes each job when it is asked for: as lists of numbers, they would take 36 bytes a sample."""
+
+    samples: int
+    layout: Layout
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.layout.held)
+
+    def __getitem__(self, place: Any) -> Any:
+        number = self.layout.held[place]
+        return Job(derive_seed(self.seed, number), list(self.layout.span(self.samples, number)))
+
+
+def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> Sequence[Job]:
     """This rank's share of one pass in order, with nothing padded or dropped.
 
     The batches are the same on any number of ranks, so a rank may get fewer than another, or none. Their sizes
     differ by at most one, which spares BatchNorm a last batch of a single sample.
     """
-    layout = Layout(math.ceil(samples / batch_size), ranks, rank)
-    return [Job(derive_seed(seed, number), list(layout.span(samples, number))) for number in layout.held]
+    return _Pass(samples, Layout(math.ceil(samples / batch_size), ranks, rank), seed)

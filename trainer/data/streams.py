@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from trainer.data.loader import Fetched, Loader
-from trainer.data.plan import Layout, Stream
+from trainer.data.plan import Job, Layout, Stream
 
 
 class Streams:
@@ -14,7 +14,13 @@ class Streams:
         self._loaders = loaders
         self._plans = {
             name: Stream(
-                name, len(each.dataset), each.batch_size or batch_size, layout, seed, each.weights, each.repeats
+                name,
+                len(each.dataset),
+                each.batch_size or batch_size,
+                layout,
+                seed,
+                each.cumulative_weights,
+                each.repeats,
             )
             for name, each in loaders.items()
         }
@@ -35,6 +41,10 @@ class Streams:
             for _ in steps:
                 held = list(islice(micro_batches, count))
                 yield [each.batch for each in held], [each.samples for each in held]
+
+    def first_jobs(self, steps: range) -> dict[str, Job]:
+        """Each stream's first micro-batch on this rank."""
+        return {name: next(plan.jobs(steps)) for name, plan in self._plans.items()}
 
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""

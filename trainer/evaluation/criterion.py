@@ -45,15 +45,28 @@ class Criterion:
         metrics, phase, winner = progress.metrics, progress.phase_names[-1], None
         if self.figure not in metrics and phase not in progress.best and not metrics["train/skipped"]:
             raise UsageError(f"--eval-metric is {self.figure}, which is not logged.{suggestion(self.figure, metrics)}")
-        own_set, _, name = self.figure.partition("/")
-        for prefix in own_set, f"{own_set}_ema":
-            score, loss = (metrics.get(f"{prefix}/{name}"), metrics.get(f"{prefix}/loss", 0))
-            if score is None or loss is None or not math.isfinite(score + loss):  # NaN logits still have a top-1.
-                continue
-            record = progress.best.get(phase)
+        name = self.figure.partition("/")[2]
+        candidates = [prefix for prefix in self._sets(metrics) if not self._not_finite(metrics, prefix)]
+        for prefix in candidates:
+            score, record = metrics[f"{prefix}/{name}"], progress.best.get(phase)
             if record is None or (score < record["score"] if self.lower_is_better else score > record["score"]):
                 weights, winner = "ema" if prefix.endswith("_ema") else "model", prefix
                 progress.best[phase] = {"step": progress.step, "weights": weights, "figure": f"{prefix}/{name}"}
                 progress.best[phase] |= {"score": score, "metrics": metrics}
-        progress.evaluations_since_best = 0 if winner else progress.evaluations_since_best + 1
+        if candidates:
+            progress.evaluations_since_best = 0 if winner else progress.evaluations_since_best + 1
         return winner
+
+    def not_finite(self, metrics: Mapping[str, Any]) -> list[str]:
+        """The metrics that keep the model, or its EMA, from being judged."""
+        return [name for prefix in self._sets(metrics) for name in self._not_finite(metrics, prefix)]
+
+    def _sets(self, metrics: Mapping[str, Any]) -> list[str]:
+        own_set, _, name = self.figure.partition("/")
+        return [prefix for prefix in (own_set, f"{own_set}_ema") if f"{prefix}/{name}" in metrics]
+
+    def _not_finite(self, metrics: Mapping[str, Any], prefix: str) -> list[str]:
+        names = dict.fromkeys(
+            [f"{prefix}/{self.figure.partition('/')[2]}", f"{prefix}/loss"]
+        )  # NaN logits have a top-1.
+        return [name for name in names if (value := metrics.get(name, 0)) is None or not math.isfinite(value)]

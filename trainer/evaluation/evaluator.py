@@ -1,21 +1,25 @@
 """Running a function over batches without changing the models, and pooling what it returns exactly."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from trainer.containers import named_leaves
 from trainer.data.loader import Loader
 from trainer.data.plan import Job, Part, whole_pass
-from trainer.distributed import gather_objects, on_main, reduce
+from trainer.distributed import gather_objects, gather_on_main, on_main, reduce
 from trainer.errors import UsageError, blame_size
+from trainer.evaluation.batch_means import check_for_batch_means
+from trainer.evaluation.predictions import Predictions
 from trainer.hardware.kernels import kernel_choice
 from trainer.hardware.precision import Precision
 from trainer.metrics import Meters
@@ -25,7 +29,15 @@ from trainer.step.buffers import Buffers
 from trainer.step.losses import Loss
 
 _UNNAMED = ""
-_Totals = tuple[dict[str, Any], dict[str, list[tuple[int, Any]]]]  # sums, and rows with their places
+_PARCEL_BYTES = 4 << 20
+
+
+class _Piece(NamedTuple):
+    """One batch's `Rows` of one name."""
+
+    name: str
+    place: int
+    values: Any
 
 
 @dataclass
@@ -71,7 +83,7 @@ class Evaluator:
     def whole(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
         """This rank's share of every sample of the loader."""
         ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
-        return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank), ahead=True)
+        return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank))
 
     def figures(
         self,
@@ -95,9 +107,8 @@ class Evaluator:
                 raise
 
         parts = self.whole(loader, batch_size, seed)
-        if trial:  # from across the set, so that it holds many classes even if the set is sorted
-            indices = list(range(0, len(loader.dataset), max(1, len(loader.dataset) // batch_size)))[:batch_size]
-            parts = _parts(loader, [Job(seed, indices)], ahead=False)
+        if trial:
+            parts = _parts(loader, [trial_job(loader, batch_size, seed)], trial=True)
         with self._evaluating(seed):
             totals = self._pool(eval_step, parts)
             with self._meters.paused():
@@ -105,6 +116,30 @@ class Evaluator:
         if figures is None:
             return self.figures(eval_step, compute_metrics, loader, batch_size, seed, trial=False)
         return figures | {"samples": totals["samples"]}, totals
+
+    def check_sums(
+        self,
+        eval_step: Callable[[Any], Mapping[str, Any]],
+        compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
+        loader: Loader,
+        batch_size: int,
+        seed: int,
+    ) -> str | None:
+        """Refuse an `eval_step` that returns means, or return a warning if it only seems to."""
+
+        def check() -> str | None:
+            half = trial_job(loader, batch_size // 2, seed).indices
+            jobs = [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]
+            try:
+                results = [self._local_totals(eval_step, [part]) for part in _parts(loader, jobs, trial=True)]
+                once, reseeded, twice = (_added([sums]) | _joined(pieces) for sums, pieces in results)
+            except Exception:  # It may need a full batch. If it fails on one too, the evaluation will say so.
+                return None
+            with self._meters.paused():
+                return check_for_batch_means(once, reseeded, twice, compute_metrics)
+
+        with self._evaluating(seed):
+            return on_main(self._accelerator, check) if batch_size > 1 else None
 
     def totals(self, eval_step: Callable[[Any], Any], loader: Loader, batch_size: int, seed: int) -> dict[str, Any]:
         with self._evaluating(seed):
@@ -156,14 +191,30 @@ class Evaluator:
         return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
 
     def _pool(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> dict[str, Any]:
-        """The sums and joined rows of `function` over all ranks' parts, with the number of "samples"."""
-        sums, rows = self._local_totals(function, parts)
-        mine = {name: _off_device(value) for name, value in sums.items()}, rows
-        return _combine(gather_objects(self._accelerator, mine))
+        """The sums of `function` over all ranks' parts, with the number of "samples".
 
-    def _local_totals(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> _Totals:
+        The main rank also gets the joined rows. The others get only a classifier's predictions, which are small.
+        """
+        accelerator = self._accelerator
+        sums, pieces = self._local_totals(function, parts)
+        shares = gather_objects(accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces)))
+        totals = _added([their_sums for their_sums, _ in shares])
+        if not any(has_rows for _, has_rows in shares):
+            return totals
+        parcels = gather_on_main(accelerator, _in_parcels(pieces) if accelerator.num_processes > 1 else [pieces])
+
+        def join() -> dict[str, Any]:
+            totals.update(_joined(list(chain.from_iterable(parcels))))
+            return {name: totals[name] for name in ("predictions", "indices")} if Predictions.are_in(totals) else {}
+
+        predictions = on_main(accelerator, join)
+        return totals | predictions
+
+    def _local_totals(
+        self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]
+    ) -> tuple[dict[str, Any], list[_Piece]]:
         sums: dict[str, Any] = {"samples": 0}
-        rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        pieces: list[_Piece] = []
         # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
         with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
@@ -174,11 +225,11 @@ class Evaluator:
                     results.setdefault("indices", Rows(list(part.indices)))
                 for name, value in results.items():
                     if isinstance(value, Rows):
-                        rows[name].append((part.place, _off_device(value.values)))
+                        pieces.append(_Piece(name, part.place, _off_device(value.values)))
                     else:
                         sums[name] = _add(name, sums.get(name, 0), value)
                 self._buffers.restore()
-        return sums, dict(rows)
+        return sums, pieces
 
     def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
         seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
@@ -193,9 +244,15 @@ class Evaluator:
         return results
 
 
-def _parts(loader: Loader, jobs: list[Job], ahead: bool) -> Iterator[Part]:
+def trial_job(loader: Loader, batch_size: int, seed: int) -> Job:
+    """One batch from across the set, so that it holds many classes even if the set is sorted."""
+    samples = len(loader.dataset)
+    return Job(seed, list(range(0, samples, max(1, samples // batch_size))[:batch_size]))
+
+
+def _parts(loader: Loader, jobs: Sequence[Job], trial: bool = False) -> Iterator[Part]:
     with _blame_size(len(jobs[0].indices) if jobs else 0):
-        for job, fetched in zip(jobs, loader.load(jobs, ahead=ahead), strict=True):
+        for job, fetched in zip(jobs, loader.load(jobs, trial=trial), strict=True):
             if fetched.samples:
                 yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch, fetched.kept or job.indices)
 
@@ -222,6 +279,8 @@ def _add(name: str, total: Any, value: Any) -> Any:
 
 
 def _widen(value: Tensor) -> Tensor:
+    if value.is_complex():
+        return value
     return value.to(torch.int64 if not value.is_floating_point() else torch.float32 if value.is_mps else torch.float64)
 
 
@@ -232,18 +291,52 @@ def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()}
 
 
-def _combine(shares: list[_Totals]) -> dict[str, Any]:
+def _added(shares: list[dict[str, Any]]) -> dict[str, Any]:
     totals: dict[str, Any] = {}
-    rows: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-    for their_sums, their_rows in shares:
-        for name, value in their_sums.items():
-            totals[name] = _add(name, totals.get(name, 0), value)
-        for name, pieces in their_rows.items():
-            rows[name] += pieces
-    for name, pieces in rows.items():
-        ordered = [values for _, values in sorted(pieces, key=lambda piece: piece[0])]
-        totals[name] = torch.cat(ordered) if isinstance(ordered[0], Tensor) else list(chain(*ordered))
+    for sums in shares:
+        for name, value in sums.items():
+            totals[name] = _add(name, totals.get(name, 0), _off_device(value))
     return totals
+
+
+def _in_parcels(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Moves them into lists of a few megabytes each."""
+    parcels: list[list[_Piece]] = []
+    size = _PARCEL_BYTES
+    for piece in pieces:
+        if size >= _PARCEL_BYTES:
+            parcels.append([])
+            size = 0
+        parcels[-1].append(piece)
+        size += sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for _, leaf in named_leaves(piece.values, ""))
+    pieces.clear()
+    return parcels
+
+
+def _joined(pieces: list[_Piece]) -> dict[str, Any]:
+    by_name = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: piece.place):
+        by_name[piece.name].append(piece.values)
+    for name, batches in by_name.items():
+        shapes = {
+            tuple(rows.shape[1:]) if isinstance(rows, Tensor) else "list" for rows in batches if _has_rows(name, rows)
+        }
+        if len(shapes) > 1:
+            first, second = sorted(map(str, shapes))[:2]
+            raise UsageError(
+                f"The Rows {name!r} have the shape {first} in one batch and {second} in another, so they cannot be "
+                "joined. Pad them to one width, or return a list with an item for each sample, as Rows(list(tensor))."
+            )
+    return {
+        name: torch.cat(batches) if isinstance(batches[0], Tensor) else list(chain.from_iterable(batches))
+        for name, batches in by_name.items()
+    }
+
+
+def _has_rows(name: str, rows: Any) -> bool:
+    if not isinstance(rows, Iterable) or getattr(rows, "ndim", 1) == 0:
+        raise UsageError(f"The Rows {name!r} hold a single value. Give a tensor or list with an item for each sample.")
+    return not isinstance(rows, Tensor) or rows.shape != (0,)
 
 
 def means(totals: Mapping[str, Any]) -> dict[str, Any]:

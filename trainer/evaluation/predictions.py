@@ -5,11 +5,14 @@ import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from trainer.data.loader import read_in_workers
 
 IGNORED = -100  # cross_entropy's label for "leave this one out"
 MOST_GUESSES = 5
@@ -35,12 +38,17 @@ class Predictions:
     classes: Sequence[str] = ()
     dataset: Any = None
 
+    @staticmethod
+    def are_in(totals: Mapping[str, Any]) -> bool:
+        rows, widths = totals.get("predictions"), range(3, 2 * MOST_GUESSES + 2, 2)
+        return isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] in widths and "indices" in totals
+
     @classmethod
     def of(cls, totals: Mapping[str, Any], classes: Sequence[str] | None = None, dataset: Any = None) -> Self | None:
         """From an evaluation's totals, if `eval_step` gave `classification_sums`."""
-        rows = totals.get("predictions")
-        if not (isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] % 2 and "indices" in totals):
+        if not cls.are_in(totals):
             return None
+        rows = totals["predictions"]
         labels, (guesses, probabilities) = rows[:, 0].long(), rows[:, 1:].chunk(2, dim=1)
         arrays = np.array(totals["indices"]), labels.numpy(), guesses.long().numpy(), probabilities.numpy()
         return cls(*arrays, classes or (), dataset)
@@ -71,19 +79,25 @@ class Predictions:
             return {"balanced_accuracy": np.nan, "macro_f1": np.nan}
         return {"balanced_accuracy": scores["recall"][samples > 0].mean(), "macro_f1": scores["f1"].mean()}
 
-    def details(self) -> dict[str, Any]:
-        """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes."""
+    def details(self, workers: int) -> dict[str, Any]:
+        """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes.
+
+        With `workers`, the pictures are read in one.
+        """
         numbers, counted = self._scores()[0].tolist(), self.labels != IGNORED
         pairs = Counter(zip(self.labels[counted].tolist(), self.guesses[counted, 0].tolist(), strict=True))
         confused = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_PAIRS]
         wrong = np.flatnonzero(counted & (self.guesses[:, 0] != self.labels))
         surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MISTAKES]]
         is_small = len(numbers) <= _LARGEST_MATRIX
+        pictures: list[str | None] = [None] * len(surest)
+        if hasattr(self.dataset, "thumbnail") and len(surest):
+            pictures = read_in_workers(partial(_thumbnail, self.dataset, self.indices[surest]), len(surest), workers)
         return {
             "classes": self.per_class(),
             "matrix": [[pairs[label, guess] for guess in numbers] for label in numbers] if is_small else None,
             "confused": [[*map(self.name, pair), count] for pair, count in confused],
-            "mistakes": [self._row(place) | {"jpeg": self._thumbnail(place)} for place in surest],
+            "mistakes": [self._row(place) | {"jpeg": jpeg} for place, jpeg in zip(surest, pictures, strict=True)],
         }
 
     def name(self, number: int) -> str:
@@ -107,8 +121,7 @@ class Predictions:
         wholes = {"precision": predicted, "recall": samples, "f1": (samples + predicted) / 2}
         return numbers, samples, {name: 100 * hits / np.where(whole, whole, 1) for name, whole in wholes.items()}
 
-    def _thumbnail(self, place: int) -> str | None:
-        if not hasattr(self.dataset, "thumbnail"):
-            return None
-        self.dataset.thumbnail(int(self.indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
-        return base64.b64encode(file.getvalue()).decode()
+
+def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str:
+    dataset.thumbnail(int(indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
+    return base64.b64encode(file.getvalue()).decode()

@@ -39,7 +39,10 @@ class Scoring:
     def details(self, name: str) -> dict[str, Any] | None:
         """For the report: that set's, or if it is no evaluation set, the first one's."""
         name = name if name in self.predictions else next(iter(self.predictions), "")
-        return {"set": name, **self.predictions[name].details()} if name else None
+        if not name:
+            return None
+        loader = self.sets.get(name) or self.sets[name.removesuffix("_ema")]
+        return {"set": name, **self.predictions[name].details(loader.workers if loader.runs_user_code else 0)}
 
     def _figures(self, suffix: str, trial: bool = False) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -1,5 +1,6 @@
 # An adversarial autoencoder that clusters CIFAR-10: give it as --data. The losses, the mixture of ten Gaussians
 # and the stepped schedule are the published method; the values are ours.
+# It runs on up to 2 ranks. For 16, add --micro-batch-size 16.
 # Expected: unknown, as it has not been run to its end here.
 task: trainer:AdversarialAutoencoder
 code_size: 128

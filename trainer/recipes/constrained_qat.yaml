@@ -1,5 +1,6 @@
 # Constrained quantization-aware training of ResNet-20 on CIFAR-10: give it as --data. The model, the tolerances
 # and the dual step are the published ones. The widths, optimizer and schedule are our choice.
+# It runs on one rank. For 16, add --micro-batch-size 8.
 # Expected: 89.63% at 2 bits, against 89.38% without constraints, as published; not reproduced here.
 task: trainer:ConstrainedQAT
 model: resnet20

@@ -1,4 +1,5 @@
 # The DeiT recipe, for DeiT-S or --model deit_tiny_patch16_224 or deit_base_patch16_224: give ImageNet as --data.
+# It runs on up to 8 ranks. For 16, add --micro-batch-size 64.
 # Expected: 79.9% top-1, with 72.2% for the tiny model and 81.8% for the base, as published; not reproduced here.
 model: deit_small_patch16_224
 drop_path: 0.1

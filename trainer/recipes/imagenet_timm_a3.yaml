@@ -1,5 +1,6 @@
 # timm's A3 recipe for ResNet-50, from secondary sources: give ImageNet as --data. The warm-up and the micro-batch
-# size are our choice.
+# size are our choice. Its BCE targets have no threshold; reproductions of it add --bce-target-thresh 0.2.
+# It runs on up to 8 ranks. For 16, add --micro-batch-size 128.
 # Expected: 78.05% top-1, as published; not reproduced here.
 model: resnet50
 img_size: 224

@@ -1,5 +1,6 @@
 # torchvision's first ImageNet recipe, for ResNet-50: give ImageNet as --data.
 # For ResNet-18, add --model resnet18 --model-kwargs zero_init_last=False.
+# It runs on up to 8 ranks. For 16, add --micro-batch-size 16.
 # Expected: 76.13% top-1, and 69.76% for ResNet-18, as published; not reproduced here.
 model: resnet50
 model_kwargs: {zero_init_last: false}  # as in torchvision

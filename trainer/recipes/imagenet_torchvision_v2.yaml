@@ -1,5 +1,6 @@
 # torchvision's second ImageNet recipe for ResNet-50, from secondary sources: give ImageNet as --data. Its EMA, of
 # 0.998908 every 32 steps, is here spread over each step; timm's warm-up holds it lower, ending at 0.99988.
+# It runs on up to 8 ranks. For 16, add --micro-batch-size 64.
 # Expected: 80.86% top-1, as published; not reproduced here.
 model: resnet50
 model_kwargs: {zero_init_last: false}  # as in torchvision

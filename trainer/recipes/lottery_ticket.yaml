@@ -1,5 +1,6 @@
 # Lottery tickets in a ResNet-20 on CIFAR-10: give it as --data. For a spiking network, add --model spiking_cnn.
 # The rounds and the share pruned are the published ones; the optimizer and schedule, the usual ones.
+# It runs on one rank. For 16, add --micro-batch-size 8.
 # Expected: tickets up to 97% sparse, in about 15 rounds, as published; not reproduced here.
 task: trainer:LotteryTicket
 model: resnet20

@@ -1,5 +1,6 @@
 # Meta Pseudo Labels on CIFAR-10 with 4,000 labels: give it as --data. The strong view's policy and the
 # fine-tuning are our choice; the rest is as published.
+# It runs on up to 4 ranks. For 16, add --micro-batch-size 8.
 # Expected: about 96.1% top-1, as published; not reproduced here.
 task: trainer:MetaPseudoLabels
 model: wrn28

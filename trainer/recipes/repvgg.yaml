@@ -1,5 +1,6 @@
 # A quantization-aware RepVGG-A0 on ImageNet: give its folder as --data. Warm-up with cosine, EMA, mixup and
 # SyncBatchNorm are the published method; their values are the ones usual for ImageNet.
+# It runs on up to 8 ranks. For 16, add --micro-batch-size 16.
 # Expected: unknown, as it has not been run to its end here.
 task: trainer:RepVGG
 model: qa_repvgg

@@ -2,40 +2,49 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from rich.console import Console
 
-from trainer.files import append_text, replace_text, to_json
-from trainer.reporting.history import METRICS, TIMINGS, read_lines
+from trainer.console import SafeStream, printable
+from trainer.files import local_path, to_json
+from trainer.reporting.history import METRICS, TIMINGS, rewind_log
 from trainer.reporting.media import Media
 from trainer.reporting.trackers import Trackers
 
 
 class RunLog:
-    """Prints lines and, given a folder, keeps them and the metrics there. Any rank may call it."""
+    """Prints lines and, given a folder, keeps them and the metrics there. Any rank may call it.
+
+    Neither the console nor a log file can end a run: a file that cannot be written gets one warning.
+    """
 
     def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str] | None = None) -> None:
-        self.console = Console(quiet=not accelerator.is_main_process, force_jupyter=False)
+        stream: Any = SafeStream()
+        self.console = Console(file=stream, quiet=not accelerator.is_main_process, force_jupyter=False)
         self.media = Media()
         self.trackers = Trackers((), self.warning)
         self._timings: dict[str, Any] = {}
         self._is_main = accelerator.is_main_process
         self._folder: Path | None = None
+        self._before_writing: Callable[[], None] = lambda: None
         self._unwritten: list[str] = []
+        self._failed_files: set[Path] = set()
         if folder is not None:
-            self.open(folder)
+            self.open(local_path(folder, "The log's folder"))
 
-    def open(self, folder: str | os.PathLike[str]) -> None:
-        """Keep files in this folder from now on, with the lines that came before."""
+    def open(self, folder: Path, before_writing: Callable[[], None] = lambda: None) -> None:
+        """Keep files in this folder from now on, with the lines that came before. `before_writing` may raise."""
         if self._is_main:
-            self._folder = Path(folder)
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / METRICS).touch()
-            self.media.folder = self._folder / "media"
+            self._folder = folder
+            self._before_writing = self.media.before_writing = before_writing
+            self.media.folder = folder / "media"
+            folder.mkdir(parents=True, exist_ok=True)
+            self.append(METRICS, "")
             self.note()
 
     def info(self, *lines: str, style: str | None = None) -> None:
@@ -45,7 +54,7 @@ class RunLog:
 
     def show(self, *lines: str, style: str | None = None) -> None:
         """Print without adding to log.txt."""
-        for line in lines:
+        for line in map(printable, map(str, lines)):
             self.console.print(line, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def warning(self, line: str) -> None:
@@ -54,16 +63,16 @@ class RunLog:
     def note(self, *lines: str) -> None:
         """Add to log.txt without printing."""
         if self._is_main:
-            self._unwritten += [f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n" for line in lines]
+            self._unwritten += [printable(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n") for line in lines]
         if self._folder:
-            append_text(self._folder / "log.txt", "".join(self._unwritten))
+            self.append("log.txt", "".join(self._unwritten))
             self._unwritten.clear()
 
     def record(self, step: int, metrics: Mapping[str, Any], *, show: bool = True) -> None:
         """Add a step's line to metrics.jsonl, and print it."""
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
         if self._folder:
-            append_text(self._folder / METRICS, to_json(line := {"step": step, **metrics}))
+            self.append(METRICS, to_json(line := {"step": step, **metrics}))
             timings = self._timings if self._timings.get("step") == step else {}
             self.trackers.send([line | timings], self.media.take_fresh())
         if show:
@@ -73,14 +82,34 @@ class RunLog:
         """Before that step's `record`. They have a file of their own, so that the same run has the same metrics."""
         if self._folder:
             self._timings = {"step": step, **timings}
-            append_text(self._folder / TIMINGS, to_json(self._timings))
+            self.append(TIMINGS, to_json(self._timings))
 
     def rewind(self, step: int, *, repeat: bool = False) -> None:
         """Drop what was logged after this step; and with `repeat` its own metrics, which will be recorded again."""
         self.media.rewind(step)
         for name, last in (METRICS, step - repeat), (TIMINGS, step):
-            if self._folder and (file := self._folder / name).exists():
-                replace_text(file, "".join(to_json(line) for line in read_lines(file) if line["step"] <= last))
+            if self._folder and (self._folder / name).exists():
+                with self._writing(name) as file:
+                    if damaged := rewind_log(file, last):
+                        self.warning(f"{damaged} line(s) of {file} could not be read, and have been removed.")
+
+    def append(self, name: str, text: str) -> None:
+        """Add text to a file in the folder."""
+        with self._writing(name) as path, path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        assert self._folder
+        self._before_writing()
+        file = self._folder / name
+        try:
+            yield file
+        except OSError as error:
+            if file not in self._failed_files:
+                self._failed_files.add(file)
+                warning = f"warning: {file} cannot be written ({error.strerror}), so it will lack lines."
+                self.show(warning, style="yellow")
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Pictures, tables, histograms and plots that a task logs, as files under the run's media/."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ class Media:
 
     def __init__(self) -> None:
         self.folder: Path | None = None
+        self.before_writing: Callable[[], None] = lambda: None
         self._fresh: set[MediaFile] = set()
 
     def images(self, name: str, step: int, images: Tensor, per_row: int = 8) -> None:
@@ -61,6 +62,7 @@ class Media:
     def _file(self, name: str, step: int, extension: str) -> Path | None:
         if self.folder is None:
             return None
+        self.before_writing()
         file = self.folder / name / f"step-{step:08d}.{extension}"
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,10 @@ class Trackers:
             with self._guarded(name):
                 self._mirrors[name] = kinds.get(name, Mirror)(name, run)
         if self._mirrors:
-            self.send(read_history(run.folder), list_media(run.folder / "media"))
+            self.send([], list_media(run.folder / "media"))
+            history = read_history(run.folder)
+            while lines := list(islice(history, 10_000)):  # A long history is never all in memory.
+                self.send(lines, [])
 
     def send(self, lines: Iterable[Mapping[str, Any]], media: Iterable[MediaFile]) -> None:
         """Media later than the last line wait for their own, so that a step goes out whole."""
@@ -52,7 +56,8 @@ class Trackers:
         by_step = {line["step"]: line for line in lines}
         for file in media:
             self._waiting[file.step].add(file)
-        for step in sorted(by_step.keys() | {step for step in self._waiting if step < max(by_step, default=0)}):
+        last = max(by_step, default=0)
+        for step in sorted(by_step.keys() | {step for step in self._waiting if step < last}):
             scalars = {name: value for name, value in by_step.get(step, {}).items() if name != "step"}
             files = sorted(self._waiting.pop(step, ()))
             for name, mirror in list(self._mirrors.items()):

@@ -16,12 +16,12 @@ from typing import Any
 import yaml
 from accelerate import Accelerator
 
-from trainer.checkpoint.manifest import read_info, write_info
+from trainer.checkpoint.manifest import read_info
 from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished
-from trainer.data.plan import Layout
+from trainer.data.plan import Layout, check_cut, count_micro_batches
 from trainer.distributed import agree, on_main
 from trainer.errors import UsageError
-from trainer.files import append_text, remove_drafts, replace_text, to_json, writing
+from trainer.files import local_path, remove_drafts, replace_text, to_json, writing
 from trainer.progress import Progress
 from trainer.reporting.history import EVALUATION
 from trainer.reporting.log import RunLog
@@ -30,7 +30,7 @@ from trainer.reporting.page.refresh import Refresher
 from trainer.reporting.trackers import Trackers
 from trainer.run import identity
 from trainer.run.fork import copy_parent, is_fork_of, read_parent
-from trainer.run.lock import RunLock
+from trainer.run.lock import Ownership, RunLock
 from trainer.run.provenance import describe_start
 from trainer.run.saved import read_progress
 from trainer.run.stops import Stopped, Stops
@@ -49,15 +49,17 @@ class Run:
 
     def __init__(self, accelerator: Accelerator, log: RunLog, config: TrainerSettings) -> None:
         self._accelerator, self._log, self._config = accelerator, log, config
-        self._as_given = config.output
-        self.folder = on_main(accelerator, lambda: _choose_folder(config.output))
+        self._as_given, self.is_main = config.output, accelerator.is_main_process
+        self.folder, token = on_main(accelerator, lambda: (_choose_folder(config.output), uuid.uuid4().hex))
         config.output = str(self.folder)
         self.checkpoints = Checkpoints(accelerator, self.folder / "checkpoints", background=True)
+        self._ownership = Ownership(self.folder, token)
+        self.checkpoints.before_writing = self._ownership.check
         self.stops = Stops(accelerator, config)
         self._lock = RunLock(self.folder, log.warning)
         self.report = Refresher(self.folder, config.report and accelerator.is_main_process, log.warning)
         log.trackers = Trackers(config.tracker, log.warning)
-        self.status = "running"
+        self.status, self.first_step = "running", 0
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -66,16 +68,33 @@ class Run:
             on_main(self._accelerator, lambda: self._lock.take() if read_summary(self.folder) else None)
             yield
         finally:
+            self._ownership.is_watched = False
             self._lock.release()
 
-    def read(self, task: str, data: dict[str, Any], models: list[str], precision_is_auto: bool) -> None:
-        """Find where to go on from, and settle the micro-batches and the settings that follow from them."""
+    def check_ranks(self) -> None:
+        """Refuse too many ranks before any data is indexed, as far as the settings alone can tell."""
+        config, ranks = self._config, self._accelerator.num_processes
+        resumed = on_main(self._accelerator, lambda: bool(listed(self.checkpoints.folder)))
+        if config.micro_batch_size:
+            count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+            identity.check_layout(Layout(count, ranks, 0), config, resumed)
+        elif not resumed and not config.fork:
+            check_cut(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
+
+    def read(
+        self, task: str, given: Mapping[str, Any], data: dict[str, Any], models: list[str], precision_is_auto: bool
+    ) -> None:
+        """Find where to go on from, and settle the micro-batches and the settings that follow from them.
+
+        `given` are the settings before any was filled in.
+        """
         accelerator, config = self._accelerator, self._config
         self.resumed = self.checkpoints.latest(self._log.warning)
         agree(accelerator, identity.data_facts(data) | {"the newest checkpoint in --output": self._seen_here()})
         self.stored = self._read_start()
         """The state.json of the checkpoint that this start goes on from; empty for a new run."""
         self.progress = read_progress(self.stored) if self.stored else Progress()
+        self.first_step = self.progress.step
         self.progress.patience = config.patience
         self._last = self._current() if self.stored else None
 
@@ -85,6 +104,7 @@ class Run:
         self._identity = identity.identify(task, config, data, self.layout, self.stored)
         self._identity |= {"models": models, "parent": self.stored.get("parent")}
         self.changes = identity.changes_between(self.stored, self._identity) if self.stored else {}
+        self.changes |= identity.changes_in_new_settings(self.stored, type(config), given) if self.stored else {}
         if precision_is_auto and self.changes.get("--precision", ["fp64"])[0] != "fp64":
             self._log.warning(
                 "--precision auto was {} before, and is {} here.".format(*self.changes.pop("--precision"))
@@ -114,6 +134,7 @@ class Run:
         began, status = time.monotonic(), "finished"
         with self.stops.listening():
             on_main(self._accelerator, lambda: self._open(start))
+            self._ownership.is_watched = True
             try:
                 try:
                     yield
@@ -138,24 +159,26 @@ class Run:
         self._last = self._current()
         self._publish()
 
-    def save_evaluation(self, details: dict[str, Any] | None) -> None:
-        """Add the figures to the checkpoint that they were measured on, which may have older settings."""
-        path, progress = self.checkpoints.path(self.progress.step), self.progress
+    def save_evaluation(self, objects: Mapping[str, Any], details: dict[str, Any] | None) -> None:
+        """Add the figures to the checkpoint that they were measured on, which may have older settings.
+
+        Those of the `objects` that the evaluation's hooks have changed are added too.
+        """
         names = "metrics", "best", "evaluations_since_best", "ended_early", "evaluation_due"
-        figures = json.loads(to_json({name: getattr(progress, name) for name in names}))
+        figures = json.loads(to_json({name: getattr(self.progress, name) for name in names}))
 
-        def amend() -> None:
+        def add_figures(checkpoint: Path, info: dict[str, Any]) -> None:
             if details:
-                replace_text(path / EVALUATION, to_json(details))
-            info = read_info(path)
-            write_info(path, info | {"progress": info["progress"] | figures})
+                replace_text(checkpoint / EVALUATION, to_json(details))
+            info["progress"] |= figures
 
-        self.checkpoints.then(amend)
+        self.checkpoints.amend(self.progress.step, objects, add_figures)
         self._last = self._current()
 
     def dump(self, models: Mapping[str, Any], samples: dict[str, list[str]]) -> Path:
         """Keep the models of a run that has diverged, and the samples that showed it, apart from its checkpoints."""
         folder = self.folder / "diverged"
+        on_main(self._accelerator, self._ownership.check)
         on_main(self._accelerator, lambda: shutil.rmtree(folder, ignore_errors=True))
         return Checkpoints(self._accelerator, folder).save(self.progress.step, models, {"samples": samples})
 
@@ -176,7 +199,7 @@ class Run:
         config = self._config
         stored = read_info(self.resumed) if self.resumed else {}
         if config.fork:
-            config.fork = str(parent := Path(config.fork).expanduser().resolve())
+            config.fork = str(parent := local_path(config.fork, "--fork").resolve())
             if not stored:
                 self.resumed, stored = parent, on_main(self._accelerator, lambda: read_parent(parent))
             elif not is_fork_of(stored, parent):
@@ -191,6 +214,7 @@ class Run:
             self._lock.take()
             if not is_own and listed(self.checkpoints.folder):
                 raise UsageError(f"Another job has trained in {self.folder} meanwhile. Start again to resume it.")
+            self._ownership.claim()
             remove_unfinished(self.checkpoints.folder)
             remove_drafts(self.folder)
             write_summary(self.folder, self.summary())
@@ -199,14 +223,16 @@ class Run:
             recipe = yaml.safe_dump({**task, **self._identity["settings"]}, default_flow_style=None)
             replace_text(self.folder / "config.yaml", recipe)
             start |= {"step": self.progress.step, "data": self._identity["data"], "changes": self.changes}
-            append_text(self.folder / "provenance.jsonl", to_json(start | {"parent": self._identity["parent"]}))
-            self._log.open(self.folder)
+            self._log.open(self.folder, self._ownership.check)
+            self._log.append("provenance.jsonl", to_json(start | {"parent": self._identity["parent"]}))
             self._log.rewind(self.progress.step, repeat=True)  # The checkpoint holds its own step's line.
         settings, changed_after = self._identity["settings"], self.progress.step if self.changes else math.inf
         self._log.trackers.start(RunFacts(self.folder, settings, bool(is_own), changed_after, self._log.info))
 
     def _close_reports(self, failed: bool) -> None:
-        self.report.refresh()
+        with suppress(UsageError):
+            self._ownership.check()
+            self.report.refresh()
         self._log.trackers.finish(failed)
 
     def _current(self) -> dict[str, Any]:
@@ -220,7 +246,8 @@ class Run:
         """Any rank may write this, as the launcher may kill the main rank before it knows."""
         self.checkpoints.abandon()
         status = "stopped" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
-        with suppress(OSError):
+        with suppress(OSError, UsageError):
+            self._ownership.check()
             if on_disk := read_summary(self.folder):  # It names only checkpoints that were written.
                 write_summary(self.folder, on_disk | {"status": status, "step": self.progress.step})
         with suppress(UsageError):
@@ -238,7 +265,8 @@ class Run:
 
 def _choose_folder(output: str | None) -> Path:
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
-    folder = Path(output or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}").expanduser().resolve()
+    name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    folder = local_path(output or name, "--output").resolve()
     taken = [name for name in _OUR_NAMES if (folder / name).exists()]
     if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")

@@ -10,20 +10,26 @@ from typing import Any
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, read_info, verify, write_info
 from trainer.checkpoint.store import listed, newest_info, step_name
 from trainer.errors import UsageError
-from trainer.files import check_room, new_folder
-from trainer.reporting.history import EVALUATION, METRICS, TIMINGS
+from trainer.files import check_room, local_path, new_folder
+from trainer.reporting.history import EVALUATION, METRICS, TIMINGS, list_media
 from trainer.run.saved import own_settings, read_progress
 
 
-def read_parent(checkpoint: Path) -> dict[str, Any]:
-    """Its state.json as the fork's copy will have it."""
+def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / MANIFEST).exists():
         choices = ", ".join(map(str, listed(checkpoint / "checkpoints")))
         advice = f"Give one of {choices}." if choices else "Give one as RUN/checkpoints/step-N."
         raise UsageError(f"--fork is {checkpoint}, which is not a checkpoint. {advice}")
-    info = verify(checkpoint)
+    info = read_info(checkpoint)
     if "exported" in info:
         raise UsageError(f"{checkpoint} is an export, which holds weights alone. Give it as --initial-checkpoint.")
+    return info
+
+
+def read_parent(checkpoint: Path) -> dict[str, Any]:
+    """Its state.json as the fork's copy will have it, once its files have been verified."""
+    info = _read_parent_info(checkpoint)
+    verify(checkpoint)
     best = read_progress(info).best
     for phase, record in list(best.items()):
         try:
@@ -40,8 +46,9 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     for name in METRICS, TIMINGS:
         with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
             shutil.copyfile(run / name, folder / name)
-    with suppress(FileNotFoundError):
-        shutil.copytree(run / "media", folder / "media", copy_function=shutil.copyfile, dirs_exist_ok=True)
+    for file in list_media(run / "media"):  # `copytree` would also copy modes, which some mounts refuse.
+        (folder / "media" / file.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file.path, folder / "media" / file.name / file.path.name)
     steps = {record["step"] for record in info["progress"]["best"].values()}
     sources = {step: checkpoint.with_name(step_name(step)) for step in steps} | {info["step"]: checkpoint}
     with new_folder(folder / "checkpoints") as draft:
@@ -75,5 +82,5 @@ def inherit(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dict[str, Any
         return recipe, None
     # Once the fork has checkpoints of its own, it must resume though its parent is gone.
     info = newest_info(Path(given.output, "checkpoints").expanduser()) if given.output else {}
-    info = info or read_parent(Path(given.fork).expanduser().resolve())
+    info = info or _read_parent_info(local_path(given.fork, "--fork").resolve())
     return own_settings(info, has_model=given.model is not None) | {"time_limit": None} | recipe, info["task"]

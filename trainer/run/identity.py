@@ -1,13 +1,16 @@
 """What makes a run the run that it is: its task, settings, data and micro-batches."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from trainer.data.plan import Layout, count_micro_batches
 from trainer.errors import UsageError, flag
 from trainer.files import to_json
+from trainer.settings.base import default_of
 from trainer.settings.config import FREE_ON_RESUME, TrainerSettings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
@@ -36,7 +39,7 @@ def identify(
 
 
 def changes_between(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """What each fact that matters was, and is. A setting that only one of them has is none."""
+    """What each fact that matters was, and is. A fact that only one of them has is left out."""
 
     def facts(of: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -49,6 +52,19 @@ def changes_between(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> d
 
     before = facts(stored)
     return {name: [before[name], now] for name, now in facts(identity).items() if before.get(name, now) != now}
+
+
+def changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A setting that the Config has gained since the run was stored was, for that run, at its default."""
+    fields = [field for field in dataclasses.fields(config) if field.name not in {*stored["settings"], *FREE_ON_RESUME}]
+    defaults = {field.name: default_of(field) for field in fields}
+    if fields:
+        with suppress(UsageError, TypeError):  # `__post_init__` may derive a default from other settings.
+            defaults = config(**{name: value for name, value in given.items() if name not in defaults}).as_dict()
+    before = {
+        field.name: None if defaults[field.name] is dataclasses.MISSING else defaults[field.name] for field in fields
+    }
+    return {flag(name): [default, given[name]] for name, default in before.items() if given[name] != default}
 
 
 def refuse_new_start(changes: Mapping[str, list[Any]]) -> None:
@@ -65,9 +81,9 @@ def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
     return {f"the data's {name}": value for name, value in data.items() if name not in ("path", "origin")}
 
 
-def shared_settings(config: TrainerSettings) -> dict[str, Any]:
+def shared_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that every rank must have been given alike. The data and the run are compared by their content."""
-    return {flag(name): value for name, value in config.as_dict().items() if name not in _OWN_TO_A_NODE}
+    return {flag(name): value for name, value in settings.items() if name not in _OWN_TO_A_NODE}
 
 
 def check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None:

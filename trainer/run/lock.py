@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from trainer.errors import UsageError
+from trainer.files import replace_text
 
 _PATIENCE_SECONDS = 5  # for a job that is on its way out
 
@@ -32,3 +33,28 @@ class RunLock:
 
     def release(self) -> None:
         self._lock.release()
+
+
+class Ownership:
+    """Tells a job that its folder has been removed, moved, or given to another job, none of which a lock prevents."""
+
+    def __init__(self, folder: Path, token: str) -> None:
+        """Every rank has the job's `token`."""
+        self._file, self._token = folder / ".job", token
+        self.is_watched = False
+
+    def claim(self) -> None:
+        replace_text(self._file, self._token)
+
+    def check(self) -> None:
+        if self.is_watched and not self._is_ours():
+            raise UsageError(
+                f"{self._file.parent} has been removed, moved, or taken over by another job while this one was "
+                "running. This job stops, and writes nothing more there."
+            )
+
+    def _is_ours(self) -> bool:
+        try:
+            return self._file.read_text(encoding="utf-8") == self._token
+        except OSError as error:  # Any other failure may be a passing one, and says nothing about the folder.
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)

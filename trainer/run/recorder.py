@@ -14,6 +14,7 @@ from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, evaluation_lines
 from trainer.run.folder import Run
 from trainer.run.stops import Stopped
+from trainer.seeding import derive_seed, seed_generators
 from trainer.settings.config import TrainerSettings
 from trainer.step.stepper import Stepper
 
@@ -26,8 +27,12 @@ class Recorder:
     log: RunLog
     config: TrainerSettings
     stepper: Stepper
-    objects: dict[str, Any]
-    """Everything that a checkpoint holds, by name."""
+    objects: Callable[[], dict[str, Any]]
+    """Gives everything that a checkpoint holds, by name."""
+    objects_of_hooks: Callable[[], dict[str, Any]]
+    """Gives those of them that an evaluation's hooks may change."""
+    check_task: Callable[[], None]
+    """Called before each save."""
     scoring: Scoring
     evaluate: Callable[[], dict[str, float]]
     end_evaluation: Callable[[], None]
@@ -57,12 +62,18 @@ class Recorder:
         with display.paused():
             if save:
                 self._refuse_broken_weights()
-                self.run.save(self.objects)
+                self.check_task()
+                self.run.save(self.objects())
             if self.run.stops.reason and progress.evaluation_due:  # There may be only seconds left.
                 raise Stopped
             self.conclude_step(save)
         if self.run.stops.reason:
             raise Stopped
+
+    def conclude_resumed_step(self) -> None:
+        if self.run.progress.evaluation_due:
+            self.run.checkpoints.remember(self.objects_of_hooks())
+        self.conclude_step(saved=True)
 
     def conclude_step(self, saved: bool) -> None:
         """What comes after a step's checkpoint, and so is done again by a run that resumes from it."""
@@ -77,13 +88,21 @@ class Recorder:
 
     def _evaluate(self) -> None:
         progress, criterion = self.run.progress, self.scoring.criterion
+        # Whatever the hooks draw is then the same on every rank, and when the evaluation is left to a resumed run.
+        seed_generators(derive_seed(self.config.seed, "evaluation hooks", progress.step), self.stepper.streams.device)
         figures = self.evaluate() if self.scoring.sets else {}
         progress.metrics, progress.evaluation_due = progress.metrics | figures, False
         winner = criterion and criterion.judge(progress)
         self.end_evaluation()
-        self.run.save_evaluation(self.scoring.details(winner) if winner else None)
+        details = self.scoring.details(winner) if winner and self.run.is_main else None
+        self.run.save_evaluation(self.objects_of_hooks(), details)
         for line in evaluation_lines(figures, criterion.figure if criterion else ""):
             self.log.info(f"step {progress.step}  {line}", style="bold")
+        if names := criterion and criterion.not_finite(progress.metrics):
+            self.log.warning(
+                f"{' and '.join(names)} at step {progress.step} is not finite, so that evaluation can neither be the "
+                "best nor count towards --patience. Look for NaN or infinity in the evaluation data."
+            )
         if progress.out_of_patience:
             self.log.info(f"Stopping early: {progress.patience} evaluation(s) have not beaten the best.")
 
@@ -104,4 +123,4 @@ class Recorder:
             raise DivergedError(f"The weights are not finite at step {step}, so they are not saved. Lower --lr.")
 
     def _models(self) -> dict[str, nn.Module]:
-        return {name: item for name, item in self.objects.items() if isinstance(item, nn.Module)}
+        return {name: item for name, item in self.objects().items() if isinstance(item, nn.Module)}

@@ -1,5 +1,6 @@
 """What a run, checkpoint or export folder stands for when it is loaded."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from trainer.checkpoint.manifest import MANIFEST, read_info
 from trainer.checkpoint.store import newest_sound, step_name
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.progress import Progress
 from trainer.settings.base import overlay, setting_types
 from trainer.settings.config import DETAILS
@@ -55,9 +57,9 @@ def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
     return info["settings"]
 
 
-def find_saved(source: Path, weights: str | None = None) -> Saved:
+def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Saved:
     """A checkpoint's model; or a run's best checkpoint (else its last), and the weights that earned it."""
-    checkpoint, earned, warnings = source.expanduser(), "model", []
+    checkpoint, earned, warnings = local_path(source, "The run"), "model", []
     if not (checkpoint / MANIFEST).exists():
         newest, damaged = newest_sound(checkpoint / "checkpoints")
         if not newest:

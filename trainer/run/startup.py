@@ -1,7 +1,8 @@
 """The summary that a run prints before its first step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,8 +51,23 @@ def announce_phase(
     if len(phases) > 1:
         log.info(f"Phase      {progress.phase + 1} of {len(phases)}: {phases[progress.phase].name}")
     log.info(f"Optimizer  {_optimizers(optimizers)}", f"Schedule   {_schedule(config, progress)}")
-    if progress.phase == 0 and warmup_length(config, progress.steps_per_epoch) >= progress.phase_length:
-        log.warning("the warm-up does not end before the run does, so --lr is never reached.")
+    if progress.phase == 0:
+        for warning in _past_the_end(config, progress):
+            log.warning(warning)
+
+
+def _past_the_end(config: TrainerSettings, progress: Progress) -> Iterator[str]:
+    length, per_epoch = progress.phase_length, progress.steps_per_epoch
+    decays: dict[str, dict[Any, float]] = {
+        "--decay-epochs": {config.decay_epochs: config.decay_epochs * per_epoch} if config.decay_epochs else {},
+        "--decay-milestones": {epoch: epoch * per_epoch for epoch in config.decay_milestones or ()},
+        "--milestone-steps": {step: step for step in config.milestone_steps or ()},
+    }
+    for name, steps in decays.items():
+        if late := [f"{given:g}" for given, step in steps.items() if step > length - 1]:
+            yield f"{name} {' '.join(late)} has no effect: the run ends first, after {_count(length, 'step')}."
+    if warmup_length(config, per_epoch) >= length:
+        yield "the warm-up does not end before the run does, so --lr is never reached."
 
 
 def _device(config: TrainerSettings, device: torch.device, ranks: int) -> str:

@@ -9,7 +9,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jsonargparse
@@ -44,6 +44,10 @@ class Settings:
             if not needed and field.name in names.split() and getattr(self, field.name) != default_of(field):
                 yield f"{flag(field.name)} has no effect without {wording}."
 
+    def overridden(self, name: str, by: str) -> Iterator[str]:
+        if getattr(self, by) is not None and name in changed_from_default(type(self), self.as_dict()):
+            yield f"{flag(name)} has no effect, as {flag(by)} overrides it."
+
     def require(self, names: str, holds: Callable[[Any], bool], wording: str) -> None:
         """Refuse any of the space-separated settings that is set to a value for which `holds` is false."""
         for name in names.split():
@@ -63,6 +67,10 @@ def seconds(duration: float | str) -> float:
 
 def default_of(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def changed_from_default(config: type, values: Mapping[str, Any]) -> set[str]:
+    return {field.name for field in dataclasses.fields(config) if values[field.name] != default_of(field)}
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from timm.optim import get_optimizer_info
+from timm.optim import get_optimizer_info, list_optimizers
 
 from trainer.errors import UsageError, flag
 from trainer.settings.base import Settings, seconds
@@ -44,6 +44,10 @@ class RunSettings(Settings):
         super().__post_init__()
         self.require("log_every eval_every save_every patience", lambda steps: steps >= 1, "at least 1")
         self.require("keep", lambda count: count >= 0, "at least 0")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("project", self.tracker, "--tracker")
 
 
 @dataclass(kw_only=True)
@@ -109,6 +113,10 @@ class BatchSettings(Settings):
         counts = "epochs steps batch_size micro_batch_size grad_accum_steps validation_batch_size"
         self.require(counts, lambda count: count >= 1, "at least 1")
 
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.overridden("epochs", by="steps")
+
 
 @dataclass(kw_only=True)
 class OptimizerSettings(Settings):
@@ -136,6 +144,8 @@ class OptimizerSettings(Settings):
     """Label smoothing of the training loss."""
     bce_loss: bool = False
     """Train a classifier by binary cross-entropy, averaged over the classes."""
+    bce_target_thresh: float | None = None
+    """With --bce-loss, a smoothed or mixed target becomes 1 if it is above this, and 0 otherwise."""
     model_ema: bool = False
     """Keep a moving average of the weights, evaluated as val_ema."""
     model_ema_decay: float = 0.9998
@@ -147,7 +157,9 @@ class OptimizerSettings(Settings):
         super().__post_init__()
         self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
         self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
-        self.require("smoothing model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1")
+        self.require(
+            "smoothing bce_target_thresh model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1"
+        )
         self.require("layer_decay", lambda share: 0 < share <= 1, "above 0 and at most 1")
         self.require("unfreeze", lambda _: bool(self.freeze), "unset without --freeze")
         for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum", "layer_decay"}:
@@ -156,7 +168,9 @@ class OptimizerSettings(Settings):
     def without_effect(self) -> Iterator[str]:
         yield from super().without_effect()
         yield from self.changed_without("model_ema_decay", self.model_ema, "--model-ema")
-        has_momentum = get_optimizer_info(self.opt.rpartition("_")[2].lower()).has_momentum
+        yield from self.changed_without("bce_target_thresh", self.bce_loss, "--bce-loss")
+        name = self.opt.lower().removeprefix("lookahead_")  # It is not checked if a task builds its own optimizer.
+        has_momentum = name not in list_optimizers() or get_optimizer_info(name).has_momentum
         yield from self.changed_without("momentum", has_momentum, "an optimizer that has it")
 
     @property
@@ -212,6 +226,9 @@ class ScheduleSettings(Settings):
         yield from super().without_effect()
         yield from self.changed_without("decay_rate", self.sched in ("step", "multistep"), "--sched step or multistep")
         yield from self.changed_without("warmup_lr", self.warmup_epochs or self.warmup_steps, "a warm-up")
+        yield from self.changed_without("min_lr", self.sched != "constant", "a schedule that decays")
+        yield from self.overridden("warmup_epochs", by="warmup_steps")
+        yield from self.overridden("decay_milestones", by="milestone_steps")
 
 
 @dataclass(kw_only=True)

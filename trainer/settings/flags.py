@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-import jsonargparse
-import yaml
 from docstring_parser import Docstring
 from docstring_parser.attrdoc import add_attribute_docstrings
 
@@ -21,8 +19,7 @@ from trainer.settings.base import alternatives, default_of, kinds, overlay, sett
 from trainer.settings.config import DETAILS, RIVALS
 from trainer.settings.references import is_reference
 from trainer.settings.timm_flags import OTHER_DEFAULTS, TIMM_FLAGS
-
-_load_yaml = jsonargparse.get_loader("yaml")  # Unlike PyYAML's own, it reads 1e-3 as a number.
+from trainer.settings.yaml_values import for_setting, read_recipe, read_text, read_value
 
 
 class Parser(argparse.ArgumentParser):
@@ -110,7 +107,8 @@ def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
     if dict in kinds(hint):
         return options | {"nargs": "*", "action": _Pairs, "metavar": "KEY=VALUE"}
     if kinds(hint) & {list, tuple}:
-        return options | {"nargs": "+", "action": _Items, "const": choices, "metavar": "X"}
+        action = _TextItems if list[str] in alternatives(hint) else _Items
+        return options | {"nargs": "+", "action": action, "const": choices, "metavar": "X"}
     placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
     return options | {"metavar": "|".join(choices) or placeholder}
 
@@ -126,7 +124,16 @@ class _Items(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
         text = " ".join(words)
         whole = (text.startswith("[") and text.endswith("]")) or text in ("null", *self.const)
-        setattr(namespace, self.dest, _read_value(text, option) if whole else words)
+        setattr(namespace, self.dest, read_value(text, option) if whole else words)
+
+
+class _TextItems(argparse.Action):
+    """The same for a list of names, in which 1.10 is not the number 1.1."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        text = " ".join(words)
+        whole = (text.startswith("[") and text.endswith("]")) or text == "null"
+        setattr(namespace, self.dest, read_text(text, option) if whole else words)
 
 
 class _Pairs(argparse.Action):
@@ -137,20 +144,13 @@ class _Pairs(argparse.Action):
         for word in words:
             key, equals, value = word.partition("=")
             if word.startswith("{"):
-                pairs |= _read_value(word, option)
+                pairs |= read_value(word, option)
             elif equals:
                 literal = value.replace("(", "[").replace(")", "]") if value.startswith("(") else value
-                pairs[key] = None if value == "None" else _read_value(literal, option)
+                pairs[key] = None if value == "None" else read_value(literal, option)
             else:
                 raise UsageError(f"{option} takes KEY=VALUE pairs, but got {word!r}.")
         setattr(namespace, self.dest, pairs)
-
-
-def _read_value(text: str, where: object) -> Any:
-    try:
-        return _load_yaml(text)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{where} is not valid YAML: {error}") from None
 
 
 def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str]]:
@@ -166,12 +166,10 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
         advice = " To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED)
         _refuse([unknown + advice, *_timms(flags)])
     try:
-        recipe = _read_value(path.read_text(encoding="utf-8-sig"), path) or {}
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} cannot be read as UTF-8 text: {error}") from None
-    if not isinstance(recipe, dict):
-        raise UsageError(f"{path} is not a recipe. Write one setting a line, as in `lr: 0.1`.")
-    return {str(key).replace("-", "_"): value for key, value in recipe.items()}, flags
+    return read_recipe(text, path), flags
 
 
 def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], prog: str) -> Any:
@@ -189,6 +187,7 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     hints = {key: "" if flag(key) in TIMM_FLAGS else suggestion(key, known) for key in strange}
     reasons = [f"The recipe has a key {key!r}, which is not a setting.{hint}" for key, hint in hints.items()]
     _refuse(reasons + _timms([flag(key) for key in strange]))
+    values = {key: for_setting(value, known[key]) for key, value in values.items()}
     overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
     for choice, details in DETAILS.items():
         if choice in given and choice in values and given[choice] != values[choice]:

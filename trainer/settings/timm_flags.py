@@ -47,7 +47,7 @@ _ADVICE = {
     "--lr-noise --lr-noise-pct --lr-noise-std --lr-k-decay --cooldown-epochs": _OWN_SCHEDULE,
     "--lr-cycle-mul --lr-cycle-decay --lr-cycle-limit": _OWN_SCHEDULE,
     "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",
-    "--aug-splits --jsd-loss --split-bn --resplit --recount --bce-target-thresh --epoch-repeats": _NOT_OFFERED,
+    "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NOT_OFFERED,
     "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NOT_OFFERED,
     "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NOT_OFFERED,
     "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NOT_OFFERED,

@@ -12,7 +12,7 @@ from trainer.data.plan import Part
 from trainer.data.streams import Streams
 from trainer.errors import UsageError, blame_size, suggestion
 from trainer.metrics import Meters
-from trainer.optim import adopt, set_learning_rate
+from trainer.optim import LearningRates
 from trainer.progress import Progress
 from trainer.seeding import derive_seed, seed_generators
 from trainer.step.skips import Skips
@@ -31,16 +31,14 @@ class Stepper:
         seed: int,
     ) -> None:
         self.optimizers = dict(optimizers)
-        self._streams, self.updater, self._progress = streams, updater, progress
+        self.streams, self.updater, self._progress = streams, updater, progress
         self._meters, self._skips, self._seed = meters, skips, seed
         self._layout, self._batch_size = streams.lead.layout, streams.lead.batch_size
         self.seconds_waited = 0.0
         """For batches, by the host, so far."""
-        self._rates: dict[str, float] = {}
+        self._rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
         self._sizes: list[int] = []
         self._updates = 0
-        for optimizer in optimizers.values():
-            adopt(optimizer)
 
     @contextmanager
     def steps(self, lr_factor: Callable[[str], float]) -> Iterator[Iterator[list[Any]]]:
@@ -54,10 +52,11 @@ class Stepper:
                 self.seconds_waited += perf_counter() - began
                 self._updates = 0
                 self._seed_between_updates()
-                self._rates = {name: set_learning_rate(each, lr_factor(name)) for name, each in self.optimizers.items()}
+                for name, rates in self._rates.items():
+                    rates.set(lr_factor(name))
                 yield batches
 
-        source = self._streams.batches(range(progress.phase_step, progress.phase_length))
+        source = self.streams.batches(range(progress.phase_step, progress.phase_length))
         with closing(source), blame_size("a micro-batch", self._layout.largest(self._batch_size), "--micro-batch-size"):
             yield prepared()
 
@@ -72,7 +71,11 @@ class Stepper:
                 )
         parts = self.parts(batches, "update", self._updates)
         label = "+".join(names)
-        outcome = self.updater.update(label, [self.optimizers[name] for name in names], loss_fn, parts, hook)
+        shared_seed = derive_seed(self._seed, self._progress.step, "global gradient", self._updates)
+        optimizers = [self.optimizers[name] for name in names]
+        outcome = self.updater.update(label, optimizers, loss_fn, parts, hook, shared_seed)
+        for name in names:
+            self._rates[name].note_step()
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
         ok = bool(outcome.ok) if outcome.ok.is_cpu else outcome.ok
         for value, logs, weight in outcome.losses:  # A skipped update counts for nothing.
@@ -97,16 +100,16 @@ class Stepper:
 
     def check_skips(self) -> list[int]:
         """The steps skipped since the last check. This waits for the device."""
-        return self._skips.settle(lambda step: self._streams.sample_names(step - 1 - self._progress.phase_start))
+        return self._skips.settle(lambda step: self.streams.sample_names(step - 1 - self._progress.phase_start))
 
     def close_window(self) -> dict[str, float]:
         """The training figures since the last call."""
         figures = self._meters.compute()
         self._meters.reset()
-        rates = {"lr" if len(self._rates) == 1 else f"lr_{name}": rate for name, rate in self._rates.items()}
+        rates = {"lr" if len(self._rates) == 1 else f"lr_{name}": each.highest for name, each in self._rates.items()}
         figures = dict(sorted(figures.items(), key=lambda item: not item[0].startswith("loss")))
         return {f"train/{name}": value for name, value in (figures | rates | {"skipped": self._skips.total}).items()}
 
     def _seed_between_updates(self) -> None:
         """What a task draws outside its loss is then the same on every rank, and after a resume."""
-        seed_generators(derive_seed(self._seed, self._progress.step, "task", self._updates), self._streams.device)
+        seed_generators(derive_seed(self._seed, self._progress.step, "task", self._updates), self.streams.device)

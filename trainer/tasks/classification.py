@@ -3,10 +3,10 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any, NamedTuple, Self
@@ -16,15 +16,16 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.classifier import classification_loss, classification_sums, classify
+from trainer.classifier import classification_loss, classification_sums, classify, logits_of
 from trainer.contract import Loaders
 from trainer.data.bad_images import BadImages
 from trainer.data.balance import BalanceSettings, balancing_weights, labels_of
+from trainer.data.hugging_face_pairs import as_pairs
 from trainer.data.image_batches import ImageBatches
 from trainer.data.image_loaders import default_workers
 from trainer.data.image_set import ImageSet, Splits
 from trainer.data.image_settings import AugmentationSettings, DataSettings, ImageSettings
-from trainer.data.loader import Loader, check_dataset
+from trainer.data.loader import Loader, check_dataset, read_in_workers
 from trainer.data.normalize import Normalize, NormalizeViews
 from trainer.data.preview import Preview
 from trainer.data.sources.find import evaluation_splits, local_path, training_splits
@@ -33,6 +34,7 @@ from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation.evaluator import eval_mode
 from trainer.evaluation.predictions import MOST_GUESSES, Predictions
+from trainer.settings.base import changed_from_default, setting_types
 from trainer.settings.config import RIVALS
 from trainer.settings.references import is_reference
 from trainer.step.freezing import freeze_statistics
@@ -63,6 +65,7 @@ class ImageClassifier(Trainer):
         pass
 
     config: Config
+    _has_float_inputs = False
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
@@ -108,10 +111,10 @@ class ImageClassifier(Trainer):
         return optimizer
 
     def compute_loss(self, batch: Any) -> Any:
-        return classification_loss(*classify(self.model, batch), self.config, self.class_weights)
+        return classification_loss(*classify(self.model, batch, self._is_first_step), self.config, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
-        return classification_sums(*classify(self.model, batch))
+        return classification_sums(*classify(self.model, batch, check_values=True))
 
     def describe_data(self) -> dict[str, Any]:
         sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
@@ -129,14 +132,15 @@ class ImageClassifier(Trainer):
         """
         config = self.config
         config.fill_preprocessing({})
-        if config.workers is None:
-            config.workers = default_workers(self.device)
+        config.workers = self._workers
+        images = as_pairs(images, config)
         check_dataset(images)
         if training:
             options.setdefault("repeats", config.aug_repeats)
         if training and config.balanced_sampling and "weights" not in options:
-            options["weights"] = balancing_weights(labels := labels_of(images))[labels]
-        if isinstance(images, ImageSet) or not len(images) or isinstance(images[0][0], Image.Image):
+            options["weights"] = balancing_weights(labels := labels_of(images, config.workers))[labels]
+        is_ours = isinstance(images, ImageSet) and not options.get("collate_fn")
+        if isinstance(images, ImageSet) or not len(images) or self._gives_pictures(images):
             each = [self._view(changes) for changes in views]
             config.fill_augmentation(self._usual)
             how = {
@@ -159,6 +163,7 @@ class ImageClassifier(Trainer):
         )
         on_device = Preview(finish, config, self.log.media) if training else finish
         loader, bad_images = self.loader(images, on_device=on_device, **options), BadImages()
+        loader.runs_user_code &= not is_ours
         loader.on_drop = lambda error: bad_images.add(error, config.output)
         return loader
 
@@ -171,9 +176,9 @@ class ImageClassifier(Trainer):
             raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
         classes = self.classes or (pretrained_names(self.model) if self.trained_on == {} else None)
-        evaluator = self._evaluator  # It builds the model, which decides how images are prepared.
+        self._share_models()  # It builds the model, which decides how images are prepared.
         with closing(self.image_loader(images, training=False)) as loader:
-            totals = evaluator.totals(self.eval_step, loader, self._eval_batch_size, self.config.seed)
+            totals = self._evaluator.totals(self.eval_step, loader, self._eval_batch_size, self.config.seed)
         if not totals["samples"]:
             raise UsageError("None of the images can be read.")
         if not (predictions := Predictions.of(totals, classes, images)):
@@ -196,7 +201,11 @@ class ImageClassifier(Trainer):
     def datasets(self) -> Datasets:
         """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
         if (found := self._splits) is None:
-            return Datasets(self.train_data, self.val_data)
+            if not self._subclassing.reaches_base("build_loaders"):  # The task reads them in its own way.
+                return Datasets(self.train_data, self.val_data)
+            train = as_pairs(self.train_data, self.config)
+            classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
+            return Datasets(train, as_pairs(self.val_data, self.config, classes))
         if self.trained_on is None:
             return Datasets(found.train, found.val, found.test)
         assert found.val
@@ -217,7 +226,11 @@ class ImageClassifier(Trainer):
         asked, classes = self.config.class_weights, self.num_classes
         if asked is None or self.datasets.train is None:
             return None
-        weights = balancing_weights(labels_of(self.datasets.train), classes or 0) if asked == "balanced" else asked
+        weights = (
+            balancing_weights(labels_of(self.datasets.train, self._workers), classes or 0)
+            if asked == "balanced"
+            else asked
+        )
         if classes not in (None, len(weights)):
             raise UsageError(f"--class-weights has {len(weights)} values, but there are {classes} classes.")
         return torch.tensor(weights, device=self.device, dtype=self.dtype)
@@ -234,7 +247,7 @@ class ImageClassifier(Trainer):
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
         """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
-        if Path(source).expanduser().exists():
+        if Path(source).expanduser().exists() or "://" in os.fspath(source):
             return super().load(source, weights=weights, val_data=val_data, **settings)
         if not is_timm_name(name := os.fspath(source)):
             raise UsageError(f"{source} is not a run, a checkpoint, an export, or the name of a timm model.")
@@ -257,17 +270,66 @@ class ImageClassifier(Trainer):
         path = local_path(config.data) if config.data else None
         config.data = str(path) if path else config.data
         if known is None:
-            found = in_turn(self.accelerator, lambda: training_splits(config, self.log.info))
+            found = training_splits(config, self.log.info)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
             assert found.train
             found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
         else:
-            found = in_turn(self.accelerator, lambda: evaluation_splits(config, known, self.log.info))
-        agree(self.accelerator, {f"the {name} split's classes": each.classes for name, each in found.named().items()})
+            found = evaluation_splits(config, known, self.log.info)
         self.log.info(*found.notes)
         return found
+
+    def _find_data(self) -> None:
+        found = in_turn(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
+        splits = found.named() if found else {}
+        agree(self.accelerator, {f"the {name} split's classes": images.classes for name, images in splits.items()})
+
+    @property
+    def _reads_data_flag(self) -> bool:
+        """A task with its own models and loaders may give --data a meaning of its own."""
+        subclassing = self._subclassing
+        reads = subclassing.reaches_base("build_loaders") or subclassing.mentions("self.datasets", "self.classes")
+        return bool(self.config.data) and reads and not subclassing.overrides("datasets")
+
+    @property
+    def _workers(self) -> int:
+        return default_workers(self.device) if self.config.workers is None else self.config.workers
+
+    def _gives_pictures(self, images: Any) -> bool:
+        (kind,) = read_in_workers(partial(_kind_of_input, images), 1, self._workers)
+        self._has_float_inputs |= kind == "floats"
+        return kind == "picture"
+
+    def _bypassed_settings(self) -> dict[str, list[str]]:
+        subclassing, bypassed = self._subclassing, super()._bypassed_settings()
+        for names in bypassed.values():
+            names += ["head_lr_scale"] * ("layer_decay" in names) + ["class_weights"] * ("smoothing" in names)
+        if not subclassing.reaches_base("build_models") and not subclassing.mentions("self.new_model"):
+            bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
+        if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+            names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
+            bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
+        return bypassed
+
+    def _notes(self) -> Iterator[str]:
+        yield from super()._notes()
+        config, layout = self.config, self._session.run.layout
+        layers = (layer for model in self.models.values() for layer in model.modules())
+        has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+        yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
+        can_mix = layout.largest(config.batch_size) > 1
+        yield from config.changed_without("mixup cutmix", can_mix, "micro-batches of at least 2 images")
+        if self._reads_data_flag:
+            is_unsplit = not self._splits or self._splits.origin or not self._splits.val
+            yield from config.changed_without("val_fraction", is_unsplit, "data that lacks a validation split")
+        elif self.train_data is not None:
+            yield from config.changed_without("val_fraction stage", False, "--data")
+        given = changed_from_default(type(config), self._given_settings)
+        for name in ("mean", "std") if self._has_float_inputs else ():
+            if name in given:
+                yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
 
     @property
     def _usual(self) -> Mapping[str, Any]:
@@ -331,13 +393,24 @@ class ImageClassifier(Trainer):
         advice = "See --img-size and --in-chans."
         if side != config.img_size:
             advice = "For --train-img-size, timm's transformers need --model-kwargs dynamic_img_size=True."
-        images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
         try:
+            images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
             with torch.no_grad(), eval_mode([model]):
-                outputs = classify(model, (images, torch.zeros(2, dtype=torch.long)))[0].shape[1]
-        except (RuntimeError, AssertionError) as error:
+                outputs = logits_of(model, images).shape[1]
+        except (RuntimeError, AssertionError, IndexError) as error:
             raise UsageError(f"The model fails on images of shape {shape[1:]}: {error}. {advice}") from error
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         if outputs > (self.num_classes or outputs):
             config.num_classes = outputs
+
+
+def _kind_of_input(images: Any, index: int) -> str:
+    sample = images[index]
+    if not isinstance(sample, list | tuple):
+        raise UsageError(
+            f"An ImageClassifier reads (image, label) pairs, but a sample is a {type(sample).__name__}. "
+            "Wrap the dataset, or override build_loaders."
+        )
+    is_floats = isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point()
+    return "picture" if isinstance(sample[0], Image.Image) else "floats" if is_floats else "other"

@@ -1,6 +1,7 @@
 """Meta Pseudo Labels: a teacher that learns from how much its labels help a student."""
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from trainer import ImageClassifier, Phase, UsageError, fade
 
@@ -71,7 +72,7 @@ class MetaPseudoLabels(ImageClassifier):
         return streams, eval_sets
 
     def _choose_labelled(self, images: Any) -> list[int]:
-        labels = np.array(images.labels if hasattr(images, "labels") else [label for _, label in images])
+        labels = np.array(images.labels if hasattr(images, "labels") else self._read_labels(images))
         classes, counts = np.unique(labels, return_counts=True)
         each, rest = divmod(self.config.labels, len(classes))
         if rest or each > counts.min():
@@ -80,6 +81,14 @@ class MetaPseudoLabels(ImageClassifier):
                 f"and at most {counts.min() * len(classes)}."
             )
         return [int(n) for label in classes for n in np.random.permutation(np.flatnonzero(labels == label))[:each]]
+
+    def _read_labels(self, images: Any) -> list[int]:
+        """In the workers, if there are any: a file that the dataset opened here would be shared by all of them."""
+        state = np.random.get_state()  # The choice of images must not depend on who ran the transforms.
+        workers = self.config.workers or 0
+        labels = list(map(int, DataLoader(images, batch_size=None, num_workers=workers, collate_fn=itemgetter(1))))
+        np.random.set_state(state)
+        return labels
 
     def phases(self) -> list[Phase]:
         if not self.config.unlabelled_ratio:

@@ -50,7 +50,8 @@ def _write_for_timm(folder: Path, model: Any, card: dict[str, Any]) -> str | Non
     channels, side, _ = card["pretrained_cfg"]["input_size"]
     sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
     try:
-        save_config_for_hf(model, str(folder / _CONFIG), model_args=card["model_args"] | sized | {"in_chans": channels})
+        path: Any = folder / _CONFIG  # timm declares a str, and its older releases need a Path.
+        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
         config = json.loads((folder / _CONFIG).read_bytes())
         # What is left of the pretrained model's own would override the run's preprocessing or classes.
         stale = ("test_", "label_", "min_input_size", "pool_size")

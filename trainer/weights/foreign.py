@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from trainer.checkpoint.tensors import load_nest
 from trainer.errors import UsageError
 
-Weights = dict[str, Tensor]
+Weights = dict[str, Any]
+"""Tensors, and layers' extra state."""
 
 _SCALAR = np.float64(0).__reduce__()[0]
 _HARMLESS: list[Any] = [
@@ -27,7 +28,7 @@ _HARMLESS: list[Any] = [
 
 def read_weights(file: Path) -> dict[str, Weights]:
     """Each state dict in the file, by where it lies: "" at the top, else as state_dict or models/student."""
-    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_file, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
+    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nest, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
     try:
         found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
     except UsageError:
@@ -41,10 +42,19 @@ def read_weights(file: Path) -> dict[str, Weights]:
 
 def _state_dicts(nest: Any, place: str) -> Iterator[tuple[str, Weights]]:
     entries = {key: value for key, value in nest.items() if isinstance(key, str)} if isinstance(nest, Mapping) else {}
-    if weights := {key: value for key, value in entries.items() if isinstance(value, Tensor)}:
+    if weights := weights_in(entries):
         yield place, weights
-    for key, value in entries.items():
-        yield from _state_dicts(value, f"{place}/{key}" if place else key)
+    for key in (key for key in entries if key not in weights):
+        yield from _state_dicts(entries[key], f"{place}/{key}" if place else key)
+
+
+def weights_in(state: Mapping[str, Any]) -> Weights:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) or is_extra_state(key)}
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether the key is that of a layer's `get_extra_state`, which may be anything, of any shape."""
+    return key.rpartition(".")[2] == "_extra_state"
 
 
 def _unpickle(file: Path) -> Any:

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint.manifest import MANIFEST, read_info, verify
-from trainer.checkpoint.store import bare
+from trainer.checkpoint.store import bare, with_versions
 from trainer.errors import UsageError
+from trainer.files import local_path
 from trainer.run.saved import find_saved
-from trainer.weights.foreign import Weights, read_weights
+from trainer.weights.foreign import Weights, is_extra_state, read_weights, weights_in
 
 _LEAST_SHARE = 0.2
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -54,33 +56,40 @@ def load_weights(
     `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
     """
-    path, model = Path(source).expanduser(), bare(model)
+    path, model = local_path(source, "The source of the weights"), bare(model)
     if not path.exists():
         raise UsageError(f"There are no weights at {path}.")
-    own = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
+    own = weights_in(model.state_dict())
+    tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
     file, settings = _file_in(path, weights) if path.is_dir() else (path, {})
     found = {place: _renamed(state, prefix, own) for place, state in read_weights(file).items()}
     place = _choose(file, found, own, None if path.is_dir() else weights)
     theirs = found[place]
     fitting = _fitting(theirs, own)
-    filled = {own[key].data_ptr() for key in fitting}  # safetensors stores a tied weight once.
+    filled = {_storage(own[key]) for key in fitting}  # safetensors stores a tied weight once.
     report = WeightsReport(
         source=f"{file} ({place})" if place else str(file),
         loaded=fitting,
-        missing=[key for key in own if key not in theirs and own[key].data_ptr() not in filled],
+        missing=[key for key in own if key not in theirs and _storage(own[key]) not in filled],
         unexpected=[key for key in theirs if key not in own],
         misshapen={
             key: (tuple(theirs[key].shape), tuple(own[key].shape))
-            for key in own
+            for key in tensors
             if key in theirs and theirs[key].shape != own[key].shape
         },
         settings=settings,
     )
     # BatchNorm's counter has the same shape in any network.
-    if sum(own[key].ndim > 0 for key in fitting) < _LEAST_SHARE * sum(value.ndim > 0 for value in own.values()):
+    telling = {key for key, tensor in tensors.items() if tensor.ndim}
+    if len(telling.intersection(fitting)) < _LEAST_SHARE * len(telling):
         raise UsageError(f"Only {report}\n{_advice(theirs, own)}")
-    model.load_state_dict({key: theirs[key] for key in fitting}, strict=False)
+    model.load_state_dict(with_versions({key: theirs[key] for key in fitting}, model), strict=False)
     return report
+
+
+def _storage(value: Any) -> int:
+    """The same number for tensors that are tied."""
+    return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)
 
 
 def _file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
@@ -110,7 +119,7 @@ def _renamed(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> W
 
 
 def _fitting(theirs: Weights, own: Mapping[str, Tensor]) -> list[str]:
-    return [key for key in own if key in theirs and theirs[key].shape == own[key].shape]
+    return [key for key in own if key in theirs and (is_extra_state(key) or theirs[key].shape == own[key].shape)]
 
 
 def _choose(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], asked: str | None) -> str:

@@ -3,7 +3,6 @@
 import io
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -50,10 +49,12 @@ _STYLE = {
     "axes.axisbelow": True,
 }
 
+Points = Sequence[Sequence[float | None]] | np.ndarray
+
 
 class Line(NamedTuple):
     label: str
-    points: Sequence[Sequence[float | None]]
+    points: Points
     colour: str
     dashes: str = "solid"
 
@@ -93,7 +94,7 @@ def curves(records: Sequence[Record]) -> list[Chart]:
     """A chart for each logged figure, with a line for each set and run; the one that picks the best comes first."""
     charts: dict[str, Chart] = {}
     for number, record in enumerate(records):
-        for name, points in _series(record).items():
+        for name, points in record.series.items():
             key, label = _place(name)
             if key == "samples" or (key == "skipped" and not points[-1][1]) or ("/" in key and len(records) > 1):
                 continue
@@ -143,14 +144,6 @@ def save_png(charts: Sequence[Chart], file: Path) -> None:
         figure.savefig(file, format="png", dpi=110)
 
 
-def _series(record: Record) -> dict[str, list[tuple[int, float | None]]]:
-    series = defaultdict(list)
-    for line in record.history:
-        for name in (name for name in line if "/" in name):
-            series[name].append((line["step"], line[name]))
-    return series
-
-
 def _place(name: str) -> tuple[str, str]:
     """The chart and the line: loss and val for val/loss, but train/slack and conv1 for train/slack/conv1."""
     owner, _, figure = name.partition("/")
@@ -162,9 +155,9 @@ def _place(name: str) -> tuple[str, str]:
     return figure, owner
 
 
-def _thinned(points: Sequence[Sequence[float | None]]) -> np.ndarray:
+def _thinned(points: Points) -> np.ndarray:
     """Means of neighbours, if there are more points than pixels. A figure that was not finite leaves a gap."""
-    values = np.array(points, dtype=float)
+    values = np.asarray(points, dtype=float)
     starts = np.arange(0, len(values), math.ceil(len(values) / _MOST_POINTS))
     return np.add.reduceat(values, starts) / np.diff([*starts, len(values)])[:, None]
 

@@ -5,6 +5,7 @@ import csv
 import functools
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,13 @@ def _media(run: Record) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {"pictures": [], "tables": [], "plots": []}
     for name, (step, file) in run.media.items():
         title = f"{name}, at step {step:,}" if step else name
-        if file.suffix == ".png":
-            found["pictures"].append((title, base64.b64encode(file.read_bytes()).decode()))
-        elif file.suffix == ".csv":
-            found["tables"].append((title, list(csv.reader(file.read_text("utf-8").splitlines(keepends=True)))))
-        elif file.suffix == ".json":
-            found["plots"].append(task_chart(title, json.loads(file.read_bytes())))
+        with suppress(OSError, ValueError, KeyError, TypeError, csv.Error):  # A damaged file is left out.
+            if file.suffix == ".png":
+                found["pictures"].append((title, base64.b64encode(file.read_bytes()).decode()))
+            elif file.suffix == ".csv":
+                found["tables"].append((title, list(csv.reader(file.read_text("utf-8").splitlines(keepends=True)))))
+            elif file.suffix == ".json":
+                found["plots"].append(task_chart(title, json.loads(file.read_bytes())))
     return found
 
 

@@ -1,0 +1,363 @@
+"""Habits from plain PyTorch, Lightning and Hugging Face give the right result, a warning or a refusal."""
+
+import math
+from pathlib import Path
+
+import pytest
+import timm.loss
+import timm.scheduler
+import torch
+import torch.nn.functional as F
+import yaml
+from accelerate import Accelerator
+from processes import command
+from torch import nn
+from torch.utils.data import TensorDataset
+from toys import assert_near, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
+
+from trainer import Checkpoints, ImageClassifier, Phase, Rows, RunLog, Trainer, UsageError, classification_sums, cli
+from trainer.recipes import SHIPPED
+from trainer.settings.flags import parse_config, split_recipe
+
+INPUTS, LABELS = points()[:]
+
+
+def warnings(capsys):
+    return [
+        line.removeprefix("warning: ") for line in capsys.readouterr().out.splitlines() if line.startswith("warning")
+    ]
+
+
+@pytest.mark.parametrize("with_validation", [False, True])
+@pytest.mark.parametrize(
+    ("outputs", "targets", "settings", "advice"),
+    [
+        (
+            1,
+            (LABELS[:, None] > 0).float(),
+            {},
+            r"shape \(12, 1\).*give it two outputs.*binary_cross_entropy_with_logits",
+        ),
+        (1, (LABELS[:, None] > 0).float(), {"bce_loss": True}, "give it two outputs"),
+        (1, (LABELS > 0).long(), {}, "give it two outputs"),
+        (1, INPUTS[:, :1], {}, "regression.*mse_loss"),
+        (3, INPUTS[:, :3], {}, "add up to 1.*regression"),
+        (3, (INPUTS[:, :3] > 0).float(), {}, "several labels"),
+        (3, (INPUTS[:, :3] > 0).long(), {"bce_loss": True}, "several labels"),
+        (3, LABELS + 1, {}, "A label is 3, but the model has 3 outputs"),
+        (3, LABELS - 1, {"bce_loss": True}, "A label is -1"),
+        (3, LABELS[:, None].expand(-1, 2), {}, r"labels have shape \(12, 2\)"),
+    ],
+)
+def test_targets_that_do_not_suit_the_outputs_are_refused(outputs, targets, settings, advice, with_validation):
+    data, model = TensorDataset(INPUTS, targets), nn.Linear(4, outputs)
+    before = model.weight.clone()
+    with pytest.raises(UsageError, match=advice):
+        fit(model=model, train_data=data, val_data=data if with_validation else None, **settings)
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("bce_loss", [False, True])
+def test_a_label_out_of_range_in_a_later_batch_is_named(bce_loss):
+    class Late(Trainer):
+        def compute_loss(self, batch):
+            return super().compute_loss([batch[0], batch[1] + 7 * (self.progress.step == 3)])
+
+    with pytest.raises(UsageError, match=r"A label is [789], but"):
+        fit(Late, bce_loss=bce_loss)
+
+
+def test_one_logit_is_never_scored_as_100_percent():
+    with pytest.raises(UsageError, match="two outputs"):
+        classification_sums(torch.randn(5, 1), torch.ones(5, 1))
+
+
+@pytest.mark.parametrize(
+    "targets", [LABELS[:, None], LABELS[:, None].to(torch.uint8), F.one_hot(LABELS), F.one_hot(LABELS).float()]
+)
+def test_labels_in_a_column_or_one_hot_train_as_plain_ones(targets):
+    data = TensorDataset(INPUTS, targets)
+    fit(train_data=data, val_data=data, precision="fp64")
+    fit(val_data=points(), precision="fp64", output="plain")
+    assert_near(last_weights(), last_weights("plain"), 1e-12)
+    assert read_metrics()[-1]["val/top1"] == read_metrics("plain")[-1]["val/top1"]
+
+
+def test_the_bce_threshold_is_timms():
+    targets = torch.tensor([[0.85, 0.15, 0], [0.3, 0, 0.7]]).repeat(6, 1)
+    fit(train_data=TensorDataset(INPUTS[:12], targets), bce_loss=True, bce_target_thresh=0.2, steps=1)
+    expected = timm.loss.BinaryCrossEntropy(smoothing=0, target_threshold=0.2)(mlp()(INPUTS[:12]), targets)
+    assert read_metrics()[0]["train/loss"] == pytest.approx(expected.item())
+    assert "--bce-target-thresh 0.2" in SHIPPED["imagenet_timm_a3"].read_text()
+
+
+class OwnOptimizer(Trainer):
+    def build_optimizers(self):
+        self.sgd = torch.optim.SGD(self.model.parameters(), lr=0.3)
+        return {"model": self.sgd}
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2),
+        lambda optimizer: [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)],
+        lambda optimizer: {"model": timm.scheduler.CosineLRScheduler(optimizer, 5)},
+    ],
+)
+def test_a_scheduler_is_refused_before_training(schedule):
+    class Scheduled(OwnOptimizer):
+        def build_optimizers(self):
+            optimizers = super().build_optimizers()
+            self.scheduler = schedule(self.sgd)
+            return optimizers
+
+    with pytest.raises(UsageError, match=r"has a learning-rate scheduler.*lr_factor"):
+        fit(Scheduled)
+    assert not Path("run").exists()
+
+
+def test_a_rate_that_a_hook_sets_is_never_overwritten_in_silence():
+    class AfterTheStep(OwnOptimizer):
+        def end_epoch(self):
+            self.sgd.param_groups[0]["lr"] /= 10
+
+    class BeforeTheStep(OwnOptimizer):
+        def train_step(self, batches):
+            self.sgd.param_groups[0]["lr"] = 1 / (1 + self.progress.step)
+            super().train_step(batches)
+
+    with pytest.raises(UsageError, match=r"was changed to 0\.03 after its step"):
+        fit(AfterTheStep, sched="constant")
+    fit(BeforeTheStep, output="honoured", log_every=1)
+    assert [line["train/lr"] for line in read_metrics("honoured")] == [1 / step for step in range(1, 11)]
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda: {"model": mlp(dropout=0.1).eval()}, ["'model'"]),
+        (lambda: {"model": nn.Sequential(mlp(dropout=0.1).eval(), nn.Linear(3, 3))}, ["'model.0'"]),
+        (lambda: {"model": mlp(), "teacher": mlp().eval().requires_grad_(False)}, []),
+        (lambda: {"model": nn.Sequential(nn.BatchNorm1d(4).eval(), mlp())}, []),
+    ],
+)
+def test_a_model_that_learns_in_eval_mode_is_reported(build, named, capsys):
+    class Pretrained(Trainer):
+        def build_models(self):
+            return build()
+
+    fit(Pretrained)
+    found = warnings(capsys)
+    assert [line.split()[0] for line in found] == named and all("Call .train()" in line for line in found)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "memory://bucket/run", Path("gs://bucket/run")], ids=str)
+def test_a_url_is_refused_wherever_a_path_is_taken(url):
+    fit()
+    accelerator, loaded = Accelerator(cpu=True), Trainer.load("run", model=mlp())
+    for attempt in (
+        lambda: fit(output=url),
+        lambda: fit(output="other", fork=url),
+        lambda: fit(output="other", initial_checkpoint=url),
+        lambda: ImageClassifier.Config(stage=url),
+        lambda: Trainer.load(url, model=mlp()),
+        lambda: loaded.export(url),
+        lambda: Checkpoints(accelerator, url),
+        lambda: RunLog(accelerator, url),
+    ):
+        with pytest.raises(UsageError, match="URLs are not supported"):
+            attempt()
+    for arguments in ["pack", "digits", url], ["report", "run", "--output", f"{url}.html"]:
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(list(map(str, arguments)))
+    assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+def test_a_metric_that_is_not_finite_is_named_and_stops_nothing_early(capsys):
+    val = points(20, seed=1)
+    val.tensors[0][7] = math.nan
+    fit(val_data=val, steps=40, eval_every=4, patience=3)
+    assert (read_summary()["step"], read_summary()["best"]) == (40, None)
+    assert warnings(capsys)[0].startswith("val/loss at step 4 is not finite")
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, batch):
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+
+class OwnSchedule(Trainer):
+    def lr_factor(self, optimizer):
+        return 0.5
+
+
+class OwnLengths(Trainer):
+    def phases(self):
+        return [Phase("only", steps=3)]
+
+
+def make_optimizer(model, config):
+    return torch.optim.SGD(model.parameters(), lr=config.lr / 2)
+
+
+class ReadsItsSettings(OwnLoss):
+    def build_optimizers(self):
+        return {"model": make_optimizer(self.model, self.config)}
+
+    def compute_loss(self, batch):
+        return F.cross_entropy(self.model(batch[0]), batch[1], label_smoothing=self.config.smoothing)
+
+    def lr_factor(self, optimizer):
+        return super().lr_factor(optimizer) / 2
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "named"),
+    [
+        (OwnOptimizer, {"lr": 0.05, "weight_decay": 0.1, "opt": "lamb"}, "--opt --lr --weight-decay"),
+        (OwnOptimizer, {"lr": 0.3, "opt": "sgd"}, ""),
+        (OwnLoss, {"smoothing": 0.1}, "--smoothing"),
+        (OwnSchedule, {"warmup_steps": 2, "sched": "linear"}, "--sched --warmup-steps"),
+        (OwnLengths, {}, "--steps"),
+        (ReadsItsSettings, {"smoothing": 0.1, "warmup_steps": 2}, ""),
+        (Trainer, {"eval_every": 5}, "--eval-every"),
+        (Trainer, {"eval_every": 5, "eval_metric": "train/loss"}, ""),
+        (Trainer, {"sched": "multistep", "decay_milestones": [1, 30]}, "--decay-milestones"),
+        (Trainer, {"sched": "multistep", "milestone_steps": [10]}, "--milestone-steps"),
+        (Trainer, {"sched": "multistep", "milestone_steps": [9]}, ""),
+        (Trainer, {"sched": "step", "decay_epochs": 30}, "--decay-epochs"),
+        (Trainer, {"sched": "constant", "min_lr": 0.01}, "--min-lr"),
+        (Trainer, {"epochs": 3}, "--epochs"),
+        (Trainer, {"project": "mine"}, "--project"),
+        (Trainer, {"bce_target_thresh": 0.2}, "--bce-target-thresh"),
+        (ImageClassifier, {"freeze_bn": True}, "--freeze-bn"),
+        (ImageClassifier, {"val_fraction": 0.2}, "--val-fraction"),
+        (ImageClassifier, {"mean": [0.5]}, "--mean"),
+    ],
+)
+def test_a_setting_with_no_effect_gets_a_warning(task, settings, named, capsys):
+    fit(task, **settings)
+    found = warnings(capsys)
+    assert [line.split()[0] for line in found] == named.split() and all("has no effect" in line for line in found)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("adversarial_autoencoder_digits --img-size 8 --freeze-bn --sched cosine", "--freeze-bn"),
+        ("--data data --model toys:Stateful --img-size 12 --batch-size 4 --cutmix 1 --micro-batch-size 1", "--cutmix"),
+        ("--data data --model toys:Stateful --img-size 12 --batch-size 4 --val-fraction 0.3", "--val-fraction"),
+        ("meta_pseudo_labels_digits --img-size 8 --student-wait 0 --warmup-steps 0 --finetune-steps 1 --freeze-bn", ""),
+    ],
+)
+def test_so_does_an_image_setting(arguments, named, capsys):
+    for split in "train", "val":
+        write_images(f"data/{split}", each=2)
+    cli.main(["train", *arguments.split(), "--steps", "1", "--report", "false"])
+    assert [line.split()[0] for line in warnings(capsys) if "has no effect" in line] == named.split()
+
+
+def test_a_mixin_that_only_wraps_the_loss_is_told_how_to_get_top1_back(capsys):
+    class Logged:
+        def compute_loss(self, batch):
+            return super().compute_loss(batch)
+
+    class Task(Logged, Trainer):
+        pass
+
+    fit(Task, val_data=points(20))
+    assert read_summary()["best"]["figure"] == "val/loss"
+    (warning,) = warnings(capsys)
+    assert "no top-1" in warning and "classification_sums" in warning
+    fit(OwnLoss, val_data=points(20), output="other")
+    assert warnings(capsys) == []
+
+
+def evaluated_by(eval_step, compute_metrics=None):
+    class Task(Trainer):
+        pass
+
+    Task.eval_step = lambda self, batch: eval_step((self.model(batch[0])[:, 0] - 50).abs())
+    if compute_metrics:
+        Task.compute_metrics = lambda self, totals: compute_metrics(totals)
+    return Task
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        evaluated_by(lambda errors: {"mae": errors.mean()}),
+        evaluated_by(lambda errors: {"mae": errors.mean().item(), "count": len(errors)}),
+        evaluated_by(
+            lambda errors: {"mae": errors.square().mean()}, lambda t: {"rmse": (t["mae"] / t["samples"]) ** 0.5}
+        ),
+    ],
+)
+def test_an_eval_step_that_returns_a_mean_is_refused(task):
+    with pytest.raises(
+        UsageError, match=r"same 'mae' for a batch of 6 and for one of 12, as a mean does.*return a sum"
+    ):
+        fit(task, val_data=points(40))
+    assert not Path("run").exists()
+    with pytest.raises(UsageError, match="as a mean does"):
+        task(model=mlp(), val_data=points(40)).evaluate()
+
+
+def test_a_random_mean_gets_a_warning(capsys):
+    task = evaluated_by(lambda errors: {"mae": (errors + torch.randn_like(errors)).mean()})
+    fit(task, val_data=points(40), validation_batch_size=32)
+    assert ["as a mean does" in line for line in warnings(capsys)] == [True]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        evaluated_by(lambda errors: {"mae": errors.sum(), "nothing": errors.sum() * 0}),
+        evaluated_by(lambda errors: {"mae": (errors + torch.randn_like(errors)).sum()}),
+        evaluated_by(lambda errors: {"mae": errors.mean(), "weight": 1}),
+        evaluated_by(lambda errors: {"all": Rows(errors), "batches": 1}, lambda t: {"mae": t["all"].mean()}),
+    ],
+)
+def test_sums_rows_and_a_mean_with_its_count_pass(task, capsys):
+    fit(task, val_data=points(64), validation_batch_size=32)
+    assert read_metrics()[-1]["val/mae"] == pytest.approx(50, abs=3) and warnings(capsys) == []
+
+
+def recipe(text, *flags):
+    Path("recipe.yaml").write_text(text)
+    return parse_config(ImageClassifier.Config, *split_recipe(["recipe.yaml", *flags]), "train.py")
+
+
+def test_text_settings_keep_their_text():
+    config = recipe("freeze: [1.10, 007, on]\noutput: 001\nproject: no\ndata: 1e3\nlr: 1e-3\nseed: 7\nstage: null")
+    assert (config.freeze, config.output, config.project, config.data) == (["1.10", "007", "on"], "001", "no", "1e3")
+    assert (config.lr, config.seed, config.stage) == (0.001, 7, None)
+    assert recipe("freeze: 1.10").freeze == recipe("", "--freeze", "[1.10]").freeze == ["1.10"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr: 0.1\nseed: 1\nlr: 0.2", "sets lr twice, in lines 1 and 3"),
+        ("batch-size: 8\nbatch_size: 16", "sets batch_size twice"),
+        ("opt_kwargs: {eps: 1, eps: 2}", "sets eps twice"),
+    ],
+)
+def test_a_repeated_key_is_refused(text, message):
+    with pytest.raises(UsageError, match=message):
+        recipe(text)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_recipe_runs_on_16_ranks_or_states_its_limit(name):
+    settings = yaml.safe_load(text := SHIPPED[name].read_text())
+    batch, size = settings.get("batch_size", 128), settings.get("micro_batch_size")
+    limit = math.ceil(batch / (size or 1))
+    ranks = "one rank" if limit == 1 else f"up to {limit} ranks"
+    assert limit >= 16 or f"It runs on {ranks}. For 16, add --micro-batch-size {batch // 16}." in text
+
+
+def test_too_many_ranks_are_refused_before_the_data_is_looked_for():
+    ended = command("train", "imagenet_deit", "--data", "nowhere", "--micro-batch-size", 1024, ranks=2)
+    assert ended.statuses == [2, 2] and "too few for 2 ranks" in ended.err

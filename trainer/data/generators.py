@@ -1,0 +1,109 @@
+"""The random generators that a dataset or its transforms hold, as albumentations' do."""
+
+import functools
+import inspect
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.containers import attributes_of
+from trainer.introspection import enclosing_variables, global_variables
+from trainer.seeding import derive_seed
+
+_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
+_LIBRARIES_WITHOUT_ANY = {"accelerate", "datasets", "logging", "numpy", "pandas", "pathlib", "PIL", "pyarrow", "rich"}
+# The search must stay quick, though a dataset may hold millions of samples.
+_MOST_ITEMS, _MOST_OBJECTS = 100, 20_000
+
+
+class OwnGenerators:
+    """Finds the generators that can be reached from some objects, and seeds them as the global ones are seeded."""
+
+    def __init__(self, owners: Mapping[str, Any]) -> None:
+        # Generators in the same state are meant to draw alike, as for an image and its mask, and so share a seed.
+        first_with_state: dict[str, str] = {}
+        self._found = [
+            (first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in _search(owners)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def seed(self, seed: int) -> None:
+        for path, generator in self._found:
+            own_seed = derive_seed(seed, "own generator", path)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+            elif isinstance(generator, np.random.RandomState):
+                generator.set_state(np.random.RandomState(type(generator._bit_generator)(own_seed)).get_state(False))
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own_seed)
+            else:
+                generator.seed(own_seed)
+
+
+def _state_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes().hex()
+    if isinstance(generator, random.Random):
+        return repr(generator.getstate())
+    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
+    return repr(bits.state)
+
+
+def _search(owners: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each generator with the shortest path to it, which is the same in every process."""
+    global_generators = np.random.random.__self__, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
+    seen = {id(each): each for each in global_generators}
+    waiting = deque(owners.items())
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value = waiting.popleft()
+        if isinstance(value, _PLAIN) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if not isinstance(value, _KINDS):
+            waiting += ((f"{path}.{name}", item) for name, item in _references(value))
+        elif not isinstance(value, random.SystemRandom):
+            yield path, value
+
+
+def _references(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        keys = (key if isinstance(key, str | int) else place for place, key in enumerate(value))
+        yield from islice(zip(keys, value.values(), strict=True), _MOST_ITEMS)
+    elif isinstance(value, list | tuple):
+        yield from enumerate(islice(value, _MOST_ITEMS))
+    elif isinstance(value, functools.partial):
+        yield from {"func": value.func, "args": value.args, **value.keywords}.items()
+    elif isinstance(value, MethodType) or inspect.isbuiltin(value):  # such as `generator.normal`
+        yield from (("self", value.__self__), ("func", getattr(value, "__func__", None)))
+    elif isinstance(value, FunctionType):
+        yield from _variables(value)
+    elif _package(type(value)) not in _LIBRARIES_WITHOUT_ANY:
+        if _package(type(value)) == "trainer":  # Of our own objects, only a dataset's wrapper leads to a user's.
+            yield "images", getattr(value, "images", None)
+            return
+        yield from attributes_of(value).items()
+        for owner in type(value).__mro__:
+            if _package(owner) not in ("builtins", "torch", "trainer", "typing"):
+                yield from vars(owner).items()
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Its defaults, and the enclosing and global variables that it names."""
+    if _package(function) in (*_LIBRARIES_WITHOUT_ANY, "torch", "trainer"):
+        return
+    yield "defaults", (function.__defaults__, function.__kwdefaults__)
+    yield from enclosing_variables(function)
+    yield from global_variables(function).items()
+
+
+def _package(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
