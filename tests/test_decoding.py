@@ -10,7 +10,7 @@ import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageOps
-from processes import command
+from processes import ROOT, command, launch
 from torch import nn
 from torch.nn import functional as F
 from toys import assert_near, found, last_weights, read_metrics, write_images
@@ -54,6 +54,46 @@ def test_the_fast_decoder_gives_pillows_upright_pixels(options, orientation):
     content = encoded(NOISE, "jpeg", **options, **{"exif": exif} if orientation else {})
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     assert np.array_equal(decode_pixels(content, 3), expected) and np.array_equal(decode_picture(content), expected)
+
+
+@pytest.mark.parametrize("factors", [0x11, 0x21, 0x12, 0x22, 0x41, 0x14, 0x31, 0x42])
+def test_any_chroma_subsampling_gives_pillows_pixels(factors):
+    """Pillow writes only three kinds, so the others are made from a JPEG that is a single row of blocks."""
+    across, down = divmod(factors, 16)
+    blocks = across * down + 2
+    grey = encoded(NOISE.convert("L").resize((8 * blocks, 8)), "jpeg")
+    frame = struct.pack(">HHBHHB", 0xFFC0, 11, 8, 8, 8 * blocks, 1) + bytes([1, 0x11, 0])
+    colour_frame = struct.pack(">HHBHHB", 0xFFC0, 17, 8, 8 * down, 8 * across, 3)
+    colour_frame += bytes([1, factors, 0, 2, 0x11, 0, 3, 0x11, 0])
+    scan, colour_scan = bytes.fromhex("ffda0008010100"), bytes.fromhex("ffda000c03010002000300")
+    content = grey.replace(frame, colour_frame).replace(scan, colour_scan)
+    expected = Image.open(io.BytesIO(content))
+    assert (expected.mode, expected.size) == ("RGB", (8 * across, 8 * down))
+    assert np.array_equal(decode_pixels(content, 3), expected)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_damaged_jpeg_is_read_or_refused_just_as_pillow_does(progressive):
+    whole = encoded(NOISE, "jpeg", progressive=progressive)
+    outcomes = set()
+    for place in range(700, len(whole), 7):
+        for content in whole[:place], whole[:place] + b"\0" + whole[place + 1 :]:
+            try:
+                expected = np.asarray(Image.open(io.BytesIO(content)))
+            except OSError:
+                with pytest.raises(DecodeError):
+                    decode_pixels(content, 3)
+                outcomes.add("refused")
+            else:
+                assert np.array_equal(decode_pixels(content, 3), expected)
+                outcomes.add("read")
+    assert outcomes == {"read", "refused"}
+
+
+def test_decoding_loads_no_library_that_is_tied_to_a_build_of_torch():
+    script = "import runpy, sys; runpy.run_path(sys.argv[1]); print(*sys.modules)"
+    loaded = launch("-c", script, ROOT / "trainer/data/decode.py").stdout.split()
+    assert "PIL.Image" in loaded and not [name for name in loaded if name.startswith("torch")]
 
 
 def test_a_large_photo_is_decoded_smaller_but_never_below_the_side_asked_for():

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import torch
+import simplejpeg
 from PIL import ExifTags, Image, ImageOps
-from torchcodec.decoders import decode_jpeg
 
 HEIC = {".heic", ".heif"}
 EXTENSIONS = {
@@ -73,11 +72,10 @@ def decode_pixels(content: bytes, channels: int | None, least_side: int | None =
 def decode_plain_jpeg(content: bytes | np.ndarray) -> np.ndarray:
     """RGB, with the very values that Pillow gives, but without its two copies."""
     try:
-        pixels = decode_jpeg(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-    except (RuntimeError, ValueError) as error:
-        raise DecodeError(str(error).rpartition(", ")[2]) from error
-    assert isinstance(pixels, torch.Tensor)
-    return pixels.numpy().transpose(1, 2, 0)
+        # The fast options would change the pixels. Without `strict`, a truncated file would be filled with grey.
+        return simplejpeg.decode_jpeg(content, "RGB", fastdct=False, fastupsample=False, strict=True)
+    except ValueError as error:
+        raise DecodeError(str(error)) from error
 
 
 def as_pixels(image: Image.Image, channels: int | None) -> np.ndarray:

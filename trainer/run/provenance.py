@@ -20,7 +20,7 @@ _PACKAGES = (
     "accel-trainer",
     "torch",
     "torchvision",
-    "torchcodec",
+    "simplejpeg",
     "accelerate",
     "timm",
     "safetensors",
