@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 HEIC = {".heic", ".heif"}
 EXTENSIONS = {
@@ -31,6 +31,9 @@ EXTENSIONS = {
 NEEDS_HEIC = 'HEIC photos need the heic extra: pip install "accel-trainer[heic]"'
 MAX_PIXELS = 500_000_000
 _FRAMES, _SCAN, _EXIF_OR_XMP = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1  # JPEG's markers
+_WHITE_IS_ZERO, _YCBCR = 0, 6  # values of TIFF's PhotometricInterpretation
+_PNG_DEPTH_OFFSET = 24
+_SIGNATURES = {b"II*\0": "TIFF", b"MM\0*": "TIFF", b"\xff\xd8\xff": "JPEG"}
 
 
 class DecodeError(Exception):
@@ -47,7 +50,7 @@ def can_read_heic() -> bool:
 def decode_picture(content: bytes) -> Image.Image:
     """Upright, of 8 bits a channel, grey or RGB, with anything transparent laid over white."""
     with _opened(content) as image:
-        return _as_viewed(image)
+        return _as_viewed(image, content)
 
 
 def decode_pixels(content: bytes, channels: int | None, least_side: int | None = None) -> np.ndarray:
@@ -66,7 +69,7 @@ def decode_pixels(content: bytes, channels: int | None, least_side: int | None =
         if plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
             with suppress(DecodeError):
                 return decode_plain_jpeg(content)
-        return as_pixels(_as_viewed(image), channels)
+        return as_pixels(_as_viewed(image, content), channels)
 
 
 def decode_plain_jpeg(content: bytes | np.ndarray) -> np.ndarray:
@@ -111,24 +114,78 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
     # Pillow's own limit is below the 200 megapixels of some phones.
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with Image.open(io.BytesIO(content)) as image:
+        with _open(content) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DecodeError(f"it declares {image.width}×{image.height} pixels, and the limit is {MAX_PIXELS:,}")
             yield image
     except Image.UnidentifiedImageError as error:
-        raise DecodeError("it is not an image" if content else "it is empty") from error
+        raise DecodeError(_why_unidentified(content)) from error
     except Exception as error:  # On damaged files Pillow's plugins raise a dozen kinds.
         raise DecodeError(str(error)) from error
     finally:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-def _as_viewed(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+def _open(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content))
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return image
+    tags = image.tag_v2
+    in_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    if in_planes and image.mode in ("LA", "La", "PA", "LAB"):
+        raise DecodeError(f"it is a TIFF whose {image.mode} channels lie in separate planes, which Pillow misreads")
+    if not in_planes and tags.get(ExifTags.Base.PhotometricInterpretation) != _YCBCR:
+        return image
+    # Pillow reads uncompressed TIFFs without libtiff. It then takes every plane for 8 bits, and may take YCbCr for RGB.
+    before, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, True
+    try:
+        return Image.open(io.BytesIO(content))
+    finally:
+        TiffImagePlugin.READ_LIBTIFF = before
+
+
+def _why_unidentified(content: bytes) -> str:
+    for signature, kind in _SIGNATURES.items():
+        if content.startswith(signature):
+            return f"it is a {kind} that is damaged, or whose bit depth or layout Pillow does not support"
+    return "it is not an image" if content else "it is empty"
+
+
+def _as_viewed(image: Image.Image, content: bytes) -> Image.Image:
+    tags = getattr(image, "tag_v2", {})  # Only a TIFF has them.
+    is_unsigned = set(tags.get(ExifTags.Base.SampleFormat, [1])) == {1}
+    if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF") or not is_unsigned:
         raise DecodeError("its pixels are floats, or signed or 32-bit numbers, which have no agreed range")
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255.
-        return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    ImageOps.exif_transpose(image, in_place=True)
+    has_colour_key = image.format == "PNG" and image.mode in ("L", "I;16", "RGB") and "transparency" in image.info
+    transparent = _matches_colour_key(image, content) if has_colour_key else None
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips at 255. It also leaves 12 bits unscaled, and a deep WhiteIsZero uninverted.
+        bits = tags.get(ExifTags.Base.BitsPerSample, [16])[0]
+        image = Image.fromarray((np.asarray(image) >> (bits - 8)).clip(0, 255).astype(np.uint8))
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            image = ImageOps.invert(image)
+    if transparent is not None:
+        image = image.convert("RGB")
+        image.paste("white", mask=Image.fromarray(transparent))
+        image.info.pop("transparency", None)
+    if image.mode == "La":  # Pillow converts grey with premultiplied alpha to no other mode.
+        image = image.convert("LA")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _matches_colour_key(image: Image.Image, content: bytes) -> np.ndarray:
+    """Which pixels have a PNG's one transparent colour. Pillow scales the pixels to 8 bits, but not that colour."""
+    bits = content[_PNG_DEPTH_OFFSET]
+    samples = np.atleast_3d(np.asarray(image))
+    if bits < 8:
+        samples = samples // (255 // (2**bits - 1))
+    elif bits == 16 and image.mode == "RGB":
+        # Pillow keeps the high byte of each sample. Told that the file is little-endian, it keeps the low byte.
+        low_bytes = Image.open(io.BytesIO(content))
+        low_bytes.tile = [tile._replace(args="RGB;16L") for tile in low_bytes.tile]
+        ImageOps.exif_transpose(low_bytes, in_place=True)
+        samples = samples.astype(np.uint16) << 8 | np.asarray(low_bytes)
+    return (samples == np.array(image.info["transparency"])).all(axis=2)
