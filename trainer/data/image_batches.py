@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from timm.data import DEFAULT_CROP_PCT
 from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
-from trainer.data.crops import copy_flipped, random_box, resize, shift
+from trainer.data.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
 from trainer.data.decode import as_picture, as_pixels
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import ImageSettings
@@ -144,14 +145,20 @@ class _CentreView(_View):
         super().__init__(settings)
         shape: dict[str, Any] = {"crop_pct": settings.crop_pct, "crop_mode": settings.crop_mode}
         self._transform = transforms_imagenet_eval(**shape, **self._for_timm)
+        self._resized_side = math.floor(self.size / (settings.crop_pct or DEFAULT_CROP_PCT))
 
     def putter(self, batch: np.ndarray) -> Put:
         def put(pixels: np.ndarray, first: int) -> None:
             if self._settings.crop_pct != 1 or pixels.shape[1:] != batch.shape[1:]:
-                pixels = np.stack([self._transform(as_picture(each)) for each in pixels]).transpose(0, 2, 3, 1)
+                pixels = np.stack([self._crop(each) for each in pixels]).transpose(0, 2, 3, 1)
             batch[first : first + len(pixels)] = pixels
 
         return put
+
+    def _crop(self, image: np.ndarray) -> torch.Tensor:
+        crop_mode = self._settings.crop_mode or "center"
+        image = shorten_for_evaluation(image, self._resized_side, self.size, crop_mode, self._interpolation)
+        return self._transform(as_picture(image))
 
 
 class _RandomView(_View):

@@ -31,6 +31,7 @@ from trainer.launch.accelerator import cores_per_rank
 from trainer.seeding import keep_generators
 
 _SAMPLE = 100  # images of each split from which the size is estimated
+_LONGEST_JPEG_SIDE = 65_500
 
 
 @dataclass(kw_only=True)
@@ -80,6 +81,9 @@ class _Encoded:
             image = image.resize((image.width * size // short, image.height * size // short), Image.Resampling.BICUBIC)
         if self.raw:
             content = image.tobytes()
+        elif max(image.size) > _LONGEST_JPEG_SIDE:
+            reason = f"a JPEG cannot hold its {image.width}×{image.height} pixels, so it needs --format raw"
+            return BadImageError(self.images.sample_name(index), reason)
         else:
             image.save(file := io.BytesIO(), "JPEG", quality=self.settings.quality)
             content = file.getvalue()
