@@ -168,3 +168,23 @@ def test_a_pack_that_left_images_out_is_not_scored_against_its_source():
     flags = "--model toys:Stateful --img-size 12 --batch-size 12 --steps 1 --output run"
     assert command("train", "--data", "pack", *flags.split()).statuses == [0]
     assert "hold out different ones" in command("eval", "run", "--model", "toys:Stateful", "--data", "data").err
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("pack.json", b"[" * 200_000, r"pack\.json is nested too deeply"),
+        (
+            "pack.json",
+            b'{"format_version": 1, "format": 0, "size": 0, "usual": {}, "origin": 0, "splits": []}',
+            "damaged",
+        ),
+        ("train.safetensors", (4096).to_bytes(8, "little") + b"[" * 4096, "cut short or damaged"),
+    ],
+    ids=["nested manifest", "splits in a list", "nested header"],
+)
+def test_a_pack_whose_json_has_another_shape_is_refused(file, content, message):
+    shutil.copytree(Path(__file__).parent / "fixtures/pack_v1", "pack")
+    Path("pack", file).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        found("pack")

@@ -9,6 +9,7 @@ import socket
 import struct
 import tarfile
 import threading
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -24,9 +25,10 @@ import yaml
 from datasets.packaged_modules.parquet.parquet import Parquet
 from PIL import Image
 from processes import command
-from toys import found, labelled, write_images
+from toys import assert_same_run, found, labelled, write_images
 
 from trainer import ImageClassifier, UsageError
+from trainer.errors import BadImageError
 
 
 def png(shade, orientation=1):
@@ -315,4 +317,79 @@ def test_a_split_column_is_honoured_and_subsets_are_not_joined():
     assert any('labels "y" of the images "photo"' in note for note in splits.notes)
     photos().to_parquet("data/b/all.parquet")
     with pytest.raises(UsageError, match="several datasets: a, b"):
+        found("data")
+
+
+def write_zip(path, members):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, value in members.items():
+            archive.writestr(name, value)
+
+
+def write_parquet_of_paths(paths):
+    cells = pa.array([{"bytes": None, "path": path} for path in paths], datasets.Image().pa_type)
+    pyarrow.parquet.write_table(pa.table({"image": cells, "label": ["a"] * len(paths)}), "paths.parquet")
+
+
+def test_a_hub_dataset_stored_as_zips_is_read_as_the_library_reads_it_also_by_workers(monkeypatch):
+    table = "file_name,label\n" + "".join(f"images/é {n}.png,{['cat', 'dog'][n % 2]}\n" for n in range(40))
+    write_zip("pets/train.zip", {"metadata.csv": table} | {f"images/é {n}.png": png(n) for n in range(40)})
+    downloaded = datasets.load_dataset("imagefolder", data_files=str(Path("pets/train.zip").resolve()))
+    assert downloaded["train"].data["image"][0].as_py()["path"].startswith("zip://")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: downloaded)
+    expected = [(row["image"].getpixel((0, 0))[0], row["label"]) for row in downloaded["train"]]
+    assert content(found("someone/pets").train) == expected and len(expected) == 40
+    settings = {"data": "someone/pets", "model": "toys:Stateful", "img_size": 8, "batch_size": 6, "steps": 6}
+    for workers in 0, 2:
+        ImageClassifier(ImageClassifier.Config(**settings, workers=workers, output=f"on_{workers}", report=False)).fit()
+    assert_same_run("on_0", "on_2")
+
+
+def test_every_form_of_path_that_the_library_resolves_is_read():
+    here = Path.cwd()
+    Path("plain.png").write_bytes(png(1))
+    Path("packed.png.gz").write_bytes(gzip.compress(png(2)))
+    tar({"in/a.png": png(3)}, "a.tar")
+    write_zip("inner.zip", {"a.png": png(4)})
+    write_zip("outer.zip", {"inner.zip": Path("inner.zip").read_bytes()})
+    shades = {
+        "plain.png": 1,
+        f"gzip://packed.png::{here}/packed.png.gz": 2,
+        f"tar://in/a.png::{here}/a.tar": 3,
+        "zip://a.png::inner.zip": 4,
+        f"zip://a.png::zip://inner.zip::{here}/outer.zip": 4,
+    }
+    for path, shade in shades.items():
+        assert datasets.Image().decode_example({"bytes": None, "path": path}).getpixel((0, 0))[0] == shade
+    write_parquet_of_paths(shades)
+    assert [shade for shade, _ in content(found("paths.parquet").train)] == list(shades.values())
+
+
+@pytest.mark.parametrize(
+    ("path", "error", "message"),
+    [
+        ("zip://b.png::a.zip", BadImageError, r"no file zip://b\.png::a\.zip"),
+        ("zip://a.png::absent.zip", BadImageError, r"no file zip://a\.png::absent\.zip"),
+        ("zip://a.png::cut.zip", BadImageError, r"cut\.zip is damaged"),
+        ("unheard-of://a.png", UsageError, "cannot be fetched"),
+    ],
+)
+def test_an_image_that_its_path_does_not_give_is_named(path, error, message):
+    write_zip("a.zip", {"a.png": png(1)})
+    Path("cut.zip").write_bytes(Path("a.zip").read_bytes()[:50])
+    write_parquet_of_paths([path])
+    with pytest.raises(UsageError, match=message) as raised:
+        found("paths.parquet").train[0]
+    assert raised.type is error  # Only a bad image may be skipped.
+
+
+def test_deeply_nested_json_in_a_shard_or_a_saved_dataset_is_named():
+    nested = b"[" * 200_000 + b"]" * 200_000
+    tar({"a.png": png(1), "a.json": nested}, "a.tar")
+    with pytest.raises(UsageError, match=r"a\.tar/a\.json is nested too deeply"):
+        found("a.tar")
+    photos().save_to_disk("data")
+    Path("data/state.json").write_bytes(nested)
+    with pytest.raises(UsageError, match="data is nested too deeply"):
         found("data")

@@ -1,6 +1,8 @@
 """Label tables, as people save them."""
 
 import json
+import os
+import tracemalloc
 import unicodedata
 from pathlib import Path
 
@@ -193,3 +195,76 @@ def test_class_folders_are_read_beside_other_tables(file, text):
     write_images("data/train", each=1)
     Path("data", file).write_bytes(text)
     assert len(found("data").train) == 3
+
+
+def read_notes(notes, delimiter=",", rows=30):
+    """A table of that many images, with the notes given by image number. Image 0 is in row 2."""
+    lines = [["file", "label", "notes"]]
+    for number in range(rows):
+        write_image(f"data/images/{number}.png")
+        lines.append([f"{number}.png", ["cat", "dog"][number % 2], notes.get(number, "fine")])
+    Path("data/labels.csv").write_text("".join(delimiter.join(cells) + "\n" for cells in lines))
+    return found("data").train
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize(
+    ("notes", "message"),
+    [
+        ({12: '"blurry'}, "row 14, opens a quote that is never closed"),
+        ({0: '"blurry'}, "row 2, opens a quote that is never closed"),
+        ({3: '"two\nlines"', 12: '"blurry'}, "row 15, opens a quote that is never closed"),
+        ({12: '"blurry', 20: '"dark'}, r"row 14, opens a quote that runs on into row 15, so the row of 13\.png"),
+        ({12: '"blurry', 13: 'about 5"'}, "row 14, opens a quote that runs on into row 15"),
+        ({12: '"blurry', 20: '"dark, but whole"'}, "row 14, opens a quote that runs on"),
+        ({12: '"blurry', 13: "x" * 100_000, 14: "x" * 100_000}, "row 14, cannot be read.*opens a quote"),
+    ],
+    ids=["open", "first row", "after a long cell", "closed later", "closed next", "closed by a pair", "large table"],
+)
+def test_a_stray_quote_never_loses_rows(notes, message, delimiter):
+    with pytest.raises(UsageError, match=message):
+        read_notes(notes, delimiter)
+
+
+def test_a_stray_quote_in_the_headings_never_loses_rows():
+    with pytest.raises(UsageError, match="row 1, opens a quote that runs on into row 2"):
+        read('file,label,"notes\n1.png,cat,about 5"\n2.png,dog,\né 3.png,cat,')
+
+
+@pytest.mark.parametrize(
+    "note",
+    ['"one,\n\ntwo, ""three""\n" ', '"a copy of\n7.png"', '"compare\n7.png, which is sharper"', 'about 5"', '"a" b'],
+)
+def test_a_cell_may_have_several_lines_and_quotes_of_its_own(note):
+    images = read_notes({3: note, 29: note})
+    assert labelled(images) == {f"{number}.png": ["cat", "dog"][number % 2] for number in range(30)}
+
+
+@pytest.mark.parametrize("depth", [1200, 200_000])
+def test_a_deeply_nested_json_row_is_named(depth):
+    text = '{"file": "1.png", "label": "cat"}\n{"file": "2.png", "label": ' + "[" * depth + "]" * depth + "}"
+    with pytest.raises(UsageError, match="row 2, is nested too deeply"):
+        read(text, "labels.jsonl")
+
+
+@pytest.mark.parametrize("file", ["labels.csv", "labels.jsonl"])
+def test_a_table_takes_under_400_bytes_a_row(file):
+    """That is 2 million rows in 800 MB. The notes, which are never used, must cost nothing."""
+    count = 5000
+    write_image("one.png")
+    Path("data/images/2024").mkdir(parents=True)
+    rows = [
+        {"file": f"images/2024/photo_{number:010d}.png", "label": f"class {number % 10}", "notes": "x" * 400}
+        for number in range(count)
+    ]
+    for row in rows:
+        os.link("one.png", f"data/{row['file']}")
+    as_csv = ["file,label,notes", *(",".join(row.values()) for row in rows)]
+    Path("data", file).write_text("\n".join(as_csv if file.endswith("csv") else map(json.dumps, rows)))
+    tracemalloc.start()
+    try:
+        images = found("data").train
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(images) == count and peak / count < 400

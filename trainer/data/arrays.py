@@ -1,5 +1,6 @@
 """Arrays that forked workers share, and that map from a safetensors file without being read."""
 
+import array
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -20,8 +21,12 @@ class Ragged(NamedTuple):
 
     @classmethod
     def of(cls, items: Iterable[bytes]) -> Self:
-        pieces = list(items)
-        return cls(np.frombuffer(b"".join(pieces), np.uint8), np.cumsum([0, *map(len, pieces)], dtype=np.int64))
+        content = bytearray()
+        offsets = array.array("q", [0])
+        for item in items:
+            content += item
+            offsets.append(len(content))
+        return cls(np.frombuffer(content, np.uint8), np.frombuffer(offsets, np.int64))
 
     def at(self, row: int) -> np.ndarray:
         return self.content[self.offsets[row] : self.offsets[row + 1]]
@@ -53,12 +58,12 @@ class ArrayWriter:
         self._size += self._file.write(content)
         self._entries[name] = {"dtype": "U8", "shape": [self._size - first], "data_offsets": [first, self._size]}
 
-    def add(self, name: str, array: np.ndarray) -> None:
-        kind = "U8" if array.dtype == np.uint8 else "I64"
+    def add(self, name: str, values: np.ndarray) -> None:
+        kind = "U8" if values.dtype == np.uint8 else "I64"
         if kind == "I64" and self._size % 8:  # The format allows no gaps, and numbers must be aligned.
             self.append(f"padding before {name}", bytes(-self._size % 8))
-        self.append(name, array.astype(_DTYPES[kind]).tobytes())
-        self._entries[name] |= {"dtype": kind, "shape": array.shape}
+        self.append(name, values.astype(_DTYPES[kind]).tobytes())
+        self._entries[name] |= {"dtype": kind, "shape": values.shape}
 
     def close(self) -> None:
         with self._file:
@@ -69,5 +74,5 @@ class ArrayWriter:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     with closing(ArrayWriter(path)) as writer:
-        for name, array in arrays.items():
-            writer.add(name, array)
+        for name, values in arrays.items():
+            writer.add(name, values)

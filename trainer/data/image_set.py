@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import Dataset
 
+from trainer.data.class_names import normalized
 from trainer.data.stores import Store
 from trainer.errors import UsageError
 
@@ -53,15 +54,16 @@ class ImageSet(Dataset):
         """The same images, labelled by their class's place among `owner`'s classes."""
         if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
             return self
-        numbers = {name: number for number, name in enumerate(classes)}
-        for name in (self.classes[label] for label in np.unique(self.labels)):
-            if name not in numbers:
+        by_spelling = {name: number for number, name in enumerate(classes)}
+        by_name = {normalized(name): number for number, name in enumerate(classes)}
+        numbers = [by_spelling.get(name, by_name.get(normalized(name), -1)) for name in self.classes]
+        for label in np.unique(self.labels):
+            if numbers[label] < 0:
                 raise UsageError(
-                    f'{self.store.place} has a class "{name}" that {owner} lacks. '
+                    f'{self.store.place} has a class "{self.classes[label]}" that {owner} lacks. '
                     "Rename it to one of those classes, or remove it."
                 )
-        table = np.array([numbers.get(name, -1) for name in self.classes])
-        return dataclasses.replace(self, labels=table[self.labels], classes=classes)
+        return dataclasses.replace(self, labels=np.array(numbers)[self.labels], classes=classes)
 
     def fingerprint(self) -> str:
         """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""

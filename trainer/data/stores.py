@@ -34,7 +34,7 @@ class Store(ABC):
         for row in range(0, len(self), max(1, len(self) // 16)):
             try:
                 sample.append(bytes(self.read(row)))
-            except OSError:  # It is reported when its turn comes.
+            except (OSError, DecodeError):  # It is reported when its turn comes.
                 continue
         return b"".join(sample)
 

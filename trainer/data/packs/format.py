@@ -58,6 +58,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         version = manifest["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder / MANIFEST} is not a pack's: {error!r}.") from error
+    except RecursionError:
+        raise UsageError(f"{folder / MANIFEST} is nested too deeply to be a pack's. Make the pack again.") from None
     if version != FORMAT_VERSION:
         raise UsageError(
             f"{folder} is a pack of format version {version}, and this release reads version {FORMAT_VERSION}. "
@@ -65,6 +67,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if missing := {"format", "size", "usual", "origin", "splits"} - manifest.keys():
         raise UsageError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}. Make the pack again.")
+    if not isinstance(manifest["splits"], dict) or not isinstance(manifest["usual"], dict):
+        raise UsageError(f'{folder / MANIFEST} is damaged: "splits" and "usual" must be objects. Make the pack again.')
     return manifest
 
 
@@ -75,7 +79,7 @@ def read_pack(folder: Path) -> Splits:
         try:
             store = _Packed(file, manifest["format"] == "raw", facts["digest"])
             found[split] = ImageSet.whole(store, store.labels, facts["classes"])
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
     return Splits(train, val, test, usual=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from trainer.data.class_names import LabelRules
 from trainer.data.decode import EXTENSIONS
 from trainer.data.image_set import Splits
 from trainer.data.image_settings import SourceSettings
@@ -19,7 +20,7 @@ from trainer.data.sources.tables import TABLE_EXTENSIONS
 from trainer.errors import UsageError
 
 
-def read_archives(outer: Listing, archives: list[str], settings: SourceSettings) -> Splits:
+def read_archives(outer: Listing, archives: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
     """`outer` lists the folder that holds them, and becomes the listing of their content."""
     outer.images, outer.folders, outer.archives = [], [], archives
     outer.others = [name for name in outer.others if name not in archives]
@@ -40,9 +41,9 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings)
                         tables.append(f"{path}/{name} is not read inside its tar. If it has labels, copy it beside it.")
         except tarfile.TarError as error:
             raise UsageError(f"{path} cannot be read as an uncompressed tar: {error}.") from error
-    return (
-        _webdataset(outer, sidecars) if sidecars else Labelling(_as_folders(outer), settings, None, tables[:3]).splits()
-    )
+    if sidecars:
+        return _webdataset(outer, sidecars, rules)
+    return Labelling(_as_folders(outer), settings, rules, None, tables[:3]).splits()
 
 
 def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int, int]]:
@@ -78,6 +79,8 @@ def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None
             label = record.get(field or "label") if isinstance(record, dict) else None
     except ValueError as error:
         raise UsageError(f"{name} cannot be read: {error}.") from error
+    except RecursionError:
+        raise UsageError(f"{name} is nested too deeply to be read. Flatten it, or remove the sample.") from None
     if isinstance(label, list) or re.fullmatch(r"\d+([\s,]+\d+)+\s*", str(label)):
         raise UsageError(f"{name} has several labels. {SEVERAL_LABELS}")
     return None if label is None else str(label).strip()
@@ -89,18 +92,24 @@ def _key(name: str) -> str:
     return f"{folder}/{file.partition('.')[0]}"
 
 
-def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str]) -> Splits:
+def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str], rules: LabelRules) -> Splits:
     splits = _splits_of(listing)
     labels: dict[str, dict[int, str]] = defaultdict(dict)
     for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
-        if label := sidecars.pop((archive, _key(name)), None):
+        label = sidecars.pop((archive, _key(name)), "")
+        if not rules.is_missing(label):
             labels[splits[archive]][at] = label
         elif splits[archive] != "test":
+            sample = f"{listing.root / listing.archives[archive]}/{name}"
+            if label:
+                raise UsageError(
+                    f'{sample} has no label: "{label}" stands for a missing value. Label the sample, or remove it.'
+                )
             raise UsageError(
-                f"{listing.root / listing.archives[archive]}/{name} has no label of its own. "
+                f"{sample} has no label of its own. "
                 'Each sample needs one image, and a .cls file or a .json with "label". See --label-column.'
             )
-    found = {split: image_set(listing, f"The {split} split", each) for split, each in labels.items()}
+    found = {split: image_set(listing, f"The {split} split", each, rules) for split, each in labels.items()}
     return Splits(found.get("train"), found.get("val"), found.get("test"))
 
 

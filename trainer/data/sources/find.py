@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.data.class_names import LabelRules, notes_on_classes
 from trainer.data.decode import HEIC, NEEDS_HEIC, can_read_heic
 from trainer.data.image_set import Splits
 from trainer.data.image_settings import DataSettings, SourceSettings
@@ -34,8 +35,13 @@ def local_path(data: str) -> Path | None:
     return None if is_hub_name else path.resolve()
 
 
-def find_splits(settings: SourceSettings, say: Say = print, stage_in: str | None = None) -> Splits:
-    """The splits as they are stored. `say` is told of anything slow."""
+def find_splits(
+    settings: SourceSettings, say: Say = print, stage_in: str | None = None, stored_classes: Sequence[str] = ()
+) -> Splits:
+    """The splits as they are stored. `say` is told of anything slow.
+
+    `stored_classes` are those of a run that is resumed or evaluated. None of them is merged, or taken for a gap.
+    """
     if not (data := settings.data):
         raise UsageError(f"--data is required: {KINDS}.")
     path = local_path(data)
@@ -47,16 +53,17 @@ def find_splits(settings: SourceSettings, say: Say = print, stage_in: str | None
     try:
         if path and packed:
             return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path)
-        found = _read(data, path, settings, say)
+        found = _read(data, path, settings, LabelRules(stored_classes), say)
         found.origin = found.train.origin() if found.train and not found.val else None
     except OSError as error:
         raise UsageError(f"{error.filename or data} cannot be read: {error.strerror or error}.") from error
     return found
 
 
-def training_splits(settings: DataSettings, say: Say = print) -> Splits:
+def training_splits(settings: DataSettings, say: Say = print, stored_classes: Sequence[str] = ()) -> Splits:
     """The splits in train's numbering, with validation held out of it if none is stored."""
-    found, data, fraction = find_splits(settings, say, settings.stage), settings.data, settings.val_fraction
+    found = find_splits(settings, say, settings.stage, stored_classes)
+    data, fraction = settings.data, settings.val_fraction
     if found.train is None:
         raise UsageError(f"{data} has a validation split but no train split.")
     classes, owner = found.train.classes, found.train.store.place
@@ -64,6 +71,7 @@ def training_splits(settings: DataSettings, say: Say = print) -> Splits:
         raise UsageError(
             f'{owner} has only the class "{classes[0]}". Give each class a folder, or add a table of labels.'
         )
+    found.notes += notes_on_classes(classes)
     if found.val is not None or not fraction:
         val, test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
         return dataclasses.replace(found, val=val, test=test)
@@ -78,7 +86,8 @@ def training_splits(settings: DataSettings, say: Say = print) -> Splits:
 
 def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print) -> Splits:
     """The validation and test splits; or the hold-out, if a run was trained on this very data; or else all of it."""
-    found, data = find_splits(settings, say, settings.stage), settings.data
+    found = find_splits(settings, say, settings.stage, trained_on.get("classes") or ())
+    data = settings.data
     if found.val is not None:
         return dataclasses.replace(found, train=None)
     assert found.train is not None and data
@@ -101,48 +110,49 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
     return dataclasses.replace(found, train=None, val=val, notes=[*found.notes, note])
 
 
-def _read(data: str, path: Path | None, settings: SourceSettings, say: Say) -> Splits:
+def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits:
     if path is None and data in BUILTIN:
         return read_builtin(data)
     if path is None or any((path / name).is_file() for name in ("dataset_dict.json", "dataset_info.json")):
         from trainer.data.sources import hugging_face  # It takes a second to import.
 
-        return hugging_face.from_disk(path, settings) if path else hugging_face.from_hub(data, settings)
+        return hugging_face.from_disk(path, settings, rules) if path else hugging_face.from_hub(data, settings, rules)
     if not path.exists():
         raise UsageError(f"--data is {data}, which does not exist.{suggestion(data, BUILTIN)} Give {KINDS}.")
     path = path / KAGGLE_IMAGES if (path / KAGGLE_IMAGES).is_dir() else path
-    return indexed([str(path), settings.image_column, settings.label_column], lambda: _scan(path, settings, say))
+    key = [str(path), settings.image_column, settings.label_column, *sorted(rules.exceptions)]
+    return indexed(key, lambda: _scan(path, settings, rules, say))
 
 
-def _scan(path: Path, settings: SourceSettings, say: Say) -> tuple[Splits, Listing]:
+def _scan(path: Path, settings: SourceSettings, rules: LabelRules, say: Say) -> tuple[Splits, Listing]:
     table = path if path.is_file() and extension(path.name) in TABLE_EXTENSIONS else None
     if path.is_file() and not table:
         listing = Listing(path.parent, others=[path.name])
-        if found := _read_containers(listing, settings, say):
+        if found := _read_containers(listing, settings, rules, say):
             return found, listing
         raise UsageError(f"--data is the file {path}, which is not a table of labels, a parquet file or a tar.")
     listing = list_folder(path.parent if table else path, say)
     if (photos := sum(extension(name) in HEIC for name in listing.images)) and not can_read_heic():
         raise UsageError(f"{path} has {photos:,} .heic or .heif files. {NEEDS_HEIC}")
     try:
-        labelled = Labelling(listing, settings, table).splits()
+        labelled = Labelling(listing, settings, rules, table).splits()
     except NoLabelsError:
-        if not table and (found := _read_containers(listing, settings, say)):
+        if not table and (found := _read_containers(listing, settings, rules, say)):
             return found, listing
         raise
     # One folder of pictures beside parquet files or tars, such as a README's, is not the data.
     is_stray = not table and not labelled.val and labelled.train and len(labelled.train.classes) == 1
-    return (is_stray and _read_containers(listing, settings, say)) or labelled, listing
+    return (is_stray and _read_containers(listing, settings, rules, say)) or labelled, listing
 
 
-def _read_containers(listing: Listing, settings: SourceSettings, say: Say) -> Splits | None:
+def _read_containers(listing: Listing, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits | None:
     if parquet := [name for name in listing.others if extension(name) == ".parquet"]:
         from trainer.data.sources import hugging_face
 
-        return hugging_face.from_parquet(listing.root, parquet, settings)
+        return hugging_face.from_parquet(listing.root, parquet, settings, rules)
     if tars := [name for name in listing.others if extension(name) == ".tar"]:
         say(f"Listing the images in {len(tars):,} tar file(s).")
-        return read_archives(listing, tars, settings)
+        return read_archives(listing, tars, settings, rules)
     for name in listing.others:
         if re.search(r"\.(tar\.\w+|tgz)$", name) and "devkit" not in name:
             raise UsageError(

@@ -1,20 +1,28 @@
 """Hugging Face `datasets`: from the hub, from `save_to_disk`, and from parquet files."""
 
+import os
+import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets.utils.file_utils import is_local_path, xopen
 
+from trainer.data.class_names import LabelRules
+from trainer.data.decode import DecodeError
 from trainer.data.image_set import ImageSet, Splits
 from trainer.data.image_settings import SourceSettings
 from trainer.data.sources.names import LABEL_COLUMNS, SEVERAL_LABELS, SPLITS, in_class_order, plain, split_in
 from trainer.data.stores import Store
 from trainer.errors import UsageError
+
+_MOST_OPEN_ZIPS = 64
 
 
 class _Column(Store):
@@ -22,6 +30,8 @@ class _Column(Store):
 
     def __init__(self, place: str, dataset: datasets.Dataset, column: str) -> None:
         self.place, self._dataset, self._column = place, dataset, column
+        # `xopen` would read a zip's whole directory again for each image.
+        self._open_zip = lru_cache(_MOST_OPEN_ZIPS)(_open_zip)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.place, self._dataset, self._column)  # A dataset pickles as its files' names.
@@ -36,11 +46,33 @@ class _Column(Store):
     def read(self, row: int) -> bytes:
         cell = self._cells[row].as_py()
         if isinstance(cell, dict):
-            return cell["bytes"] or (Path(cell["path"]).read_bytes() if cell["path"] else b"")
+            return cell["bytes"] or (self._read_path(cell["path"]) if cell["path"] else b"")
         return cell or b""
 
+    def _read_path(self, path: str) -> bytes:
+        """`datasets` keeps a local path, a URL, or a member of an archive, as in zip://cat/1.jpg::/data/train.zip."""
+        if is_local_path(path):
+            return Path(path).read_bytes()
+        member, _, archive = path.partition("::")
+        try:
+            if member.startswith("zip://") and archive:
+                return self._open_zip(archive, os.getpid()).read(member.removeprefix("zip://").lstrip("/"))
+            with xopen(path, "rb") as file:
+                return file.read()
+        except (FileNotFoundError, KeyError) as error:
+            raise DecodeError(f"there is no file {path}") from error
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise DecodeError(f"{path} is damaged ({error})") from error
+        except Exception as error:  # Each protocol has its own errors. A failed download is not a bad image to skip.
+            raise UsageError(f"{self.place} has the image {path}, which cannot be fetched: {error}") from error
 
-def from_hub(name: str, settings: SourceSettings) -> Splits:
+
+def _open_zip(archive: str, process: int) -> zipfile.ZipFile:
+    """`process` is only a cache key: a forked worker must not share its parent's position in the file."""
+    return zipfile.ZipFile(xopen(archive, "rb"))
+
+
+def from_hub(name: str, settings: SourceSettings, rules: LabelRules) -> Splits:
     repository, _, subset = name.partition(":")
     try:
         found = datasets.load_dataset(repository, subset or None)
@@ -48,18 +80,20 @@ def from_hub(name: str, settings: SourceSettings) -> Splits:
         raise UsageError(
             f"--data is {name}, which is not a folder here, and cannot be had from the Hugging Face hub: {error}"
         ) from error
-    return _splits(name, found, settings)
+    return _splits(name, found, settings, rules)
 
 
-def from_disk(folder: Path, settings: SourceSettings) -> Splits:
+def from_disk(folder: Path, settings: SourceSettings, rules: LabelRules) -> Splits:
     try:
         found = datasets.load_from_disk(folder)
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"{folder} cannot be read as a saved dataset: {error}") from error
-    return _splits(str(folder), found if isinstance(found, Mapping) else {"train": found}, settings)
+    except RecursionError:
+        raise UsageError(f"A JSON file in {folder} is nested too deeply to be read. Save the dataset again.") from None
+    return _splits(str(folder), found if isinstance(found, Mapping) else {"train": found}, settings, rules)
 
 
-def from_parquet(root: Path, files: list[str], settings: SourceSettings) -> Splits:
+def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
     """Parquet has no random access, so `datasets` makes an Arrow copy in its cache, once."""
     groups = defaultdict(list)
     for name in files:
@@ -73,12 +107,12 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings) -> Spli
         found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
     except Exception as error:
         raise UsageError(f"The parquet files in {root} cannot be read: {error.__cause__ or error}") from error
-    splits = _splits(str(root), found, settings)
+    splits = _splits(str(root), found, settings, rules)
     splits.notes.append(f"The parquet files are read from a copy in {datasets.config.HF_DATASETS_CACHE}.")
     return splits
 
 
-def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings) -> Splits:
+def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings, rules: LabelRules) -> Splits:
     rows: dict[Any, np.ndarray] = {}
     if len(found) == 1 and "split" in (only := next(iter(found.values()))).features:
         cells = np.array(only.data.column("split").to_pylist(), str)
@@ -96,7 +130,7 @@ def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceS
     notes = [f"The {name} split of {place} is not used." for name in found if name not in chosen.values()]
     columns = {split: _columns(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
     sets = {
-        split: pair and _image_set(f"{place}:{name}", found[name], split, *pair, rows.get(name))
+        split: pair and _image_set(f"{place}:{name}", found[name], split, *pair, rows.get(name), rules)
         for (split, name), pair in zip(chosen.items(), columns.values(), strict=True)
     }
     notes += [
@@ -127,7 +161,13 @@ def _columns(place: str, dataset: datasets.Dataset, split: str, settings: Source
 
 
 def _image_set(
-    place: str, dataset: datasets.Dataset, split: str, image: str, label: str, rows: np.ndarray | None
+    place: str,
+    dataset: datasets.Dataset,
+    split: str,
+    image: str,
+    label: str,
+    rows: np.ndarray | None,
+    rules: LabelRules,
 ) -> ImageSet | None:
     column = dataset.data.column(label)
     if pa.types.is_nested(column.type):
@@ -135,19 +175,41 @@ def _image_set(
     if pa.types.is_floating(column.type):
         raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. See --label-column.')
     values = column.to_pylist()
-    typed = getattr(dataset.features[label], "names", None)
-    classes = typed or in_class_order(str(value) for value in {*values} - {None, -1, ""})
-    numbers = {number if typed else name: number for number, name in enumerate(classes)}
-    labels = [numbers.get(value if typed else str(value), -1) for value in values]
-    images = ImageSet.whole(_Column(place, dataset, image), labels, list(classes))
+    declared = getattr(dataset.features[label], "names", None)
+    classes, numbers = _declared_classes(declared, rules) if declared else _found_classes(values, rules)
+    labels = [numbers.get(value, -1) for value in values]
+    images = ImageSet.whole(_Column(place, dataset, image), labels, classes)
     images = images if rows is None else images.subset(rows)
     if split != "train" and (images.labels < 0).all():
         return None
     if not len(images):
         raise UsageError(f"{place} is empty.")
     if images.labels.min() < 0:
-        raise UsageError(f"{images.sample_name(int(images.labels.argmin()))} has no label.")
+        row = int(images.rows[images.labels.argmin()])
+        value = dict(enumerate(declared or ())).get(values[row], values[row])
+        raise UsageError(
+            f'{images.store.name(row)} has no label: its "{label}" is {value!r}. Label the row, or filter it out.'
+        )
     return images
+
+
+def _declared_classes(names: list[str], rules: LabelRules) -> tuple[list[str], dict[Any, int]]:
+    """A ClassLabel's classes in its own order, and the class of each value. A missing value has no class."""
+    class_names = rules.class_names(names)
+    kept = [value for value, name in enumerate(names) if class_names[name] == name]
+    classes = [names[value] for value in kept]
+    numbers = {value: number for number, value in enumerate(kept)}  # ImageNet's two cranes share a name.
+    numbers |= {value: classes.index(class_names[name]) for value, name in enumerate(names) if value not in numbers}
+    return classes, {value: number for value, number in numbers.items() if not rules.is_missing_class(names[value])}
+
+
+def _found_classes(values: list[Any], rules: LabelRules) -> tuple[list[str], dict[Any, int]]:
+    """The same for a column of plain strings or numbers."""
+    labels = {value: str(value) for value in {*values} - {None, -1} if not rules.is_missing(str(value))}
+    class_names = rules.class_names(labels.values())
+    classes = in_class_order(class_names.values())
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, {value: numbers[class_names[label]] for value, label in labels.items()}
 
 
 def _holds_images(kind: pa.DataType) -> bool:

@@ -4,7 +4,7 @@ import tarfile
 from pathlib import Path
 
 from trainer.data.sources.listing import Listing
-from trainer.data.sources.tables import Row, Table
+from trainer.data.sources.tables import Row, Rows, Table
 from trainer.errors import UsageError
 
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -38,4 +38,5 @@ def read_devkit(path: Path) -> Table:
         labels = [synsets[int(number)] for number in numbers]
     except (tarfile.TarError, EOFError, KeyError, ValueError) as error:
         raise UsageError(f"{path} cannot be read as ImageNet's development kit: {error!r}.") from error
-    return Table(path, [Row(line, f"{VAL_PREFIX}{line:08d}", label, "val") for line, label in enumerate(labels, 1)])
+    rows = Rows(Row(line, f"{VAL_PREFIX}{line:08d}", label, "val") for line, label in enumerate(labels, 1))
+    return Table(path, rows)

@@ -15,13 +15,13 @@ from trainer.data.sources.listing import Listing, stamp
 from trainer.data.stores import Files
 from trainer.files import cache_folder, replacing
 
-_RULES = 1  # Raise it when the same files would be labelled differently.
+_RULES = 2  # Raise it when the same files would be labelled differently.
 _LEAST_IMAGES = 1000
 
 
 def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
     file = cache_folder() / "index" / f"{hashlib.sha256(json.dumps([_RULES, key]).encode()).hexdigest()}.safetensors"
-    with suppress(OSError, ValueError, KeyError):  # absent, damaged, or about something that is gone
+    with suppress(OSError, ValueError, KeyError, RecursionError):  # absent, damaged, or about something that is gone
         if known := _read(file):
             return known
     splits, listing = scan()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from timm.data import ImageNetInfo
 
 from trainer.data.arrays import Ragged
+from trainer.data.class_names import LabelRules
 from trainer.data.image_set import ImageSet, Splits
 from trainer.data.image_settings import SourceSettings
 from trainer.data.sources import imagenet
@@ -18,29 +20,30 @@ from trainer.data.sources.listing import Listing
 from trainer.data.sources.lookup import Lookup
 from trainer.data.sources.names import SEVERAL_LABELS, SYNSET, extension, in_class_order, split_in
 from trainer.data.sources.parts import Part, find_parts
-from trainer.data.sources.tables import (
-    TABLE_EXTENSIONS,
-    NoLabelsError,
-    Table,
-    UnreadableTableError,
-    check_labels,
-    read_table,
-)
+from trainer.data.sources.table_files import UnreadableTableError
+from trainer.data.sources.tables import TABLE_EXTENSIONS, NoLabelsError, Table, check_labels, read_table
 from trainer.data.stores import Files
 from trainer.errors import UsageError
 
 
 class _Claim(NamedTuple):
+    """What a table says of an image. All the rows that say the same share one."""
+
     label: str
     split: str | None
-    where: str
+    table: Path
 
 
-def image_set(listing: Listing, place: str, labels: Mapping[int, str], classes: Sequence[str] = ()) -> ImageSet:
+def image_set(
+    listing: Listing, place: str, labels: Mapping[int, str], rules: LabelRules, classes: Sequence[str] = ()
+) -> ImageSet:
     """The listed images at those places. Their order depends on their classes and names alone."""
-    classes = in_class_order([*classes, *set(labels.values())])
-    numbers = {name: number for number, name in enumerate(classes)}
-    places = sorted(sorted(labels, key=listing.images.__getitem__), key=lambda at: numbers[labels[at]])
+    class_names = rules.class_names([*classes, *set(labels.values())])
+    classes = in_class_order(class_names.values())
+    class_numbers = {name: number for number, name in enumerate(classes)}
+    numbers = {label: class_numbers[name] for label, name in class_names.items()}
+    places = sorted(labels, key=listing.images.__getitem__)
+    places.sort(key=lambda at: numbers[labels[at]])
     names = Ragged.of(os.fsencode(listing.images[at]) for at in places)
     spans = np.array([listing.spans[at] for at in places] if listing.spans else [], np.int64)
     store = Files(place, os.fspath(listing.root), names, listing.archives, spans)
@@ -52,15 +55,19 @@ class Labelling:
         self,
         listing: Listing,
         settings: SourceSettings,
+        rules: LabelRules,
         only_table: Path | None = None,
         passed_over: Sequence[str] = (),
     ) -> None:
         self._listing, self._settings, self._only_table = listing, settings, only_table
+        self._rules = rules
         self._notes: list[str] = []
         self._passed_over = list(passed_over)
         """Why each table that was not used gave no labels."""
         self._parts = find_parts(listing)
-        self._claims: dict[int, _Claim] = {}
+        self._claims: list[_Claim | None] = [None] * len(listing.images)
+        self._claim_lines = array("q", [0]) * len(listing.images)
+        """For each image that has a claim, the row of its table that made the claim."""
         self._tables: dict[Path, str | None] = {}
         """Those that were used, each with the heading of its labels."""
 
@@ -69,13 +76,19 @@ class Labelling:
         labels: dict[str, dict[int, str]] = defaultdict(dict)
         classes: dict[str, list[str]] = defaultdict(list)
         for part in self._parts:
-            claims = {at: self._claims[at] for at in part.places if at in self._claims}
-            for at, claim in claims.items():
-                labels[claim.split or part.split][at] = claim.label
-            if claims or self._only_table:
-                if left := len(part.places) - len(claims):
+            claimed = 0
+            for at in part.places:
+                if claim := self._claims[at]:
+                    labels[claim.split or part.split][at] = claim.label
+                    claimed += 1
+            if claimed or self._only_table:
+                if left := len(part.places) - claimed:
                     self._notes.append(f"{left:,} images in {self._folder(part)} are in no table, and are not used.")
-            elif part.split != "test" or not labels or {*part.classes} & {*classes["train"], *labels["train"].values()}:
+            elif (
+                part.split != "test"
+                or not labels
+                or self._share_a_class(part.classes, {*classes["train"], *labels["train"].values()})
+            ):
                 labels[part.split] |= self._by_folder(part)
                 classes[part.split] = part.classes
             else:
@@ -88,13 +101,18 @@ class Labelling:
             self._notes.append(f"Folders beside the splits that are not read: {', '.join(beside)}.")
         places = {part.split: str(self._folder(part)) for part in self._parts if part.prefix or len(labels) == 1}
         found = {
-            split: image_set(self._listing, places.get(split, f"The {split} split"), labels[split], classes[split])
+            split: image_set(
+                self._listing, places.get(split, f"The {split} split"), labels[split], self._rules, classes[split]
+            )
             for split in labels
             if labels[split]
         }
         if not found:
             raise NoLabelsError(" ".join([f"{self._listing.root} has no labelled images.", *self._passed_over]))
         return Splits(found.get("train"), found.get("val"), found.get("test"), self._notes + self._passed_over)
+
+    def _share_a_class(self, first: Collection[str], second: Collection[str]) -> bool:
+        return not set(map(self._rules.key, first)).isdisjoint(map(self._rules.key, second))
 
     def _by_folder(self, part: Part) -> dict[int, str]:
         folder, start, names = self._folder(part), len(part.prefix), self._listing.images
@@ -112,6 +130,11 @@ class Labelling:
         if not part.has_classes and part.split == "train" and self._passed_over:
             problem = f"The folders in {folder} do not look like classes: {', '.join(part.classes[:3])}."
             raise NoLabelsError(" ".join([problem, *self._passed_over]))
+        for name in filter(self._rules.is_missing_class, in_class_order(labels.values())):
+            raise UsageError(
+                f'{folder / name} holds images with no label: "{name}" stands for a missing value. '
+                "Move the images to their classes, or out of the data. If it is a class, rename the folder."
+            )
         if loose := len(part.places) - len(labels):
             self._notes.append(f"{loose:,} images in {folder} are in no class folder, and are not used.")
         for name in in_class_order({*part.classes} - {*labels.values()}):
@@ -128,14 +151,14 @@ class Labelling:
         if not self._only_table and any(map(self._is_imagenet_val, open_parts)):
             paths = list(dict.fromkeys([*paths, *imagenet.label_files(listing)]))
         if paths and open_parts:
-            lookup = Lookup((at, listing.images[at]) for part in open_parts for at in part.places)
+            lookup = Lookup(listing.images, (at for part in open_parts for at in part.places))
             for path in map(listing.watch, sorted(paths, key=lambda path: self._split_of(path) == "test")):
                 try:
                     is_devkit = path.name == imagenet.DEVKIT
                     table = (
                         imagenet.read_devkit(path)
                         if is_devkit
-                        else read_table(path, lookup.__contains__, self._settings)
+                        else read_table(path, lookup.__contains__, self._settings, self._rules)
                     )
                     self._use(table, lookup)
                 except NoLabelsError as reason:
@@ -156,6 +179,7 @@ class Labelling:
             raise NoLabelsError(f'The column "{table.column}" of {path} does not look like labels, and is not used.')
         check_labels(table)
         names = self._class_names(table, split)
+        shared_claims: dict[_Claim, _Claim] = {}
         for row in table.rows:
             where, own_split = f"{path}, row {row.line},", row.split or split
             if not row.label and own_split == "test":
@@ -163,19 +187,26 @@ class Labelling:
             at = self._locate(lookup, row.image, own_split, where)
             if not row.label:
                 raise UsageError(f"{where} has no label for {row.image}. Add one, or remove the row.")
-            claim = _Claim(names.get(row.label, row.label), own_split, where)
-            earlier = self._claims.get(at, claim)
-            if earlier.label != claim.label:
-                raise UsageError(
-                    f'{row.image} has several labels: {earlier.where} says "{earlier.label}", and {where} says '
-                    f'"{claim.label}". {SEVERAL_LABELS}'
+            claim = _Claim(names.get(row.label, row.label), own_split, path)
+            if earlier := self._claims[at]:
+                self._check_agreement(
+                    row.image, earlier, f"{earlier.table}, row {self._claim_lines[at]},", claim, where
                 )
-            if earlier.split and claim.split and earlier.split != claim.split:
-                raise UsageError(f"{row.image} is in two splits: {earlier.where} and {where} name it. Remove one.")
-            self._claims[at] = earlier if earlier.split else claim
+            if not earlier or not earlier.split:
+                self._claims[at] = shared_claims.setdefault(claim, claim)
+                self._claim_lines[at] = row.line
         self._tables[path] = table.column
         columns = f' "{table.column}" of the images "{table.image_column}"' if table.column else ""
         self._notes.append(f"The labels{columns} come from {path}{', as numbers of classes from 0' if names else ''}.")
+
+    def _check_agreement(self, image: str, earlier: _Claim, earlier_where: str, claim: _Claim, where: str) -> None:
+        if self._rules.key(earlier.label) != self._rules.key(claim.label):
+            raise UsageError(
+                f'{image} has several labels: {earlier_where} says "{earlier.label}", and {where} says '
+                f'"{claim.label}". {SEVERAL_LABELS}'
+            )
+        if earlier.split and claim.split and earlier.split != claim.split:
+            raise UsageError(f"{image} is in two splits: {earlier_where} and {where} name it. Remove one.")
 
     def _split_of(self, table: Path) -> str | None:
         root = self._listing.root
@@ -183,22 +214,22 @@ class Labelling:
 
     def _folders_win(self, table: Table, split: str | None) -> bool:
         """Whether this is a list about class folders, such as an inventory, rather than their labels."""
-        if any(row.split for row in table.rows):
+        if table.rows.has_splits:
             return False
         if split:
             return table.guessed and any(
                 part.prefix and part.has_classes for part in self._parts if part.split == split
             )
         classes = {name for part in self._parts if part.has_classes for name in part.classes}
-        return bool(classes) and (table.guessed or any(row.label in classes for row in table.rows))
+        return bool(classes) and (table.guessed or not classes.isdisjoint(table.rows.first_lines))
 
     def _class_names(self, table: Table, split: str | None) -> dict[str, str]:
         """For a validation list that numbers the classes which train names by folders."""
-        labels, train = {row.label for row in table.rows}, self._parts[0]
+        labels, train = set(table.rows.first_lines), self._parts[0]
         if split not in ("val", "test") or not all(label.isdecimal() for label in labels):
             return {}
         classes = train.classes if train.split == "train" and train.prefix else []
-        if any(at in self._claims for at in train.places[:1]) or labels & {*classes}:
+        if any(self._claims[at] for at in train.places[:1]) or labels & {*classes}:
             return {}
         if not classes and imagenet.VAL_PREFIX in table.rows[0].image:
             classes = ImageNetInfo().label_names()
@@ -239,7 +270,7 @@ class Labelling:
 
 def _holds_placeholders(test: Table, other_headings: Collection[str | None]) -> bool:
     """A competition's test table has no labels: only some other column, or one value to be replaced."""
-    labels = {row.label for row in test.rows}
+    labels = test.rows.first_lines
     return (test.guessed and test.column not in other_headings) or (len(test.rows) > 1 and len(labels) == 1)
 
 

@@ -1,7 +1,9 @@
 """Which of the listed folders are splits, and which are classes."""
 
 import re
+from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ class Part(NamedTuple):
     prefix: str
     split: str
     classes: list[str]
-    places: list[int]
+    places: Sequence[int]
 
     @property
     def has_classes(self) -> bool:
@@ -35,13 +37,13 @@ def find_parts(listing: Listing) -> list[Part]:
     others = [name for name in inside[""] if not split_in(name) and name.lower() != "meta"]
     # Among "bus" and "car", a "train" that holds images and no folders is a class.
     if not folders or (others and not any(inside[name] for name in folders.values())):
-        return [Part("", "train", inside[""], list(range(len(listing.images))))]
+        return [Part("", "train", inside[""], range(len(listing.images)))]
     for first, second in combinations((listing.root / name for name in folders.values()), 2):
         if first.resolve() == second.resolve():
             raise UsageError(f"{first} and {second} are the same folder, so nothing is held out. Remove the link.")
     parts = []
     for split, name in folders.items():
         name = f"{name}/{name}" if inside[name] == [name] else name  # as an archive unpacks into its own name
-        places = [at for at, image in enumerate(listing.images) if image.startswith(f"{name}/")]
+        places = array("i", (at for at, image in enumerate(listing.images) if image.startswith(f"{name}/")))
         parts.append(Part(f"{name}/", split, inside[name], places))
     return parts
