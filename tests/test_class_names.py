@@ -138,10 +138,12 @@ def test_an_image_that_is_listed_in_both_spellings_has_one_label():
     assert labels_by_shade(found("data").train) == [COMPOSED, "tea"]
 
 
-def test_classes_that_differ_in_case_stay_apart_and_are_pointed_out():
-    write_source("table", ["Cat", "cat"])
+@pytest.mark.parametrize("other", ["Cat", "cat.", "cat\u200b", "\uff43\uff41\uff54"])
+def test_classes_that_only_look_alike_stay_apart_and_are_pointed_out(other):
+    write_source("table", [other, "cat"])
     result = splits(val_fraction=0)
-    assert result.train.classes == ["Cat", "cat"] and '"Cat" and "cat" are separate classes' in result.notes[-1]
+    assert set(result.train.classes) == {other, "cat"}
+    assert "separate classes" in result.notes[-1] and repr(other) in result.notes[-1]
 
 
 def test_a_model_scores_data_in_the_other_spelling_by_its_own_numbering():

@@ -214,8 +214,8 @@ def read_notes(notes, delimiter=",", rows=30):
         ({12: '"blurry'}, "row 14, opens a quote that is never closed"),
         ({0: '"blurry'}, "row 2, opens a quote that is never closed"),
         ({3: '"two\nlines"', 12: '"blurry'}, "row 15, opens a quote that is never closed"),
-        ({12: '"blurry', 20: '"dark'}, r"row 14, opens a quote that runs on into row 15, so the row of 13\.png"),
-        ({12: '"blurry', 13: 'about 5"'}, "row 14, opens a quote that runs on into row 15"),
+        ({12: '"blurry', 20: '"dark'}, r"row 14, opens a quote that runs on to row 22, so the row of 13\.png"),
+        ({12: '"blurry', 13: 'about 5"'}, "row 14, opens a quote that runs on to row 15"),
         ({12: '"blurry', 20: '"dark, but whole"'}, "row 14, opens a quote that runs on"),
         ({12: '"blurry', 13: "x" * 100_000, 14: "x" * 100_000}, "row 14, cannot be read.*opens a quote"),
     ],
@@ -227,8 +227,25 @@ def test_a_stray_quote_never_loses_rows(notes, message, delimiter):
 
 
 def test_a_stray_quote_in_the_headings_never_loses_rows():
-    with pytest.raises(UsageError, match="row 1, opens a quote that runs on into row 2"):
+    with pytest.raises(UsageError, match="row 1, opens a quote that runs on to row 2"):
         read('file,label,"notes\n1.png,cat,about 5"\n2.png,dog,\né 3.png,cat,')
+
+
+@pytest.mark.parametrize(("note", "delimiter"), [('"blurry', ","), ('"', "\t")])
+def test_a_stray_quote_before_the_image_column_never_loses_its_own_row(note, delimiter):
+    text = f'notes,file,label\n{note},1.png,cat\nabout 5",2.png,dog\n,é 3.png,cat'
+    with pytest.raises(UsageError, match=r"row 2, opens a quote that runs on to row 3, so the row of 1\.png"):
+        read(text.replace(",", delimiter))
+
+
+def test_a_stray_quote_never_moves_another_cell_into_the_label_column():
+    with pytest.raises(UsageError, match="row 2, opens a quote that takes in the cells after it"):
+        read('file,notes,label,place\n1.png,"blurry,cat,"Leeds, UK"\n2.png,,dog,')
+
+
+def test_a_label_after_a_cell_of_several_lines_is_not_taken_for_an_image():
+    images = read('id,notes,file,label\n0,"two\nlines",2.png,1\n1,,é 3.png,2').train
+    assert labelled(images) == {"2.png": "1", "é 3.png": "2"}
 
 
 @pytest.mark.parametrize(

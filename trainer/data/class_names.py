@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 _MISSING = re.compile(
@@ -54,11 +54,13 @@ def notes_on_classes(classes: Sequence[str]) -> list[str]:
     notes = []
     if doubtful := [f'"{name}"' for name in classes if _is_missing(name) or name in _PERHAPS_MISSING]:
         notes.append(f"These names are used as classes, but may stand for missing labels: {', '.join(doubtful)}.")
-    first_spellings: dict[str, str] = {}
+    look_alikes: dict[str, set[str]] = defaultdict(set)
     for name in classes:
-        if (first := first_spellings.setdefault(normalized(name).casefold(), name)) != name:
-            notes.append(f'"{first}" and "{name}" are separate classes, though only their case or encoding differs.')
-            break
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", normalized(name))))
+        look_alikes[visible.casefold().rstrip(".")].add(name)
+    if groups := [" and ".join(map(repr, sorted(names))) for names in look_alikes.values() if len(names) > 1]:
+        listed = "; ".join(groups[:3]) + (f"; and {len(groups) - 3:,} more" if len(groups) > 3 else "")
+        notes.append(f"These names look alike, but are separate classes: {listed}.")
     return notes
 
 

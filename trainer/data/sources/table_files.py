@@ -53,8 +53,8 @@ class _Record(NamedTuple):
     number: int
     """That of its first line."""
     cells: list[str]
-    further_lines: Sequence[str] = ()
-    """The text that a quoted cell runs on into."""
+    lines: Sequence[str] = ()
+    """Its text, which is several lines if a quoted cell spans them."""
 
 
 class Delimited:
@@ -83,25 +83,49 @@ class Delimited:
                 yield number, cells
 
     def check_quotes(self, image_column: int) -> None:
-        """Refuse a quoted cell that has swallowed rows, which happens when a later stray quote closes it.
+        """Refuse a quoted cell that has swallowed rows or cells, which happens when a later stray quote closes it.
 
         A line in a cell counts as a row if it has the form of one, and its image has no other row.
         """
         swallowed: dict[str, tuple[int, int]] = {}
-        for number, _, further_lines in self._records():
-            for offset, line in enumerate(further_lines, 1):
-                cells = _split_line(line, self._delimiter)
-                if len(cells) > max(1, image_column) and self._names_image(cells[image_column]):
-                    swallowed.setdefault(cells[image_column], (number, number + offset))
+        for record in self._records():
+            if self._has_lost_cells(record):
+                raise UnreadableTableError(
+                    f"{self._path}, row {record.number}, opens a quote that takes in the cells after it. "
+                    f"{_QUOTE_ADVICE}"
+                )
+            for cells in self._lines_as_rows(record):
+                image = cells[image_column] if len(cells) > max(1, image_column) else ""
+                if image not in record.cells and self._names_image(image):
+                    swallowed.setdefault(image, (record.number, record.number + len(record.lines) - 1))
         for _, cells in self if swallowed else ():
             if image_column < len(cells):
                 swallowed.pop(cells[image_column], None)
         if swallowed:
-            image, (opened, lost) = next(iter(swallowed.items()))
+            image, (opened, closed) = next(iter(swallowed.items()))
             raise UnreadableTableError(
-                f"{self._path}, row {opened}, opens a quote that runs on into row {lost}, so the row of {image} "
+                f"{self._path}, row {opened}, opens a quote that runs on to row {closed}, so the row of {image} "
                 f"would be lost. {_QUOTE_ADVICE}"
             )
+
+    def _lines_as_rows(self, record: _Record) -> list[list[str]]:
+        """The cells that each of its lines would have, had the quote not been opened."""
+        if len(record.lines) < 2:
+            return []
+        *before, quoted = next(csv.reader(record.lines[:1], delimiter=self._delimiter, skipinitialspace=True))
+        first_row = before + _split_line(quoted, self._delimiter)
+        return [first_row, *(_split_line(line, self._delimiter) for line in record.lines[1:])]
+
+    def _has_lost_cells(self, record: _Record) -> bool:
+        """Whether a row is short because a stray quote ran on to another quote in the middle of a cell."""
+        if record.number < self._start or len(record.cells) >= len(self.header):
+            return False
+        unpadded = (re.sub('" +', '"', line) for line in record.lines)
+        try:
+            list(csv.reader(unpadded, delimiter=self._delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            return any(self._delimiter in cell for cell in record.cells)
+        return False
 
     def _names_image(self, cell: str) -> bool:
         return self._is_image(cell) or extension(cell) in EXTENSIONS
@@ -135,7 +159,7 @@ class Delimited:
 
         try:
             for cells in csv.reader(watched_lines(), delimiter=self._delimiter, skipinitialspace=True):
-                yield _Record(number, [cell.strip() for cell in cells], taken[1:])
+                yield _Record(number, [cell.strip() for cell in cells], tuple(taken))
                 number += len(taken)
                 taken.clear()
         except csv.Error as error:
