@@ -10,7 +10,7 @@ from processes import command
 from test_sources import content, tar
 from toys import found, write_images
 
-from trainer import UsageError
+from trainer import ImageClassifier, UsageError
 from trainer.data.image_settings import DataSettings
 from trainer.data.sources.find import evaluation_splits, training_splits
 
@@ -212,3 +212,20 @@ def test_a_released_pack_keeps_its_classes_and_they_are_pointed_out(classes, not
     write_files("pack", files)
     result = splits(data="pack", val_fraction=0)
     assert result.train.classes == classes and note in result.notes[-1]
+
+
+@pytest.mark.parametrize("classes", [BOTH_SPELLINGS, WITH_A_GAP])
+def test_a_run_with_such_classes_resumes_and_forks(monkeypatch, classes):
+    write_source("table", classes * 4)
+    settings = {"data": "data", "model": "toys:Stateful", "img_size": 8, "batch_size": 4, "report": False}
+
+    def fit(**changes):
+        trainer = ImageClassifier(ImageClassifier.Config(**settings, **changes))
+        trainer.fit()
+        return trainer.classes
+
+    with monkeypatch.context() as as_released:
+        as_released.setattr(ImageClassifier, "_stored_classes", lambda self: classes)
+        fit(output="run", steps=2)
+    assert fit(output="fork", steps=4, fork="run/checkpoints/step-00000002") == classes
+    assert fit(output="run", steps=2) == classes

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,8 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.checkpoint.manifest import DamagedError, read_info
+from trainer.checkpoint.store import newest_info
 from trainer.classifier import classification_loss, classification_sums, classify, logits_of
 from trainer.contract import Loaders
 from trainer.data.bad_images import BadImages
@@ -270,7 +272,7 @@ class ImageClassifier(Trainer):
         path = local_path(config.data) if config.data else None
         config.data = str(path) if path else config.data
         if known is None:
-            found = training_splits(config, self.log.info)
+            found = training_splits(config, self.log.info, self._stored_classes())
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
@@ -280,6 +282,15 @@ class ImageClassifier(Trainer):
             found = evaluation_splits(config, known, self.log.info)
         self.log.info(*found.notes)
         return found
+
+    def _stored_classes(self) -> list[str]:
+        """The classes of the run that is resumed or forked. A new run has none."""
+        config = self.config
+        info = newest_info(Path(config.output, "checkpoints").expanduser()) if config.output else {}
+        if not info and config.fork:
+            with suppress(DamagedError):  # It is reported when the run is opened.
+                info = read_info(Path(config.fork).expanduser())
+        return info.get("data", {}).get("classes") or []
 
     def _find_data(self) -> None:
         found = in_turn(self.accelerator, lambda: self._splits if self._reads_data_flag else None)

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress
 
+from trainer.console import SafeStream, printable
 from trainer.data.arrays import ArrayWriter, Ragged
 from trainer.data.decode import as_picture
 from trainer.data.image_set import ImageSet
@@ -91,7 +92,7 @@ class _Encoded:
 
 
 def write_pack(settings: PackSettings, folder: Path) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = Console(file=cast(Any, SafeStream()), markup=False, highlight=False, soft_wrap=True)
     if folder.is_file() or any(folder.glob("*")):
         raise UsageError(f"{folder} exists, and is not an empty folder. Give another, or remove it.")
     found = find_splits(settings, console.print)
@@ -99,7 +100,7 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
     if source and folder.is_relative_to(source) and source.is_dir():
         raise UsageError(f"{folder} lies inside the data, where it could be taken for a class. Put it elsewhere.")
     for note in found.notes:
-        console.print(note)
+        console.print(printable(note))
     first = next(iter(found.named().values()))
     kind = settings.format or ("raw" if tiny_shape(first.store, 3) else "jpeg")
     if kind == "raw" and settings.quality != PackSettings.quality:
@@ -147,7 +148,7 @@ def _write_split(file: Path, encoded: _Encoded, console: Console) -> dict[str, A
                 shapes.append(entry.shape)
                 offsets.append(offsets[-1] + len(entry.content))
             elif encoded.settings.skip_bad_images:
-                console.print(f"warning: left out {entry.name}: {entry.reason}.")
+                console.print(printable(f"warning: left out {entry.name}: {entry.reason}."))
                 left_out.append(entry.name)
             else:
                 raise entry
