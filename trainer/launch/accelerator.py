@@ -10,8 +10,8 @@ from accelerate.state import is_initialized
 from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
 
 from trainer.errors import UsageError
-from trainer.launch.cluster import adopt_slurm_ranks, least_used
-from trainer.launch.lifetime import follow_launcher
+from trainer.launch.cluster import adopt_slurm_ranks, cores_per_task, least_used, tasks_are_ranks
+from trainer.launch.lifetime import follow_launcher, has_launcher
 from trainer.launch.rendezvous import join_ranks
 
 # Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
@@ -38,15 +38,20 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
         )
     follow_launcher()
     adopt_slurm_ranks()
-    # Unless told `cpu=True`, CPU ranks each believe that they are alone.
-    cpu = device == "cpu" or not (torch.cuda.is_available() or torch.mps.is_available())
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if device == "mps" and ranks > 1:
+        raise UsageError(
+            f"--device is mps, which cannot run the {ranks} ranks launched. Launch one, or use --device cpu."
+        )
+    # Unless told `cpu=True`, CPU ranks each believe that they are alone. MPS has no collectives, so it serves one rank.
+    cpu = device == "cpu" or not (torch.cuda.is_available() or (torch.mps.is_available() and ranks == 1))
     local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if not cpu and local_ranks > max(1, gpus):
         raise UsageError(
             f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "
             "Launch fewer, or use --device cpu."
         )
-    has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
+    has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
     if has_peers and not is_initialized() and not dist.is_initialized():
         join_ranks("gloo" if cpu else "nccl")
     # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
@@ -83,5 +88,15 @@ def launcher_precision() -> str | None:
 
 
 def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    """This rank's share of the node's cores. A rank that is bound to cores of its own has all of those."""
+    if tasks_are_ranks():
+        share = cores_per_task()
+    else:
+        # A launcher may bind each rank to some of its own cores, as `torchrun --numa-binding` does.
+        node_cores = max(_usable_cores(0), _usable_cores(os.getppid()) if has_launcher() else 0)
+        share = node_cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(share, _usable_cores(0)))
+
+
+def _usable_cores(pid: int) -> int:
+    return len(os.sched_getaffinity(pid)) if sys.platform == "linux" else os.cpu_count() or 1
