@@ -12,8 +12,13 @@ from contextlib import contextmanager
 
 import psutil
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 _SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+
+
+def signals_to_handle() -> list[signal.Signals]:
+    """The stop signals, without SIGHUP if it is ignored, as it is under nohup."""
+    return [each for each in STOP_SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
 
 
 def has_launcher() -> bool:
@@ -57,7 +62,8 @@ def obey_parent(worker: int) -> None:
 
     def watch(parent: int, owner: multiprocessing.process.BaseProcess) -> None:
         while os.getppid() == parent and owner.is_alive():
-            if (received := signal.sigtimedwait(STOP_SIGNALS, 0.25)) and received.si_pid == owner.pid:
+            received = signal.sigtimedwait(STOP_SIGNALS, 0.25)
+            if received and received.si_signo == signal.SIGTERM and received.si_pid == owner.pid:
                 os._exit(0)
         os._exit(1)
 

@@ -3,8 +3,8 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -13,7 +13,11 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from trainer.launch.lifetime import STOP_SIGNALS, seconds_since_launch
+from trainer.distributed import gather_objects
+from trainer.errors import TrainerError
+from trainer.launch.lifetime import seconds_since_launch, signals_to_handle
+from trainer.launch.network import choose_gloo_interface, master_address
+from trainer.launch.watchdog import Watchdog, note_progress
 from trainer.settings.base import seconds
 from trainer.settings.config import FaultSettings
 
@@ -33,21 +37,26 @@ class Stops:
         self._interval = seconds(settings.save_interval) or math.inf
         self._received, self._received_at, self._saved_at = 0, 0.0, 0.0
         self._group: Any = None
+        self._watchdog: Watchdog | None = None
 
     @property
     def reason(self) -> str | None:
         return signal.Signals(self.signal).name if self.signal else "--time-limit" if self.out_of_time else None
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, on_hang: Callable[[TrainerError], None] | None = None) -> Iterator[None]:
+        """Handle the stop signals, and watch for hangs."""
         if self._accelerator.num_processes > 1:  # Over the CPU, so that no rank waits for its GPU.
+            # The main group may be one that the user made, for which no interface has been chosen.
+            choose_gloo_interface(gather_objects(self._accelerator, master_address()))
             timeout = timedelta(seconds=seconds(self._settings.hang_timeout))
             self._group = dist.new_group(backend="gloo", timeout=timeout)
         may_handle = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS if may_handle}
+        before = {number: signal.signal(number, self._receive) for number in signals_to_handle() if may_handle}
         self._saved_at = monotonic()
         try:
-            yield
+            with self.watching_for_hangs(on_hang):
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -55,8 +64,17 @@ class Stops:
             dist.destroy_process_group(self._group)
             self._group = None
 
+    def watching_for_hangs(self, on_hang: Callable[[TrainerError], None] | None = None) -> AbstractContextManager[None]:
+        """End the process if it makes no progress for --hang-timeout. Another thread calls `on_hang` before that."""
+        timeout = self._settings.hang_timeout
+        # One process keeps no other waiting, and may be in a long hook, so the default timeout only warns.
+        warn_only = self._accelerator.num_processes == 1 and timeout == FaultSettings.hang_timeout
+        self._watchdog = Watchdog(seconds(timeout), warn_only=warn_only, on_hang=on_hang)
+        return self._watchdog.watching()
+
     def save_is_due(self, wanted: bool = False) -> bool:
         """Whether any rank wants a save, or has to stop. Every rank calls it after every step."""
+        note_progress()
         now = monotonic()
         votes = [self._received, now >= self._deadline, wanted or now - self._saved_at >= self._interval]
         if self._group:
@@ -73,6 +91,8 @@ class Stops:
             raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def _receive(self, number: int, frame: object) -> None:
+        if self._watchdog:
+            self._watchdog.note_stop_signal()
         if not self._received:
             self._received, self._received_at = int(number), monotonic()
         elif number == signal.SIGINT and monotonic() - self._received_at > 1:  # A launcher repeats the first at once.
