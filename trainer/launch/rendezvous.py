@@ -11,8 +11,16 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from trainer.launch.cluster import tasks_are_ranks
+from trainer.launch.console import announcing_wait, write_or_drop
+from trainer.launch.lifetime import has_launcher
+from trainer.launch.network import choose_gloo_interface, master_address
+from trainer.launch.watchdog import report_if_stalled
+
 _GRACE_SECONDS = 5
 _MEETING = timedelta(minutes=30)
+# NCCL sets this after a timeout, outside every prefix, and aborts any process that finds it 8 minutes later.
+_NCCL_TIMEOUT_KEY = "exception_dump"
 _attempt: dist.Store | None = None
 
 
@@ -23,9 +31,30 @@ def join_ranks(backend: str) -> None:
     call those.
     """
     global _attempt
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=_MEETING))
-    _attempt = dist.PrefixStore(_agree_on_a_name(dist.PrefixStore("trainer", store), rank, ranks), store)
-    dist.init_process_group(backend, store=_attempt, rank=rank, world_size=ranks)
+    with announcing_wait(_waiting_message()):
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=_MEETING))
+        name = _agree_on_a_name(dist.PrefixStore("trainer", store), rank, ranks)
+        _attempt = dist.PrefixStore(name, store)
+        if rank == 0:
+            # Every rank of the last attempt has been replaced by now, so none can set the key again.
+            store.delete_key(_NCCL_TIMEOUT_KEY)
+        # No rank gets past this exchange before rank 0 has come to it, and so none sees the key.
+        _attempt.set(f"master address/{rank}", master_address())
+        addresses = _attempt.multi_get([f"master address/{other}" for other in range(ranks)])
+        choose_gloo_interface(address.decode() for address in addresses)
+        dist.init_process_group(backend, store=_attempt, rank=rank, world_size=ranks)
+
+
+def _waiting_message() -> str:
+    env = os.environ
+    message = (
+        f"Rank {env['RANK']} of {env['WORLD_SIZE']} is waiting for the other ranks to start, at "
+        f"{env['MASTER_ADDR']}:{env.get('MASTER_PORT')}, for up to {_MEETING.total_seconds() / 60:.0f} minutes."
+    )
+    if has_launcher():
+        return message
+    variables = "SLURM_STEP_NUM_TASKS" if tasks_are_ranks() else "RANK and WORLD_SIZE"
+    return f"{message} To run as one process, unset {variables}."
 
 
 def _agree_on_a_name(store: dist.Store, rank: int, ranks: int) -> str:
@@ -53,7 +82,7 @@ def print_once(text: str) -> None:
         store = store or _launchers_store()
         first = not store or store.add("failures", 1) == 1
     if first:
-        print(text, end="", file=sys.stderr, flush=True)
+        write_or_drop(sys.stderr, text)
     if store:
         with suppress(dist.DistError):
             if first:
@@ -79,6 +108,9 @@ def ending_with_the_others() -> Iterator[None]:
         with suppress(dist.DistError):  # The store has gone with the launcher, and this rank may yet save.
             while not done.wait(1):
                 if _attempt and _attempt.check(["told"]) and not done.wait(_GRACE_SECONDS):
+                    reporter = threading.Thread(target=report_if_stalled, daemon=True)  # The console may be blocked.
+                    reporter.start()
+                    reporter.join(1)
                     os._exit(1)
 
     watcher = threading.Thread(target=watch, daemon=True)
