@@ -1,7 +1,10 @@
 """Real launchers: several nodes on the loopback, restarts, signals, and the SLURM script."""
 
+import math
 import os
+import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,9 +16,11 @@ from pathlib import Path
 import psutil
 import pytest
 from processes import ROOT, TIMEOUT, command, launch, start
-from toys import Killable, assert_near, assert_same_run, last_weights, read_metrics, read_summary, write_images
+from toys import Killable, assert_near, assert_same_run, fit, last_weights, read_metrics, read_summary, write_images
 
-from trainer import ImageClassifier, cli
+from trainer import ImageClassifier, Trainer, cli
+from trainer.launch.command import run_command
+from trainer.settings.flags import parse_config
 
 FLAGS = shlex.split(
     "test_nodes:Task --data data --model toys:Stateful --img-size 12 --batch-size 12 --micro-batch-size 3 --steps 9 "
@@ -41,7 +46,7 @@ class Task(Killable, ImageClassifier):
 @pytest.fixture(autouse=True)
 def data(own_folder, monkeypatch):
     write_images("data")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     yield
     for process in started_here():
         with suppress(psutil.NoSuchProcess):
@@ -53,10 +58,10 @@ def started_here():
     return [each for each in found if (each.info["environ"] or {}).get("STARTED_IN") == os.getcwd()]
 
 
-def begin(*arguments):
+def begin(*arguments, nohup=False):
     with open("launch.log", "a") as log:
         environment = os.environ | {"STARTED_IN": os.getcwd()}
-        words = [sys.executable, *map(str, arguments)]
+        words = [*(["nohup"] if nohup else []), sys.executable, *map(str, arguments)]
         return subprocess.Popen(words, stdout=log, stderr=log, env=environment, start_new_session=True)
 
 
@@ -153,31 +158,131 @@ def test_nodes_that_disagree_are_refused(others, named):
     assert ended.statuses == [2, 2] and ended.err.count("Rank 1 on") == 1 and named in ended.err
 
 
-@pytest.mark.parametrize(
-    ("seconds_left", "flags", "status", "requeued"),
-    [(905, [], 0, True), (9999, [], 0, False), (9999, ["--lr", "-1"], 1, False)],
-)
-def test_the_slurm_script_requeues_only_a_stopped_run(seconds_left, flags, status, requeued):
-    """With stand-ins for srun and scontrol, and the real launcher."""
+def run_slurm_script(arguments, end_time, srun=None, **variables):
+    """With stand-ins that answer as Slurm 22.05.8 does. Its srun starts the real launcher, unless one is given."""
     Path("bin").mkdir()
     programs = {
-        "srun": 'shift; SLURM_NODEID=0 exec "$@"',
+        "srun": srun or 'while [ "$1" != bash ]; do shift; done; SLURM_NODEID=0 exec "$@"',
         "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
+        "squeue": f'if [ "$SLURM_TIME_FORMAT" = %s ]; then echo {end_time}; else echo 2026-12-26T20:32:38; fi',
     }
     for name, text in programs.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
         Path("bin", name).chmod(0o755)
     for name in "train.py", "launch_configs":
         Path(name).symlink_to(ROOT / name)
+    job = {"JOB_ID": os.getpid(), "JOB_NODELIST": "a", "JOB_NUM_NODES": 1, "GPUS_ON_NODE": 2, "CPUS_PER_TASK": 64}
+    environment = os.environ | {f"SLURM_{name}": str(value) for name, value in (job | variables).items()}
+    environment["PATH"] = os.pathsep.join([os.path.abspath("bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
+    script = ["bash", "launch_configs/slurm.sbatch", *arguments]
+    return subprocess.run(script, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+
+
+@pytest.mark.parametrize(
+    ("seconds_left", "flags", "status", "requeued"),
+    [(905, ["--steps", "100000"], 0, True), (9999, [], 0, False), (9999, ["--lr", "-1"], 1, False)],
+)
+def test_the_slurm_script_requeues_only_a_stopped_run(seconds_left, flags, status, requeued):
     if status:
         command("train", *FLAGS, "--output", "run", "--time-limit", 0.001)
-    job = {"JOB_ID": os.getpid(), "JOB_NODELIST": "a", "JOB_NUM_NODES": 1, "GPUS_ON_NODE": 2}
-    job["JOB_END_TIME"] = int(time.time()) + seconds_left
-    environment = os.environ | {f"SLURM_{name}": str(value) for name, value in job.items()}
-    environment["PATH"] = os.pathsep.join([os.path.abspath("bin"), os.path.dirname(sys.executable), os.environ["PATH"]])
-    script = ["bash", "launch_configs/slurm.sbatch", "run", *FLAGS, *flags]
-    ended = subprocess.run(script, env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+    ended = run_slurm_script(["run", *FLAGS, *flags], end_time=f"$(($(date +%s) + {seconds_left}))")
     assert (ended.returncode, Path("requeued").exists()) == (status, requeued), ended.stderr
+
+
+def words_given_to_srun(arguments, end_time, **variables):
+    """The stand-in leaves a stopped run behind."""
+    folder = arguments[0]
+    srun = f"""printf '%s\\n' "$@"; mkdir -p {folder}; echo '{{"status": "stopped"}}' > {folder}/summary.json"""
+    ended = run_slurm_script(arguments, end_time, srun, **variables)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout.splitlines()
+
+
+def value_of(option, words):
+    return words[words.index(option) + 1]
+
+
+@pytest.mark.parametrize("from_squeue", [True, False])
+def test_the_slurm_script_stops_the_run_before_the_jobs_end_and_passes_its_cores_on(from_squeue):
+    end_time = int(time.time()) + 5000
+    variables = {} if from_squeue else {"JOB_END_TIME": end_time}
+    words = words_given_to_srun(["run"], end_time if from_squeue else "NONE", **variables)
+    assert end_time - time.time() - 900 <= int(value_of("--time-limit", words)) <= 4100
+    assert value_of("--cpus-per-task", words) == "64"
+
+
+def test_the_slurm_script_sets_no_time_limit_for_an_unlimited_job():
+    assert words_given_to_srun(["run"], "NONE")[-2:] == ["--output", "run"]
+
+
+def test_the_slurm_script_requeues_only_its_own_task_of_an_array():
+    words_given_to_srun(["run"], "NONE", JOB_ID=7, ARRAY_JOB_ID=7, ARRAY_TASK_ID=3)
+    assert Path("requeued").read_text() == "requeue 7_3\n"
+
+
+@pytest.mark.parametrize(("end_time", "named"), [("$(($(date +%s) + 600))", "lower MARGIN_SECONDS"), ("", "squeue")])
+def test_the_slurm_script_refuses_a_job_whose_end_is_too_near_or_unknown(end_time, named):
+    ended = run_slurm_script(["run"], end_time)
+    assert ended.returncode == 2 and named in ended.stderr
+
+
+@pytest.mark.parametrize("page", ["launch_configs/slurm.sbatch", "docs/launching.md"])
+def test_the_slurm_example_has_a_micro_batch_for_each_of_the_scripts_ranks(page):
+    script = (ROOT / "launch_configs/slurm.sbatch").read_text()
+    nodes, gpus = (re.search(rf"#SBATCH --{name}=(\d+)", script)[1] for name in ("nodes", "gpus-per-node"))
+    text = re.sub(r"\\\n#?", "", (ROOT / page).read_text())
+    example = re.search(r"sbatch launch_configs/slurm.sbatch (.*)", text)[1].split()
+    words = words_given_to_srun(example, "NONE", JOB_NUM_NODES=nodes, GPUS_ON_NODE=gpus)
+    ranks = int(value_of("--num_processes", words))
+    config = parse_config(ImageClassifier.Config, {}, words[words.index("train.py") + 1 :], "train.py")
+    micro_batches = math.ceil(config.batch_size / config.micro_batch_size)
+    assert ranks == 16 and micro_batches >= ranks and micro_batches % ranks == 0
+
+
+def test_a_closed_terminal_saves_and_stops_the_run_unless_nohup_ignores_it():
+    stopped = start(1, train_through_a_hangup, signal.SIG_DFL)
+    assert stopped.statuses == [128 + signal.SIGHUP] and "stopped by SIGHUP at step 5" in stopped.out
+    shutil.rmtree("run")
+    assert start(1, train_through_a_hangup, signal.SIG_IGN).statuses == [0]
+    assert read_summary()["status"] == "finished"
+
+
+def train_through_a_hangup(disposition):
+    class HungUp(Trainer):
+        def after_backward(self, optimizers):
+            if self.progress.step == 4:
+                os.killpg(0, signal.SIGHUP)
+
+    os.setsid()  # The signal then reaches this process and its workers, and no other.
+    signal.signal(signal.SIGHUP, disposition)
+    run_command(lambda: fit(HungUp, workers=1))
+
+
+@pytest.mark.parametrize(("nohup", "status"), [(False, "stopped"), (True, "finished")])
+def test_a_hangup_under_the_launcher_of_several_ranks(nohup, status, monkeypatch):
+    """This launcher handles SIGHUP even under nohup, unless it is told not to in the way that the docs give."""
+    if nohup:
+        monkeypatch.setenv("PET_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT")
+    Path("hold").touch()
+    words = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "launch_configs/cpu_2_ranks.yaml"]
+    launcher = begin(*words, ROOT / "train.py", *FLAGS, "--output", "run", nohup=nohup)
+    until(Path("held").exists)
+    os.killpg(launcher.pid, signal.SIGHUP)
+    time.sleep(1)
+    Path("hold").unlink()
+    assert (launcher.wait(TIMEOUT) == 0) == nohup
+    assert read_summary()["status"] == status
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_full_or_closed_standard_error_leaves_the_exit_status_alone(redirection):
+    if "full" in redirection and not Path("/dev/full").exists():
+        pytest.skip("There is no /dev/full.")
+    program = "from trainer.errors import UsageError\nfrom trainer.launch.command import run_command\n"
+    program += "def refuse(): raise UsageError('no')\nrun_command(refuse)"
+    shell = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-c", program]
+    ended = subprocess.run(shell, capture_output=True, timeout=TIMEOUT)
+    assert (ended.returncode, ended.stdout) == (2, b"")
 
 
 def test_a_short_soak():
