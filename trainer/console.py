@@ -3,11 +3,13 @@
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_QUIET_WAIT_SECONDS = 5
 
 
 class SafeStream:
@@ -64,6 +66,24 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def emit(text: str, stream: Any = None) -> None:
-    """Print a line, by default to standard output."""
-    print(printable(text.rstrip("\n")), file=SafeStream(stream), flush=True)
+def write_or_drop(stream: Any, text: str) -> None:
+    """The stream is None if its descriptor was closed before Python started."""
+    if stream is not None:
+        print(text, end="", file=SafeStream(stream), flush=True)
+
+
+def emit(text: str, *, as_error: bool = False) -> None:
+    """Print a line to standard output, or to standard error."""
+    write_or_drop(sys.stderr if as_error else sys.stdout, printable(text.rstrip("\n")) + "\n")
+
+
+@contextmanager
+def announcing_wait(message: str) -> Iterator[None]:
+    """Print the message if the block lasts more than a few seconds."""
+    timer = threading.Timer(_QUIET_WAIT_SECONDS, lambda: emit(message, as_error=True))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

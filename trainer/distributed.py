@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, gather_object, recursively_apply
 from torch import Tensor
 
+from trainer.console import announcing_wait
 from trainer.errors import TrainerError, UsageError
 
 T = TypeVar("T")
@@ -93,6 +94,11 @@ def gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     return gather_object([value]) if accelerator.num_processes > 1 else [value]
 
 
+def barrier(accelerator: Accelerator) -> None:
+    """Before 1.16, Accelerate's own names a device, which CPU ranks on a Mac do not have."""
+    gather_objects(accelerator, None)
+
+
 def gather_on_main(accelerator: Accelerator, parcels: list[T]) -> list[T]:
     """All ranks' parcels on the main rank, and none on the others. The list that is given is emptied.
 
@@ -148,7 +154,9 @@ def in_turn(accelerator: Accelerator, work: Callable[[], T]) -> T:
                 result = work()
         except TrainerError as error:
             refusal = error
-        for theirs in filter(None, gather_objects(accelerator, refusal)):
+        with announcing_wait(f"Rank {accelerator.process_index} is waiting for another to find the data."):
+            refusals = gather_objects(accelerator, refusal)
+        for theirs in filter(None, refusals):
             raise theirs
     return result
 

@@ -18,7 +18,7 @@ from trainer import distributed, optim, pitfalls
 from trainer.checkpoint.manifest import verify
 from trainer.checkpoint.store import restore
 from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
-from trainer.console import safe_printing
+from trainer.console import announcing_wait, safe_printing
 from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
@@ -109,7 +109,8 @@ class Trainer:
             if run.status == "finished":
                 self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
                 return run.summary()
-            session.rehearse(self._problems, self._notes)
+            with run.stops.watching_for_hangs():
+                session.rehearse(self._problems, self._notes)
             with run.running():
                 if run.resumed:
                     session.recorder.conclude_resumed_step()
@@ -382,14 +383,20 @@ class Trainer:
         """Build the models and loaders, unless a property has, and make sure that all ranks have the same."""
         if self._is_set_up:
             return
-        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
-        distributed.agree(self.accelerator, self._shared_settings)
+        self._meet_ranks()
         self._find_data()
         self._share_models()
         self._loaders  # noqa: B018 (The slowest rank's must be built before the shorter timeout starts.)
-        self.accelerator.wait_for_everyone()
+        with announcing_wait(f"Rank {self.accelerator.process_index} is waiting for the others to prepare their data."):
+            distributed.barrier(self.accelerator)
         distributed.set_patience(self.accelerator, seconds(self.config.hang_timeout))
         self._is_set_up = True
+
+    def _meet_ranks(self) -> None:
+        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
+        rank = self.accelerator.process_index
+        with announcing_wait(f"Rank {rank} is waiting for the others, which must all call fit or evaluate."):
+            distributed.agree(self.accelerator, self._shared_settings)
 
     def _find_data(self) -> None:
         """For work that the ranks should do in turn, such as indexing a folder."""
@@ -485,6 +492,7 @@ class Trainer:
         if self.trained_on is not None:
             raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
         config = self.config
+        self._meet_ranks()
         run = Run(self.accelerator, self.log, config)
         self._is_set_up = self._models_are_shared = False  # One rank may have changed its weights since.
         with safe_printing(), keep_generators(self.device), tuned_for_training(config, self.device), run.held():

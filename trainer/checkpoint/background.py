@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from trainer.launch import watchdog
+
 
 class Background:
     """One thread, which does its jobs in order. After a failure it skips the rest, which may count on that one."""
@@ -12,6 +14,7 @@ class Background:
         self._thread: ThreadPoolExecutor | None = None
 
     def add(self, job: Callable[[], object]) -> None:
+        @watchdog.paused()
         def attempt() -> None:
             try:
                 if self.failure is None:

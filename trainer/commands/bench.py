@@ -151,4 +151,4 @@ def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
 
 def _say(line: str) -> None:
     if line and is_main_rank():
-        emit(line, sys.stderr)
+        emit(line, as_error=True)

@@ -1,6 +1,5 @@
 """Telling the user which images `--skip-bad-images` has left out."""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +17,7 @@ class BadImages:
         line = f"{error.name}: {error.reason}\n"
         if line not in self._said:
             self._said.add(line)
-            emit(f"warning: left out {line}", sys.stderr)
+            emit(f"warning: left out {line}", as_error=True)
         if run:
             path = Path(run, "bad_images.txt")
             # A trial evaluation comes before the folder does, and the real one then meets the image again.

@@ -21,6 +21,7 @@ from trainer.data.generators import OwnGenerators
 from trainer.data.plan import Job, whole_pass
 from trainer.errors import NO_SHARED_MEMORY, BadImageError, TrainerError, UsageError, explain_dead_workers
 from trainer.launch.lifetime import obey_parent, starting_workers
+from trainer.launch.watchdog import note_progress
 from trainer.seeding import CPU, derive_seed, keep_generators, seed_generators
 
 _AHEAD = 2  # batches that each worker prepares beside the one in use
@@ -100,6 +101,7 @@ class Loader:
         is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
         held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if is_reused else 0)
         for seed, fetched in self._fetched(jobs, trial):
+            note_progress()
             held.append(fetched)
             for error in fetched.dropped:
                 self.on_drop(error)

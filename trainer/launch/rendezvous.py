@@ -1,7 +1,6 @@
 """How the ranks of one attempt find each other, and learn that one of them has failed."""
 
 import os
-import sys
 import threading
 import time
 import uuid
@@ -11,8 +10,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from trainer.console import announcing_wait, emit
 from trainer.launch.cluster import tasks_are_ranks
-from trainer.launch.console import announcing_wait, write_or_drop
 from trainer.launch.lifetime import has_launcher
 from trainer.launch.network import choose_gloo_interface, master_address
 from trainer.launch.watchdog import report_if_stalled
@@ -82,7 +81,7 @@ def print_once(text: str) -> None:
         store = store or _launchers_store()
         first = not store or store.add("failures", 1) == 1
     if first:
-        write_or_drop(sys.stderr, text)
+        emit(text, as_error=True)
     if store:
         with suppress(dist.DistError):
             if first:

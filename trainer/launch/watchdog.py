@@ -15,9 +15,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from trainer.console import write_or_drop
 from trainer.errors import TrainerError
 from trainer.launch import gil_monitor
-from trainer.launch.console import write_or_drop
 from trainer.launch.lifetime import signals_to_handle, starting_workers
 
 _TICK_SECONDS = 0.5

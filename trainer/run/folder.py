@@ -19,9 +19,10 @@ from accelerate import Accelerator
 from trainer.checkpoint.manifest import read_info
 from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished
 from trainer.data.plan import Layout, check_cut, count_micro_batches
-from trainer.distributed import agree, on_main
+from trainer.distributed import agree, barrier, on_main
 from trainer.errors import UsageError
 from trainer.files import local_path, remove_drafts, replace_text, to_json, writing
+from trainer.launch import watchdog
 from trainer.progress import Progress
 from trainer.reporting.history import EVALUATION
 from trainer.reporting.log import RunLog
@@ -132,7 +133,7 @@ class Run:
         """Create or reopen the folder, and keep its status true whatever happens."""
         start = describe_start(self._accelerator, self._identity["task"])
         began, status = time.monotonic(), "finished"
-        with self.stops.listening():
+        with self.stops.listening(on_hang=self._note_failure):
             on_main(self._accelerator, lambda: self._open(start))
             self._ownership.is_watched = True
             try:
@@ -150,7 +151,7 @@ class Run:
             self._close_reports(failed=False)
             self.status = status
             self._log.info(*self._closing_line(time.monotonic() - began).splitlines())
-            self._accelerator.wait_for_everyone()  # The first rank to exit has the launcher end the others.
+            barrier(self._accelerator)  # The first rank to exit has the launcher end the others.
         self.stops.pass_signal_on()
 
     def save(self, objects: Mapping[str, Any]) -> None:
@@ -206,6 +207,7 @@ class Run:
                 raise UsageError(f"{self.folder} holds a run that is no fork of {parent}. Give another --output.")
         return stored
 
+    @watchdog.paused()
     def _open(self, start: dict[str, Any]) -> None:
         task = {} if self._identity["task"] == identity.DEFAULT_TASK else {"task": self._identity["task"]}
         is_own = self.resumed and self.resumed.parent == self.checkpoints.folder
@@ -229,6 +231,7 @@ class Run:
         settings, changed_after = self._identity["settings"], self.progress.step if self.changes else math.inf
         self._log.trackers.start(RunFacts(self.folder, settings, bool(is_own), changed_after, self._log.info))
 
+    @watchdog.paused()
     def _close_reports(self, failed: bool) -> None:
         with suppress(UsageError):
             self._ownership.check()

@@ -83,7 +83,8 @@ class FaultSettings(Settings):
     time_limit: float | str | None = None
     """Save and stop after this long, with the status "stopped" and exit status 0."""
     hang_timeout: float | str = "10m"
-    """End the job when a rank has waited this long for another. Finding, downloading and staging data do not count."""
+    """End the job when a rank has waited this long for another, or has made no progress. At the default, one process
+    only warns. Finding, downloading and staging data do not count."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
