@@ -1,6 +1,8 @@
 """Habits from plain PyTorch, Lightning and Hugging Face give the right result, a warning or a refusal."""
 
+import copy
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import yaml
 from accelerate import Accelerator
-from processes import command
+from processes import command, on_ranks, start
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import assert_near, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
@@ -300,8 +302,11 @@ def test_an_eval_step_that_returns_a_mean_is_refused(task):
     ):
         fit(task, val_data=points(40))
     assert not Path("run").exists()
+
+
+def test_so_it_is_outside_fit():
     with pytest.raises(UsageError, match="as a mean does"):
-        task(model=mlp(), val_data=points(40)).evaluate()
+        evaluated_by(lambda errors: {"mae": errors.mean()})(model=mlp(), val_data=points(40)).evaluate()
 
 
 def test_a_random_mean_gets_a_warning(capsys):
@@ -361,3 +366,101 @@ def test_a_recipe_runs_on_16_ranks_or_states_its_limit(name):
 def test_too_many_ranks_are_refused_before_the_data_is_looked_for():
     ended = command("train", "imagenet_deit", "--data", "nowhere", "--micro-batch-size", 1024, ranks=2)
     assert ended.statuses == [2, 2] and "too few for 2 ranks" in ended.err
+
+
+def test_a_mean_that_is_0_at_the_start_is_noticed_once_the_model_has_learned(capsys):
+    class Accuracy(Trainer):
+        def eval_step(self, batch):
+            return {"accuracy": (self.model(batch[0]).argmax(1) == batch[1]).float().mean()}
+
+    model = mlp(classes=4)
+    model[-1].bias.data[3] = 3
+    fit(Accuracy, model, val_data=points(40), steps=40, eval_every=4)
+    assert ["as a mean does" in line for line in warnings(capsys)] == [True]
+
+
+class Accumulating(Trainer):
+    """It keeps what it sees until `compute_metrics`, as a torchmetrics object does."""
+
+    def __init__(self, *arguments, **inputs):
+        super().__init__(*arguments, **inputs)
+        self.seen = []
+
+    def eval_step(self, batch):
+        self.seen.extend(batch[1].tolist())
+        return {"partners": (batch[0] @ batch[0].T).argmax(1).eq(torch.arange(len(batch[0]))).sum()}
+
+    def compute_metrics(self, totals):
+        count, self.seen = len(self.seen), []
+        return {"seen": count, "partners": totals["partners"] / totals["samples"]}
+
+
+def test_the_trials_disturb_neither_a_metric_with_state_nor_a_count_within_the_batch(capsys):
+    fit(Accumulating, val_data=points(50), eval_every=5)
+    assert [line["val/seen"] for line in read_metrics()] == [50, 50] and warnings(capsys) == []
+    assert Accumulating.load("run", model=mlp(), val_data=points(50)).evaluate()["val/seen"] == 50
+
+
+class Gathering(Trainer):
+    def eval_step(self, batch):
+        return {"labels": self.accelerator.gather(batch[1]).sum() / 2}
+
+
+def train_gathering():
+    fit(Gathering, val_data=points(48), hang_timeout="60s")
+
+
+def test_every_rank_runs_the_trials_of_an_eval_step_that_gathers():
+    on_ranks(2, train_gathering)
+    assert read_metrics()[-1]["val/labels"] == pytest.approx(points(48)[:][1].sum().item() / 48)
+
+
+class TimmsScheduler(OwnOptimizer):
+    def build_optimizers(self):
+        optimizers = super().build_optimizers()
+        self.scheduler = timm.scheduler.StepLRScheduler(self.sgd, 1, 0.5, t_in_epochs=False)
+        return optimizers
+
+    def train_step(self, batches):
+        self.scheduler.step_update(self.progress.step)
+        super().train_step(batches)
+
+
+class HalvedPeak(OwnOptimizer):
+    def train_step(self, batches):
+        super().train_step(batches)
+        for key in "lr", "initial_lr":
+            self.sgd.param_groups[0][key] /= 2
+
+
+@pytest.mark.parametrize("task", [TimmsScheduler, HalvedPeak])
+def test_a_schedule_of_the_tasks_own_that_is_not_overwritten_is_honoured(task):
+    fit(task, steps=3, log_every=1, sched="constant")
+    assert [line["train/lr"] for line in read_metrics()] == [0.3, 0.15, 0.075]
+
+
+def test_a_criterion_with_the_smoothing_and_a_teacher_under_no_grad_get_no_warning(capsys):
+    criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
+
+    class Distill(Trainer):
+        def build_models(self):
+            return {"student": mlp(), "teacher": mlp().eval()}
+
+        def compute_loss(self, batch):
+            with torch.no_grad():
+                targets = self.models["teacher"](batch[0]).argmax(1)
+            return criterion(self.model(batch[0]), targets)
+
+    fit(Distill, smoothing=0.1)
+    assert warnings(capsys) == []
+
+
+def copy_an_unseeded_model_early():
+    torch.manual_seed(int(os.environ["RANK"]))
+    trainer = Trainer(Trainer.Config(steps=1, batch_size=12), model=nn.Linear(4, 3), train_data=points())
+    copy.deepcopy(trainer.model)
+    trainer.fit()
+
+
+def test_a_model_that_is_read_while_the_ranks_differ_gets_a_warning():
+    assert start(2, copy_an_unseeded_model_early).out.count("while model.weight still differed between the ranks") == 1

@@ -331,3 +331,14 @@ def test_a_parameter_that_is_frozen_during_a_run_stops_moving():
     assert torch.equal(
         load_file("run/checkpoints/step-00000008/model.safetensors")["0.weight"], last_weights()["0.weight"]
     )
+
+
+class HeadOnly(nn.Sequential):
+    def state_dict(self):
+        return self[-1].state_dict()
+
+
+def test_the_ema_of_a_model_with_its_own_state_dict_is_saved():
+    fit(model=HeadOnly(*mlp()), model_ema=True)
+    assert last_weights(name="model_ema").keys() == {"weight", "bias"}
+    assert not torch.equal(last_weights(name="model_ema")["weight"], last_weights()["weight"])

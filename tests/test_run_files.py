@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import click
 import pytest
 from processes import command, on_ranks, start
 from toys import assert_same_run, fit, last_checkpoint, mlp, points, read_metrics, read_summary, write_images
@@ -194,3 +195,12 @@ def test_a_damaged_summary_blocks_no_resume():
     Path("run/summary.json").write_text("[")
     assert command("report", "run").statuses == [2]
     assert train().progress.step == 12
+
+
+def test_a_library_that_probes_the_console_still_prints(capsys):
+    class Clicking(Trainer):
+        def end_epoch(self):
+            click.echo("an epoch has ended")
+
+    train(task=Clicking)
+    assert "an epoch has ended" in capsys.readouterr().out

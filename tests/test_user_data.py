@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
@@ -20,7 +20,7 @@ from PIL import Image
 from processes import command, on_ranks, start
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from toys import Stateful, assert_near, assert_same_run, fit, last_weights, points, read_metrics, write_images
 
 from trainer import ImageClassifier, MetaPseudoLabels, Phase, Rows, Trainer, UsageError
@@ -129,7 +129,7 @@ def test_a_datasets_own_generators_are_seeded_for_each_micro_batch(make, capsys)
         return fit(Keeping, train_data=Drawn(make()), output=output, steps=12, **settings)
 
     inputs = torch.cat(train("unbroken", workers=2).state["inputs"])
-    assert [len(column.unique()) for column in inputs.T] == [12 * 12] * 4
+    assert [len(batches.unique(dim=0)) for batches in inputs.T.reshape(4, 12, 12)] == [12] * 4
     train("run", workers=1, time_limit=1e-3)
     train("run", workers=0)
     assert_same_run("run", "unbroken")
@@ -416,3 +416,68 @@ def test_one_rank_alone_may_read_any_property_and_load_a_run():
     write_images("data")
     first, second = on_ranks(2, look_on_rank_0_then_train)
     assert_near(first, second, 0)
+
+
+class LazilyLabelled(Dataset):
+    def __init__(self):
+        self.generator, self.torch_generator = np.random.default_rng(0), torch.Generator().manual_seed(5)
+
+    def __len__(self):
+        return 48
+
+    @cached_property
+    def table(self):
+        return self.generator.permutation(48)
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.table[index], self.torch_generator.initial_seed(), 0.0]).float(), 0
+
+
+def test_what_a_dataset_draws_once_from_its_generator_stays_fixed():
+    inputs = torch.cat(fit(Keeping, train_data=LazilyLabelled(), workers=2).state["inputs"]).long()
+    assert inputs[:, 1].tolist() == np.random.default_rng(0).permutation(48)[inputs[:, 0]].tolist()
+    assert inputs[:, 2].unique().tolist() == [5]
+
+
+def test_the_generator_of_a_hugging_face_transform_is_seeded(capsys):
+    generator = np.random.default_rng()
+    data = datasets.Dataset.from_dict({"y": [0] * 48}).with_transform(
+        lambda rows: {"x": torch.tensor(generator.random((len(rows["y"]), 4))).float(), **rows}
+    )
+
+    class Task(Keeping):
+        def build_loaders(self):
+            return {"train": self.loader(data, collate_fn=lambda rows: list(default_collate(rows).values()))}, {}
+
+    inputs = torch.cat(fit(Task, workers=2).state["inputs"])
+    assert len(inputs[:, 0].unique()) == 120 and "warning" not in capsys.readouterr().out
+
+
+@dataclass
+class Node:
+    value: torch.Tensor
+    children: list
+    parent: "Node | None" = None
+
+
+def test_a_tree_whose_nodes_know_their_parents_is_placed():
+    root = Node(torch.ones(1), [])
+    root.children.append(Node(torch.ones(1), [], root))
+    moved = placed(root)
+    assert moved.value.is_meta and moved.children[0].value.is_meta
+
+
+def test_a_later_phases_data_is_not_loaded_before_that_phase_starts():
+    class Task(Trainer):
+        def phases(self):
+            return [Phase("first", steps=1, streams=["raw"]), Phase("second", steps=1, streams=["centred"])]
+
+        def start_phase(self, phase):
+            if phase.name == "second":
+                self.state["centre"] = torch.ones(4)
+
+        def build_loaders(self):
+            centred = self.loader(list(points()), on_device=lambda batch: [batch[0] - self.state["centre"], batch[1]])
+            return {"raw": self.loader(points()), "centred": centred}, {}
+
+    assert fit(Task).progress.step == 2

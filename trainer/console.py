@@ -25,6 +25,8 @@ class SafeStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        if not isinstance(text, str):  # This is how click tells a text stream from a binary one.
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         with self._dropping():
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

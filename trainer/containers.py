@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
 
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType, nn.Module, Dataset)
+_ITEMS_SEEN = 16
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None) -> Any:
@@ -23,6 +25,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.
     A container is copied only if something in it is replaced. With a `device`, an object that has a `to` method
     is moved there by that method, and `function` sees only the tensors that the method has moved.
     """
+    return _map(function, value, device, {})
+
+
+def _map(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None, objects: dict[int, Any]) -> Any:
+    """`objects` are those met so far with their results, as the nodes of a tree or graph refer to each other."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, _OPAQUE):
@@ -30,36 +37,40 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.
     if isinstance(value, PackedSequence):  # torch needs its batch sizes on the CPU.
         data, order, inverse = map_tensors(function, (value.data, value.sorted_indices, value.unsorted_indices))
         return type(value)(data, value.batch_sizes, order, inverse)
-    is_collection = isinstance(value, Mapping | list | tuple | deque)
-    if not is_collection and device is not None and device.type != "cpu" and callable(getattr(value, "to", None)):
+    is_plain = isinstance(value, dict | UserDict | list | tuple | deque)
+    if not is_plain and device is not None and device.type != "cpu" and callable(getattr(value, "to", None)):
         moved = value.to(device)
         moved = value if moved is None else moved
         return map_tensors(lambda tensor: function(tensor) if tensor.device.type == device.type else tensor, moved)
 
-    def mapped(entries: Mapping[Any, Any]) -> dict[Any, Any]:
-        results = ((key, item, map_tensors(function, item, device)) for key, item in entries.items())
+    def changes_in(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        results = ((key, item, _map(function, item, device, objects)) for key, item in entries)
         return {key: result for key, item, result in results if result is not item}
 
-    if is_collection:
-        changes = mapped(value if isinstance(value, Mapping) else dict(enumerate(value)))
+    if is_plain or isinstance(value, Mapping):
+        changes = changes_in(value.items() if isinstance(value, Mapping) else enumerate(value))
         return _with_items(value, changes) if changes else value
-    if changes := mapped(_tensor_attributes(value)):
-        value = copy.copy(value)
-        for name, item in changes.items():
-            object.__setattr__(value, name, item)  # A dataclass may be frozen.
-    return value
+    if id(value) not in objects:
+        objects[id(value)] = value
+        if changes := changes_in(_tensor_attributes(value).items()):
+            objects[id(value)] = copy.copy(value)
+            for name, item in changes.items():
+                object.__setattr__(objects[id(value)], name, item)  # A dataclass may be frozen.
+    return objects[id(value)]
 
 
-def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(value: Any, name: str, _objects: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """Everything that is not itself a container, each under the expression that reaches it."""
+    objects = set() if _objects is None else _objects
     if isinstance(value, Mapping | list | tuple | deque):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_leaves(item, f"{name}[{key!r}]")
-    elif not isinstance(value, (Tensor, *_OPAQUE)) and (attributes := _tensor_attributes(value)):
-        for key, item in attributes.items():
-            yield from named_leaves(item, f"{name}.{key}")
-    else:
+            yield from named_leaves(item, f"{name}[{key!r}]", objects)
+    elif isinstance(value, (Tensor, *_OPAQUE)) or not (attributes := _tensor_attributes(value)):
         yield name, value
+    elif id(value) not in objects:
+        objects.add(id(value))
+        for key, item in attributes.items():
+            yield from named_leaves(item, f"{name}.{key}", objects)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -72,18 +83,18 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def _tensor_attributes(value: Any) -> dict[str, Any]:
     """Empty for an object that does not look like a container, as a tokenizer or a Pillow image does not.
 
-    Of a plain object, only tensors and lists or dicts of them are taken: its other attributes may lead back to it.
+    Of a plain object, only tensors and lists or dicts of them are taken: its other attributes may lead anywhere.
     """
     attributes = attributes_of(value)
-    if dataclasses.is_dataclass(value):
-        return attributes
+    is_dataclass = dataclasses.is_dataclass(value)
 
-    def holds_tensors(item: Any) -> bool:
-        if isinstance(item, Mapping | list | tuple):
-            return any(map(holds_tensors, item.values() if isinstance(item, Mapping) else item))
+    def holds_tensors(item: Any, depth: int) -> bool:
+        if isinstance(item, Mapping | list | tuple):  # A long table is judged by its beginning.
+            items = islice(item.values() if isinstance(item, Mapping) else item, _ITEMS_SEEN)
+            return depth > 0 and any(holds_tensors(each, depth - 1) for each in items)
         return isinstance(item, Tensor)
 
-    return {name: item for name, item in attributes.items() if holds_tensors(item)}
+    return {name: item for name, item in attributes.items() if is_dataclass or holds_tensors(item, depth=3)}
 
 
 def _with_items(container: Any, changes: dict[Any, Any]) -> Any:

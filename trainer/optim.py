@@ -110,6 +110,8 @@ class LearningRates:
         self._name, self._optimizer = name, optimizer
         self._as_set: list[float] = []
         self._as_used: list[float] = []
+        self._peaks: list[float] = []
+        self._has_stepped = False
         adopt(optimizer)
         self._groups = len(optimizer.param_groups)
 
@@ -126,20 +128,36 @@ class LearningRates:
             self._groups = len(groups)
         # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
         rates = [group["initial_lr"] * group.get("lr_scale", 1.0) * factor for group in groups]
-        for group, rate, as_set, as_used in zip(groups, rates, self._as_set, self._as_used, strict=False):
-            found = group["lr"]
-            if found is not as_used and found not in (as_set, as_used) and not math.isclose(found, rate):
-                raise UsageError(
-                    f"The learning rate of the optimizer {self._name!r} was changed to {float(found):g} after its "
-                    f"step, by a scheduler or a hook. {SCHEDULE_ADVICE}"
-                )
+        if self._has_stepped:
+            self._refuse_changes(rates)
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
         self._as_set = self._as_used = rates
+        self._peaks, self._has_stepped = [group["initial_lr"] for group in groups], False
+
+    def _refuse_changes(self, rates: list[float]) -> None:
+        """A task that has also changed a group's `initial_lr` has rescaled its schedule, which is honoured."""
+        groups = self._optimizer.param_groups
+        for group, rate, as_set, as_used, peak in zip(
+            groups, rates, self._as_set, self._as_used, self._peaks, strict=False
+        ):
+            found = group["lr"]
+            if (
+                found is as_used
+                or found in (as_set, as_used)
+                or math.isclose(found, rate)
+                or group["initial_lr"] != peak
+            ):
+                continue
+            raise UsageError(
+                f"The learning rate of the optimizer {self._name!r} was changed to {float(found):g} after its step, "
+                f"by a scheduler or a hook. {SCHEDULE_ADVICE}"
+            )
 
     def note_step(self) -> None:
         """A task may set another rate between `set` and the step, and then that one is used and logged."""
         self._as_used = [group["lr"] for group in self._optimizer.param_groups]
+        self._has_stepped = True
 
 
 def warmup_length(settings: TrainerSettings, steps_per_epoch: int) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,11 @@ from torch.optim import Optimizer
 from trainer.containers import named_leaves
 from trainer.data.loader import Loader
 from trainer.data.plan import Job
-from trainer.errors import UsageError, blame_size, flag
+from trainer.errors import UsageError, blame_size
 from trainer.introspection import Subclassing
 from trainer.optim import SCHEDULE_ADVICE
 from trainer.seeding import keep_generators
 from trainer.settings.config import OptimizerSettings
-
-
-def ignored_settings(bypassed: Mapping[str, list[str]], given: Set[str], subclassing: Subclassing) -> Iterator[str]:
-    """A warning for each of the `given` settings that our code no longer reads, and the task's does not either."""
-    for reason, names in bypassed.items():
-        for name in names:
-            if name in given and not subclassing.may_read(name):
-                yield f"{flag(name)} has no effect, as the task {reason}."
 
 
 def not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Optimizer]) -> list[str]:
@@ -43,12 +35,19 @@ def not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Opti
     return [name for name, is_in_use in in_use.items() if not is_in_use]
 
 
-def refuse_schedulers(optimizers: Mapping[str, Optimizer], attributes: Mapping[str, Any]) -> None:
+def refuse_schedulers(
+    optimizers: Mapping[str, Optimizer], attributes: Mapping[str, Any], subclassing: Subclassing
+) -> None:
     """Most of torch's schedulers mark the optimizer. Any other is looked for among the task's `attributes`."""
+    if subclassing.overrides("lr_factor"):  # which may be how the task reads its scheduler
+        return
     held = list(attributes.values())
     held += [item for each in held if isinstance(each, dict) and len(each) < 100 for item in each.values()]
     held += [item for each in held if isinstance(each, list | tuple) and len(each) < 100 for item in each]
     schedulers = [each for each in held if any(name.endswith("Scheduler") for name in _class_names(each))]
+    if subclassing.mentions("step_update", within=("train_step", "after_backward")):
+        # timm's have no state, so one that is applied before the update works. The next step refuses any other use.
+        schedulers = [each for each in schedulers if not hasattr(each, "step_update")]
     for name, optimizer in optimizers.items():
         is_scheduled = any(getattr(scheduler, "optimizer", None) is optimizer for scheduler in schedulers)
         if is_scheduled or hasattr(optimizer.step, "_wrapped_by_lr_sched"):
@@ -59,12 +58,11 @@ def _class_names(value: Any) -> list[str]:
     return [cls.__name__ for cls in type(value).__mro__]
 
 
-def learning_in_eval_mode(models: Mapping[str, nn.Module], optimizers: Mapping[str, Optimizer]) -> Iterator[str]:
-    """The paths of the largest modules that learn, and are wholly in eval mode, as `from_pretrained` leaves them.
+def learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:
+    """After a step, the paths of the largest modules that got gradients and are wholly in eval mode.
 
     A single layer, or a norm layer with its activation, is taken to have been switched on purpose.
     """
-    learning = {id(p) for each in optimizers.values() for group in each.param_groups for p in group["params"]}
 
     def search(path: str, module: nn.Module, is_whole_model: bool) -> Iterator[str]:
         if any(layer.training for layer in module.modules()):
@@ -72,7 +70,7 @@ def learning_in_eval_mode(models: Mapping[str, nn.Module], optimizers: Mapping[s
                 yield from search(f"{path}.{name}", child, is_whole_model=False)
             return
         parts = [module] if is_whole_model else module.children()
-        if any(p.requires_grad and id(p) in learning for part in parts for p in part.parameters()):
+        if any(p.grad is not None for part in parts for p in part.parameters()):
             yield path
 
     for name, model in models.items():

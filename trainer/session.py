@@ -1,13 +1,13 @@
 """One call of `fit`: bringing a task to where its run is, and equipping it for each phase."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from trainer import pitfalls
+from trainer.advisor import Advisor
 from trainer.checkpoint.optimizers import NamedOptimizer
 from trainer.checkpoint.store import AFTER_EVALUATION, check_savable
 from trainer.containers import map_tensors
@@ -18,7 +18,6 @@ from trainer.evaluation.scoring import Scoring
 from trainer.hardware.precision import Precision
 from trainer.introspection import Subclassing
 from trainer.progress import Phase
-from trainer.run.drift import first_drifted
 from trainer.run.folder import Run
 from trainer.run.recorder import Recorder
 from trainer.run.startup import announce, announce_phase
@@ -45,17 +44,16 @@ class Session:
         streams: Loaders,
         scoring: Scoring,
         subclassing: Subclassing,
+        advisor: Advisor,
     ) -> None:
         self.task, self.run = task, run
         self.ema: Ema | None = None
-        self.problems: list[str] = []
-        """The warnings about the task itself that have been given. `trainer check` fails on them."""
         self._precision, self._loaders, self._scoring = precision, streams, scoring
         self._config, self._skips = task.config, Skips(task.config.max_skips)
         self._subclassing, self._layer_flags = subclassing, LayerFlags(task.models)
         self._optimizers: dict[str, NamedOptimizer] = {}
         self._built_keys = {name: set(model.state_dict()) for name, model in task.models.items()}
-        self._has_drifted = False
+        self._advisor = advisor
 
     def build_or_restore(self, given_settings: Mapping[str, Any], load_initial_weights: Callable[[], object]) -> None:
         task, run, config = self.task, self.run, self._config
@@ -85,17 +83,15 @@ class Session:
         for name in (name for name, optimizer in self._optimizers.items() if optimizer.started_afresh):
             task.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
 
-    def rehearse(self, find_problems: Callable[[], Iterator[str]], find_notes: Callable[[], Iterator[str]]) -> None:
+    def rehearse(self, check_task: Callable[[], None]) -> None:
         """Say what is about to run, and find out now what would fail or have no effect."""
         task = self.task
         announce(task.log, self._config, self.run, task.device, task.models, task.loaders)
         self._announce_phase()
-        with self._state_kept():
+        check_task()
+        with self._advisor.trial():
             if criterion := self._scoring.rehearse(self._config):
                 task.log.info(f"Best       by {criterion}")
-            self._report(*find_problems(), *self._unrepeatable_streams())
-        for note in find_notes():
-            task.log.warning(note)
 
     def begin_next_phase(self) -> bool:
         if self.run.progress.phase + 1 == len(self.task.phases()):
@@ -169,8 +165,7 @@ class Session:
         with self._seeded("optimizers"):
             optimizers = task.build_optimizers()
         check_optimizers(optimizers, task.models)
-        if not self._subclassing.overrides("lr_factor"):  # which may be how the task reads its scheduler
-            pitfalls.refuse_schedulers(optimizers, vars(task))
+        pitfalls.refuse_schedulers(optimizers, vars(task), self._subclassing)
         models = list(task.models.values())
         sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
         updater = Updater(task.accelerator, self._precision, models, *sizes, config)
@@ -186,7 +181,8 @@ class Session:
             self.stepper,
             self.saved_objects,
             self._objects_of_hooks,
-            self._check_task,
+            self._advisor.check_modes,
+            self._check_before_saving,
             self._scoring,
             task.evaluate,
             task.end_evaluation,
@@ -202,66 +198,15 @@ class Session:
         return {f"{next(iter(self.task.models))}_ema": self.ema} if self.ema else {}
 
     def _announce_phase(self) -> None:
-        task, optimizers = self.task, self.stepper.optimizers
-        announce_phase(task.log, self._config, self.run.progress, task.phases(), optimizers)
-        if self._subclassing.mentions("train", within=("train_step", "compute_loss")):
-            return
-        for path in pitfalls.learning_in_eval_mode(task.models, optimizers):
-            message = (
-                f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
-                "and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then .eval() on "
-                "only those layers that you mean to keep so."
-            )
-            (self._report if path in task.models else task.log.warning)(message)
+        task, progress = self.task, self.run.progress
+        announce_phase(task.log, self._config, progress, task.phases(), self.stepper.optimizers)
+        if not progress.phase_ended:
+            steps = range(progress.phase_step, progress.phase_length)
+            self._advisor.check_repeatable(self._loaders, self.stepper.streams.first_jobs(steps))
 
-    @contextmanager
-    def _state_kept(self) -> Iterator[None]:
-        """A trial runs at every start, so a resumed run would differ by what it left in `self.state`."""
-        original = self.task.state
-        self.task.state = copy.deepcopy(map_tensors(Tensor.detach, original))
-        try:
-            yield
-        finally:
-            self.task.state = original
-
-    def _unrepeatable_streams(self) -> Iterator[str]:
-        progress = self.run.progress
-        steps = range(progress.phase_step, max(progress.phase_length, progress.phase_step + 1))
-        tried = set()
-        for phase in self.task.phases()[progress.phase :]:
-            streams = self.stepper.streams if phase == self.task.phase else self.streams(phase)
-            for name, job in streams.first_jobs(steps).items():
-                if name not in tried:
-                    tried.add(name)
-                    yield from pitfalls.unrepeatable(name, self._loaders[name], job)
-
-    def _check_task(self) -> None:
-        """Before a save: warn of what the task has done that the checkpoint cannot bring back."""
-        task = self.task
-        if not self._has_drifted and (name := first_drifted(task.accelerator, task.models, task.state)):
-            self._has_drifted = True
-            task.log.warning(
-                f"the ranks have drifted apart: {name} differs between them at step {task.progress.step}, and only "
-                "rank 0's is saved. Make each change on every rank, from what all of them share, such as the results "
-                "of self.update and self.measure. `trainer check` finds the first difference."
-            )
-        if names := self._layer_flags.newly_left_out(self.stepper.optimizers.values()):
-            self._report(
-                f"{names[0]}{' and others' if names[1:] else ''} was unfrozen after the optimizers were built, and is "
-                "in none of them, so it does not learn. Unfreeze it in start_phase, or call add_param_group."
-            )
-        for name, model in task.models.items():
-            for key in sorted(model.state_dict().keys() ^ self._built_keys[name])[:1]:
-                self._report(
-                    f"{name!r} has gained or lost {key} since it was built, so its checkpoints will not load. Give "
-                    "the model all its parameters and buffers in build_models."
-                )
-
-    def _report(self, *problems: str) -> None:
-        for problem in problems:
-            if problem not in self.problems:
-                self.problems.append(problem)
-                self.task.log.warning(problem)
+    def _check_before_saving(self) -> None:
+        left_out = self._layer_flags.newly_left_out(self.stepper.optimizers.values())
+        self._advisor.check_before_saving(left_out, self._built_keys)
 
     def _seeded(self, *key: int | str) -> AbstractContextManager[None]:
         return seeded(derive_seed(self._config.seed, *key), self.task.device)

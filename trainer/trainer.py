@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer import distributed, optim, pitfalls
+from trainer import distributed, optim
+from trainer.advisor import Advisor, Bypassed
 from trainer.checkpoint.manifest import verify
 from trainer.checkpoint.store import restore
 from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
@@ -23,6 +24,7 @@ from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
+from trainer.evaluation.batch_means import Finding
 from trainer.evaluation.evaluator import Evaluator, trial_job
 from trainer.evaluation.predictions import Predictions
 from trainer.evaluation.scoring import Scoring
@@ -43,8 +45,8 @@ from trainer.run.identity import shared_settings
 from trainer.run.saved import Saved, find_saved
 from trainer.seeding import derive_seed, keep_generators, seeded
 from trainer.session import Session
-from trainer.settings.base import changed_from_default, seconds, setting_types
-from trainer.settings.config import ScheduleSettings, TrainerSettings
+from trainer.settings.base import seconds
+from trainer.settings.config import TrainerSettings
 from trainer.settings.flags import parse_config, split_recipe
 from trainer.step.buffers import share_state
 from trainer.step.freezing import freeze
@@ -110,7 +112,7 @@ class Trainer:
                 self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
                 return run.summary()
             with run.stops.watching_for_hangs():
-                session.rehearse(self._problems, self._notes)
+                session.rehearse(self._check_task)
             with run.running():
                 if run.resumed:
                     session.recorder.conclude_resumed_step()
@@ -320,9 +322,7 @@ class Trainer:
         self._set_up()
         if not self._loaders[1]:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
-        if not self._scoring.current_set:  # It is the first evaluation, and `fit` has made no trial.
-            for problem in self._evaluation_problems():
-                self.log.warning(problem)
+        self._check_evaluation(is_trial=False)
         return self._scoring.evaluate()
 
     @property
@@ -377,7 +377,7 @@ class Trainer:
     # ---- Private ----
 
     def _open_session(self, run: Run) -> Session:
-        return Session(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing)
+        return Session(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing, self._advisor)
 
     def _set_up(self) -> None:
         """Build the models and loaders, unless a property has, and make sure that all ranks have the same."""
@@ -402,68 +402,46 @@ class Trainer:
         """For work that the ranks should do in turn, such as indexing a folder."""
 
     def _share_models(self) -> None:
-        if not self._models_are_shared:
-            for model in self.models.values():
-                share_state(self.accelerator, model)
-            if self.config.sync_bn_group:
-                group_sync_batchnorm(self.accelerator, self.models.values(), self.config.sync_bn_group)
-            self._models_are_shared = True
+        if self._models_are_shared:
+            return
+        self._advisor.check_early_reading("models" in vars(self) and self.trained_on is None)
+        for model in self.models.values():
+            share_state(self.accelerator, model)
+        if self.config.sync_bn_group:
+            group_sync_batchnorm(self.accelerator, self.models.values(), self.config.sync_bn_group)
+        self._models_are_shared = True
 
-    def _problems(self) -> Iterator[str]:
-        """Warnings that the task does not do what it was asked to."""
-        given = changed_from_default(type(self.config), self._given_settings)
-        yield from pitfalls.ignored_settings(self._bypassed_settings(), given, self._subclassing)
-        yield from self._evaluation_problems()
+    def _check_task(self) -> None:
+        is_scored = bool(self._loaders[1] or self.config.eval_metric)
+        self._advisor.check_settings(self._built_an_optimizer, self._bypassed_settings(), is_scored)
+        self._check_evaluation(is_trial=True)
 
-    def _bypassed_settings(self) -> dict[str, list[str]]:
-        """The settings that only our own code reads, where the task replaces that code; each under its reason."""
-        subclassing, bypassed = self._subclassing, {}
-        # Another phase may build its optimizers in another way.
-        may_build_one = len(self.phases()) > 1 and subclassing.mentions("self.optimizer", "build_optimizers")
-        if not (self._built_an_optimizer or may_build_one):
-            names = pitfalls.not_in_optimizers(self.config, self.optimizers)
-            bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
-        if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
-            bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = list(
-                setting_types(ScheduleSettings)
+    def _check_evaluation(self, is_trial: bool) -> None:
+        sets = self._loaders[1]
+
+        def look_for_means(name: str) -> Finding:
+            self._scoring.current_set = name
+            size, seed = self._size_and_seed(name)
+            is_trained = self.progress.step > 0
+            return self._evaluator.check_sums(self.eval_step, self.compute_metrics, sets[name], size, seed, is_trained)
+
+        if is_trial:
+            self._advisor.check_repeatable(
+                sets, {name: trial_job(sets[name], *self._size_and_seed(name)) for name in sets}
             )
-        if not self._uses_default_loss:
-            bypassed["has its own loss. Read the setting there"] = ["smoothing", "bce_loss", "bce_target_thresh"]
-        return bypassed
+        self._advisor.check_sums(sets, look_for_means, is_trial)
 
-    def _evaluation_problems(self) -> Iterator[str]:
-        for name, loader in self._loaders[1].items():
-            size, seed = loader.batch_size or self._eval_batch_size, derive_seed(self.config.seed, "evaluate", name)
-            yield from pitfalls.unrepeatable(name, loader, trial_job(loader, size, seed))
-            if self._subclassing.overrides("eval_step"):
-                self._scoring.current_set = name
-                if warning := self._evaluator.check_sums(self.eval_step, self.compute_metrics, loader, size, seed):
-                    yield warning
-
-    def _notes(self) -> Iterator[str]:
-        """Warnings that the settings do not suit this run."""
-        config, subclassing = self.config, self._subclassing
-        is_scored = self._scoring.criterion is not None
-        yield from config.changed_without("eval_every lower_is_better", is_scored, "something to evaluate on")
-        if all(phase.steps or phase.epochs for phase in self.phases()):
-            given = changed_from_default(type(config), self._given_settings)
-            yield from pitfalls.ignored_settings({"gives each phase a length": ["epochs", "steps"]}, given, subclassing)
-        wraps_loss = subclassing.overrides("compute_loss") and subclassing.reaches_base("compute_loss")
-        if wraps_loss and self._loaders[1] and type(self).eval_step is Trainer.eval_step:
-            yield (
-                "compute_loss is overridden, so evaluation reports that loss and no top-1. For top-1, override "
-                "eval_step to return classification_sums(self.model(batch[0]), batch[1])."
-            )
+    def _bypassed_settings(self) -> Bypassed:
+        """Each base class that we ship defines this, for the settings that it adds."""
+        return {}
 
     @cached_property
     def _subclassing(self) -> Subclassing:
         return Subclassing(self, bases=[cls for cls in type(self).__mro__ if "_bypassed_settings" in vars(cls)])
 
-    @property
-    def _uses_default_loss(self) -> bool:
-        subclassing = self._subclassing
-        is_called = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
-        return is_called and subclassing.reaches_base("compute_loss")
+    @cached_property
+    def _advisor(self) -> Advisor:
+        return Advisor(self, self._subclassing, self._given_settings)
 
     @property
     def _is_first_step(self) -> bool:
@@ -524,8 +502,12 @@ class Trainer:
         return Scoring(self._evaluate_on, self._loaders[1], self._class_names())
 
     def _evaluate_on(self, name: str, loader: Loader, trial: bool) -> tuple[dict[str, float], dict[str, Any]]:
-        size, seed = loader.batch_size or self._eval_batch_size, derive_seed(self.config.seed, "evaluate", name)
+        size, seed = self._size_and_seed(name)
         return self._evaluator.figures(self.eval_step, self.compute_metrics, loader, size, seed, trial)
+
+    def _size_and_seed(self, eval_set: str) -> tuple[int, int]:
+        size = self._loaders[1][eval_set].batch_size or self._eval_batch_size
+        return size, derive_seed(self.config.seed, "evaluate", eval_set)
 
     def _class_names(self) -> list[str] | None:
         names = getattr(self.val_data, "classes", None)

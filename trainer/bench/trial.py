@@ -100,7 +100,9 @@ class _Timed(Trainer):
         pass
 
     def _open_session(self, run: Run) -> Session:
-        return self.experiment(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing)
+        return self.experiment(
+            self, run, self._precision, self._loaders[0], self._scoring, self._subclassing, self._advisor
+        )
 
 
 class _Experiment(Session):

@@ -125,7 +125,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     except _GathersError:
         return Trace(gathers=True)
     task.take_snapshot()
-    task._probe_trace.problems = task._session.problems
+    task._probe_trace.problems = task._advisor.problems
     for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
         task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
     return task._probe_trace

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from trainer.containers import attributes_of
-from trainer.introspection import enclosing_variables, global_variables
+from trainer.introspection import enclosing_variables, global_variables, is_users
 from trainer.seeding import derive_seed
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
-_LIBRARIES_WITHOUT_ANY = {"accelerate", "datasets", "logging", "numpy", "pandas", "pathlib", "PIL", "pyarrow", "rich"}
+_LIBRARIES_WITHOUT_ANY = {"accelerate", "logging", "numpy", "pandas", "pathlib", "PIL", "pyarrow", "rich"}
 # The search must stay quick, though a dataset may hold millions of samples.
 _MOST_ITEMS, _MOST_OBJECTS = 100, 20_000
 
@@ -44,14 +44,22 @@ class OwnGenerators:
             elif isinstance(generator, np.random.RandomState):
                 generator.set_state(np.random.RandomState(type(generator._bit_generator)(own_seed)).get_state(False))
             elif isinstance(generator, torch.Generator):
-                generator.manual_seed(own_seed)
+                _seed_torch(generator, own_seed)
             else:
                 generator.seed(own_seed)
 
 
+def _seed_torch(generator: torch.Generator, seed: int) -> None:
+    """On the CPU it keeps its `initial_seed`, from which a dataset may derive a fixed seed for each sample."""
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    if generator.device.type == "cpu":
+        generator.set_state(torch.cat([before[:8], generator.get_state()[8:]]))
+
+
 def _state_of(generator: Any) -> str:
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes().hex()
+        return generator.get_state()[8 if generator.device.type == "cpu" else 0 :].numpy().tobytes().hex()
     if isinstance(generator, random.Random):
         return repr(generator.getstate())
     bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
@@ -88,7 +96,7 @@ def _references(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from _variables(value)
     elif _package(type(value)) not in _LIBRARIES_WITHOUT_ANY:
         if _package(type(value)) == "trainer":  # Of our own objects, only a dataset's wrapper leads to a user's.
-            yield "images", getattr(value, "images", None)
+            yield from ((name, getattr(value, name, None)) for name in ("images", "dataset"))
             return
         yield from attributes_of(value).items()
         for owner in type(value).__mro__:
@@ -102,7 +110,8 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         return
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
     yield from enclosing_variables(function)
-    yield from global_variables(function).items()
+    if is_users(function):  # Following a library's globals would lead through all of it.
+        yield from global_variables(function).items()
 
 
 def _package(definition: Any) -> str:

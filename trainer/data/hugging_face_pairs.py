@@ -33,7 +33,7 @@ class Pairs(Dataset):
         values = dataset.with_format("arrow", columns=[label])[:].column(label).to_pylist()
         names = getattr(features[label], "names", None)
         for row, value in enumerate(values):
-            if not isinstance(value, int | str) or value in (-1, ""):
+            if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
                 raise UsageError(f'Row {row} of the dataset has {value!r} in "{label}", which is not one class.')
         if names is None and all(isinstance(value, int) for value in values):
             names = classes or [str(number) for number in range(max(values, default=-1) + 1)]
@@ -54,9 +54,12 @@ class Pairs(Dataset):
 
 def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:
     """Any other kind of dataset stays as it is."""
-    datasets = sys.modules.get("datasets")  # It takes a second to import, and is loaded if the user has one.
-    is_theirs = isinstance(dataset, getattr(datasets, "Dataset", ()))
-    return Pairs(dataset, settings, classes) if is_theirs else dataset
+    return Pairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """The library takes a second to import, and has been imported if the user has one of its datasets."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
 
 
 def _column(asked: str | None, likely: list[str], possible: list[str], what: str) -> str:

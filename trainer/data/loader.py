@@ -236,6 +236,7 @@ class _Fetch(Dataset):
         return vars(self) | {"_generators": None}  # A transform may make new ones as it is unpickled.
 
     def __getitem__(self, job: Job) -> tuple[int, Fetched | TrainerError]:
+        self._shared.rotate()
         try:
             fetched = self._fetch_first(job) if self._generators is None else self._fetch(job, self._generators)
             if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
@@ -245,13 +246,16 @@ class _Fetch(Dataset):
         return job.seed, fetched
 
     def _fetch_first(self, job: Job) -> Fetched:
-        """A dataset may make its generator on first use. That batch is then made again, with the generator seeded."""
+        """A dataset may make a generator on first use, or draw something that it keeps from one, such as a split.
+
+        So the first batch is made with its generators untouched; and if it has any, again with them seeded.
+        """
         owners = {"dataset": self.dataset, "collate_fn": self.collate_fn}
-        known = OwnGenerators(owners)
-        fetched = self._fetch(job, known)
-        now = OwnGenerators(owners)
-        self._generators = now if len(now) > len(known) else known
-        return fetched if self._generators is known else self._fetch(job, now)
+        before = OwnGenerators(owners)
+        fetched = self._fetch(job, OwnGenerators({}))
+        after = OwnGenerators(owners)
+        self._generators = after if len(after) > len(before) else before
+        return self._fetch(job, self._generators) if self._generators else fetched
 
     def _fetch(self, job: Job, generators: OwnGenerators) -> Fetched:
         if type(self.dataset) is TensorDataset and self.collate_fn is None:
@@ -273,7 +277,6 @@ class _Fetch(Dataset):
 
         DataLoader gives a worker a job only when the caller asks for the next batch, so it is done with that one.
         """
-        self._shared.rotate()
         old, self._shared[0] = iter(self._shared[0]), []
 
         def allocate(shape: tuple[int, int, int, int], channels_last: bool) -> Tensor:

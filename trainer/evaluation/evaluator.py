@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -18,7 +18,7 @@ from trainer.data.loader import Loader
 from trainer.data.plan import Job, Part, whole_pass
 from trainer.distributed import gather_objects, gather_on_main, on_main, reduce
 from trainer.errors import UsageError, blame_size
-from trainer.evaluation.batch_means import check_for_batch_means
+from trainer.evaluation.batch_means import Finding, look_for_batch_means
 from trainer.evaluation.predictions import Predictions
 from trainer.hardware.kernels import kernel_choice
 from trainer.hardware.precision import Precision
@@ -124,22 +124,28 @@ class Evaluator:
         loader: Loader,
         batch_size: int,
         seed: int,
-    ) -> str | None:
-        """Refuse an `eval_step` that returns means, or return a warning if it only seems to."""
+        is_trained: bool,
+    ) -> Finding:
+        """Whether `eval_step` returns means. As in an evaluation, all ranks run it before `compute_metrics`."""
+        if batch_size == 1:
+            return Finding(is_certain=True)
+        half = trial_job(loader, batch_size // 2, seed).indices
+        jobs = [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]
+        totals: list[dict[str, Any]] = []
 
-        def check() -> str | None:
-            half = trial_job(loader, batch_size // 2, seed).indices
-            jobs = [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]
-            try:
-                results = [self._local_totals(eval_step, [part]) for part in _parts(loader, jobs, trial=True)]
-                once, reseeded, twice = (_added([sums]) | _joined(pieces) for sums, pieces in results)
-            except Exception:  # It may need a full batch. If it fails on one too, the evaluation will say so.
-                return None
-            with self._meters.paused():
-                return check_for_batch_means(once, reseeded, twice, compute_metrics)
+        def judge() -> Finding:
+            with suppress(Exception):  # A metric with a state of its own is reset there.
+                compute_metrics(dict(totals[-1]))
+            if len(totals) < len(jobs):
+                return Finding(is_certain=True)
+            return look_for_batch_means(totals[0], totals[1], totals[2], compute_metrics, is_trained)
 
-        with self._evaluating(seed):
-            return on_main(self._accelerator, check) if batch_size > 1 else None
+        with self._evaluating(seed), self._meters.paused():
+            with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
+                for part in _parts(loader, jobs, trial=True):
+                    sums, pieces = self._local_totals(eval_step, [part])
+                    totals.append(_added([sums]) | _joined(pieces))
+            return on_main(self._accelerator, judge)
 
     def totals(self, eval_step: Callable[[Any], Any], loader: Loader, batch_size: int, seed: int) -> dict[str, Any]:
         with self._evaluating(seed):

@@ -31,15 +31,19 @@ class Recorder:
     """Gives everything that a checkpoint holds, by name."""
     objects_of_hooks: Callable[[], dict[str, Any]]
     """Gives those of them that an evaluation's hooks may change."""
-    check_task: Callable[[], None]
-    """Called before each save."""
+    after_first_step: Callable[[], None]
+    before_saving: Callable[[], None]
     scoring: Scoring
     evaluate: Callable[[], dict[str, float]]
     end_evaluation: Callable[[], None]
+    _has_stepped: bool = False
 
     def after_step(self, display: Display) -> None:
         """On a step where nothing is due, nothing waits for the device."""
         config, progress = self.config, self.run.progress
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.after_first_step()
         milestone = progress.phase_ended or (
             progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
         )
@@ -62,7 +66,7 @@ class Recorder:
         with display.paused():
             if save:
                 self._refuse_broken_weights()
-                self.check_task()
+                self.before_saving()
                 self.run.save(self.objects())
             if self.run.stops.reason and progress.evaluation_due:  # There may be only seconds left.
                 raise Stopped

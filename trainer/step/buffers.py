@@ -57,10 +57,24 @@ def share_state(accelerator: Accelerator, model: nn.Module) -> None:
 
 
 def _share_extra_state(accelerator: Accelerator, layers: list[nn.Module]) -> None:
-    if layers and accelerator.num_processes > 1:
-        states = on_main(accelerator, lambda: map_tensors(Tensor.cpu, [layer.get_extra_state() for layer in layers]))
-        for layer, state in zip(layers, states, strict=True) if not accelerator.is_main_process else ():
-            layer.set_extra_state(map_tensors(lambda tensor: tensor.to(accelerator.device), state))
+    if not layers or accelerator.num_processes == 1:
+        return
+
+    def pack() -> tuple[list[Any], list[bool]]:
+        """A pickle would put a GPU's tensor on rank 0's GPU."""
+        were_on_cpu: list[bool] = []
+
+        def to_cpu(tensor: Tensor) -> Tensor:
+            were_on_cpu.append(tensor.is_cpu)
+            return tensor.detach().cpu()
+
+        return map_tensors(to_cpu, [layer.get_extra_state() for layer in layers]), were_on_cpu
+
+    states, were_on_cpu = on_main(accelerator, pack)
+    if not accelerator.is_main_process:
+        states = map_tensors(lambda tensor: tensor if were_on_cpu.pop(0) else tensor.to(accelerator.device), states)
+        for layer, state in zip(layers, states, strict=True):
+            layer.set_extra_state(state)
 
 
 class Buffers:

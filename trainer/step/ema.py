@@ -64,12 +64,13 @@ class Ema(ModelEmaV3):
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         """What the model holds while it is evaluated as the EMA, with the averages at their full precision."""
-        averages = {id(current): average for _, average, current in self._pairs()}
         with self.swapped_in():
-            state = self._model_state(keep_vars=True)
+            averages = {(current.data_ptr(), current.shape): average for _, average, current in self._pairs()}
+            state = self._model_state()
             for key, value in state.items():
-                if isinstance(value, Tensor):
-                    state[key] = averages.get(id(value), value).detach()
+                if isinstance(value, Tensor) and value.layout == torch.strided:
+                    average = averages.get((value.data_ptr(), value.shape), value)
+                    state[key] = (average if value.numel() else value).detach()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,13 +16,14 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.advisor import Bypassed
 from trainer.checkpoint.manifest import DamagedError, read_info
 from trainer.checkpoint.store import newest_info
 from trainer.classifier import classification_loss, classification_sums, classify, logits_of
 from trainer.contract import Loaders
 from trainer.data.bad_images import BadImages
 from trainer.data.balance import BalanceSettings, balancing_weights, labels_of
-from trainer.data.hugging_face_pairs import as_pairs
+from trainer.data.hugging_face_pairs import as_pairs, is_hugging_face
 from trainer.data.image_batches import ImageBatches
 from trainer.data.image_loaders import default_workers
 from trainer.data.image_set import ImageSet, Splits
@@ -36,10 +37,10 @@ from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation.evaluator import eval_mode
 from trainer.evaluation.predictions import MOST_GUESSES, Predictions
-from trainer.settings.base import changed_from_default, setting_types
 from trainer.settings.config import RIVALS
 from trainer.settings.references import is_reference
 from trainer.step.freezing import freeze_statistics
+from trainer.tasks.image_advice import bypassed_image_settings, unsuited_to_the_data, unsuited_to_the_models
 from trainer.tasks.image_models import (
     ModelSettings,
     create_model,
@@ -135,6 +136,11 @@ class ImageClassifier(Trainer):
         config = self.config
         config.fill_preprocessing({})
         config.workers = self._workers
+        if not training and is_hugging_face(images):
+            raise UsageError(
+                "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
+                "Pass it as val_data=, and give self.datasets.val to image_loader."
+            )
         images = as_pairs(images, config)
         check_dataset(images)
         if training:
@@ -203,8 +209,9 @@ class ImageClassifier(Trainer):
     def datasets(self) -> Datasets:
         """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
         if (found := self._splits) is None:
-            if not self._subclassing.reaches_base("build_loaders"):  # The task reads them in its own way.
-                return Datasets(self.train_data, self.val_data)
+            subclassing = self._subclassing
+            if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+                return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
             train = as_pairs(self.train_data, self.config)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
             return Datasets(train, as_pairs(self.val_data, self.config, classes))
@@ -313,34 +320,19 @@ class ImageClassifier(Trainer):
         self._has_float_inputs |= kind == "floats"
         return kind == "picture"
 
-    def _bypassed_settings(self) -> dict[str, list[str]]:
-        subclassing, bypassed = self._subclassing, super()._bypassed_settings()
-        for names in bypassed.values():
-            names += ["head_lr_scale"] * ("layer_decay" in names) + ["class_weights"] * ("smoothing" in names)
-        if not subclassing.reaches_base("build_models") and not subclassing.mentions("self.new_model"):
-            bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
-        if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
-            names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
-            bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
-        return bypassed
+    def _bypassed_settings(self) -> Bypassed:
+        return bypassed_image_settings(self._subclassing)
 
-    def _notes(self) -> Iterator[str]:
-        yield from super()._notes()
-        config, layout = self.config, self._session.run.layout
-        layers = (layer for model in self.models.values() for layer in model.modules())
-        has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
-        yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
-        can_mix = layout.largest(config.batch_size) > 1
-        yield from config.changed_without("mixup cutmix", can_mix, "micro-batches of at least 2 images")
-        if self._reads_data_flag:
-            is_unsplit = not self._splits or self._splits.origin or not self._splits.val
-            yield from config.changed_without("val_fraction", is_unsplit, "data that lacks a validation split")
-        elif self.train_data is not None:
-            yield from config.changed_without("val_fraction stage", False, "--data")
-        given = changed_from_default(type(config), self._given_settings)
-        for name in ("mean", "std") if self._has_float_inputs else ():
-            if name in given:
-                yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
+    def _check_task(self) -> None:
+        super()._check_task()
+        config = self.config
+        notes = [
+            *unsuited_to_the_models(config, self.models.values(), self._session.run.layout.largest(config.batch_size))
+        ]
+        if self._reads_data_flag or self.train_data is not None:
+            notes += unsuited_to_the_data(config, self._advisor.given, self._splits, self._has_float_inputs)
+        for note in notes:
+            self.log.warning(note)
 
     @property
     def _usual(self) -> Mapping[str, Any]:
