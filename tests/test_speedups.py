@@ -155,9 +155,30 @@ def test_convolutions_on_small_maps_have_torchs_values_and_gradients_in_bf16_too
 
         with without_idle_taps():
             ours = results(dtype)
-        tolerance = 1e-9 if dtype == torch.float64 else 0.05
-        torch.testing.assert_close(ours, results(torch.float64), rtol=tolerance, atol=tolerance)
+        # A CPU without bf16 instructions rounds partial sums, so the error follows the largest values.
+        tolerance = 1e-12 if dtype == torch.float64 else 0.02
+        for actual, expected in zip(ours, results(torch.float64), strict=True):
+            torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max().item())
     assert F.conv2d is torch.conv2d
+
+
+def train_strided_pointwise_convolution(channels, precision):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(channels, 8, 1, stride=2), nn.Conv2d(8, 3, 4), nn.Flatten())
+    data = torch.utils.data.TensorDataset(torch.randn(48, channels, 8, 8), torch.arange(48) % 3)
+    output = f"{precision}-{channels}"
+    fit(model=model, train_data=data, opt="sgd", steps=3, precision=precision, channels_last=True, output=output)
+    return {name: weight.double() for name, weight in last_weights(output).items()}
+
+
+def compare_strided_pointwise_convolutions():
+    for channels in range(1, 9):
+        single, double = (train_strided_pointwise_convolution(channels, precision) for precision in ("fp32", "fp64"))
+        assert_near(single, double, tolerance=1e-5)
+
+
+def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradient_with_avx2():
+    on_ranks(1, compare_strided_pointwise_convolutions, env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
 
 
 def test_a_resnet_learns_in_bf16_at_16_px():

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_AVX2_FLOATS = 8
+
 
 @contextmanager
 def without_idle_taps() -> Iterator[None]:
@@ -49,4 +51,7 @@ def _conv2d(
                 if weight.stride(1) == 1
                 else weight[:, :, kept[0], kept[1]]
             )
+        if weight.shape[1] < _AVX2_FLOATS and weight.shape[2:] == (1, 1) and strides != [1, 1] and padding == [0, 0]:
+            # With AVX2, oneDNN's backward pass of this convolution writes out of bounds for channels-last tensors.
+            input, stride = input[..., :: strides[0], :: strides[1]], 1
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
