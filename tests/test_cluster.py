@@ -16,10 +16,9 @@ from accelerate import Accelerator
 from processes import ROOT, TIMEOUT, on_ranks
 from toys import assert_near, fit, last_weights
 
-from trainer import UsageError
+from trainer import UsageError, console
 from trainer.data.image_loaders import default_workers
 from trainer.distributed import rank_group
-from trainer.launch import console
 from trainer.launch.accelerator import create_accelerator
 from trainer.launch.cluster import adopt_slurm_ranks, least_used
 

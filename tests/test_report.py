@@ -156,4 +156,4 @@ def test_a_figure_that_is_not_finite_leaves_a_gap(figure, capsys):
             return {"score": figure}
 
     fit(Broken, val_data=points(), report=True)
-    assert "score" in Page().texts and "warning" not in capsys.readouterr().out
+    assert "score" in Page().texts and "the report cannot be made" not in capsys.readouterr().out

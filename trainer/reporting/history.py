@@ -4,9 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from heapq import merge
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,9 +41,14 @@ def read_lines(file: Path) -> Iterator[dict[str, Any]]:
 
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     """Each line of the metrics, with that step's timings."""
-    step_of = itemgetter("step")
-    for _, lines in groupby(merge(read_lines(folder / METRICS), read_lines(folder / TIMINGS), key=step_of), step_of):
-        yield {name: value for line in lines for name, value in line.items()}
+    timings = read_lines(folder / TIMINGS)
+    timing = next(timings, None)
+    for line in read_lines(folder / METRICS):
+        while timing and timing["step"] <= line["step"]:
+            if timing["step"] == line["step"]:
+                line |= timing
+            timing = next(timings, None)
+        yield line
 
 
 def rewind_log(file: Path, last_step: int) -> int:

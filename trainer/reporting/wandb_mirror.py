@@ -105,7 +105,7 @@ class WandbMirror(Mirror):
 
 def _last_on_disk(folder: Path, run_id: str) -> int:
     """wandb buffers what it is sent, so after a kill only its own files can tell."""
-    for file in sorted(folder.glob(f"*run-*-{run_id}/*.wandb"), key=os.path.getmtime, reverse=True):
+    for file in sorted(folder.glob(f"*run-*-*/run-{run_id}.wandb"), key=os.path.getmtime, reverse=True):
         ask = [sys.executable, "-m", "wandb", "leet", "history", str(file), "--keys", "step", "--last", "1"]
         answer = subprocess.run(ask, capture_output=True, timeout=120, check=False)
         if not answer.returncode and (rows := json.loads(answer.stdout)["rows"]):
