@@ -128,7 +128,7 @@ def _schedule(config: TrainerSettings, progress: Progress) -> str:
 
 
 def _count(number: float, noun: str) -> str:
-    return f"{round(number, 2):,g} {noun}{'' if number == 1 else 's'}"
+    return f"{round(number, 2):,.12g} {noun}{'' if number == 1 else 's'}"
 
 
 def _share(total: int, parts: int) -> str:
