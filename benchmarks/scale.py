@@ -20,9 +20,8 @@ from torch.utils.data import TensorDataset
 
 from trainer import Rows, Trainer, cli
 from trainer.check.ranks import run_ranks
-from trainer.data.loader import Loader
+from trainer.data.loader import Loader, Streams
 from trainer.data.plan import Layout
-from trainer.data.streams import Streams
 
 SAMPLES, BATCH_SIZE, LINES = 30_000_000, 1024, 500_000
 

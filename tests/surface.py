@@ -18,7 +18,7 @@ from trainer.recipes import SHIPPED
 from trainer.reporting.media import Media
 from trainer.settings.base import default_of
 from trainer.tasks.classification import Datasets
-from trainer.tasks.networks import NETWORKS
+from trainer.tasks.networks.resnets import NETWORKS
 from trainer.weights.load import WeightsReport
 
 EXPORTS = {name: getattr(trainer, name) for name in trainer.__all__}

@@ -19,8 +19,8 @@ from toys import assert_near, last_weights, read_metrics, read_summary, write_im
 import trainer
 from trainer import AdversarialAutoencoder, ConstrainedQAT, LotteryTicket, RepVGG, UsageError
 from trainer.tasks.adversarial_autoencoder import cluster_scores
-from trainer.tasks.networks import ResNet20, SpikingCNN, autoencoder
-from trainer.tasks.networks.spiking import LIF
+from trainer.tasks.networks import quantized as networks
+from trainer.tasks.networks.resnets import LIF, ResNet20, SpikingCNN
 
 METHODS = "constrained_qat", "repvgg", "adversarial_autoencoder", "lottery_ticket", "meta_pseudo_labels"
 # 12 training images, so an epoch is one batch of all of them.
@@ -147,9 +147,9 @@ def test_adversarial_autoencoder():
     weights = "--reconstruction-weight 2 --adversarial-weight 0.3 --cosine-weight 5"
     flags = f"{WHOLE} {weights} --width 2 --code-size 10 --steps 4"
     start, steps = record("adversarial_autoencoder_digits", flags, task="test_methods:KnownPrior")
-    encoder = started(autoencoder.encoder(1, 8, 2, 10), start["encoder"])
-    decoder = started(autoencoder.decoder(1, 8, 2, 10), start["decoder"])
-    critic = started(autoencoder.discriminator(10), start["discriminator"])
+    encoder = started(networks.encoder(1, 8, 2, 10), start["encoder"])
+    decoder = started(networks.decoder(1, 8, 2, 10), start["decoder"])
+    critic = started(networks.discriminator(10), start["discriminator"])
     for (((first, second), _),) in steps:
         assert not torch.equal(first, second)
         both = torch.cat([first, second])

@@ -9,7 +9,7 @@ from processes import ROOT
 from surface import EXPORTS, TASKS, surface
 
 from trainer import ImageClassifier, Trainer
-from trainer.settings.timm_flags import TIMM_FLAGS
+from trainer.settings.flags import TIMM_FLAGS
 
 PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
 METHODS = [task for task in TASKS if task not in (Trainer, ImageClassifier)]
@@ -38,7 +38,7 @@ def test_the_timm_page_has_every_flag_that_is_refused():
 def test_a_method_uses_only_what_a_users_subclass_may(method):
     nodes = list(ast.walk(ast.parse(inspect.getsource(inspect.getmodule(method)))))
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("trainer.")}
-    assert all(module.startswith("trainer.tasks.networks") for module in modules)
+    assert all(".networks" in module or module == "trainer.tasks.methods" for module in modules)
     private = {node.attr for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)}
     ours = {*re.findall(r"(?:self\.|def )(_\w+)", inspect.getsource(Trainer) + inspect.getsource(ImageClassifier))}
     assert private & ours == set()

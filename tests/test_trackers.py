@@ -75,7 +75,7 @@ def test_kills_leave_each_step_once_in_one_wandb_run_and_in_tensorboard(env):
 
 
 def train_impatiently():
-    sys.modules["trainer.reporting.wandb_mirror"]._CONNECT_SECONDS = 2
+    sys.modules["trainer.reporting.trackers"]._CONNECT_SECONDS = 2
     train(tracker="wandb")
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from trainer.optim import fade as fade
     from trainer.progress import Phase as Phase
     from trainer.reporting.log import RunLog as RunLog
-    from trainer.step.losses import Loss as Loss
+    from trainer.step.update import Loss as Loss
     from trainer.tasks.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
     from trainer.tasks.classification import ImageClassifier as ImageClassifier
     from trainer.tasks.constrained_qat import ConstrainedQAT as ConstrainedQAT
@@ -36,7 +36,7 @@ _HOMES = {
     "ConstrainedQAT": "tasks.constrained_qat",
     "DivergedError": "errors",
     "ImageClassifier": "tasks.classification",
-    "Loss": "step.losses",
+    "Loss": "step.update",
     "LotteryTicket": "tasks.lottery_ticket",
     "MetaPseudoLabels": "tasks.meta_pseudo_labels",
     "Meters": "metrics",

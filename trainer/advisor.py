@@ -1,24 +1,31 @@
 """Warning of what a task would otherwise get wrong in silence, each at the first moment that it can be known."""
 
 import copy
+import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from trainer import pitfalls
-from trainer.containers import map_tensors
+from trainer.containers import map_tensors, named_leaves
 from trainer.contract import Loaders
+from trainer.data.loader import Loader
 from trainer.data.plan import Job
 from trainer.distributed import gather_objects
-from trainer.errors import UsageError, flag
-from trainer.evaluation.batch_means import Finding
+from trainer.errors import UsageError, blame_size, flag
+from trainer.evaluation.evaluator import Finding
 from trainer.introspection import Subclassing
-from trainer.run.drift import first_drifted
+from trainer.optim import SCHEDULE_ADVICE
+from trainer.seeding import keep_generators
 from trainer.settings.base import changed_from_default, setting_types
-from trainer.settings.config import ScheduleSettings
+from trainer.settings.config import OptimizerSettings, ScheduleSettings
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -28,6 +35,7 @@ Bypassed = dict[str, list[str]]
 
 _MOST_LOOKS = 5  # at an `eval_step` whose results are still 0, and so could be sums or means
 _MUTATORS = ("add", "add_batch", "append", "extend", "update")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Advisor:
@@ -74,7 +82,7 @@ class Advisor:
         for name in (name for name in jobs if name not in self._tried_loaders):
             self._tried_loaders.add(name)
             with self.trial():
-                self._report(*pitfalls.unrepeatable(name, loaders[name], jobs[name]))
+                self._report(*unrepeatable(name, loaders[name], jobs[name]))
 
     def check_sums(self, names: Iterable[str], look: Callable[[str], Finding], is_trial: bool) -> None:
         """Look for an `eval_step` that returns means, in each evaluation set for which that is still open.
@@ -107,7 +115,7 @@ class Advisor:
 
     def check_modes(self) -> None:
         """After a phase's first step, which shows what learns."""
-        for path in pitfalls.learning_in_eval_mode(self._task.models):
+        for path in learning_in_eval_mode(self._task.models):
             message = (
                 f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
                 "and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then .eval() on "
@@ -146,7 +154,7 @@ class Advisor:
         # Another phase may build its optimizers in another way.
         may_build_one = len(task.phases()) > 1 and subclassing.mentions("self.optimizer", "build_optimizers")
         if not (built_an_optimizer or may_build_one):
-            names = [*pitfalls.not_in_optimizers(task.config, task.optimizers), "head_lr_scale"]
+            names = [*not_in_optimizers(task.config, task.optimizers), "head_lr_scale"]
             bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
         if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
             names = list(setting_types(ScheduleSettings))
@@ -170,3 +178,117 @@ class Advisor:
             if problem not in self.problems:
                 self.problems.append(problem)
                 self._task.log.warning(problem)
+
+
+def not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Optimizer]) -> list[str]:
+    """The optimizer's settings, but for those whose values a script has also handed to an optimizer of its own."""
+    groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+    kinds = {type(optimizer).__name__.lower() for optimizer in optimizers.values()}
+    in_use = {
+        "opt": settings.opt.lower().replace("momentum", "sgd") in kinds,
+        "lr": any(group["initial_lr"] == settings.lr for group in groups),
+        "weight_decay": any(group.get("weight_decay") == settings.weight_decay for group in groups),
+        "momentum": any(group.get("momentum") == settings.momentum for group in groups),
+        "opt_kwargs": False,
+        "layer_decay": False,
+    }
+    return [name for name, is_in_use in in_use.items() if not is_in_use]
+
+
+def refuse_schedulers(
+    optimizers: Mapping[str, Optimizer], attributes: Mapping[str, Any], subclassing: Subclassing
+) -> None:
+    """Most of torch's schedulers mark the optimizer. Any other is looked for among the task's `attributes`."""
+    if subclassing.overrides("lr_factor"):  # which may be how the task reads its scheduler
+        return
+    held = list(attributes.values())
+    held += [item for each in held if isinstance(each, dict) and len(each) < 100 for item in each.values()]
+    held += [item for each in held if isinstance(each, list | tuple) and len(each) < 100 for item in each]
+    schedulers = [each for each in held if any(name.endswith("Scheduler") for name in _class_names(each))]
+    if subclassing.mentions("step_update", within=("train_step", "after_backward")):
+        # timm's have no state, so one that is applied before the update works. The next step refuses any other use.
+        schedulers = [each for each in schedulers if not hasattr(each, "step_update")]
+    for name, optimizer in optimizers.items():
+        is_scheduled = any(getattr(scheduler, "optimizer", None) is optimizer for scheduler in schedulers)
+        if is_scheduled or hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+            raise UsageError(f"The optimizer {name!r} has a learning-rate scheduler. {SCHEDULE_ADVICE}")
+
+
+def _class_names(value: Any) -> list[str]:
+    return [cls.__name__ for cls in type(value).__mro__]
+
+
+def learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:
+    """After a step, the paths of the largest modules that got gradients and are wholly in eval mode.
+
+    A single layer, or a norm layer with its activation, is taken to have been switched on purpose.
+    """
+
+    def search(path: str, module: nn.Module, is_whole_model: bool) -> Iterator[str]:
+        if any(layer.training for layer in module.modules()):
+            for name, child in module.named_children():
+                yield from search(f"{path}.{name}", child, is_whole_model=False)
+            return
+        parts = [module] if is_whole_model else module.children()
+        if any(p.grad is not None for part in parts for p in part.parameters()):
+            yield path
+
+    for name, model in models.items():
+        yield from search(name, model, is_whole_model=True)
+
+
+def unrepeatable(name: str, loader: Loader, job: Job) -> Iterator[str]:
+    """Load one batch twice, and give a warning if it differs."""
+    if not loader.runs_user_code:
+        return
+    with keep_generators(loader.device), blame_size("a batch", len(job.indices), "--micro-batch-size"):
+        first, second = (
+            {path: _digest(leaf) for path, leaf in named_leaves(fetched.batch, "batch")}
+            for fetched in loader.load([job, job], trial=True)
+        )
+    for path in [path for path in first | second if first.get(path) != second.get(path)][:1]:
+        yield (
+            f"the {name} data is not repeatable: {path} differs between two loads of the same batch. So the run "
+            "depends on its workers and ranks, and will not resume exactly. Draw from the global generators of torch, "
+            "numpy or random, or from one that the dataset keeps; not from the clock, a counter or a new generator."
+        )
+
+
+def _digest(value: Any) -> Any:
+    """None for what cannot be compared, such as an object that is new in each batch."""
+    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_quantized):
+        dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
+        value = dense.flatten().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return hashlib.blake2b(value.tobytes()).digest()
+    is_comparable = isinstance(value, str | int | np.integer) or (isinstance(value, float) and not math.isnan(value))
+    return value if is_comparable else None
+
+
+def first_drifted(accelerator: Accelerator, models: Mapping[str, nn.Module], state: dict[str, Any]) -> str | None:
+    """The name of a parameter, or of an entry of `self.state`, that differs between ranks. Every rank must call it."""
+    if accelerator.num_processes == 1:
+        return None
+    values: dict[str, Any] = {path: p for name, model in models.items() for path, p in model.named_parameters(name)}
+    values |= dict(named_leaves(state, "self.state"))
+    checksums = {name: _checksum(value) for name, value in values.items()}
+    on_device = [name for name, value in checksums.items() if isinstance(value, Tensor)]
+    if on_device:  # They come to the host in one copy.
+        sums = torch.stack([checksums[name].to(accelerator.device) for name in on_device]).tolist()
+        checksums |= dict(zip(on_device, sums, strict=True))
+    first, *others = gather_objects(accelerator, checksums)
+    return next((name for other in others for name in first | other if first.get(name) != other.get(name)), None)
+
+
+def _checksum(value: Any) -> Any:
+    """For a tensor, the sum of its bits as integers, which is exact in any order."""
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if not isinstance(value, Tensor):
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+    tensor = value.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    return bits.sum(dtype=torch.int32 if bits.element_size() <= 4 else torch.int64).long()

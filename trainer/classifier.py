@@ -12,7 +12,7 @@ from trainer.errors import UsageError
 from trainer.evaluation.evaluator import Rows, means
 from trainer.evaluation.predictions import IGNORED, MOST_GUESSES, Predictions, as_rows
 from trainer.settings.config import OptimizerSettings
-from trainer.step.losses import Loss
+from trainer.step.update import Loss
 
 _FOR_OTHER_TASKS = (
     "subclass the Trainer and override compute_loss, with F.binary_cross_entropy_with_logits or F.mse_loss for "

@@ -6,28 +6,26 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from trainer import pitfalls
-from trainer.advisor import Advisor
+from trainer.advisor import Advisor, refuse_schedulers
 from trainer.checkpoint.optimizers import NamedOptimizer
 from trainer.checkpoint.store import AFTER_EVALUATION, check_savable
 from trainer.containers import map_tensors
 from trainer.contract import Loaders, check_optimizers, check_phases
-from trainer.data.streams import Streams
+from trainer.data.loader import Streams
 from trainer.errors import UsageError
 from trainer.evaluation.scoring import Scoring
+from trainer.hardware.placement import LayerFlags
 from trainer.hardware.precision import Precision
 from trainer.introspection import Subclassing
 from trainer.progress import Phase
+from trainer.reporting.display import announce, announce_phase
 from trainer.run.folder import Run
 from trainer.run.recorder import Recorder
-from trainer.run.startup import announce, announce_phase
 from trainer.seeding import derive_seed, seeded
 from trainer.settings.references import reference_to
 from trainer.step.ema import Ema
-from trainer.step.layer_flags import LayerFlags
-from trainer.step.skips import Skips
 from trainer.step.stepper import Stepper
-from trainer.step.update import Updater
+from trainer.step.update import Skips, Updater
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -165,7 +163,7 @@ class Session:
         with self._seeded("optimizers"):
             optimizers = task.build_optimizers()
         check_optimizers(optimizers, task.models)
-        pitfalls.refuse_schedulers(optimizers, vars(task), self._subclassing)
+        refuse_schedulers(optimizers, vars(task), self._subclassing)
         models = list(task.models.values())
         sizes = streams.lead.batch_size, streams.lead.layout.micro_batches
         updater = Updater(task.accelerator, self._precision, models, *sizes, config)

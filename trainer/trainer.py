@@ -24,14 +24,12 @@ from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.data.loader import Loader
 from trainer.data.plan import count_micro_batches
 from trainer.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
-from trainer.evaluation.batch_means import Finding
-from trainer.evaluation.evaluator import Evaluator, trial_job
+from trainer.evaluation.evaluator import Evaluator, Finding, trial_job
 from trainer.evaluation.predictions import Predictions
 from trainer.evaluation.scoring import Scoring
 from trainer.files import local_path
-from trainer.hardware.kernels import tuned_for_training
-from trainer.hardware.placement import group_sync_batchnorm, place_model, recompute_activations
-from trainer.hardware.precision import Precision
+from trainer.hardware.placement import freeze, group_sync_batchnorm, place_model, recompute_activations
+from trainer.hardware.precision import Precision, tuned_for_training
 from trainer.introspection import Subclassing
 from trainer.launch.accelerator import create_accelerator
 from trainer.launch.command import run_command
@@ -40,8 +38,7 @@ from trainer.progress import Phase, Progress
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
 from trainer.run.folder import Run
-from trainer.run.fork import inherit
-from trainer.run.identity import shared_settings
+from trainer.run.identity import inherit, shared_settings
 from trainer.run.saved import Saved, find_saved
 from trainer.seeding import derive_seed, keep_generators, seeded
 from trainer.session import Session
@@ -49,10 +46,8 @@ from trainer.settings.base import seconds
 from trainer.settings.config import TrainerSettings
 from trainer.settings.flags import parse_config, split_recipe
 from trainer.step.buffers import share_state
-from trainer.step.freezing import freeze
-from trainer.step.losses import as_loss
-from trainer.weights.export import write_export
-from trainer.weights.load import WeightsReport, load_weights
+from trainer.step.update import as_loss
+from trainer.weights.load import WeightsReport, load_weights, write_export
 
 _SET_UP_SECONDS = 24 * 3600  # how long ranks wait for one that indexes, downloads or stages
 

@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_backward_flop_count, sdpa_flop_count
 
 from trainer.distributed import reduce
-from trainer.hardware.allocator import release_free_memory
+from trainer.launch.command import release_free_memory
 
 _WINDOWS, _FEWEST_WINDOWS = 7, 3
 

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 
 from trainer.bench.gauges import Clock, Timing, flop_counter, watching_memory
-from trainer.data.image_set import ImageSet
-from trainer.data.stores import Pixels
-from trainer.data.streams import Streams
+from trainer.data.image_set import ImageSet, Pixels
+from trainer.data.loader import Streams
 from trainer.distributed import gather_objects, reduce
 from trainer.errors import is_out_of_memory
 from trainer.progress import Phase

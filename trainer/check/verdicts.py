@@ -13,9 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trainer.check.cutting import UNSTEADY
 from trainer.check.digests import GENERATOR, LENGTH, digest
-from trainer.check.probe import Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
+from trainer.check.probe import UNSTEADY, Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
 from trainer.check.ranks import RanksFailedError, run_ranks
 from trainer.errors import TrainerError, UsageError
 

@@ -8,6 +8,7 @@ import uuid
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.checkpoint.background import Background
 from trainer.checkpoint.manifest import DamagedError, read_info, sha256, verify, write_info
 from trainer.checkpoint.optimizers import restore_optimizer
 from trainer.checkpoint.tensors import Snapshot, load_nest
@@ -27,6 +27,7 @@ from trainer.containers import map_tensors
 from trainer.distributed import on_main
 from trainer.errors import UsageError
 from trainer.files import flush_to_disk, local_path, replacing, to_json
+from trainer.launch import watchdog
 
 _UNFINISHED = ".unfinished-"
 AFTER_EVALUATION = "after_evaluation."
@@ -288,3 +289,31 @@ def bare(item: Any) -> Any:
     if isinstance(item, AcceleratedOptimizer):
         return item.optimizer
     return bare(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item
+
+
+class Background:
+    """One thread, which does its jobs in order. After a failure it skips the rest, which may count on that one."""
+
+    def __init__(self) -> None:
+        self.failure: Exception | None = None
+        self._thread: ThreadPoolExecutor | None = None
+
+    def add(self, job: Callable[[], object]) -> None:
+        @watchdog.paused()
+        def attempt() -> None:
+            try:
+                if self.failure is None:
+                    job()
+            except Exception as error:
+                self.failure = error
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
+        self._thread.submit(attempt)
+
+    def wait(self) -> None:
+        """Until all jobs are done. Raises the failure, if there was one."""
+        if self._thread:
+            self._thread.shutdown()
+        failure, self.failure, self._thread = self.failure, None, None
+        if failure:
+            raise failure

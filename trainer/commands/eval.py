@@ -6,11 +6,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from trainer.commands.arguments import PREDICT_SETTINGS, parse_use
-from trainer.console import emit
+from trainer.console import as_csv, as_text, emit
 from trainer.errors import UsageError
 from trainer.files import replace_text, to_json, writing
 from trainer.reporting.log import format_metrics
-from trainer.reporting.tables import as_csv, as_text
 from trainer.settings.flags import Parser
 
 _EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", *PREDICT_SETTINGS}

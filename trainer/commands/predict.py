@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from trainer.commands.arguments import PREDICT_SETTINGS, parse_use
-from trainer.console import emit
+from trainer.console import as_csv, as_text, emit
 from trainer.errors import UsageError
 from trainer.files import to_json
-from trainer.reporting.tables import as_csv, as_text
 from trainer.settings.flags import Parser
 from trainer.tasks.classification import ImageClassifier
 

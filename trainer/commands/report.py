@@ -4,12 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.console import emit
+from trainer.console import as_text, emit
 from trainer.errors import UsageError
 from trainer.files import local_path
+from trainer.reporting.history import differing_settings
 from trainer.reporting.page.html import write_report
-from trainer.reporting.page.record import differing_settings
-from trainer.reporting.tables import as_text
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.commands.arguments import resolve_task, shipped_task
-from trainer.run.fork import inherit
-from trainer.run.identity import DEFAULT_TASK
+from trainer.run.identity import DEFAULT_TASK, inherit
 from trainer.settings.flags import parse_config, split_recipe
 
 

@@ -2,10 +2,12 @@
 
 import copy
 import math
+import mmap
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,17 +19,18 @@ from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
 from trainer.data.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
 from trainer.data.decode import as_picture, as_pixels
-from trainer.data.image_set import ImageSet
+from trainer.data.image_set import ImageSet, Pixels, Store
 from trainer.data.image_settings import ImageSettings
 from trainer.data.loader import Allocate, BatchDataset, Fetched
 from trainer.data.plan import Job
-from trainer.data.tiny import DecodedOnce
 from trainer.errors import BadImageError, UsageError
 
 _THUMBNAIL = 160
 
 Put = Callable[[np.ndarray, int], None]
 """Crops images of one size into a micro-batch, from that place on."""
+TINY_SIDE = 64
+_MOST_BYTES = 2 << 30
 
 
 class ImageBatches(BatchDataset):
@@ -204,3 +207,47 @@ class _RandomView(_View):
             batch[places] = crops
 
         return put_resized_crops if settings.crop_padding is None else put_shifted
+
+
+def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:
+    """The shape that a few images from across the store all have, if it is tiny."""
+    shapes = set()
+    for row in range(0, len(store), max(1, len(store) // 4)):
+        with suppress(BadImageError):
+            shapes.add(store.pixels(row, channels).shape)
+            if len(shapes) > 1 or max(next(iter(shapes))) > TINY_SIDE:
+                return None
+    return next(iter(shapes), None)
+
+
+class DecodedOnce:
+    """Keeps each image's pixels from its first reading, in memory that forked workers share."""
+
+    def __init__(self, store: Store, shape: tuple[int, ...]) -> None:
+        self._store, self._shape = store, shape
+        if isinstance(store, Pixels) and store.array.shape[1:] == shape:
+            self._known, self._pixels = np.ones(len(store), bool), store.array
+            return
+        memory = np.frombuffer(mmap.mmap(-1, len(store) * (1 + math.prod(shape))), np.uint8)
+        self._known, self._pixels = memory[: len(store)].view(bool), memory[len(store) :].reshape(-1, *shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store, self._shape)
+
+    @classmethod
+    def if_tiny(cls, store: Store, channels: int) -> Self | None:
+        shape = tiny_shape(store, channels)
+        return cls(store, shape) if shape and len(store) * math.prod(shape) <= _MOST_BYTES else None
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> np.ndarray | None:
+        """Those images as one array; or None, if any is unreadable or of another size."""
+        for row in np.asarray(rows)[~self._known[rows]].tolist():
+            try:
+                pixels = self._store.pixels(row, self._shape[-1])
+            except BadImageError:
+                return None
+            if pixels.shape != self._shape:
+                return None
+            self._pixels[row] = pixels
+            self._known[row] = True
+        return self._pixels[rows]

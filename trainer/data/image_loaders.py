@@ -1,27 +1,37 @@
 """ImageNet-style loaders for a plain Accelerate loop."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from trainer.data.bad_images import BadImages
+from trainer.console import emit
 from trainer.data.image_batches import ImageBatches
 from trainer.data.image_set import ImageSet
-from trainer.data.image_settings import DataSettings, ImageSettings
-from trainer.data.loader import Loader
+from trainer.data.image_settings import DataSettings, ImageSettings, SourceSettings
+from trainer.data.loader import Loader, read_in_workers
 from trainer.data.normalize import Normalize
 from trainer.data.plan import Job, Layout, Stream, whole_pass
 from trainer.data.sources.find import training_splits
+from trainer.data.sources.names import LABEL_COLUMNS, in_class_order
 from trainer.distributed import in_turn
-from trainer.errors import UsageError
+from trainer.errors import BadImageError, UsageError
 from trainer.launch.accelerator import check_ranks, cores_per_rank
 from trainer.reporting.log import RunLog
 from trainer.seeding import derive_seed, keep_generators
+from trainer.settings.base import Settings
+
+_IMAGE_KEYS = ("pixel_values", "image", "img")
 
 
 def default_workers(device: torch.device) -> int:
@@ -118,3 +128,119 @@ def image_loaders(
     stream = Stream("train", len(train), batch_size, layout, seed, repeats=config.aug_repeats)
     size = validation_batch_size or layout.largest(batch_size)
     return build(train, stream), build(val, whole_pass(len(val), size, derive_seed(seed, "val"), ranks, rank))
+
+
+class BadImages:
+    """Each rank reports those that it meets, so no rank waits for another."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def add(self, error: BadImageError, run: str | None = None) -> None:
+        line = f"{error.name}: {error.reason}\n"
+        if line not in self._said:
+            self._said.add(line)
+            emit(f"warning: left out {line}", as_error=True)
+        if run:
+            path = Path(run, "bad_images.txt")
+            # A trial evaluation comes before the folder does, and the real one then meets the image again.
+            with suppress(OSError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
+                file.seek(0)
+                if line not in file.readlines():
+                    file.write(line)
+
+
+@dataclass(kw_only=True)
+class BalanceSettings(Settings):
+    """Classes of unequal size"""
+
+    class_weights: Literal["balanced"] | list[float] | None = None
+    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals."""
+    balanced_sampling: bool = False
+    """Draw each class equally often, with replacement. An epoch keeps its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.class_weights, list):
+            self.require("class_weights", lambda weights: all(0 < each < np.inf for each in weights), "above 0")
+        if self.balanced_sampling and self.class_weights == "balanced":
+            raise UsageError("--balanced-sampling and --class-weights balanced would correct twice. Give one.")
+
+
+def labels_of(dataset: Any, workers: int) -> np.ndarray:
+    """Every sample's class, without loading the samples if the dataset lists them as torchvision's do."""
+    if isinstance(dataset, Subset):
+        return labels_of(dataset.dataset, workers)[list(dataset.indices)]
+    listed = dataset.tensors[1] if isinstance(dataset, TensorDataset) else getattr(dataset, "labels", None)
+    if listed is None and getattr(dataset, "target_transform", None) is None:
+        listed = getattr(dataset, "targets", None)
+    labels = np.asarray(read_in_workers(partial(_label, dataset), len(dataset), workers) if listed is None else listed)
+    labels = labels[:, 0] if labels.shape == (len(dataset), 1) else labels
+    if labels.shape != (len(dataset),) or labels.dtype.kind not in "iu" or (labels < 0).any():
+        raise UsageError("The classes cannot be counted, as the labels are not one class number for each sample.")
+    return labels
+
+
+def _label(dataset: Any, index: int) -> Any:
+    return np.asarray(dataset[index][1]).tolist()
+
+
+def balancing_weights(labels: np.ndarray, classes: int = 0) -> np.ndarray:
+    """For each class, what gives all an equal total and the samples a mean of 1. A class with no samples gets 0."""
+    counts = np.bincount(labels, minlength=classes)
+    return np.where(counts, len(labels) / np.count_nonzero(counts) / counts.clip(min=1), 0)
+
+
+class Pairs(Dataset):
+    """Samples come through the dataset itself, so its selection, order, format and transform all apply."""
+
+    def __init__(self, dataset: Any, settings: SourceSettings, classes: list[str] | None) -> None:
+        """With `classes`, labels are numbered by their names' places there."""
+        self.dataset, features = dataset, dataset.features
+        keys = list(dataset[0]) if len(dataset) else list(features)
+        images = [key for key in keys if type(features.get(key)).__name__ == "Image"]
+        named_so = [key for key in _IMAGE_KEYS if key in keys]
+        is_transformed = "pixel_values" in keys
+        self._image = _column(
+            settings.image_column, named_so[:1] if is_transformed else images or named_so, keys, "image"
+        )
+        typed = [name for name, feature in features.items() if hasattr(feature, "names")]
+        usual = [name for name in LABEL_COLUMNS if name in features]
+        label = _column(settings.label_column, typed or usual[:1], list(features), "label")
+
+        values = dataset.with_format("arrow", columns=[label])[:].column(label).to_pylist()
+        names = getattr(features[label], "names", None)
+        for row, value in enumerate(values):
+            if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
+                raise UsageError(f'Row {row} of the dataset has {value!r} in "{label}", which is not one class.')
+        if names is None and all(isinstance(value, int) for value in values):
+            names = classes or [str(number) for number in range(max(values, default=-1) + 1)]
+        if names is not None:
+            values = [names[value] if value < len(names) else str(value) for value in values]
+        self.classes = classes or list(names or in_class_order(values))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        for name in sorted(set(values) - numbers.keys()):
+            raise UsageError(f'The validation data has a class "{name}" that the training data lacks. Remove it.')
+        self.labels = np.array([numbers[value] for value in values], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.dataset[int(index)][self._image], int(self.labels[index])
+
+
+def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:
+    """Any other kind of dataset stays as it is."""
+    return Pairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """The library takes a second to import, and has been imported if the user has one of its datasets."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
+
+
+def _column(asked: str | None, likely: list[str], possible: list[str], what: str) -> str:
+    if asked in possible or (asked is None and len(likely) == 1):
+        return asked or likely[0]
+    raise UsageError(f"The dataset has the columns {', '.join(possible)}. Name that of the {what}s as {what}_column.")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.data.loader import Loader
-from trainer.evaluation.criterion import Criterion
 from trainer.evaluation.predictions import Predictions
+from trainer.progress import Criterion
 from trainer.settings.config import RunSettings
 from trainer.step.ema import Ema
 

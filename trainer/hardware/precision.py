@@ -1,13 +1,18 @@
 """The precision that a run computes in."""
 
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.errors import UsageError
+from trainer.hardware.small_maps import without_idle_taps
 from trainer.launch.accelerator import launcher_precision
+from trainer.launch.command import keep_freed_memory
+from trainer.settings.config import DeviceSettings
 
 _AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -57,3 +62,47 @@ def fastest_precision(device: torch.device) -> str:
     if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
         return "bf16"
     return "fp32"
+
+
+@contextmanager
+def tuned_for_training(settings: DeviceSettings, device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        keep_freed_memory()
+    with kernel_choice(settings, autotune=True), without_idle_taps() if device.type == "cpu" else nullcontext():
+        yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    # Reading the older switches raises if someone has set the newer, and the compiler reads the older.
+    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    products.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        products.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextmanager
+def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
+    """Whether torch may use TF32 or only repeatable kernels, and whether cuDNN times its own to take the fastest."""
+    cudnn, deterministic = torch.backends.cudnn, settings.deterministic
+    before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = autotune and not deterministic
+    # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.
+    cudnn.deterministic = not cudnn.benchmark
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        with _tf32(settings.tf32):
+            yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before[:2]
+        if deterministic:
+            torch.use_deterministic_algorithms(before[2])
+
+
+def anything_was_compiled() -> bool:
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from accelerate import Accelerator
@@ -15,6 +16,9 @@ from trainer.files import local_path, to_json
 from trainer.reporting.history import METRICS, TIMINGS, rewind_log
 from trainer.reporting.media import Media
 from trainer.reporting.trackers import Trackers
+
+_FIRST_SECONDS = 20
+_PAUSE = 200  # times what the last one took, so that reports cost half a percent
 
 
 class RunLog:
@@ -126,3 +130,26 @@ def evaluation_lines(figures: Mapping[str, Any], deciding: str) -> list[str]:
         if name.partition("/")[2] not in minor:
             sets.setdefault(name.partition("/")[0], {})[name] = value
     return list(map(format_metrics, sets.values()))
+
+
+class Refresher:
+    def __init__(self, folder: Path, enabled: bool, warn: Callable[[str], None]) -> None:
+        self._folder, self._enabled, self._warn = folder, enabled, warn
+        self._due = monotonic() + _FIRST_SECONDS
+
+    def refresh_if_due(self) -> None:
+        if monotonic() >= self._due:
+            self.refresh()
+
+    def refresh(self) -> None:
+        if not self._enabled:
+            return
+        try:
+            from trainer.reporting.page.html import write_report  # matplotlib takes a while to import.
+
+            began = monotonic()
+            write_report([self._folder], self._folder / "report.html")
+            self._due = monotonic() + _PAUSE * (monotonic() - began)
+        except Exception as error:
+            self._enabled = False
+            self._warn(f"the report cannot be made, and the run goes on without it: {type(error).__name__}: {error}")

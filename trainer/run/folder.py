@@ -1,13 +1,14 @@
 """A run's folder, from opening it to its closing status."""
 
 import dataclasses
+import errno
 import json
 import math
 import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -15,9 +16,10 @@ from typing import Any
 
 import yaml
 from accelerate import Accelerator
+from filelock import FileLock, Timeout
 
 from trainer.checkpoint.manifest import read_info
-from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished
+from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished, step_name
 from trainer.data.plan import Layout, check_cut, count_micro_batches
 from trainer.distributed import agree, barrier, on_main
 from trainer.errors import UsageError
@@ -25,17 +27,13 @@ from trainer.files import local_path, remove_drafts, replace_text, to_json, writ
 from trainer.launch import watchdog
 from trainer.progress import Progress
 from trainer.reporting.history import EVALUATION
-from trainer.reporting.log import RunLog
-from trainer.reporting.mirror import RunFacts
-from trainer.reporting.page.refresh import Refresher
-from trainer.reporting.trackers import Trackers
+from trainer.reporting.log import Refresher, RunLog
+from trainer.reporting.trackers import RunFacts, Trackers
 from trainer.run import identity
-from trainer.run.fork import copy_parent, is_fork_of, read_parent
-from trainer.run.lock import Ownership, RunLock
+from trainer.run.identity import copy_parent, is_fork_of, read_parent
 from trainer.run.provenance import describe_start
 from trainer.run.saved import read_progress
 from trainer.run.stops import Stopped, Stops
-from trainer.run.summary import read_summary, summarize, write_summary
 from trainer.settings.config import TrainerSettings
 
 _OUR_NAMES = (
@@ -43,6 +41,7 @@ _OUR_NAMES = (
     *("report.html", "curves.png"),
     *("checkpoints", "media", "diverged"),
 )
+_PATIENCE_SECONDS = 5  # for a job that is on its way out
 
 
 class Run:
@@ -274,3 +273,73 @@ def _choose_folder(output: str | None) -> Path:
     if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
     return folder
+
+
+def summarize(folder: Path, status: str, progress: Progress, last: dict[str, Any] | None) -> dict[str, Any]:
+    def entry(record: dict[str, Any]) -> dict[str, Any]:
+        return {**record, "checkpoint": f"checkpoints/{step_name(record['step'])}"}
+
+    bests = {phase: entry(record) for phase, record in progress.best.items()}
+    summary = {"status": status, "step": progress.step, "output": str(folder)}
+    summary |= {"last": last and entry(last), "best": next(reversed(bests.values()), None)}
+    return json.loads(to_json(summary | ({"phases": bests} if len(bests) > 1 else {})))
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    replace_text(folder / "summary.json", to_json(summary, indent=2))
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder has a summary.json of ours."""
+    with suppress(OSError, ValueError, AttributeError):
+        summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+        return summary if summary.keys() >= {"status", "last", "best"} else {}
+    return {}
+
+
+class RunLock:
+    """The kernel holds it, so it ends with its process, however that ends."""
+
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn, self._tried = folder, warn, False
+        self._lock = FileLock(folder / ".lock", _PATIENCE_SECONDS, fallback_to_soft=False)
+
+    def take(self) -> None:
+        if self._tried:
+            return
+        self._tried = True
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(f"Another job is running in {self._folder}. End it, or give another --output.") from None
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS):  # Nor can the run be written, which is said if it is.
+                self._warn(f"{self._folder} cannot be locked ({error.strerror}), so a second job would not be refused.")
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class Ownership:
+    """Tells a job that its folder has been removed, moved, or given to another job, none of which a lock prevents."""
+
+    def __init__(self, folder: Path, token: str) -> None:
+        """Every rank has the job's `token`."""
+        self._file, self._token = folder / ".job", token
+        self.is_watched = False
+
+    def claim(self) -> None:
+        replace_text(self._file, self._token)
+
+    def check(self) -> None:
+        if self.is_watched and not self._is_ours():
+            raise UsageError(
+                f"{self._file.parent} has been removed, moved, or taken over by another job while this one was "
+                "running. This job stops, and writes nothing more there."
+            )
+
+    def _is_ours(self) -> bool:
+        try:
+            return self._file.read_text(encoding="utf-8") == self._token
+        except OSError as error:  # Any other failure may be a passing one, and says nothing about the folder.
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainer.errors import DivergedError, UsageError
 from trainer.evaluation.scoring import Scoring
-from trainer.hardware.kernels import anything_was_compiled
+from trainer.hardware.precision import anything_was_compiled
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, evaluation_lines
 from trainer.run.folder import Run

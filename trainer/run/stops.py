@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from trainer.distributed import gather_objects
 from trainer.errors import TrainerError
 from trainer.launch.lifetime import seconds_since_launch, signals_to_handle
-from trainer.launch.network import choose_gloo_interface, master_address
+from trainer.launch.rendezvous import choose_gloo_interface, master_address
 from trainer.launch.watchdog import Watchdog, note_progress
 from trainer.settings.base import seconds
 from trainer.settings.config import FaultSettings

@@ -18,7 +18,6 @@ from trainer.recipes import SHIPPED
 from trainer.settings.base import alternatives, default_of, kinds, overlay, setting_types
 from trainer.settings.config import DETAILS, RIVALS
 from trainer.settings.references import is_reference
-from trainer.settings.timm_flags import OTHER_DEFAULTS, TIMM_FLAGS
 from trainer.settings.yaml_values import for_setting, read_recipe, read_text, read_value
 
 
@@ -197,3 +196,63 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
         if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
             raise UsageError(f"{flag(field.name)} is required.")
     return config(**values)
+
+
+_NOT_OFFERED = "There is none such here. Remove it."
+_OWN_SCHEDULE = "Remove it, or override lr_factor in a subclass."
+_ADVICE = {
+    "-b": "Use --batch-size, which counts the samples of all ranks together.",
+    "-vb": "Use --validation-batch-size.",
+    "-j": "Use --workers.",
+    "-c --config": "Give the YAML file as the first argument.",
+    "--amp --amp-impl --native-amp --apex-amp --model-dtype": "Use --precision auto, bf16 or fp16.",
+    "--amp-dtype": "Use --precision bf16 or fp16.",
+    "--resume --start-epoch": "Run the same command again with --output set to the run's folder, and it resumes.",
+    "--experiment": "Use --output, which is the run's own folder.",
+    "--data-dir --dataset": "Use --data.",
+    "--train-split --val-split --class-map --dataset-download": "--data finds splits and classes by itself. Remove it.",
+    "--train-num-samples --val-num-samples": "Datasets know their length here. Remove it.",
+    "--input-key --target-key": "Use --image-column and --label-column.",
+    "--input-img-mode": "Use --in-chans.",
+    "--pretrained-path --no-resume-opt": "Use --initial-checkpoint, which takes the weights alone.",
+    "--torchcompile --torchcompile-mode --torchscript": "Use --compile.",
+    "--val-interval": "Use --eval-every, which counts steps.",
+    "--log-interval": "Use --log-every.",
+    "--recovery-interval": "Use --save-every or --save-interval.",
+    "--checkpoint-hist": "Use --keep.",
+    "--lr-base --lr-base-size --lr-base-scale": "Use --lr, which is never scaled by batch size.",
+    "--dr": "Use --decay-rate.",
+    "--opt-eps": "Use --opt-kwargs eps=VALUE.",
+    "--opt-betas": "Use --opt-kwargs betas=[A,B].",
+    "--input-size": "Use --img-size and --in-chans.",
+    "--train-interpolation": "Use --interpolation, which evaluation shares.",
+    "--drop": "Use --model-kwargs drop_rate=VALUE.",
+    "--drop-connect": "Use --drop-path.",
+    "--drop-block": "Use --model-kwargs drop_block_rate=VALUE.",
+    "--gp": "Use --model-kwargs global_pool=NAME.",
+    "--bn-momentum --bn-eps": "Use --model-kwargs bn_momentum=VALUE bn_eps=VALUE, if the model takes them.",
+    "--head-init-scale --head-init-bias": "Remove it, or override build_models in a subclass.",
+    "--save-images": "The run's report.html shows augmented images. Remove it.",
+    "--wandb-tags --wandb-resume-id": "Set WANDB_TAGS for tags. A resumed run finds its wandb run by itself.",
+    "--log-wandb": "Use --tracker wandb.",
+    "--wandb-project": "Use --project.",
+    "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
+    "--model-ema-warmup --sched-on-updates --pin-mem": "That is always so here. Remove it.",
+    "--warmup-prefix": "The cosine always starts after the warm-up, but --epochs counts both. Raise that instead.",
+    "--dist-bn": "All ranks always have the same statistics. Remove it.",
+    "--local-rank": "Start ranks with torchrun or accelerate launch, which do not pass it.",
+    "--no-prefetcher --use-multi-epochs-loader --worker-seeding": "Loading needs no such choice here. Remove it.",
+    "--lr-noise --lr-noise-pct --lr-noise-std --lr-k-decay --cooldown-epochs": _OWN_SCHEDULE,
+    "--lr-cycle-mul --lr-cycle-decay --lr-cycle-limit": _OWN_SCHEDULE,
+    "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",
+    "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NOT_OFFERED,
+    "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NOT_OFFERED,
+    "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NOT_OFFERED,
+    "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NOT_OFFERED,
+    "--fast-norm --fuser --no-ddp-bb --synchronize-step --device-modules --dataset-trust-remote-code": _NOT_OFFERED,
+}
+TIMM_FLAGS = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+OTHER_DEFAULTS = (
+    "Defaults differ from timm's too: --opt is adamw, not sgd, and there is no weight decay, smoothing, colour jitter "
+    "or warm-up unless you ask. See docs/timm.md."
+)

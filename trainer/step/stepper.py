@@ -8,15 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.data.loader import Streams
 from trainer.data.plan import Part
-from trainer.data.streams import Streams
 from trainer.errors import UsageError, blame_size, suggestion
 from trainer.metrics import Meters
 from trainer.optim import LearningRates
 from trainer.progress import Progress
 from trainer.seeding import derive_seed, seed_generators
-from trainer.step.skips import Skips
-from trainer.step.update import Updater
+from trainer.step.update import Skips, Updater
 
 
 class Stepper:

@@ -12,14 +12,37 @@ from torch.optim import Optimizer
 
 from trainer.data.plan import Part
 from trainer.distributed import reduce
-from trainer.errors import TrainerError, UsageError, blame_size
+from trainer.errors import DivergedError, TrainerError, UsageError, blame_size
 from trainer.hardware.precision import Precision
 from trainer.optim import step_if, takes_sparse_gradients
 from trainer.seeding import seed_generators
 from trainer.settings.config import TrainerSettings
 from trainer.step.buffers import Buffers
 from trainer.step.gradients import Gradients
-from trainer.step.losses import Loss, as_loss
+
+_SAMPLES_NAMED = 16
+
+
+class Loss(NamedTuple):
+    """One micro-batch's loss. A loss function may also return just `value`, or `(value, logs)`."""
+
+    value: Tensor
+    """The mean over the micro-batch."""
+    logs: Mapping[str, Tensor | float] = {}
+    """Further means, to be logged under train/."""
+    weight: Tensor | float | None = None
+    """How many things the mean is over: tokens, pixels, summed class weights. Unset, the samples."""
+
+
+def as_loss(result: Any) -> Loss:
+    loss = Loss(*result) if isinstance(result, tuple) and 1 <= len(result) <= 3 else Loss(result)
+    if not isinstance(loss.value, Tensor) or loss.value.numel() != 1 or not isinstance(loss.logs, Mapping):
+        got = f"shape {tuple(loss.value.shape)}" if isinstance(result, Tensor) else type(result).__name__
+        raise UsageError(
+            f"A loss function returned {got}. It must return a scalar tensor, (loss, {{name: value}}), "
+            "or Loss(loss, logs, weight)."
+        )
+    return loss
 
 
 class Weighed(NamedTuple):
@@ -204,3 +227,46 @@ def _total_norm(gradients: list[Tensor], like: Tensor) -> Tensor:
     if like.is_cpu:  # There, the norm of a channels-last tensor begins by transposing it.
         gradients = [each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients]
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+
+
+class Skips:
+    """Verdicts stay on the device until `settle` reads them, at a log line or a save."""
+
+    def __init__(self, limit: int) -> None:
+        self.total = 0
+        self._limit = limit
+        self._streaks: dict[str, int] = {}
+        self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
+
+    def note(self, step: int, update: str, ok: Tensor | bool, excused: Tensor | bool) -> None:
+        """`excused` says that fp16's scale can still fall, which may be all that is needed."""
+        self._unread.append((step, update, ok, excused))
+
+    def settle(self, samples_of: Callable[[int], dict[str, list[str]]]) -> list[int]:
+        """The steps skipped since the last call. Raises if too many came in a row."""
+        unread, self._unread = self._unread, []
+        skipped = []
+        for step, update, ok, excused in unread:
+            if ok:
+                self._streaks[update] = 0
+                continue
+            skipped.append(step)
+            self._streaks[update] = self._streaks.get(update, 0) + (not excused)
+            if self._streaks[update] >= self._limit:
+                samples = samples_of(step)
+                names = next(iter(samples.values()))
+                listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
+                raise DivergedError(
+                    f"The loss or its gradient was not finite in {self._limit} steps in a row, up to step {step}, "
+                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are sound. "
+                    "Check the data, or try a lower --lr, a warm-up, or --precision fp32.",
+                    samples,
+                )
+        self.total += len(skipped)
+        return skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total, "streaks": self._streaks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.total, self._streaks, self._unread = state["total"], state["streaks"], []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer import ImageClassifier, Rows, UsageError
-from trainer.tasks.networks import autoencoder
+from trainer.tasks.networks import quantized as networks
 
 COMPONENTS = 10
 
@@ -52,9 +52,9 @@ class AdversarialAutoencoder(ImageClassifier):
         assert config.in_chans and config.img_size
         shape = config.in_chans, config.img_size, config.width, config.code_size
         return {
-            "encoder": autoencoder.encoder(*shape),
-            "decoder": autoencoder.decoder(*shape),
-            "discriminator": autoencoder.discriminator(config.code_size),
+            "encoder": networks.encoder(*shape),
+            "decoder": networks.decoder(*shape),
+            "discriminator": networks.discriminator(config.code_size),
         }
 
     def build_loaders(self) -> Any:

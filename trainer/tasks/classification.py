@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,26 +21,30 @@ from trainer.checkpoint.manifest import DamagedError, read_info
 from trainer.checkpoint.store import newest_info
 from trainer.classifier import classification_loss, classification_sums, classify, logits_of
 from trainer.contract import Loaders
-from trainer.data.bad_images import BadImages
-from trainer.data.balance import BalanceSettings, balancing_weights, labels_of
-from trainer.data.hugging_face_pairs import as_pairs, is_hugging_face
 from trainer.data.image_batches import ImageBatches
-from trainer.data.image_loaders import default_workers
+from trainer.data.image_loaders import (
+    BadImages,
+    BalanceSettings,
+    as_pairs,
+    balancing_weights,
+    default_workers,
+    is_hugging_face,
+    labels_of,
+)
 from trainer.data.image_set import ImageSet, Splits
 from trainer.data.image_settings import AugmentationSettings, DataSettings, ImageSettings
 from trainer.data.loader import Loader, check_dataset, read_in_workers
-from trainer.data.normalize import Normalize, NormalizeViews
-from trainer.data.preview import Preview
-from trainer.data.sources.find import evaluation_splits, local_path, training_splits
-from trainer.data.sources.loose import loose_images
+from trainer.data.normalize import Normalize, NormalizeViews, Preview
+from trainer.data.sources.find import evaluation_splits, local_path, loose_images, training_splits
 from trainer.distributed import agree, in_turn
 from trainer.errors import UsageError, flag
 from trainer.evaluation.evaluator import eval_mode
 from trainer.evaluation.predictions import MOST_GUESSES, Predictions
+from trainer.hardware.placement import freeze_statistics
+from trainer.introspection import Subclassing
+from trainer.settings.base import Settings, setting_types
 from trainer.settings.config import RIVALS
 from trainer.settings.references import is_reference
-from trainer.step.freezing import freeze_statistics
-from trainer.tasks.image_advice import bypassed_image_settings, unsuited_to_the_data, unsuited_to_the_models
 from trainer.tasks.image_models import (
     ModelSettings,
     create_model,
@@ -417,3 +421,31 @@ def _kind_of_input(images: Any, index: int) -> str:
         )
     is_floats = isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point()
     return "picture" if isinstance(sample[0], Image.Image) else "floats" if is_floats else "other"
+
+
+def bypassed_image_settings(subclassing: Subclassing) -> Bypassed:
+    bypassed = {}
+    if not subclassing.reaches_base("build_models") and not subclassing.mentions("self.new_model"):
+        bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
+    if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+        names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
+        bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
+    return bypassed
+
+
+def unsuited_to_the_models(config: Settings, models: Iterable[nn.Module], micro_batch_size: int) -> Iterator[str]:
+    layers = (layer for model in models for layer in model.modules())
+    has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+    yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
+    yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
+
+
+def unsuited_to_the_data(config: Settings, given: Set[str], splits: Splits | None, has_floats: bool) -> Iterator[str]:
+    """`splits` are None for datasets that were passed in."""
+    if splits:
+        is_held_out = splits.origin or not splits.val
+        yield from config.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
+    else:
+        yield from config.changed_without("val_fraction stage", False, "--data")
+    for name in sorted(given & {"mean", "std"}) if has_floats else ():
+        yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."

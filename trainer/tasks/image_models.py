@@ -15,7 +15,7 @@ from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import PreprocessingSettings
 from trainer.errors import UsageError, suggestion
 from trainer.settings.references import is_reference, resolve
-from trainer.tasks.networks import NETWORKS
+from trainer.tasks.networks.resnets import NETWORKS
 
 
 @dataclass(kw_only=True)

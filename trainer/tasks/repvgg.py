@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from trainer import ImageClassifier, UsageError, fade
-from trainer.tasks.networks.repvgg import RepVGGBlock
+from trainer.tasks.networks.resnets import RepVGGBlock
 
 
 class RepVGG(ImageClassifier):

@@ -1,26 +1,46 @@
 """Loading whatever fits of someone's weights into a model, and saying what did not."""
 
+import argparse
+import copy
+import json
 import os
+import pickle
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import timm
 import torch
+from safetensors import SafetensorError
+from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
-from trainer.checkpoint.manifest import MANIFEST, read_info, verify
+from trainer.checkpoint.manifest import MANIFEST, read_info, verify, write_info
 from trainer.checkpoint.store import bare, with_versions
+from trainer.checkpoint.tensors import Snapshot, load_nest
 from trainer.errors import UsageError
-from trainer.files import local_path
-from trainer.run.saved import find_saved
-from trainer.weights.foreign import Weights, is_extra_state, read_weights, weights_in
+from trainer.files import local_path, new_folder, replace_text, to_json, writing
+from trainer.run.saved import Saved, find_saved
 
 _LEAST_SHARE = 0.2
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 _USUAL_PLACES = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
+Weights = dict[str, Any]
+"""Tensors, and layers' extra state."""
+
+_SCALAR = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),  # before numpy 2, and since
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
+]
+_CONFIG = "config.json"
+_KEPT = ("task", "settings", "data", "step", "progress", "models")
 
 
 @dataclass
@@ -150,3 +170,113 @@ def _advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
         if count >= _LEAST_SHARE * len(own):
             return f"Try --initial-prefix {prefix}"
     return "They seem to be another model's."
+
+
+def read_weights(file: Path) -> dict[str, Weights]:
+    """Each state dict in the file, by where it lies: "" at the top, else as state_dict or models/student."""
+    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nest, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
+    try:
+        found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
+    except UsageError:
+        raise
+    except Exception as error:  # On a file of another kind, the readers raise a dozen kinds.
+        raise UsageError(f"{file} cannot be read as weights: {type(error).__name__}: {error!s:.200}") from error
+    if not found:
+        raise UsageError(f"{file} holds no tensors by name.")
+    return found
+
+
+def _state_dicts(nest: Any, place: str) -> Iterator[tuple[str, Weights]]:
+    entries = {key: value for key, value in nest.items() if isinstance(key, str)} if isinstance(nest, Mapping) else {}
+    if weights := weights_in(entries):
+        yield place, weights
+    for key in (key for key in entries if key not in weights):
+        yield from _state_dicts(entries[key], f"{place}/{key}" if place else key)
+
+
+def weights_in(state: Mapping[str, Any]) -> Weights:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) or is_extra_state(key)}
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether the key is that of a layer's `get_extra_state`, which may be anything, of any shape."""
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def _unpickle(file: Path) -> Any:
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # torch's own message advises switching the check off.
+        if needed := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error)):
+            raise UsageError(
+                f"{file} needs {needed[1] or needed[2]} to be unpickled, which could run any code. If you trust it, "
+                "load it yourself and save its state dict alone."
+            ) from None
+        raise UsageError(
+            f"{file} is not a file of torch.save with its default protocol, safetensors or HDF5."
+        ) from None
+
+
+def _read_hdf5(file: Path) -> Weights:
+    try:
+        import h5py
+    except ImportError:
+        raise UsageError(f'{file} needs the hdf5 extra: pip install "accel-trainer[hdf5]"') from None
+    weights = {}
+
+    def visit(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "biuf":
+            # A slash opens a group in HDF5, so a key's own is written as a plus.
+            weights[name.replace("/", ".").replace("+", "/")] = torch.as_tensor(item[()])
+
+    with h5py.File(file) as opened:
+        opened.visititems(visit)
+    return weights
+
+
+def write_export(folder: Path, models: Mapping[str, nn.Module], saved: Saved, card: dict[str, Any]) -> str:
+    """`card` describes the first model, in the keys of timm's config.json. Returns how to load that one."""
+    first, *others = models
+    files = {first: "model"} | {name: f"{name}_2" if name == "model" else name for name in others}
+    try:
+        with writing(folder), new_folder(folder) as draft:
+            if not draft:
+                raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
+            for name, model in models.items():
+                Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
+            write_info(draft, {key: saved.info[key] for key in _KEPT} | {"weights": saved.weights, "exported": files})
+            if (hindrance := _write_for_timm(draft, models[first], card)) is None:
+                return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
+            own = {"class": type(models[first]).__name__, **card, "layers": str(models[first]).splitlines()}
+            replace_text(draft / _CONFIG, to_json(own, indent=2))
+    except SafetensorError as error:
+        raise UsageError(f"{folder} cannot be written: {error}.") from error
+    task = saved.info["task"].rpartition(":")[2]
+    return f"{hindrance}. Use {task}.load(DIR).model, or build the layers that {_CONFIG} lists for model.safetensors."
+
+
+def _write_for_timm(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
+    """Says why not, unless timm then builds this very model from the folder."""
+    if "architecture" not in getattr(model, "pretrained_cfg", {}) or "pretrained_cfg" not in card:
+        return "The model is not one of timm's"
+    channels, side, _ = card["pretrained_cfg"]["input_size"]
+    sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
+    try:
+        path: Any = folder / _CONFIG  # timm declares a str, and its older releases need a Path.
+        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
+        config = json.loads((folder / _CONFIG).read_bytes())
+        # What is left of the pretrained model's own would override the run's preprocessing or classes.
+        stale = ("test_", "label_", "min_input_size", "pool_size")
+        usual = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
+        config |= {"pretrained_cfg": usual | card["pretrained_cfg"], "label_names": card["label_names"]}
+        replace_text(folder / _CONFIG, to_json(config, indent=2))
+        theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        with torch.no_grad():
+            outputs = [each.cpu().float().eval()(images) for each in (theirs, copy.deepcopy(model))]
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"
+    return None

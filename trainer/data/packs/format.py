@@ -1,17 +1,21 @@
 """Reading a pack: a pack.json, and a safetensors file for each split."""
 
+import hashlib
 import json
 import os
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.filesize import decimal
 
 from trainer.data.arrays import Ragged, map_arrays
 from trainer.data.decode import decode_plain_jpeg
-from trainer.data.image_set import ImageSet, Splits
-from trainer.data.stores import Store
+from trainer.data.image_set import ImageSet, Splits, Store
 from trainer.errors import UsageError
+from trainer.files import check_room, new_folder
 
 FORMAT_VERSION = 1
 MANIFEST = "pack.json"
@@ -83,3 +87,20 @@ def read_pack(folder: Path) -> Splits:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
     return Splits(train, val, test, usual=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])
+
+
+def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
+    """The copy, which is made only if it is not there. Its name follows from the pack's content."""
+    files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in read_manifest(pack)["splits"])]
+    copy = disk / f"pack-{hashlib.sha256(files[0].read_bytes()).hexdigest()[:16]}"
+    size = sum(file.stat().st_size for file in files)
+    try:
+        with new_folder(copy) as draft:
+            if draft:
+                check_room(draft, size)
+                say(f"Copying {pack} ({decimal(size)}) to {copy}.")
+                for file in files:
+                    shutil.copyfile(file, draft / file.name)
+    except OSError as error:
+        raise UsageError(f"--stage {disk} cannot take the pack: {error.strerror}.") from error
+    return copy

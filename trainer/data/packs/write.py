@@ -19,13 +19,13 @@ from rich.progress import MofNCompleteColumn, Progress
 from trainer.console import SafeStream, printable
 from trainer.data.arrays import ArrayWriter, Ragged
 from trainer.data.decode import as_picture
+from trainer.data.image_batches import tiny_shape
 from trainer.data.image_set import ImageSet
 from trainer.data.image_settings import SourceSettings
 from trainer.data.loader import Loader
 from trainer.data.packs.format import FORMAT_VERSION, MANIFEST
 from trainer.data.plan import whole_pass
 from trainer.data.sources.find import find_splits, local_path
-from trainer.data.tiny import tiny_shape
 from trainer.errors import BadImageError, UsageError
 from trainer.files import check_room, new_folder, to_json
 from trainer.launch.accelerator import cores_per_rank

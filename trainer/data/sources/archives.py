@@ -9,13 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from trainer.data.class_names import LabelRules
 from trainer.data.decode import EXTENSIONS
 from trainer.data.image_set import Splits
 from trainer.data.image_settings import SourceSettings
 from trainer.data.sources.labelling import Labelling, image_set
 from trainer.data.sources.listing import Listing
-from trainer.data.sources.names import SEVERAL_LABELS, SPLITS, SYNSET, extension, split_folders, split_in, visible
+from trainer.data.sources.names import (
+    SEVERAL_LABELS,
+    SPLITS,
+    SYNSET,
+    LabelRules,
+    extension,
+    split_folders,
+    split_in,
+    visible,
+)
 from trainer.data.sources.tables import TABLE_EXTENSIONS
 from trainer.errors import UsageError
 

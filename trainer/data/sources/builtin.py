@@ -12,8 +12,7 @@ import numpy as np
 from filelock import FileLock
 from torchvision import datasets
 
-from trainer.data.image_set import ImageSet, Splits
-from trainer.data.stores import Pixels
+from trainer.data.image_set import ImageSet, Pixels, Splits
 from trainer.errors import UsageError
 from trainer.files import cache_folder
 

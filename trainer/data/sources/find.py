@@ -1,24 +1,24 @@
 """Telling what kind of data `--data` names, and choosing its splits."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.data.class_names import LabelRules, notes_on_classes
+import numpy as np
+
+from trainer.data.arrays import Ragged
 from trainer.data.decode import HEIC, NEEDS_HEIC, can_read_heic
-from trainer.data.image_set import Splits
+from trainer.data.image_set import Files, ImageSet, Splits
 from trainer.data.image_settings import DataSettings, SourceSettings
-from trainer.data.packs.format import is_pack, read_pack
-from trainer.data.packs.stage import stage
+from trainer.data.packs.format import is_pack, read_pack, stage
 from trainer.data.sources.archives import read_archives
 from trainer.data.sources.builtin import BUILTIN, read_builtin
-from trainer.data.sources.imagenet import KAGGLE_IMAGES
-from trainer.data.sources.index import indexed
-from trainer.data.sources.labelling import Labelling
-from trainer.data.sources.listing import Listing, list_folder
-from trainer.data.sources.names import extension
+from trainer.data.sources.labelling import KAGGLE_IMAGES, Labelling
+from trainer.data.sources.listing import Listing, indexed, list_folder
+from trainer.data.sources.names import LabelRules, extension, notes_on_classes
 from trainer.data.sources.tables import TABLE_EXTENSIONS, NoLabelsError
 from trainer.errors import UsageError, suggestion
 
@@ -159,3 +159,28 @@ def _read_containers(listing: Listing, settings: SourceSettings, rules: LabelRul
                 f"{listing.root / name} is compressed, so it cannot be read in place. Decompress it to a .tar."
             )
     return None
+
+
+def loose_images(paths: Iterable[str | os.PathLike[str]]) -> ImageSet:
+    """The files, and the images anywhere under the folders, named as they were given. Every label is 0."""
+    names: list[str] = []
+    for path in (Path(path).expanduser() for path in paths):
+        if not path.exists():
+            raise UsageError(f"There is no file or folder {path}.")
+        names += [str(path / name) for name in _images_under(path)] if path.is_dir() else [str(path)]
+    if not names:
+        raise UsageError("There is nothing to predict. Give image files, or folders of them.")
+    store = Files("the images", "", Ragged.of(map(os.fsencode, names)), (), np.empty(0))
+    return ImageSet.whole(store, np.zeros(len(names)), [])
+
+
+def _images_under(folder: Path) -> list[str]:
+    listing, left = Listing(folder), [""]
+    try:
+        while left:
+            left += [f"{name}/" for name in listing.add(left.pop())]
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
+    if not listing.images:
+        raise UsageError(f"There are no images under {folder}.")
+    return sorted(listing.images)

@@ -14,12 +14,18 @@ import numpy as np
 import pyarrow as pa
 from datasets.utils.file_utils import is_local_path, xopen
 
-from trainer.data.class_names import LabelRules
 from trainer.data.decode import DecodeError
-from trainer.data.image_set import ImageSet, Splits
+from trainer.data.image_set import ImageSet, Splits, Store
 from trainer.data.image_settings import SourceSettings
-from trainer.data.sources.names import LABEL_COLUMNS, SEVERAL_LABELS, SPLITS, in_class_order, plain, split_in
-from trainer.data.stores import Store
+from trainer.data.sources.names import (
+    LABEL_COLUMNS,
+    SEVERAL_LABELS,
+    SPLITS,
+    LabelRules,
+    in_class_order,
+    plain,
+    split_in,
+)
 from trainer.errors import UsageError
 
 _MOST_OPEN_ZIPS = 64

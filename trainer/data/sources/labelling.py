@@ -2,9 +2,11 @@
 
 import os
 import re
+import tarfile
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,18 +14,74 @@ import numpy as np
 from timm.data import ImageNetInfo
 
 from trainer.data.arrays import Ragged
-from trainer.data.class_names import LabelRules
-from trainer.data.image_set import ImageSet, Splits
+from trainer.data.image_set import Files, ImageSet, Splits
 from trainer.data.image_settings import SourceSettings
-from trainer.data.sources import imagenet
 from trainer.data.sources.listing import Listing
-from trainer.data.sources.lookup import Lookup
-from trainer.data.sources.names import SEVERAL_LABELS, SYNSET, extension, in_class_order, split_in
-from trainer.data.sources.parts import Part, find_parts
+from trainer.data.sources.names import (
+    SEVERAL_LABELS,
+    SYNSET,
+    LabelRules,
+    extension,
+    in_class_order,
+    split_folders,
+    split_in,
+)
 from trainer.data.sources.table_files import UnreadableTableError
-from trainer.data.sources.tables import TABLE_EXTENSIONS, NoLabelsError, Table, check_labels, read_table
-from trainer.data.stores import Files
+from trainer.data.sources.tables import (
+    TABLE_EXTENSIONS,
+    Lookup,
+    NoLabelsError,
+    Row,
+    Rows,
+    Table,
+    check_labels,
+    read_table,
+)
 from trainer.errors import UsageError
+
+_PORTION = re.compile(r"(part|batch|shard|chunk|fold|images?|imgs?)[\W_]*\d+$", re.IGNORECASE)
+KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+VAL_PREFIX = "ILSVRC2012_val_"
+_KAGGLE_LABELS, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz"
+MISSING_LABELS = (
+    f"ImageNet's flat validation folder needs its labels beside it: {_KAGGLE_LABELS}, {DEVKIT}, or a val.txt of \"file "
+    'label" lines.'
+)
+
+
+class Part(NamedTuple):
+    """A split's folder, or the whole of data that has none."""
+
+    prefix: str
+    split: str
+    classes: list[str]
+    places: Sequence[int]
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether its folders may be preferred to a table. A lone images/ may not, nor part_1/ and part_2/."""
+        return len(self.classes) > 1 and not all(map(_PORTION.search, self.classes))
+
+
+def find_parts(listing: Listing) -> list[Part]:
+    inside = defaultdict(list)
+    for name in listing.folders:
+        parent, _, child = name.rpartition("/")
+        inside[parent].append(child)
+    folders = split_folders(inside[""])
+    others = [name for name in inside[""] if not split_in(name) and name.lower() != "meta"]
+    # Among "bus" and "car", a "train" that holds images and no folders is a class.
+    if not folders or (others and not any(inside[name] for name in folders.values())):
+        return [Part("", "train", inside[""], range(len(listing.images)))]
+    for first, second in combinations((listing.root / name for name in folders.values()), 2):
+        if first.resolve() == second.resolve():
+            raise UsageError(f"{first} and {second} are the same folder, so nothing is held out. Remove the link.")
+    parts = []
+    for split, name in folders.items():
+        name = f"{name}/{name}" if inside[name] == [name] else name  # as an archive unpacks into its own name
+        places = array("i", (at for at, image in enumerate(listing.images) if image.startswith(f"{name}/")))
+        parts.append(Part(f"{name}/", split, inside[name], places))
+    return parts
 
 
 class _Claim(NamedTuple):
@@ -124,7 +182,7 @@ class Labelling:
             ]
             held = f" (its files: {_counted(Counter(map(extension, files)))})" if files else ""
             advice = f"Lay it out as {folder.name}/CLASS/IMAGE.jpg, or add a table of files and labels."
-            advice = imagenet.MISSING_LABELS if self._is_imagenet_val(part) else advice
+            advice = MISSING_LABELS if self._is_imagenet_val(part) else advice
             problem = f"{folder} has no class folders with images in them{held}."
             raise NoLabelsError(" ".join([problem, advice, *self._passed_over]))
         if not part.has_classes and part.split == "train" and self._passed_over:
@@ -149,14 +207,14 @@ class Labelling:
             [self._only_table] if self._only_table else list(map(self._path, filter(self._may_label, listing.others)))
         )
         if not self._only_table and any(map(self._is_imagenet_val, open_parts)):
-            paths = list(dict.fromkeys([*paths, *imagenet.label_files(listing)]))
+            paths = list(dict.fromkeys([*paths, *label_files(listing)]))
         if paths and open_parts:
             lookup = Lookup(listing.images, (at for part in open_parts for at in part.places))
             for path in map(listing.watch, sorted(paths, key=lambda path: self._split_of(path) == "test")):
                 try:
-                    is_devkit = path.name == imagenet.DEVKIT
+                    is_devkit = path.name == DEVKIT
                     table = (
-                        imagenet.read_devkit(path)
+                        read_devkit(path)
                         if is_devkit
                         else read_table(path, lookup.__contains__, self._settings, self._rules)
                     )
@@ -231,7 +289,7 @@ class Labelling:
         classes = train.classes if train.split == "train" and train.prefix else []
         if any(self._claims[at] for at in train.places[:1]) or labels & {*classes}:
             return {}
-        if not classes and imagenet.VAL_PREFIX in table.rows[0].image:
+        if not classes and VAL_PREFIX in table.rows[0].image:
             classes = ImageNetInfo().label_names()
         for row in table.rows if len(classes) > 1 else ():
             if int(row.label) >= len(classes):
@@ -259,7 +317,7 @@ class Labelling:
         return bool(named_so) and folder in ("", "meta", *(part.prefix[:-1].lower() for part in self._parts))
 
     def _is_imagenet_val(self, part: Part) -> bool:
-        return any(imagenet.VAL_PREFIX in self._listing.images[at] for at in part.places[:1])
+        return any(VAL_PREFIX in self._listing.images[at] for at in part.places[:1])
 
     def _folder(self, part: Part) -> Path:
         return self._path(part.prefix)
@@ -280,3 +338,29 @@ def _are_synsets(names: list[str]) -> bool:
 
 def _counted(extensions: Counter[str]) -> str:
     return ", ".join(f"{count:,} {kind or 'with no extension'}" for kind, count in extensions.most_common())
+
+
+def label_files(listing: Listing) -> list[Path]:
+    """Kaggle's lies three folders above the splits."""
+    for folder in [listing.root, *listing.root.parents][:5]:
+        for name in _KAGGLE_LABELS, DEVKIT, "val.txt":
+            if (folder / name).is_file():
+                return [folder / name]
+    return []
+
+
+def read_devkit(path: Path) -> Table:
+    """Its list counts classes from 1, in an order of its own that a MATLAB file gives."""
+    from scipy.io import loadmat
+
+    try:
+        with tarfile.open(path) as archive:
+            files = {Path(member.name).name: archive.extractfile(member) for member in archive}
+            records = loadmat(files["meta.mat"], squeeze_me=True)["synsets"]
+            numbers = files["ILSVRC2012_validation_ground_truth.txt"].read().split()  # type: ignore[union-attr]
+        synsets = {int(record["ILSVRC2012_ID"]): str(record["WNID"]) for record in records}
+        labels = [synsets[int(number)] for number in numbers]
+    except (tarfile.TarError, EOFError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read as ImageNet's development kit: {error!r}.") from error
+    rows = Rows(Row(line, f"{VAL_PREFIX}{line:08d}", label, "val") for line, label in enumerate(labels, 1))
+    return Table(path, rows)

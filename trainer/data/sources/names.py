@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 from timm.utils import natural_key
@@ -18,6 +19,16 @@ SYNSET = re.compile(r"n\d{8}")
 LABEL_COLUMNS = ("label", "labels", "classname", "class", "classes", "category", "target", "tags", "species", "breed")
 """In order of preference, as `plain` writes them."""
 SEVERAL_LABELS = 'A classifier takes one. For several, see "Several labels" in docs/data.md.'
+_MISSING = re.compile(
+    r"""
+    NA | NaN | nan | NaT | NULL | null | <NA> | -nan | -NaN | \\N | -?1\.\#(IND|QNAN)  # R, pandas, SQL and C
+    | (?i: n/a | n\.a\.? )  # as people type it
+    | \#(NA | NV | N/[AD] | N/A\ N/A) | Err:\d{3}  # spreadsheets
+    | \#[¡¿]?[A-ZÀ-ÞА-Я/]{2,}0?[!?]  # Excel's errors in any of its languages, such as DIV/0! and WERT!
+    """,
+    re.VERBOSE,
+)
+_PERHAPS_MISSING = {"-", "--", "?", "–", "—"}
 
 
 def split_in(path: str) -> str | None:
@@ -55,3 +66,55 @@ def visible(name: str) -> bool:
 def in_class_order(names: Iterable[str]) -> list[str]:
     """As timm sorts them, with 2 before 10."""
     return sorted(sorted(set(names)), key=natural_key)
+
+
+def normalized(name: str) -> str:
+    """Names that look the same are equal in this form. macOS stores an accent apart from its letter."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+class LabelRules:
+    """Turns labels into classes. A class of a stored run stays a class, whatever its name."""
+
+    def __init__(self, stored_classes: Iterable[str] = ()) -> None:
+        names = set(stored_classes)
+        spellings = Counter(map(normalized, names))
+        self.exceptions = frozenset(name for name in names if _is_missing(name) or spellings[normalized(name)] > 1)
+        """The stored classes that would otherwise be refused or merged."""
+
+    def is_missing(self, label: str) -> bool:
+        return _is_missing(label) and label not in self.exceptions
+
+    def is_missing_class(self, name: str) -> bool:
+        """For a name that was declared a class, as a folder's is. There a word such as NA or nan may be meant."""
+        return self.is_missing(name) and not name.isalpha()
+
+    def key(self, label: str) -> tuple[str, bool]:
+        """Equal for the labels of one class."""
+        return (label, True) if label in self.exceptions else (normalized(label), False)
+
+    def class_names(self, labels: Iterable[str]) -> dict[str, str]:
+        """Each label's class. A class keeps the data's spelling, and of several spellings the normalized one."""
+        distinct = sorted(set(labels), key=lambda label: (label != normalized(label), label))
+        names: dict[tuple[str, bool], str] = {}
+        return {label: names.setdefault(self.key(label), label) for label in distinct}
+
+
+def notes_on_classes(classes: Sequence[str]) -> list[str]:
+    """Point out the classes that may not have been meant as classes."""
+    notes = []
+    if doubtful := [f'"{name}"' for name in classes if _is_missing(name) or name in _PERHAPS_MISSING]:
+        notes.append(f"These names are used as classes, but may stand for missing labels: {', '.join(doubtful)}.")
+    look_alikes: dict[str, set[str]] = defaultdict(set)
+    for name in classes:
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", normalized(name))))
+        look_alikes[visible.casefold().rstrip(".")].add(name)
+    if groups := [" and ".join(map(repr, sorted(names))) for names in look_alikes.values() if len(names) > 1]:
+        listed = "; ".join(groups[:3]) + (f"; and {len(groups) - 3:,} more" if len(groups) > 3 else "")
+        notes.append(f"These names look alike, but are separate classes: {listed}.")
+    return notes
+
+
+def _is_missing(label: str) -> bool:
+    label = label.strip()
+    return not label or _MISSING.fullmatch(label) is not None

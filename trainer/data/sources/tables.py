@@ -1,7 +1,10 @@
 """Reading a table of labels as people save it."""
 
+import os
 import re
+import unicodedata
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +12,9 @@ from itertools import islice, starmap
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer.data.class_names import LabelRules
 from trainer.data.decode import EXTENSIONS
 from trainer.data.image_settings import SourceSettings
-from trainer.data.sources.names import LABEL_COLUMNS, SEVERAL_LABELS, SPLITS, SYNSET, extension, plain
+from trainer.data.sources.names import LABEL_COLUMNS, SEVERAL_LABELS, SPLITS, SYNSET, LabelRules, extension, plain
 from trainer.data.sources.table_files import HEAD, Delimited, JsonLines, Line
 from trainer.errors import UsageError
 
@@ -21,6 +23,7 @@ _IMAGE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", 
 _SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition")
 _KAGGLE_BOXES = "predictionstring"  # a synset and four coordinates for each object
 _MARKS = {"0", "1", "-1", "0.0", "1.0"}  # the cells of a table with a column for each class
+_END = "\0"  # No file name holds it.
 
 
 class NoLabelsError(UsageError):
@@ -216,3 +219,64 @@ def _split(path: Path, number: int, cell: str) -> str:
     if cell.lower() not in SPLITS:
         raise UsageError(f'{path}, row {number}, has the split "{cell}". Write train, val or test.')
     return SPLITS[cell.lower()]
+
+
+class Lookup:
+    """A cell may give an image's whole name, its end, or a longer path from another machine, with no extension.
+
+    Each image has one key: its name reversed, and then its extension. The keys are sorted, so the names that end
+    alike are neighbours. A dict of every form of every name would take a kilobyte for each image.
+    """
+
+    def __init__(self, names: Sequence[str], places: Iterable[int]) -> None:
+        unsorted = array("i", places)
+        keys = [_key(*os.path.splitext(_tidy(names[place]))) for place in unsorted]
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        self._keys = [keys[number] for number in order]
+        self._places = array("i", map(unsorted.__getitem__, order))
+
+    def __contains__(self, cell: str) -> bool:
+        return next(self._best_matches(cell), None) is not None
+
+    def find(self, cell: str) -> list[int]:
+        """Every image that fits equally well."""
+        return sorted(self._best_matches(cell))
+
+    def _best_matches(self, cell: str) -> Iterator[int]:
+        cell = _tidy(cell)
+        attempts = [(cell, _END), (cell, "/"), *((end, _END) for end in _ends(cell))]
+        for name, boundary in attempts:
+            matches = self._matches(name, boundary)
+            if (first := next(matches, None)) is not None:
+                yield first
+                yield from matches
+                return
+
+    def _matches(self, name: str, boundary: str) -> Iterator[int]:
+        """The images with this name if `boundary` is _END, and those whose name ends in it if `boundary` is a slash."""
+        stem, extension = os.path.splitext(name)
+        yield from self._with_key(name[::-1] + boundary, "")
+        if extension:
+            yield from self._with_key(stem[::-1] + boundary, _END + extension)
+
+    def _with_key(self, start: str, end: str) -> Iterator[int]:
+        number = bisect_left(self._keys, start)
+        while number < len(self._keys) and self._keys[number].startswith(start):
+            if self._keys[number].endswith(end):
+                yield self._places[number]
+            number += 1
+
+
+def _key(stem: str, extension: str) -> str:
+    return f"{stem[::-1]}{_END}{extension}"
+
+
+def _tidy(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def _ends(name: str) -> list[str]:
+    """a/b/c gives b/c and c."""
+    parts = name.split("/")
+    return ["/".join(parts[start:]) for start in range(1, len(parts))]

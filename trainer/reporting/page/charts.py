@@ -16,7 +16,7 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from trainer.reporting.page.record import Record
+from trainer.reporting.history import Record
 
 _TITLES = {
     "loss": "Loss",

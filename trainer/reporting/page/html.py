@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 
 from trainer.files import replacing, writing
+from trainer.reporting.history import Record, differing_settings, read_records
 from trainer.reporting.page.charts import colour_of, curves, save_png, task_chart
-from trainer.reporting.page.record import Record, differing_settings, read_records
 
 
 def write_report(folders: Sequence[Path], page: Path) -> list[Record]:

@@ -1,7 +1,10 @@
 """Residual networks for small images: three stages, each half the size and twice the width of the last."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -70,3 +73,174 @@ class WideResNet28(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.blocks(self.stem(images)).relu().mean((2, 3)))
+
+
+class _Whitening(nn.Module):
+    """Nearly whitens each 2×2 patch, with nothing to learn.
+
+    In photos, the principal components of such patches are close to Haar wavelets of brightness and of two colour
+    differences, so only their scales need measuring.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]] if channels == 3 else [[1.0]])
+        haar = torch.tensor([[1.0, 1], [1, -1]]) / 2
+        filters = torch.einsum("ac,by,dx->abdcyx", F.normalize(colours), haar, haar).flatten(0, 2)
+        self.register_buffer("filters", filters, persistent=False)
+        self.norm = nn.BatchNorm2d(len(filters), eps=5e-4, momentum=0.4, affine=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        white = self.norm(F.conv2d(images, self.get_buffer("filters")))
+        return torch.cat([white, -white], dim=1).relu_()
+
+
+def _layer(inputs: int, outputs: int, pool: bool = False) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(convolution.weight.data[:inputs])
+    norm = nn.BatchNorm2d(outputs, momentum=0.4)
+    norm.weight.requires_grad_(False)
+    return [convolution, *([nn.MaxPool2d(2)] if pool else []), norm, nn.GELU()]
+
+
+class FastNet(nn.Module):
+    """Three groups of `depth` convolutions, each at half the size of the last.
+
+    With `mirror`, evaluation averages the logits of an image and of its mirror image.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_chans: int = 3,
+        widths: Sequence[int] = (64, 128, 256),
+        depth: int = 2,
+        scale: float = 0.2,
+        mirror: bool = False,
+    ) -> None:
+        super().__init__()
+        self.whiten, layers, channels = _Whitening(in_chans), [], 8 * in_chans
+        for width in widths:
+            layers += _layer(channels, width, pool=True)
+            for _ in range(depth - 1):
+                layers += _layer(width, width)
+            channels = width
+        self.layers, self.head = nn.Sequential(*layers), nn.Linear(channels, num_classes, bias=False)
+        self.scale, self.mirror = scale, mirror
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.mirror and not self.training:
+            return (self._logits(images) + self._logits(images.flip(3))) / 2
+        return self._logits(images)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return self.scale * self.head(self.layers(self.whiten(images)).amax((2, 3)))
+
+
+class LIF(nn.Module):
+    """Takes currents and gives spikes, with the time steps stacked along the batch.
+
+    The membrane starts at rest in every call, so no state passes from one batch to the next.
+    """
+
+    def __init__(self, time_steps: int, leak: float = 0.5, threshold: float = 1.0) -> None:
+        super().__init__()
+        self.time_steps, self.leak, self.threshold = time_steps, leak, threshold
+
+    def forward(self, currents: Tensor) -> Tensor:
+        spikes, membrane = [], currents.new_zeros(())
+        for current in currents.chunk(self.time_steps):
+            membrane = self.leak * membrane + current
+            fired = (membrane >= self.threshold).to(membrane.dtype)
+            surrogate = torch.sigmoid(4 * (membrane - self.threshold))  # lends its gradient to the step
+            spikes.append(fired + (surrogate - surrogate.detach()))
+            membrane = membrane * (1 - fired)
+        return torch.cat(spikes)
+
+
+class SpikingCNN(nn.Module):
+    """Sees the same image at each time step, and classifies by the last layer's firing rates."""
+
+    def __init__(
+        self, num_classes: int, in_chans: int = 3, widths: Sequence[int] = (32, 64, 128), time_steps: int = 4
+    ) -> None:
+        super().__init__()
+        self.time_steps, self.layers = time_steps, nn.Sequential()
+        for place, width in enumerate(widths):
+            convolution = nn.Conv2d(in_chans, width, 3, stride=2 if place else 1, padding=1, bias=False)
+            self.layers.append(nn.Sequential(convolution, nn.BatchNorm2d(width), LIF(time_steps)))
+            in_chans = width
+        self.head = nn.Linear(in_chans, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        spikes = self.layers(images.repeat(self.time_steps, 1, 1, 1))
+        return self.head(spikes.unflatten(0, (self.time_steps, -1)).mean((0, 3, 4)))
+
+
+class RepVGGBlock(nn.Module):
+    """ReLU(BN(BN(conv3×3(x)) + scale · (conv1×1(x) + x))), with x itself only where the shapes agree."""
+
+    scale: Tensor
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.dense = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.dense_norm = nn.BatchNorm2d(outputs)
+        self.pointwise = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.has_identity = inputs == outputs and stride == 1
+        self.register_buffer("scale", torch.ones(()))  # A buffer is saved, and the EMA copies it.
+
+    def forward(self, x: Tensor) -> Tensor:
+        side = self.pointwise(x) + x if self.has_identity else self.pointwise(x)
+        return self.norm(self.dense_norm(self.dense(x)) + self.scale * side).relu()
+
+    @torch.no_grad()
+    def fold(self) -> nn.Module:
+        """One convolution and a ReLU that give this block's outputs in eval mode."""
+        side = self.pointwise.weight
+        if self.has_identity:
+            side = side + torch.eye(len(side)).to(side)[:, :, None, None]
+        kernel, bias = _through(self.dense_norm, self.dense.weight, side.new_zeros(len(side)))
+        kernel, bias = _through(self.norm, kernel + self.scale * F.pad(side, [1, 1, 1, 1]), bias)
+        folded = copy.deepcopy(self.dense)
+        folded.weight, folded.bias = nn.Parameter(kernel), nn.Parameter(bias)
+        return nn.Sequential(folded, nn.ReLU(inplace=True))
+
+
+def _through(norm: nn.BatchNorm2d, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernel and bias of a convolution followed by this norm."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+    return kernel * gain[:, None, None, None], (bias - norm.running_mean) * gain + norm.bias
+
+
+class RepVGGNet(nn.Module):
+    """By default RepVGG-A0's shape. Each stage begins by halving the image."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_chans: int = 3,
+        widths: Sequence[int] = (48, 48, 96, 192, 1280),
+        depths: Sequence[int] = (1, 2, 4, 14, 1),
+    ) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential()
+        for width, depth in zip(widths, depths, strict=True):
+            for place in range(depth):
+                self.blocks.append(RepVGGBlock(in_chans, width, stride=1 if place else 2))
+                in_chans = width
+        self.head = nn.Linear(in_chans, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.blocks(images).mean((2, 3)))
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "fastnet": FastNet,
+    "qa_repvgg": RepVGGNet,
+    "resnet20": ResNet20,
+    "spiking_cnn": SpikingCNN,
+    "wrn28": WideResNet28,
+}
