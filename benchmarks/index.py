@@ -22,8 +22,8 @@ from accelerate import Accelerator
 from PIL import Image
 
 from trainer import image_loaders
-from trainer.data.image_settings import DataSettings
-from trainer.data.sources.find import training_splits
+from trainer.tasks.vision.settings import DataSettings
+from trainer.tasks.vision.sources.find import training_splits
 
 BATCH = 256
 

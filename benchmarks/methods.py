@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from trainer import AdversarialAutoencoder, RepVGG, cli
-from trainer.tasks.adversarial_autoencoder import cluster_scores
+from trainer.tasks.methods.adversarial_autoencoder import cluster_scores
 
 
 def train(run, recipe, flags):

@@ -19,9 +19,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainer import Rows, Trainer, cli
-from trainer.check.ranks import run_ranks
+from trainer.cli.check.ranks import run_ranks
 from trainer.data.loader import Loader, Streams
-from trainer.data.plan import Layout
+from trainer.data.order import Layout
 
 SAMPLES, BATCH_SIZE, LINES = 30_000_000, 1024, 500_000
 
@@ -84,7 +84,7 @@ def lengthen_logs(folder):
 
 
 def history(folder, what):
-    importlib.import_module("trainer.reporting.page.html")
+    importlib.import_module("trainer.reporting.page")
     return measured(partial(train, folder) if what == "resume" else partial(cli.main, ["report", folder]))
 
 

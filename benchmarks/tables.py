@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from trainer.data.image_settings import DataSettings
-from trainer.data.sources.find import training_splits
+from trainer.tasks.vision.settings import DataSettings
+from trainer.tasks.vision.sources.find import training_splits
 
 LINKS = 50_000  # ext4 allows a file 65,000
 

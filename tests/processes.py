@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 TIMEOUT = 600
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([*(f"trainer.commands.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"])
+_context.set_forkserver_preload([*(f"trainer.cli.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"])
 
 
 @dataclass

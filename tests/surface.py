@@ -9,17 +9,17 @@ import re
 
 import trainer
 from trainer import ImageClassifier, Trainer, cli
-from trainer.data.image_loaders import ImageLoader
-from trainer.data.image_set import ImageSet
+from trainer.core.progress import Progress
+from trainer.core.settings.base import default_of
 from trainer.data.loader import Loader
-from trainer.evaluation.predictions import Predictions
-from trainer.progress import Progress
+from trainer.engine.predictions import Predictions
 from trainer.recipes import SHIPPED
 from trainer.reporting.media import Media
-from trainer.settings.base import default_of
-from trainer.tasks.classification import Datasets
-from trainer.tasks.networks.resnets import NETWORKS
-from trainer.weights.load import WeightsReport
+from trainer.run.weights import WeightsReport
+from trainer.tasks.vision.classifier import Datasets
+from trainer.tasks.vision.loaders import ImageLoader
+from trainer.tasks.vision.networks import NETWORKS
+from trainer.tasks.vision.sources.image_set import ImageSet
 
 EXPORTS = {name: getattr(trainer, name) for name in trainer.__all__}
 TASKS = [each for each in EXPORTS.values() if isinstance(each, type) and issubclass(each, Trainer)]
@@ -92,7 +92,7 @@ def settings_lines():
 
 def flags_of(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        importlib.import_module(f"trainer.commands.{command}").main(["--help"])
+        importlib.import_module(f"trainer.cli.{command}").main(["--help"])
     headings = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
     return {*re.findall(r"--[\w-]+", " ".join(headings))}
 

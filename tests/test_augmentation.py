@@ -15,8 +15,8 @@ from torchvision.transforms import RandomResizedCrop
 from toys import found, write_images
 
 from trainer import ImageClassifier, image_loaders
-from trainer.data.crops import random_box, resize
-from trainer.data.plan import Job, Layout, Stream
+from trainer.data.order import Job, Layout, Stream
+from trainer.tasks.vision.images.crops import random_box, resize
 
 
 def load(images, indices, training=True, **settings):

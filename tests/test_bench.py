@@ -13,8 +13,8 @@ from torch.utils.data import Dataset
 from toys import mlp, write_images
 
 from trainer import Trainer
-from trainer.bench.gauges import flop_counter
-from trainer.commands.bench import verdict
+from trainer.cli.bench import verdict
+from trainer.cli.bench.measuring import flop_counter
 from trainer.recipes import SHIPPED
 
 SMALL = "--model", "toys:Stateful", "--img-size", 8, "--batch-size", 8, "--steps", 2

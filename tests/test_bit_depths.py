@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trainer.data.decode import DecodeError, decode_picture, decode_pixels
+from trainer.tasks.vision.images.decode import DecodeError, decode_picture, decode_pixels
 
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB, CMYK, YCBCR, LAB = 0, 1, 2, 5, 6, 8
 ORIENTATION, EXTRA_SAMPLES, SAMPLE_FORMAT, SUBSAMPLING = 274, 338, 339, 530

@@ -11,8 +11,8 @@ from test_sources import content, tar
 from toys import found, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.data.image_settings import DataSettings
-from trainer.data.sources.find import evaluation_splits, training_splits
+from trainer.tasks.vision.settings import DataSettings
+from trainer.tasks.vision.sources.find import evaluation_splits, training_splits
 
 COMPOSED, DECOMPOSED = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
 SOURCES = ["folders", "table", "json lines", "tar of folders", "shards", "strings", "ClassLabel"]
@@ -185,8 +185,8 @@ RELEASED = [
 
 @pytest.mark.parametrize(("source", "classes", "train", "val"), RELEASED)
 def test_a_released_run_finds_its_classes_and_fingerprints_again(monkeypatch, source, classes, train, val):
-    monkeypatch.setattr("trainer.data.sources.listing._COARSEST_CLOCK_NS", -1)
-    monkeypatch.setattr("trainer.data.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
     write_source(source, classes * 3)
     resumed = splits(stored_classes=classes)
     assert (resumed.train.classes, resumed.train.fingerprint(), resumed.val.fingerprint()) == (classes, train, val)

@@ -16,7 +16,7 @@ from torch import nn
 from toys import Stateful, last_weights, read_metrics, read_summary, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.data.plan import Job
+from trainer.data.order import Job
 
 SMALL = {"data": "images", "model": "test_resnet", "img_size": 32, "batch_size": 8, "steps": 2, "output": "run"}
 

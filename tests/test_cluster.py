@@ -16,11 +16,12 @@ from accelerate import Accelerator
 from processes import ROOT, TIMEOUT, on_ranks
 from toys import assert_near, fit, last_weights
 
-from trainer import UsageError, console
-from trainer.data.image_loaders import default_workers
-from trainer.distributed import rank_group
-from trainer.launch.accelerator import create_accelerator
-from trainer.launch.cluster import adopt_slurm_ranks, least_used
+from trainer import UsageError
+from trainer.core import console
+from trainer.core.distributed import rank_group
+from trainer.core.launch.accelerator import create_accelerator
+from trainer.core.launch.cluster import adopt_slurm_ranks, least_used
+from trainer.tasks.vision.loaders import default_workers
 
 # As Slurm 22.05.8 sets them in task 0 of `srun -n2`. With --pty, it adds SLURM_PTY_PORT.
 SRUN = {
@@ -75,7 +76,7 @@ def test_tasks_that_srun_starts_become_ranks():
 )
 def test_a_command_typed_inside_srun_pty_is_one_process(task, typed, ranks):
     Path("ranks.py").write_text(
-        "import os\nfrom trainer.launch.cluster import adopt_slurm_ranks\n"
+        "import os\nfrom trainer.core.launch.cluster import adopt_slurm_ranks\n"
         "adopt_slurm_ranks()\nprint(os.environ.get('WORLD_SIZE', 1))"
     )
     srun = f"SLURM_TASK_PID=$$ exec {task}".replace("PYTHON", sys.executable)

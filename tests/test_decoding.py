@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from toys import assert_near, found, last_weights, read_metrics, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.data.decode import DecodeError, decode_picture, decode_pixels
+from trainer.tasks.vision.images.decode import DecodeError, decode_picture, decode_pixels
 
 NOISE = Image.fromarray(np.random.RandomState(0).randint(0, 256, (24, 40, 3), np.uint8))
 
@@ -112,7 +112,7 @@ def test_heic_is_read_with_its_extra_and_refused_by_name_without(monkeypatch):
     write_images("data", each=1)
     pillow_heif.from_pillow(Image.new("RGB", (64, 64), (200, 30, 30))).save("data/red/photo.HEIC")
     assert found("data").train[3][0].getpixel((0, 0)) == pytest.approx((200, 30, 30), abs=5)
-    monkeypatch.setattr("trainer.data.sources.find.can_read_heic", lambda: False)
+    monkeypatch.setattr("trainer.tasks.vision.sources.find.can_read_heic", lambda: False)
     with pytest.raises(UsageError, match=r"has 1 \.heic or \.heif files.*accel-trainer\[heic\]"):
         found("data")
 

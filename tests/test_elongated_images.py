@@ -12,7 +12,7 @@ from processes import command, on_ranks
 from test_augmentation import load
 from toys import found, write_image, write_images
 
-from trainer.data.crops import shift
+from trainer.tasks.vision.images.crops import shift
 
 
 def noise(height, width):

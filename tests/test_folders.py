@@ -13,8 +13,8 @@ from processes import command, on_ranks
 from toys import found, labelled, read_metrics, write_image, write_images
 
 from trainer import UsageError, image_loaders
-from trainer.data.image_settings import DataSettings
-from trainer.data.sources.find import training_splits
+from trainer.tasks.vision.settings import DataSettings
+from trainer.tasks.vision.sources.find import training_splits
 
 
 def splits(data, val_fraction):
@@ -180,8 +180,8 @@ def test_tiny_imagenet_is_read():
 @pytest.fixture
 def scans(monkeypatch):
     """The folders that were listed. Any folder counts as old enough, and large enough, to be indexed."""
-    monkeypatch.setattr("trainer.data.sources.listing._COARSEST_CLOCK_NS", -1)
-    monkeypatch.setattr("trainer.data.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
     return listed
@@ -220,7 +220,7 @@ def test_the_index_notices_an_edited_table_and_its_own_damage(scans):
 
 
 def test_a_folder_that_has_just_changed_is_not_indexed(monkeypatch):
-    monkeypatch.setattr("trainer.data.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     found(write_images("data", each=1))
     assert not Path("cache").exists()

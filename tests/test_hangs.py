@@ -18,11 +18,11 @@ from torch.utils.data import Dataset
 from toys import assert_same_run, fit, points, read_summary
 
 from trainer import Trainer
-from trainer.checkpoint.tensors import Snapshot
-from trainer.launch import watchdog
-from trainer.launch.command import run_command
-from trainer.launch.watchdog import Watchdog
-from trainer.settings.config import FaultSettings
+from trainer.core.launch import watchdog
+from trainer.core.launch.command import run_command
+from trainer.core.launch.watchdog import Watchdog
+from trainer.core.settings.config import FaultSettings
+from trainer.run.tensors import Snapshot
 
 TIMEOUT = 3
 

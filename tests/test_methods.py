@@ -18,9 +18,9 @@ from toys import assert_near, last_weights, read_metrics, read_summary, write_im
 
 import trainer
 from trainer import AdversarialAutoencoder, ConstrainedQAT, LotteryTicket, RepVGG, UsageError
-from trainer.tasks.adversarial_autoencoder import cluster_scores
-from trainer.tasks.networks import quantized as networks
-from trainer.tasks.networks.resnets import LIF, ResNet20, SpikingCNN
+from trainer.tasks.methods import networks
+from trainer.tasks.methods.adversarial_autoencoder import cluster_scores
+from trainer.tasks.vision.networks import LIF, ResNet20, SpikingCNN
 
 METHODS = "constrained_qat", "repvgg", "adversarial_autoencoder", "lottery_ticket", "meta_pseudo_labels"
 # 12 training images, so an epoch is one batch of all of them.

@@ -19,8 +19,8 @@ from processes import ROOT, TIMEOUT, command, launch, start
 from toys import Killable, assert_near, assert_same_run, fit, last_weights, read_metrics, read_summary, write_images
 
 from trainer import ImageClassifier, Trainer, cli
-from trainer.launch.command import run_command
-from trainer.settings.flags import parse_config
+from trainer.core.launch.command import run_command
+from trainer.core.settings.flags import parse_config
 
 FLAGS = shlex.split(
     "test_nodes:Task --data data --model toys:Stateful --img-size 12 --batch-size 12 --micro-batch-size 3 --steps 9 "
@@ -278,7 +278,7 @@ def test_a_hangup_under_the_launcher_of_several_ranks(nohup, status, monkeypatch
 def test_a_full_or_closed_standard_error_leaves_the_exit_status_alone(redirection):
     if "full" in redirection and not Path("/dev/full").exists():
         pytest.skip("There is no /dev/full.")
-    program = "from trainer.errors import UsageError\nfrom trainer.launch.command import run_command\n"
+    program = "from trainer.core.errors import UsageError\nfrom trainer.core.launch.command import run_command\n"
     program += "def refuse(): raise UsageError('no')\nrun_command(refuse)"
     shell = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-c", program]
     ended = subprocess.run(shell, capture_output=True, timeout=TIMEOUT)

@@ -18,7 +18,7 @@ from torchvision.transforms import InterpolationMode, Resize
 from toys import assert_same_run, found, labelled, read_metrics, write_images
 
 from trainer import UsageError, cli
-from trainer.data.arrays import ArrayWriter
+from trainer.tasks.vision.sources.arrays import ArrayWriter
 
 TRAIN = "--model toys:Stateful --img-size 16 --batch-size 8 --steps 6"
 

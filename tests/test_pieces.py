@@ -16,7 +16,7 @@ from torch import nn
 from toys import assert_near, mlp, write_images
 
 from trainer import Checkpoints, Meters, RunLog, UsageError, gather, image_loaders, reduce
-from trainer.checkpoint.tensors import Snapshot, load_nest
+from trainer.run.tensors import Snapshot, load_nest
 
 
 def collectives():

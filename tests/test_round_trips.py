@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainer import Checkpoints, Trainer
-from trainer.checkpoint.optimizers import NamedOptimizer
-from trainer.checkpoint.tensors import Snapshot, load_nest
-from trainer.optim import adopt, create_optimizer
+from trainer.engine.optimizers import adopt, create_optimizer
+from trainer.run.optimizer_state import NamedOptimizer
+from trainer.run.tensors import Snapshot, load_nest
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 # Those of Apex and bitsandbytes need a GPU, and AdaHessian is refused.

@@ -28,7 +28,7 @@ from processes import command
 from toys import assert_same_run, found, labelled, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.errors import BadImageError
+from trainer.core.errors import BadImageError
 
 
 def png(shade, orientation=1):
@@ -92,7 +92,7 @@ def write_idx():
 def test_the_mnists_are_downloaded_once(server, monkeypatch, name, kind, ninth):
     write_idx()
     kind = getattr(torchvision.datasets, kind)
-    monkeypatch.setattr("trainer.data.sources.builtin._DEBIAN_FASHION_MNIST", Path("absent"))
+    monkeypatch.setattr("trainer.tasks.vision.sources.builtin._DEBIAN_FASHION_MNIST", Path("absent"))
     monkeypatch.setattr(kind, "mirrors", [server[0]])
     monkeypatch.setattr(kind, "resources", [(file, md5(file)) for file, _ in kind.resources])
     found(name)
@@ -104,7 +104,7 @@ def test_the_mnists_are_downloaded_once(server, monkeypatch, name, kind, ninth):
 
 def test_debians_fashion_mnist_is_used_and_a_damaged_file_is_named(monkeypatch):
     write_idx()
-    monkeypatch.setattr("trainer.data.sources.builtin._DEBIAN_FASHION_MNIST", Path())
+    monkeypatch.setattr("trainer.tasks.vision.sources.builtin._DEBIAN_FASHION_MNIST", Path())
     assert len(found("fashion_mnist").train) == 3
     Path("train-images-idx3-ubyte.gz").write_bytes(b"nonsense")
     with pytest.raises(UsageError, match="IDX"):

@@ -13,9 +13,9 @@ from torch import nn
 from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.hardware.small_maps import without_idle_taps
+from trainer.engine.convolutions import without_idle_taps
 from trainer.recipes import SHIPPED
-from trainer.tasks.networks.resnets import FastNet
+from trainer.tasks.vision.networks import FastNet
 
 USUAL = {"data": "data", "model": "toys:Stateful", "img_size": 16, "batch_size": 8, "micro_batch_size": 4, "steps": 6}
 

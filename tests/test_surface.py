@@ -9,7 +9,7 @@ from processes import ROOT
 from surface import EXPORTS, TASKS, surface
 
 from trainer import ImageClassifier, Trainer
-from trainer.settings.flags import TIMM_FLAGS
+from trainer.core.settings.flags import TIMM_FLAGS
 
 PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
 METHODS = [task for task in TASKS if task not in (Trainer, ImageClassifier)]

@@ -15,8 +15,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Trainer
-from trainer.data.image_settings import SourceSettings
-from trainer.data.sources.find import find_splits
+from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.find import find_splits
 
 
 def points(count=96, classes=3, seed=0):

@@ -7,51 +7,51 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainer.checkpoint.store import Checkpoints as Checkpoints
-    from trainer.classifier import classification_sums as classification_sums
-    from trainer.data.image_loaders import image_loaders as image_loaders
-    from trainer.distributed import gather as gather
-    from trainer.distributed import reduce as reduce
-    from trainer.errors import DivergedError as DivergedError
-    from trainer.errors import UsageError as UsageError
-    from trainer.evaluation.evaluator import Rows as Rows
-    from trainer.metrics import Meters as Meters
-    from trainer.optim import fade as fade
-    from trainer.progress import Phase as Phase
+    from trainer.core.distributed import gather as gather
+    from trainer.core.distributed import reduce as reduce
+    from trainer.core.errors import DivergedError as DivergedError
+    from trainer.core.errors import UsageError as UsageError
+    from trainer.core.progress import Phase as Phase
+    from trainer.engine.classification import classification_sums as classification_sums
+    from trainer.engine.evaluation import Rows as Rows
+    from trainer.engine.meters import Meters as Meters
+    from trainer.engine.optimizers import fade as fade
+    from trainer.engine.update import Loss as Loss
     from trainer.reporting.log import RunLog as RunLog
-    from trainer.step.update import Loss as Loss
-    from trainer.tasks.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
-    from trainer.tasks.classification import ImageClassifier as ImageClassifier
-    from trainer.tasks.constrained_qat import ConstrainedQAT as ConstrainedQAT
-    from trainer.tasks.lottery_ticket import LotteryTicket as LotteryTicket
-    from trainer.tasks.meta_pseudo_labels import MetaPseudoLabels as MetaPseudoLabels
-    from trainer.tasks.repvgg import RepVGG as RepVGG
+    from trainer.run.checkpoints import Checkpoints as Checkpoints
+    from trainer.run.weights import load_weights as load_weights
+    from trainer.tasks.methods.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
+    from trainer.tasks.methods.constrained_qat import ConstrainedQAT as ConstrainedQAT
+    from trainer.tasks.methods.lottery_ticket import LotteryTicket as LotteryTicket
+    from trainer.tasks.methods.meta_pseudo_labels import MetaPseudoLabels as MetaPseudoLabels
+    from trainer.tasks.methods.repvgg import RepVGG as RepVGG
+    from trainer.tasks.vision.classifier import ImageClassifier as ImageClassifier
+    from trainer.tasks.vision.loaders import image_loaders as image_loaders
     from trainer.trainer import Trainer as Trainer
-    from trainer.weights.load import load_weights as load_weights
 
 # Each name is imported on first use, so that `trainer --help` does not wait for torch.
 _HOMES = {
-    "AdversarialAutoencoder": "tasks.adversarial_autoencoder",
-    "Checkpoints": "checkpoint.store",
-    "ConstrainedQAT": "tasks.constrained_qat",
-    "DivergedError": "errors",
-    "ImageClassifier": "tasks.classification",
-    "Loss": "step.update",
-    "LotteryTicket": "tasks.lottery_ticket",
-    "MetaPseudoLabels": "tasks.meta_pseudo_labels",
-    "Meters": "metrics",
-    "Phase": "progress",
-    "RepVGG": "tasks.repvgg",
-    "Rows": "evaluation.evaluator",
+    "AdversarialAutoencoder": "tasks.methods.adversarial_autoencoder",
+    "Checkpoints": "run.checkpoints",
+    "ConstrainedQAT": "tasks.methods.constrained_qat",
+    "DivergedError": "core.errors",
+    "ImageClassifier": "tasks.vision.classifier",
+    "Loss": "engine.update",
+    "LotteryTicket": "tasks.methods.lottery_ticket",
+    "MetaPseudoLabels": "tasks.methods.meta_pseudo_labels",
+    "Meters": "engine.meters",
+    "Phase": "core.progress",
+    "RepVGG": "tasks.methods.repvgg",
+    "Rows": "engine.evaluation",
     "RunLog": "reporting.log",
     "Trainer": "trainer",
-    "UsageError": "errors",
-    "classification_sums": "classifier",
-    "fade": "optim",
-    "gather": "distributed",
-    "image_loaders": "data.image_loaders",
-    "load_weights": "weights.load",
-    "reduce": "distributed",
+    "UsageError": "core.errors",
+    "classification_sums": "engine.classification",
+    "fade": "engine.optimizers",
+    "gather": "core.distributed",
+    "image_loaders": "tasks.vision.loaders",
+    "load_weights": "run.weights",
+    "reduce": "core.distributed",
 }
 __all__ = list(_HOMES)
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.core.errors import UsageError
+from trainer.core.progress import Phase
+from trainer.core.settings.base import Settings
 from trainer.data.loader import Loader
-from trainer.errors import UsageError
-from trainer.progress import Phase
-from trainer.settings.base import Settings
 
 Loaders = dict[str, Loader]
 

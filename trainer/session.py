@@ -6,26 +6,26 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from trainer.advisor import Advisor, refuse_schedulers
-from trainer.checkpoint.optimizers import NamedOptimizer
-from trainer.checkpoint.store import AFTER_EVALUATION, check_savable
-from trainer.containers import map_tensors
 from trainer.contract import Loaders, check_optimizers, check_phases
+from trainer.core.containers import map_tensors
+from trainer.core.errors import UsageError
+from trainer.core.introspection import Subclassing
+from trainer.core.progress import Phase
+from trainer.core.seeding import derive_seed, seeded
+from trainer.core.settings.references import reference_to
 from trainer.data.loader import Streams
-from trainer.errors import UsageError
+from trainer.engine.ema import Ema
+from trainer.engine.models import LayerFlags
+from trainer.engine.pitfalls import Advisor, refuse_schedulers
+from trainer.engine.precision import Precision
+from trainer.engine.update import Skips, Updater
 from trainer.evaluation.scoring import Scoring
-from trainer.hardware.placement import LayerFlags
-from trainer.hardware.precision import Precision
-from trainer.introspection import Subclassing
-from trainer.progress import Phase
 from trainer.reporting.display import announce, announce_phase
+from trainer.run.checkpoints import AFTER_EVALUATION, check_savable
 from trainer.run.folder import Run
+from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.recorder import Recorder
-from trainer.seeding import derive_seed, seeded
-from trainer.settings.references import reference_to
-from trainer.step.ema import Ema
 from trainer.step.stepper import Stepper
-from trainer.step.update import Skips, Updater
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer

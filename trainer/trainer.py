@@ -14,40 +14,41 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer import distributed, optim
-from trainer.advisor import Advisor, Bypassed
-from trainer.checkpoint.manifest import verify
-from trainer.checkpoint.store import restore
-from trainer.classifier import classification_loss, classification_sums, classify, mean_figures
-from trainer.console import announcing_wait, safe_printing
 from trainer.contract import Loaders, check_config, check_loaders, check_names
+from trainer.core import distributed
+from trainer.core.console import announcing_wait, safe_printing
+from trainer.core.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
+from trainer.core.files import local_path
+from trainer.core.introspection import Subclassing
+from trainer.core.launch.accelerator import create_accelerator
+from trainer.core.launch.command import run_command
+from trainer.core.progress import Phase, Progress
+from trainer.core.seeding import derive_seed, keep_generators, seeded
+from trainer.core.settings.base import seconds
+from trainer.core.settings.config import TrainerSettings
+from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.data.loader import Loader
-from trainer.data.plan import count_micro_batches
-from trainer.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
-from trainer.evaluation.evaluator import Evaluator, Finding, trial_job
-from trainer.evaluation.predictions import Predictions
+from trainer.data.order import count_micro_batches
+from trainer.engine import optimizers as optim
+from trainer.engine.buffers import share_state
+from trainer.engine.classification import classification_loss, classification_sums, classify, mean_figures
+from trainer.engine.evaluation import Evaluator, Finding, trial_job
+from trainer.engine.meters import Meters
+from trainer.engine.models import freeze, group_sync_batchnorm, place_model, recompute_activations
+from trainer.engine.pitfalls import Advisor, Bypassed
+from trainer.engine.precision import Precision, tuned_for_training
+from trainer.engine.predictions import Predictions
+from trainer.engine.update import as_loss
 from trainer.evaluation.scoring import Scoring
-from trainer.files import local_path
-from trainer.hardware.placement import freeze, group_sync_batchnorm, place_model, recompute_activations
-from trainer.hardware.precision import Precision, tuned_for_training
-from trainer.introspection import Subclassing
-from trainer.launch.accelerator import create_accelerator
-from trainer.launch.command import run_command
-from trainer.metrics import Meters
-from trainer.progress import Phase, Progress
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog
+from trainer.run.checkpoints import restore
 from trainer.run.folder import Run
-from trainer.run.identity import inherit, shared_settings
+from trainer.run.manifest import verify
+from trainer.run.resuming import inherit, shared_settings
 from trainer.run.saved import Saved, find_saved
-from trainer.seeding import derive_seed, keep_generators, seeded
+from trainer.run.weights import WeightsReport, load_weights, write_export
 from trainer.session import Session
-from trainer.settings.base import seconds
-from trainer.settings.config import TrainerSettings
-from trainer.settings.flags import parse_config, split_recipe
-from trainer.step.buffers import share_state
-from trainer.step.update import as_loss
-from trainer.weights.load import WeightsReport, load_weights, write_export
 
 _SET_UP_SECONDS = 24 * 3600  # how long ranks wait for one that indexes, downloads or stages
 

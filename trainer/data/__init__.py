@@ -1,1 +1,1 @@
-"""Finding samples, decoding and augmenting them, and dealing them out as batches."""
+"""The order of samples, and the loader."""

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.containers import attributes_of
-from trainer.introspection import enclosing_variables, global_variables, is_users
-from trainer.seeding import derive_seed
+from trainer.core.containers import attributes_of
+from trainer.core.introspection import enclosing_variables, global_variables, is_users
+from trainer.core.seeding import derive_seed
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)

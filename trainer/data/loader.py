@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
 
-from trainer.containers import in_double_precision, map_tensors
+from trainer.core.containers import in_double_precision, map_tensors
+from trainer.core.errors import NO_SHARED_MEMORY, BadImageError, TrainerError, UsageError, explain_dead_workers
+from trainer.core.launch.lifetime import obey_parent, starting_workers
+from trainer.core.launch.watchdog import note_progress
+from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators
-from trainer.data.plan import Job, Layout, Stream, whole_pass
-from trainer.errors import NO_SHARED_MEMORY, BadImageError, TrainerError, UsageError, explain_dead_workers
-from trainer.launch.lifetime import obey_parent, starting_workers
-from trainer.launch.watchdog import note_progress
-from trainer.seeding import CPU, derive_seed, keep_generators, seed_generators
+from trainer.data.order import Job, Layout, Stream, whole_pass
 
 _AHEAD = 2  # batches that each worker prepares beside the one in use
 _READS = 256  # in one job of `read_in_workers`

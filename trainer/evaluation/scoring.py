@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.core.progress import Criterion
+from trainer.core.settings.config import RunSettings
 from trainer.data.loader import Loader
-from trainer.evaluation.predictions import Predictions
-from trainer.progress import Criterion
-from trainer.settings.config import RunSettings
-from trainer.step.ema import Ema
+from trainer.engine.ema import Ema
+from trainer.engine.predictions import Predictions
 
 
 @dataclass

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer.core.launch.accelerator import cpu_ranks_were_asked_for
+from trainer.core.progress import Phase, Progress
+from trainer.core.settings.config import TrainerSettings
 from trainer.data.loader import Loader
-from trainer.data.plan import Layout
-from trainer.launch.accelerator import cpu_ranks_were_asked_for
-from trainer.optim import is_fused, warmup_length
-from trainer.progress import Phase, Progress
+from trainer.data.order import Layout
+from trainer.engine.optimizers import is_fused, warmup_length
 from trainer.reporting.log import RunLog, format_metrics
 from trainer.run.folder import Run
-from trainer.run.identity import in_words
-from trainer.settings.config import TrainerSettings
+from trainer.run.resuming import in_words
 
 _REDRAW_SECONDS = 0.25
 

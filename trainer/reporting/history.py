@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import yaml
 
-from trainer.errors import UsageError
-from trainer.files import replacing
+from trainer.core.errors import UsageError
+from trainer.core.files import replacing
 
 METRICS, TIMINGS = "metrics.jsonl", "timings.jsonl"
 EVALUATION = "evaluation.json"

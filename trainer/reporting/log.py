@@ -11,8 +11,8 @@ from typing import Any
 from accelerate import Accelerator
 from rich.console import Console
 
-from trainer.console import SafeStream, printable
-from trainer.files import local_path, to_json
+from trainer.core.console import SafeStream, printable
+from trainer.core.files import local_path, to_json
 from trainer.reporting.history import METRICS, TIMINGS, rewind_log
 from trainer.reporting.media import Media
 from trainer.reporting.trackers import Trackers
@@ -145,7 +145,7 @@ class Refresher:
         if not self._enabled:
             return
         try:
-            from trainer.reporting.page.html import write_report  # matplotlib takes a while to import.
+            from trainer.reporting.page import write_report  # matplotlib takes a while to import.
 
             began = monotonic()
             write_report([self._folder], self._folder / "report.html")

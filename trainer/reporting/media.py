@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 from torchvision.utils import save_image
 
-from trainer.console import Table, as_csv
-from trainer.files import replace_text, replacing, to_json, writing
+from trainer.core.console import Table, as_csv
+from trainer.core.files import replace_text, replacing, to_json, writing
 from trainer.reporting.history import MediaFile, list_media
 
 

@@ -22,8 +22,8 @@ import numpy as np
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, WandBTracker, filter_trackers
 from PIL import Image
 
-from trainer.errors import UsageError, suggestion
-from trainer.files import replace_text
+from trainer.core.errors import UsageError, suggestion
+from trainer.core.files import replace_text
 from trainer.reporting.history import MediaFile, list_media, read_history
 
 DEFAULT_PROJECT = "accel-trainer"

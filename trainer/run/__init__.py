@@ -1,1 +1,1 @@
-"""A run: its folder, what it may be resumed with, and when it is saved or stopped."""
+"""A run on disk: its folder, its checkpoints, resuming it, and stopping it."""

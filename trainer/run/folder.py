@@ -18,23 +18,23 @@ import yaml
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
-from trainer.checkpoint.manifest import read_info
-from trainer.checkpoint.store import Checkpoints, listed, newest_info, remove_unfinished, step_name
-from trainer.data.plan import Layout, check_cut, count_micro_batches
-from trainer.distributed import agree, barrier, on_main
-from trainer.errors import UsageError
-from trainer.files import local_path, remove_drafts, replace_text, to_json, writing
-from trainer.launch import watchdog
-from trainer.progress import Progress
+from trainer.core.distributed import agree, barrier, on_main
+from trainer.core.errors import UsageError
+from trainer.core.files import local_path, remove_drafts, replace_text, to_json, writing
+from trainer.core.launch import watchdog
+from trainer.core.progress import Progress
+from trainer.core.settings.config import TrainerSettings
+from trainer.data.order import Layout, check_cut, count_micro_batches
 from trainer.reporting.history import EVALUATION
 from trainer.reporting.log import Refresher, RunLog
 from trainer.reporting.trackers import RunFacts, Trackers
-from trainer.run import identity
-from trainer.run.identity import copy_parent, is_fork_of, read_parent
+from trainer.run import resuming as identity
+from trainer.run.checkpoints import Checkpoints, listed, newest_info, remove_unfinished, step_name
+from trainer.run.manifest import read_info
 from trainer.run.provenance import describe_start
+from trainer.run.resuming import copy_parent, is_fork_of, read_parent
 from trainer.run.saved import read_progress
 from trainer.run.stops import Stopped, Stops
-from trainer.settings.config import TrainerSettings
 
 _OUR_NAMES = (
     *("config.yaml", "log.txt", "metrics.jsonl", "timings.jsonl", "provenance.jsonl", "summary.json"),

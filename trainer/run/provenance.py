@@ -14,7 +14,7 @@ import psutil
 import torch
 from accelerate import Accelerator
 
-from trainer.distributed import gather_objects
+from trainer.core.distributed import gather_objects
 
 _PACKAGES = (
     "accel-trainer",

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.errors import DivergedError, UsageError
+from trainer.core.errors import DivergedError, UsageError
+from trainer.core.seeding import derive_seed, seed_generators
+from trainer.core.settings.config import TrainerSettings
+from trainer.engine.precision import anything_was_compiled
 from trainer.evaluation.scoring import Scoring
-from trainer.hardware.precision import anything_was_compiled
 from trainer.reporting.display import Display
 from trainer.reporting.log import RunLog, evaluation_lines
 from trainer.run.folder import Run
 from trainer.run.stops import Stopped
-from trainer.seeding import derive_seed, seed_generators
-from trainer.settings.config import TrainerSettings
 from trainer.step.stepper import Stepper
 
 

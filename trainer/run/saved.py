@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.manifest import MANIFEST, read_info
-from trainer.checkpoint.store import newest_sound, step_name
-from trainer.errors import UsageError
-from trainer.files import local_path
-from trainer.progress import Progress
-from trainer.settings.base import overlay, setting_types
-from trainer.settings.config import DETAILS
-from trainer.settings.references import is_reference
+from trainer.core.errors import UsageError
+from trainer.core.files import local_path
+from trainer.core.progress import Progress
+from trainer.core.settings.base import overlay, setting_types
+from trainer.core.settings.config import DETAILS
+from trainer.core.settings.references import is_reference
+from trainer.run.checkpoints import newest_sound, step_name
+from trainer.run.manifest import MANIFEST, read_info
 
 # Settings that were about the machine or the start of training, and so are not taken over.
 _LEFT_BEHIND = {

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from trainer.distributed import gather_objects
-from trainer.errors import TrainerError
-from trainer.launch.lifetime import seconds_since_launch, signals_to_handle
-from trainer.launch.rendezvous import choose_gloo_interface, master_address
-from trainer.launch.watchdog import Watchdog, note_progress
-from trainer.settings.base import seconds
-from trainer.settings.config import FaultSettings
+from trainer.core.distributed import gather_objects
+from trainer.core.errors import TrainerError
+from trainer.core.launch.lifetime import seconds_since_launch, signals_to_handle
+from trainer.core.launch.rendezvous import choose_gloo_interface, master_address
+from trainer.core.launch.watchdog import Watchdog, note_progress
+from trainer.core.settings.base import seconds
+from trainer.core.settings.config import FaultSettings
 
 
 class Stopped(Exception):

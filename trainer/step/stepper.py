@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.core.errors import UsageError, blame_size, suggestion
+from trainer.core.progress import Progress
+from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.loader import Streams
-from trainer.data.plan import Part
-from trainer.errors import UsageError, blame_size, suggestion
-from trainer.metrics import Meters
-from trainer.optim import LearningRates
-from trainer.progress import Progress
-from trainer.seeding import derive_seed, seed_generators
-from trainer.step.update import Skips, Updater
+from trainer.data.order import Part
+from trainer.engine.meters import Meters
+from trainer.engine.optimizers import LearningRates
+from trainer.engine.update import Skips, Updater
 
 
 class Stepper:

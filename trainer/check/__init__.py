@@ -1,1 +1,0 @@
-"""A few steps of a task, run several ways and compared."""

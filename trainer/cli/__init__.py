@@ -1,0 +1,52 @@
+"""The `trainer` command. Nothing here imports torch, so the bare `--help` is instant."""
+
+import argparse
+import gc
+import importlib
+import sys
+from collections.abc import Sequence
+
+from trainer.core.console import printable
+from trainer.core.errors import TrainerError
+from trainer.core.launch.lifetime import follow_launcher, is_main_rank
+
+COMMANDS = {
+    "train": "train a recipe, or resume its run",
+    "eval": "score a run, a checkpoint or a timm model",
+    "predict": "label image files",
+    "export": "write a run's weights for use without this package",
+    "pack": "resize a dataset once, for fast reading",
+    "bench": "time a recipe, and say what limits it",
+    "check": "test that a task keeps the promises",
+    "report": "write a run's page, or compare several runs",
+    "recipes": "list the shipped recipes, or print one",
+}
+_WITHOUT_TORCH = ("report", "recipes")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        "trainer",
+        description="Train PyTorch models exactly, on any number of ranks.",
+        epilog="Each command has its own --help. For several ranks: accelerate launch -m trainer COMMAND ...",
+    )
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, dest="command")
+    for name, purpose in COMMANDS.items():
+        choices.add_parser(name, help=purpose)
+    command = parser.parse_args(arguments[:1]).command
+
+    follow_launcher()  # before the imports, which take seconds
+    gc.disable()  # They make a million objects that all stay, and the collector would go through them again and again.
+    body = importlib.import_module(f"trainer.cli.{command}").main
+    gc.freeze()
+    gc.enable()
+    if command not in _WITHOUT_TORCH:
+        from trainer.core.launch.command import run_command
+
+        run_command(lambda: body(arguments[1:]))
+    elif is_main_rank():
+        try:
+            body(arguments[1:])
+        except TrainerError as error:
+            parser.exit(error.exit_status, printable(f"error: {error}\n"))

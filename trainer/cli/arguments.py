@@ -1,0 +1,86 @@
+"""What several commands take: a task, and a trained model to load."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import trainer
+from trainer.core.errors import UsageError
+from trainer.core.settings.base import setting_types
+from trainer.core.settings.flags import Parser
+from trainer.core.settings.references import resolve
+from trainer.run.resuming import DEFAULT_TASK
+from trainer.run.saved import find_saved
+from trainer.tasks.vision.classifier import ImageClassifier
+from trainer.trainer import Trainer
+
+PREDICT_SETTINGS = {
+    *("skip_bad_images", "model", "model_kwargs", "device", "precision", "channels_last", "workers"),
+    *("img_size", "in_chans", "mean", "std", "interpolation", "crop_pct", "crop_mode"),
+}
+_SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images")
+
+
+def parse_use(
+    parser: Parser, arguments: Sequence[str], settings: set[str], paths: bool = False
+) -> tuple[type[Trainer], dict[str, Any]]:
+    """For a command that runs a trained model: its task, and the flags, most of which are arguments of `load`."""
+    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
+    if paths:
+        parser.add_argument("paths", metavar="PATH", nargs="+", help="an image, or a folder with images at any depth")
+    sizes: dict[str, Any] = {"dest": "validation_batch_size", "default": argparse.SUPPRESS, "metavar": "N"}
+    parser.add_argument("--batch-size", "--validation-batch-size", help="samples in one forward pass", **sizes)
+    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
+    task = add_loading(parser, arguments, settings)
+    return task, {name: value for name, value in parser.parse(arguments).items() if name != "task"}
+
+
+def add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) -> type[Trainer]:
+    """Add the flags by which a run is loaded. Returns its task, which has flags of its own."""
+    parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
+    parser.add_argument(
+        "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
+    )
+    task = resolve_task(_task_to_load(arguments))
+    own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
+    parser.add_settings(task.Config, settings | own)
+    return task
+
+
+def _task_to_load(arguments: Sequence[str]) -> str:
+    """The task that `--task` names; else the run's, if it is one that we ship."""
+    early = Parser("trainer eval", "", "", add_help=False)
+    early.add_argument("--task")
+    if named := early.parse_known_args(arguments)[0].task:
+        return named
+    # MODEL is the first word that is no flag's value.
+    words = zip(["--json", *arguments], arguments, strict=False)
+    source = next((word for before, word in words if not word.startswith("-") and not _takes_value(before)), "")
+    if not source or not Path(source).expanduser().exists():
+        return DEFAULT_TASK
+    return shipped_task(find_saved(Path(source)).info["task"], "Add --task")
+
+
+def shipped_task(stored: str, way_to_name: str) -> str:
+    if stored == "trainer:Trainer":
+        raise UsageError(
+            "The run was trained from Python on your own model. Use Trainer.load(RUN, model=, val_data=), and then "
+            "its evaluate() or export(DIR); or fit a Trainer with fork=."
+        )
+    if stored not in {f"trainer:{name}" for name in trainer.__all__}:
+        raise UsageError(
+            f"The run's task is your own code, which a run never imports by itself. {way_to_name} {stored}"
+        )
+    return stored
+
+
+def _takes_value(word: str) -> bool:
+    return word.startswith("-") and word.replace("_", "-") not in _SWITCHES and "=" not in word
+
+
+def resolve_task(reference: str) -> type[Trainer]:
+    task = resolve(str(reference))
+    if not (isinstance(task, type) and issubclass(task, Trainer)):
+        raise UsageError(f"{reference} is not a subclass of Trainer. If it is a model, give it as --model.")
+    return task

@@ -1,0 +1,225 @@
+"""`trainer bench`: which trials to run, and how to show them."""
+
+import itertools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.cli.arguments import resolve_task
+from trainer.cli.bench.trial import Plan, Trial, run_trial
+from trainer.core.console import as_text, emit
+from trainer.core.errors import UsageError
+from trainer.core.files import to_json
+from trainer.core.launch.accelerator import cores_per_rank
+from trainer.core.launch.lifetime import is_main_rank
+from trainer.core.settings.flags import Parser, combine, split_recipe
+from trainer.data.order import count_micro_batches
+from trainer.engine.precision import fastest_precision
+from trainer.run.provenance import describe_machine
+from trainer.run.resuming import DEFAULT_TASK
+from trainer.tasks.vision.sources.packs import is_pack
+from trainer.trainer import Trainer
+
+_ABOUT = (
+    "Time the loader alone, the step alone and both together. A flag that takes one value may be given several, as in "
+    "--model resnet18 resnet50 --precision fp32,bf16, and each combination is a row. With no --data, images are "
+    "synthetic. --steps is the number of steps to time, in place of --seconds."
+)
+_PATHS = ("data", "output", "stage", "initial_checkpoint")  # in which a comma is part of the name
+_SIZES_TRIED, _SMALLEST = 4, 4
+WAYS = {"loader": "loader alone", "step": "step alone", "together": "both together"}
+_SHOWN = ("img_size", "batch_size", "precision", "compile", "channels_last", "workers")
+_MATTERS, _BEYOND_NOISE = 0.15, 1.1
+
+
+def main(arguments: Sequence[str]) -> None:
+    recipe, flags = split_recipe(arguments)
+    task = resolve_task(recipe.get("task", DEFAULT_TASK))
+    parser = Parser("trainer bench", "[RECIPE] [flags]", _ABOUT)
+    parser.add_argument("--json", action="store_true", help="write a list of rows alone to standard output")
+    parser.add_argument("--seconds", metavar="X", type=float, default=3.0, help="about how long to time each way")
+    parser.add_argument(
+        "--profile", metavar="FILE", type=Path, nargs="?", const=Path("trace.json"), help="write a trace of three steps"
+    )
+    parser.add_settings(task.Config, several=True)
+    given = parser.parse(flags)
+    as_json, seconds, profile = (given.pop(name) for name in ("json", "seconds", "profile"))
+    if not 0 < seconds < math.inf or (profile and not profile.parent.is_dir()):
+        raise UsageError("--seconds must be above 0, and --profile a file in a folder that exists.")
+    choices = {name: _choices(name, value) for name, value in given.items()}
+    swept = {name: values for name, values in choices.items() if len(values) > 1}
+    combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    configs = [combine(task.Config, recipe, each) for each in combinations]  # All are checked before any is run.
+
+    results = []
+    with redirect_stdout(sys.stderr):
+        for number, config in enumerate(configs, 1):
+            _say(f"Timing {number} of {len(configs)}")
+            trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
+            plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
+            trial = run_trial(task, config.as_dict(), plan)
+            results.append((trial, as_row(trial, swept, _micro_batch_size(trial))))
+        for trial, row in results:
+            others = swept.keys() - {"micro_batch_size"}
+            alike = [each for _, each in results if all(each[name] == row[name] for name in others)]
+            rates = {each["micro_batch_size"]: each["step_samples_per_second"] for each in alike}
+            if not swept:
+                rates = _try_sizes(task, trial, Plan(seconds / 2, plan.steps, step_only=True), rates)
+            row |= {"fastest_micro_batch_size": fastest(rates) if not swept or len(alike) > 1 else None}
+            row |= {"verdict": verdict(row, trial.device, rates)}
+    rows = [row for _, row in results]
+    if is_main_rank():
+        emit(to_json(rows, indent=2) if as_json else _as_table(rows, swept) if swept else _in_full(rows[0], rates))
+        _say(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
+
+
+def _choices(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, tuple):
+        return [value]
+    return [part for word in value for part in ([word] if name in _PATHS else word.split(","))] or [True]
+
+
+def _micro_batch_size(trial: Trial) -> int:
+    batch, size, accumulation = (
+        trial.settings[name] for name in ("batch_size", "micro_batch_size", "grad_accum_steps")
+    )
+    return math.ceil(batch / count_micro_batches(batch, size, accumulation, trial.ranks))
+
+
+def _try_sizes(task: type[Trainer], trial: Trial, plan: Plan, known: dict[int, Any]) -> dict[int, float | None]:
+    """Halve a rank's share of the batch until a few sizes have fitted."""
+    rates, batch = dict(known), trial.settings["batch_size"]
+    size, fitted = math.ceil(batch / trial.ranks), 0
+    while fitted < _SIZES_TRIED and size >= (_SMALLEST if any(rates.values()) else 1):
+        if size not in rates:
+            _say(f"Timing micro-batches of {size}")
+            try:
+                other = run_trial(task, trial.settings | {"micro_batch_size": size, "grad_accum_steps": None}, plan)
+            except UsageError:  # The task does not take that size, as when it gathers the batch.
+                break
+            rates[size] = None if other.out_of_memory else batch / other.timings["step"].seconds
+        size, fitted = size // 2 if size < 3 else math.ceil(size / 2), fitted + bool(rates[size])
+    return dict(sorted(rates.items(), reverse=True))
+
+
+def _hardware(row: dict[str, Any]) -> str:
+    data = " The images are synthetic: they are augmented, but not read or decoded." * (row["data"] == "synthetic")
+    return f"{row['ranks']} × {row['device']}, {row['threads']} thread(s) each, torch {row['torch']}.{data}"
+
+
+def _in_full(row: dict[str, Any], rates: dict[int, float | None]) -> str:
+    size = f" at {row['img_size']} px" if row["img_size"] else ""
+    batch = f"batch {row['batch_size']} in micro-batches of {row['micro_batch_size']}"
+    lines = [_hardware(row), f"{row['model']}{size}, {row['precision']}, {batch}, {row['workers']} worker(s).", ""]
+    if row["status"] == "ok":
+        ways = [
+            {"": words, "samples/s": row[f"{way}_samples_per_second"], "ms/step": row[f"{way}_ms"]}
+            | {"spread": f"{row[f'{way}_spread']:6.0%}"}
+            for way, words in WAYS.items()
+        ]
+        lines += [as_text(ways), ""]
+        if row["peak_memory_bytes"]:
+            lines.append(f"Peak memory    {row['peak_memory_bytes'] / 2**30:.2f} GiB a rank")
+        if row["flops_per_second"]:
+            lines.append(f"Achieved       {row['flops_per_second'] / 1e9:,.1f} GFLOP/s")
+        if row["communication_ms"] is not None:
+            lines.append(f"Communication  {row['communication_ms']:,.1f} ms a step")
+    tried = ", ".join(f"{size}: {f'{rate:,.0f}' if rate else 'out of memory'}" for size, rate in rates.items())
+    lines.append(
+        f"Micro-batch    {row['fastest_micro_batch_size'] or 'none'} is the fastest that fits (samples/s at {tried})"
+    )
+    return "\n".join([*lines, "", row["verdict"]])
+
+
+def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
+    def brief(row: dict[str, Any]) -> dict[str, Any]:
+        figures = {way: row[f"{way}_samples_per_second"] for way in WAYS}
+        figures["spread %"] = row["together_spread"] and round(100 * row["together_spread"])
+        figures["GiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**30
+        figures["GFLOP/s"] = row["flops_per_second"] and row["flops_per_second"] / 1e9
+        figures |= {"comm ms": row["communication_ms"]} if row["ranks"] > 1 else {}
+        is_fastest = row["status"] == "ok" and row["micro_batch_size"] == row["fastest_micro_batch_size"]
+        return (
+            {name: row[name] for name in swept} | figures | {"status": "fastest size" if is_fastest else row["status"]}
+        )
+
+    best = max(rows, key=lambda row: row["together_samples_per_second"] or 0)
+    which = ", ".join(f"{name} {best[name]}" for name in swept)
+    ending = f"The fastest row has {which}. {best['verdict']}" if best["status"] == "ok" else best["verdict"]
+    return "\n".join(
+        [_hardware(best), "Rates are in samples a second.", "", as_text(list(map(brief, rows))), "", ending]
+    )
+
+
+def _say(line: str) -> None:
+    if line and is_main_rank():
+        emit(line, as_error=True)
+
+
+def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dict[str, Any]:
+    """Every row has the same keys. What was not measured is None."""
+    settings, timings, machine = trial.settings, trial.timings, describe_machine(trial.device)
+    row = {
+        "model": settings.get("model") or trial.model,
+        "data": "synthetic" if trial.synthetic else settings.get("data"),
+    }
+    row |= {name: settings.get(name) for name in (*_SHOWN, *swept) if name not in row}
+    if sides := settings.get("train_img_size"):
+        row["img_size"] = sides[0]
+    row |= {"micro_batch_size": micro_batch_size, "status": "out of memory" if trial.out_of_memory else "ok"}
+    for way in WAYS:
+        timing = timings.get(way)
+        row[f"{way}_samples_per_second"] = timing and settings["batch_size"] / timing.seconds
+        row[f"{way}_ms"] = timing and 1000 * timing.seconds
+        row[f"{way}_spread"] = timing and timing.spread
+    row["peak_memory_bytes"] = trial.peak_memory
+    row["flops_per_second"] = trial.flops / timings["together"].seconds if trial.flops else None
+    unsynced = timings.get("unsynced")
+    row["communication_ms"] = unsynced and 1000 * max(0.0, timings["step"].seconds - unsynced.seconds)
+    device = machine["cpu"] if trial.device.type == "cpu" else machine["device"]
+    return row | {"device": device, "ranks": trial.ranks, "threads": machine["threads"], "torch": torch.__version__}
+
+
+def verdict(row: Mapping[str, Any], device: torch.device, step_rates: Mapping[int, float | None]) -> str:
+    """`step_rates` are those of the micro-batch sizes that were tried, with None for out of memory."""
+    best = fastest(step_rates)
+    if row["status"] != "ok":
+        return (
+            f"Memory limits this run: try {f'--micro-batch-size {best}' if best else 'a smaller --micro-batch-size'}."
+        )
+    waiting = 1 - row["step_ms"] / row["together_ms"]
+    if min(waiting, row["loader_ms"] / row["together_ms"]) > _MATTERS:
+        return f"The loader limits this run, adding {waiting:.0%} of its time: try {_for_the_loader(row, device)}."
+    if (share := (row["communication_ms"] or 0) / row["step_ms"]) > _MATTERS:
+        return f"Communication limits this run, at {share:.0%} of a step: try a larger --batch-size."
+    if row["precision"] in ("fp32", "fp64") and fastest_precision(device) != row["precision"]:
+        advice = f"--precision {fastest_precision(device)}"
+    elif best and (step_rates[best] or 0) > _BEYOND_NOISE * row["step_samples_per_second"]:
+        advice = f"--micro-batch-size {best}"
+    elif row["img_size"] and not row["channels_last"]:
+        advice = "--channels-last"
+    elif not row["compile"] and (device.type == "cuda" or not row["img_size"]):
+        advice = "--compile"
+    else:
+        advice = "a smaller --train-img-size early in the run" if row["img_size"] else "a larger --batch-size"
+    return f"The model's step limits this run: try {advice}."
+
+
+def fastest(step_rates: Mapping[int, float | None]) -> int | None:
+    return max(
+        (size for size, rate in step_rates.items() if rate), key=lambda size: step_rates[size] or 0, default=None
+    )
+
+
+def _for_the_loader(row: Mapping[str, Any], device: torch.device) -> str:
+    idle = cores_per_rank() - (row["threads"] if device.type == "cpu" else 1)
+    if row["workers"] < idle:
+        return f"--workers {idle}"
+    if row["img_size"] and (folder := Path(row["data"] or "synthetic")).is_dir() and not is_pack(folder):
+        return "--data with a pack from `trainer pack`"
+    return f"--workers {2 * row['workers'] or 1}, with more cores"

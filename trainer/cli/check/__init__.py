@@ -1,0 +1,37 @@
+"""`trainer check`."""
+
+import dataclasses
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from trainer.cli.arguments import resolve_task
+from trainer.cli.check.comparisons import SHORT_RUN, check_task
+from trainer.core.console import emit
+from trainer.core.errors import UsageError
+from trainer.core.files import to_json
+from trainer.core.settings.flags import Parser, combine, split_recipe
+from trainer.run.resuming import DEFAULT_TASK
+
+
+def main(arguments: Sequence[str]) -> None:
+    recipe, flags = split_recipe(arguments)
+    reference = recipe.get("task", DEFAULT_TASK)
+    parser = Parser("trainer check", "RECIPE [flags]", "Train a few steps in several ways, and compare the results.")
+    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
+    with redirect_stdout(sys.stderr):
+        task = resolve_task(reference)
+    parser.add_settings(task.Config)
+    given = parser.parse(flags)
+    if not recipe:
+        raise UsageError("trainer check needs a RECIPE: a shipped name, a YAML file, or a task as file.py:Class.")
+    as_json = given.pop("json")
+    verdicts = check_task(reference, combine(task.Config, recipe | SHORT_RUN, given).as_dict())
+    passed = all(verdict.status != "failed" for verdict in verdicts)
+    report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
+    counts = Counter(verdict.status for verdict in verdicts)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    emit(to_json(report, indent=2) if as_json else "\n".join([*map(str, verdicts), tally]))
+    if not passed:
+        sys.exit(1)

@@ -1,0 +1,142 @@
+"""Small stand-ins for a task's tensors and attributes, by which two runs are compared."""
+
+import hashlib
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.core.containers import named_leaves
+
+_SAMPLE = 2048
+_LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
+_MODULE_INSIDES = vars(nn.Module()).keys() - {"training"}
+GENERATOR, LENGTH = "generator", "length"
+
+
+class Digest(NamedTuple):
+    exact: str
+    """Equal only for equal bits."""
+    numbers: np.ndarray
+    """Evenly spaced values and the mean, for comparing up to rounding."""
+    kind: str = "value"
+
+    def distance(self, other: "Digest") -> float:
+        """The largest difference, relative to values above 1; infinite for what is not alike."""
+        if self.exact == other.exact:
+            return 0.0
+        if self.numbers.shape != other.numbers.shape or not self.numbers.size:
+            return np.inf
+        mine, theirs = np.nan_to_num(self.numbers), np.nan_to_num(other.numbers)
+        return float((np.abs(mine - theirs) / np.maximum(1, np.abs(mine))).max())
+
+
+def digest(value: Any, kind: str = "value") -> Digest:
+    if not isinstance(value, Tensor | int | float | np.number):
+        content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+        return Digest(hashlib.blake2b(content).hexdigest(), np.empty(0), kind)
+    if isinstance(value, Tensor):
+        value = _dense(value)
+        value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    flat = torch.as_tensor(value, dtype=torch.float64).detach().flatten().contiguous().numpy()
+    numbers = np.append(flat[:: flat.size // _SAMPLE + 1], flat.sum() / max(1, flat.size))
+    return Digest(hashlib.blake2b(flat.tobytes()).hexdigest(), numbers, kind)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, its values alone."""
+    return tensor if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
+
+
+def containers(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
+    """The type of each container in a task's state, and the order of its keys."""
+    if isinstance(nest, Mapping | list | tuple | deque):
+        keys = list(nest) if isinstance(nest, Mapping) else range(len(nest))
+        yield f"the type or order of {name}", digest((type(nest).__name__, keys))
+        for key in keys:
+            yield from containers(nest[key], f"{name}[{key!r}]")
+
+
+def leaves(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
+    """Everything in a state dict, by its path."""
+    for path, leaf in named_leaves(nest, name):
+        yield path, digest(sorted(map(repr, leaf)) if isinstance(leaf, set | frozenset) else leaf)
+
+
+def attributes(task: Any) -> dict[str, Digest]:
+    """What a task keeps outside its checkpoint: on itself, its layers, its datasets, its classes and their modules."""
+    walker = _Walker({id(layer) for model in task.models.values() for layer in model.modules()})
+    for name, model in task.models.items():
+        walker.walk(model, name, depth=0)
+    for name, loader in task.loaders.items():
+        dataset = loader.dataset
+        while type(dataset).__module__.startswith(("trainer.", "torch.")) and (inner := _wrapped(dataset)) is not None:
+            dataset = inner
+        walker.walk(dataset, f"the {name} dataset", depth=0)
+    for name, value in vars(task).items():
+        if name not in ("state", "models", "_given_settings", "_shared_settings"):
+            walker.walk(value, f"self.{name}", depth=0)
+    for cls in type(task).__mro__[1:]:
+        if not _is_library(cls):
+            for owner, prefix in (cls, f"{cls.__name__}."), (sys.modules[cls.__module__], "the global "):
+                for name, value in list(vars(owner).items()):
+                    if not name.startswith("__"):
+                        walker.walk(value, prefix + name, depth=0)
+    # The loader seeds a dataset's generators.
+    seeded = tuple(f"the {name} dataset" for name in task.loaders)
+    return {
+        name: each for name, each in walker.found.items() if not (each.kind == GENERATOR and name.startswith(seeded))
+    }
+
+
+def _wrapped(dataset: Any) -> Any:
+    return vars(dataset).get("dataset", vars(dataset).get("images"))
+
+
+def _is_library(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+class _Walker:
+    def __init__(self, saved_layers: set[int]) -> None:
+        self.found: dict[str, Digest] = {}
+        self._saved_layers, self._seen = saved_layers, set[int]()
+
+    def walk(self, value: Any, name: str, depth: int) -> None:
+        if isinstance(value, torch.Generator):
+            self.found[name] = digest(value.get_state(), GENERATOR)
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self.found[name] = digest(value.getstate(), GENERATOR)
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            state = value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(False)
+            self.found[name] = digest([each.exact for _, each in leaves(state, "")], GENERATOR)
+        elif isinstance(value, Tensor | np.ndarray):
+            flat = (_dense(value) if isinstance(value, Tensor) else value).reshape(-1)  # It may be a whole dataset.
+            self.found[name] = digest(flat[:: len(flat) // 65536 + 1])
+        elif value is None or isinstance(value, int | float | str | np.number):
+            self.found[name] = digest(value)
+        elif id(value) not in self._seen and depth < 4:
+            self._seen.add(id(value))
+            for inner_name, inner, is_layer in self._insides(value, name):
+                self.walk(inner, inner_name, depth + (not is_layer))
+
+    def _insides(self, value: Any, name: str) -> Iterator[tuple[str, Any, bool]]:
+        if isinstance(value, Mapping | list | tuple | deque | set):
+            self.found[name] = digest(len(value), LENGTH)
+            items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+            yield from ((f"{name}[{key!r}]", item, False) for key, item in items[-16:] if not isinstance(value, set))
+        elif isinstance(value, nn.Module):
+            plain = {key: item for key, item in vars(value).items() if key not in _MODULE_INSIDES}
+            unsaved = {key: getattr(value, key) for key in value._non_persistent_buffers_set}
+            if id(value) not in self._saved_layers:
+                unsaved |= {**value._parameters, **value._buffers}
+            yield from ((f"{name}.{key}", item, False) for key, item in (plain | unsaved).items())
+            yield from ((f"{name}.{key}", layer, True) for key, layer in value.named_children())
+        elif not isinstance(value, type | ModuleType) and not _is_library(type(value)):
+            yield from ((f"{name}.{key}", item, False) for key, item in getattr(value, "__dict__", {}).items())

@@ -1,0 +1,228 @@
+"""A task made small, which notes down all that it holds before each step."""
+
+import dataclasses
+import json
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
+from trainer.core.progress import Phase
+from trainer.core.seeding import CPU, keep_generators
+from trainer.core.settings.references import resolve
+from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
+from trainer.data.order import Job
+from trainer.engine.buffers import Buffers
+from trainer.engine.evaluation import eval_mode
+from trainer.engine.update import as_loss
+from trainer.trainer import Trainer
+
+PHASES = 3
+
+Snapshots = dict[int, dict[str, Digest]]
+"""By the number of steps done, and then by name."""
+UNSTEADY = "the loss changes from one call to the next"
+
+
+@dataclass
+class Trace:
+    """What one rank saw."""
+
+    saved: Snapshots = field(default_factory=dict)
+    """All that a checkpoint would hold."""
+    unsaved: Snapshots = field(default_factory=dict)
+    logged: Snapshots = field(default_factory=dict)
+    set_by_evaluation: set[str] = field(default_factory=set)
+    cuts: list[tuple[int, str, tuple[float, float] | str]] = field(default_factory=list)
+    """For each update: its step and optimizers, and `whole_and_halves` of its loss."""
+    problems: list[str] = field(default_factory=list)
+    """What `fit` warned of."""
+    gathers: bool = False
+    """If so, the run was given up, as it needs a rank for each micro-batch."""
+
+
+class _GathersError(Exception):
+    pass
+
+
+class _Sample(Subset):
+    """Part of a dataset, through which a task still reaches the dataset's own attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dataset, name)
+
+
+class _SampleOfBatches(_Sample, BatchDataset):
+    def fetch(self, job: Job, allocate: Allocate) -> Fetched:
+        assert isinstance(self.dataset, BatchDataset)
+        return self.dataset.fetch(job._replace(indices=[self.indices[index] for index in job.indices]), allocate)
+
+
+class _Probe(Trainer):
+    _probe_trace: Trace
+    _probe_cuts = False
+
+    def phases(self) -> list[Phase]:
+        return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in super().phases()[:PHASES]]
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        """Two batches from across the set, so that epochs end within a few steps."""
+        check_dataset(dataset)
+        weights = options.get("weights")
+        usable = torch.arange(len(dataset)) if weights is None else torch.as_tensor(weights).nonzero().flatten()
+        wanted = 2 * (options.get("batch_size") or self.config.batch_size)
+        if len(usable) >= wanted:
+            chosen = usable[torch.arange(wanted) * len(usable) // wanted]
+            dataset = (_SampleOfBatches if isinstance(dataset, BatchDataset) else _Sample)(dataset, chosen.tolist())
+            options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
+        return super().loader(dataset, **options)
+
+    @property
+    def rng(self) -> torch.Generator:
+        if self._probe_cuts:
+            torch.rand(())  # so that a loss which uses this counts as drawing random numbers
+        return super().rng
+
+    def train_step(self, batches: list[Any]) -> None:
+        self.take_snapshot()
+        super().train_step(batches)
+
+    def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
+        for part in self._session.stepper.parts(batches) if self._probe_cuts else ():
+            result = whole_and_halves(loss_fn, part.batch, part.samples, self.models.values())
+            names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
+            self._probe_trace.cuts.append((self.progress.step + 1, names, result))
+        return super().update(optimizers, loss_fn, batches)
+
+    def gather(self, rows: Any) -> Any:
+        if self.accelerator.num_processes == 1 and not self._evaluator.active:
+            raise _GathersError
+        return super().gather(rows)
+
+    def evaluate(self) -> dict[str, float]:
+        before, figures, after = attributes(self), super().evaluate(), attributes(self)
+        changed = {name for name in after if name not in before or before[name].exact != after[name].exact}
+        self._probe_trace.set_by_evaluation |= changed
+        return figures
+
+    def take_snapshot(self) -> None:
+        objects = {name: item for name, item in self._session.saved_objects().items() if not name.startswith("loop.")}
+        states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
+        trace, step = self._probe_trace, self.progress.step
+        trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
+        trace.saved[step] |= dict(containers(self.state, "self.state"))
+        trace.unsaved[step] = attributes(self)
+
+
+def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
+    """Train, or resume, in `settings["output"]`."""
+    probed = _probed(reference)
+    probed._probe_cuts = cuts
+    task = probed(probed.Config(**settings))
+    try:
+        task.fit()
+    except _GathersError:
+        return Trace(gathers=True)
+    task.take_snapshot()
+    task._probe_trace.problems = task._advisor.problems
+    for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
+        task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
+    return task._probe_trace
+
+
+def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
+    return _load(reference, settings, checkpoint, weights).evaluate()
+
+
+def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoint: Path) -> list[dict[str, float]]:
+    """The checkpoint's metrics; then with batches of 3; and then also with another seed."""
+    task = _load(reference, settings, checkpoint, "model")
+    results = [task.evaluate()]
+    for loader in task.loaders.values():
+        loader.batch_size = 3
+    results.append(task.evaluate())
+    task.config.seed += 1
+    return [*results, task.evaluate()]
+
+
+def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
+    again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
+    return _probed(reference).load(checkpoint, weights=weights, **again)
+
+
+def _probed(reference: str) -> type[_Probe]:
+    torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
+    task = resolve(reference)
+    return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})
+
+
+class _UncuttableError(Exception):
+    pass
+
+
+def whole_and_halves(
+    loss_fn: Callable[[Any], Any], batch: Any, samples: int, models: Iterable[nn.Module]
+) -> tuple[float, float] | str:
+    """The loss of the batch, and the weighted mean of its halves' losses; or why they cannot be compared."""
+    if samples % 2:
+        return "the micro-batch has an odd size"
+    try:
+        pieces = [_piece(batch, samples, *share) for share in ((0, 2), (0, 2), (0, 1), (1, 2))]
+    except _UncuttableError:
+        return "the samples do not lie along the first dimension of every tensor in the batch"
+    models = list(models)
+    buffers, losses = Buffers(models), []
+    buffers.remember()
+    with eval_mode(models), keep_generators(CPU):
+        before = _generator_states()
+        for piece in pieces:
+            try:
+                value, _, weight = as_loss(loss_fn(piece))
+            except Exception as error:  # such as a model with an auxiliary head in training only
+                return f"the loss fails in eval mode or on half a batch ({type(error).__name__})"
+            finally:
+                buffers.restore()
+            losses.append((value.item(), 1 if weight is None else float(weight)))
+        if _generator_states() != before:
+            return "the loss draws random numbers"
+    (whole, _), (again, _), *halves = losses
+    total = sum(weight for _, weight in halves)
+    if not total:
+        return "its weight is 0"
+    return (whole, sum(value * weight for value, weight in halves if weight) / total) if whole == again else UNSTEADY
+
+
+def _piece(nest: Any, samples: int, start: int, stop: int) -> Any:
+    """Halves `start` to `stop` of the rows. A second stream may have several rows for each sample."""
+    if isinstance(nest, Mapping):
+        return {key: _piece(item, samples, start, stop) for key, item in nest.items()}
+    if _is_one_for_each(nest, samples) or (isinstance(nest, Tensor) and nest.ndim):
+        if len(nest) % samples:
+            raise _UncuttableError
+        rows = nest[len(nest) * start // 2 : len(nest) * stop // 2]
+        return rows.clone() if isinstance(rows, Tensor) else rows
+    if isinstance(nest, list | tuple):
+        items = [_piece(item, samples, start, stop) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else items
+    if nest is None or isinstance(nest, Tensor | int | float | str):
+        return nest
+    raise _UncuttableError
+
+
+def _is_one_for_each(nest: Any, samples: int) -> bool:
+    """Whether this is a list of names or of unstacked tensors, rather than a few batched things."""
+    if not isinstance(nest, list | tuple) or len(nest) != samples:
+        return False
+    return not all(isinstance(item, list | tuple) or getattr(item, "shape", [0])[:1] == (samples,) for item in nest)
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()

@@ -1,0 +1,51 @@
+"""`trainer eval`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from trainer.cli.arguments import PREDICT_SETTINGS, parse_use
+from trainer.core.console import as_csv, as_text, emit
+from trainer.core.errors import UsageError
+from trainer.core.files import replace_text, to_json, writing
+from trainer.core.settings.flags import Parser
+from trainer.reporting.log import format_metrics
+
+_EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", *PREDICT_SETTINGS}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser(
+        "trainer eval",
+        "MODEL [--data D] [flags]",
+        "Score the validation split; on a run's own unsplit data, its hold-out; any other unsplit folder, whole. "
+        "A run brings its own data, preprocessing and precision, unless flags say otherwise.",
+    )
+    parser.add_argument("--per-class", action="store_true", help="also each class's precision, recall and F1")
+    parser.add_argument("--predictions", metavar="FILE", type=Path, help="write each sample's, as .csv or .json")
+    task, settings = parse_use(parser, arguments, _EVAL_SETTINGS)
+    as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
+    if file and (file.suffix not in (".csv", ".json") or not file.expanduser().parent.is_dir()):
+        raise UsageError(f"--predictions is {file}, but must be a .csv or .json file in a folder that exists.")
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        loaded = task.load(**settings)
+        metrics = loaded.evaluate()
+    first_set = next(iter(metrics)).partition("/")[0]
+    figures = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
+    if (per_class or file) and first_set not in loaded.predictions:
+        raise UsageError(
+            f"--per-class and --predictions are for a classifier, and {task.__name__} predicts no classes."
+        )
+    if not loaded.accelerator.is_main_process:
+        return
+    classes = loaded.predictions[first_set].per_class() if per_class else []
+    if as_json:
+        emit(to_json(figures | ({"classes": classes} if per_class else {})))
+    else:
+        emit(f"{as_text(classes)}\n{format_metrics(figures)}".lstrip("\n"))
+    if file:
+        with writing(file):
+            replace_text(
+                file.expanduser(), (as_csv if file.suffix == ".csv" else to_json)(loaded.predictions[first_set].rows())
+            )

@@ -1,0 +1,15 @@
+"""`trainer train`."""
+
+from collections.abc import Sequence
+
+from trainer.cli.arguments import resolve_task, shipped_task
+from trainer.core.settings.flags import parse_config, split_recipe
+from trainer.run.resuming import DEFAULT_TASK, inherit
+
+
+def main(arguments: Sequence[str]) -> None:
+    recipe, flags = split_recipe(arguments or ["digits"])
+    recipe, parents_task = inherit(recipe, flags)
+    reference = recipe.get("task") or shipped_task(parents_task or DEFAULT_TASK, "Give it as the first argument:")
+    task = resolve_task(reference)
+    task(parse_config(task.Config, recipe, flags, "trainer train")).fit()

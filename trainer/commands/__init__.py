@@ -1,1 +1,0 @@
-"""A module for each subcommand, whose `main` takes its arguments."""

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, seeds, progress, collectives, launching and settings."""

@@ -1,0 +1,130 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
+
+import errno
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from rich.filesize import decimal
+
+from trainer.core.errors import UsageError
+
+# How Windows, and SMB, FUSE and object-store mounts, answer a call that they do not offer.
+_NOT_OFFERED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+
+
+def local_path(path: str | os.PathLike[str], what: str) -> Path:
+    """With `~` expanded. A URL is refused: pathlib would take s3://bucket for a folder named s3:."""
+    if re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", os.fspath(path)):
+        raise UsageError(
+            f"{what} is {path}, and URLs are not supported. Give a local path, or one on which the store is mounted."
+        )
+    return Path(path).expanduser()
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's bytes, or a folder's list of names, durable, as far as its file system is able to."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+
+
+def apply_umask(file: Path) -> None:
+    """Give a file the mode of its folder, less the search bits. A mount with fixed modes keeps its own."""
+    try:
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield draft
+        flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left of `replacing`."""
+    for draft in folder.glob(".*." + "[0-9a-f]" * 32):
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{what} cannot be written: {error.strerror or error}.") from error
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path | None]:
+    """A folder to fill, which then becomes `path`; or None if that is filled already.
+
+    Processes that want the same folder take turns, and each clears away what a killed one left.
+    """
+    draft, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("unfinished", "lock"))
+    with nullcontext() if any(path.glob("*")) else FileLock(lock):
+        if any(path.glob("*")):
+            yield None
+            return
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+            for file in [*draft.rglob("*"), draft]:
+                flush_to_disk(file)
+            if path.exists():
+                path.rmdir()
+            draft.rename(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    lock.unlink(missing_ok=True)  # Whoever still waits for it will find the folder filled.
+
+
+def check_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has {decimal(free)} free")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accel-trainer"
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent) + "\n"

@@ -1,0 +1,148 @@
+"""What a user's code refers to, read from its bytecode without running it."""
+
+import dis
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Collection, Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+_LIBRARY_FOLDERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, os.path.dirname(__file__))
+
+
+def is_users(definition: Any) -> bool:
+    """Whether a function, class or module is the user's own, and not Python's, ours or an installed library's."""
+    module = definition if isinstance(definition, ModuleType) else sys.modules.get(str(definition.__module__))
+    if (file := getattr(module, "__file__", None)) is None:  # It is built in, or was typed at a prompt.
+        return getattr(module, "__name__", "__main__") == "__main__"
+    return not file.startswith(tuple(folder + os.sep for folder in _LIBRARY_FOLDERS))
+
+
+@functools.cache
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """The global variables and attributes that it reads, also in its lambdas. Those of `self` come as self.NAME."""
+    names: list[str] = []
+    previous: Any = None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            is_own = previous == "self" and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            names.append(f"self.{instruction.argval}" if is_own else instruction.argval)
+        elif isinstance(instruction.argval, CodeType):
+            names += names_in(instruction.argval)
+        if instruction.opname != "EXTENDED_ARG":
+            loads_two = isinstance(instruction.argval, tuple) and "LOAD_FAST" in instruction.opname
+            previous = instruction.argval[-1] if loads_two else instruction.argval
+    return tuple(names)
+
+
+def global_variables(function: FunctionType) -> dict[str, Any]:
+    return {name: function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__}
+
+
+class Subclassing:
+    """How a task's own classes differ from the base classes that we ship."""
+
+    def __init__(self, task: object, bases: Collection[type]) -> None:
+        self._task, self._bases = task, bases
+        self._classes = [cls for cls in type(task).__mro__ if cls is not object]
+
+    def overrides(self, method: str) -> bool:
+        return bool(self._overrides(method))
+
+    def defines(self, method: str) -> bool:
+        """Whether any class but the Trainer itself has the method."""
+        return self.overrides(method) or sum(method in vars(base) for base in self._bases) > 1
+
+    def reaches_base(self, method: str) -> bool:
+        """Whether our implementation may run: each override, if there is any, calls a method of that name."""
+        return all(method in _names(override) for override in self._overrides(method))
+
+    def mentions(self, *names: str, within: Iterable[str] | None = None) -> bool:
+        """Whether the task's own methods, or the functions that they call, read any of those names."""
+        if within is not None:
+            return any(not _names(each).isdisjoint(names) for method in within for each in self._overrides(method))
+        return not self._all_names.isdisjoint(names)
+
+    def may_read(self, setting: str) -> bool:
+        """It errs towards yes: a task that hands its whole Config to a library may read any setting."""
+        spellings = {"lr": ["peak_lr"], "class_weights": ["self.class_weights"]}.get(setting, [])
+        return self.mentions(setting, *spellings, "as_dict", "asdict", "vars", "optimizer_kwargs", "scheduler_kwargs")
+
+    def holds(self, value: Any, *attributes: str) -> bool:
+        """Whether the task, or its code, has a callable, such as a criterion, with that value as an attribute."""
+        objects = [*vars(self._task).values(), *(each for function in self._functions for each in _variables(function))]
+        layers = (each for each in objects if callable(each) and not isinstance(each, type))
+        return any(getattr(each, "__dict__", {}).get(name) == value for each in layers for name in attributes)
+
+    @functools.cached_property
+    def _functions(self) -> set[FunctionType]:
+        own = (cls for cls in self._classes if cls not in self._bases and not _is_harness(cls))
+        return {function for cls in own for member in vars(cls).values() for function in _reached(member)}
+
+    @property
+    def _all_names(self) -> set[str]:
+        return {name for function in self._functions for name in names_in(function.__code__)}
+
+    def _overrides(self, method: str) -> list[Any]:
+        found = [vars(self._task)[method]] if callable(vars(self._task).get(method)) else []
+        for cls in (cls for cls in self._classes if method in vars(cls) and not _is_harness(cls)):
+            if cls in self._bases:
+                break
+            found.append(vars(cls)[method])
+        return found
+
+
+def _is_harness(cls: type) -> bool:
+    """`trainer check` and `trainer bench` wrap a task in a subclass of their own."""
+    return cls.__module__.startswith("trainer.cli.")
+
+
+def _names(member: Any) -> set[str]:
+    return {name for function in _reached(member) for name in names_in(function.__code__)}
+
+
+def _reached(member: Any) -> set[FunctionType]:
+    """A method or property, and the user's functions and classes that it refers to, directly or through a module."""
+    waiting, reached = [member], set[FunctionType]()
+    while waiting:
+        function = _function_of(waiting.pop())
+        if function is None or function in reached:
+            continue
+        reached.add(function)
+        for each in _variables(function):
+            if isinstance(each, FunctionType | type) and is_users(each):
+                waiting += vars(each).values() if isinstance(each, type) else [each]
+    return reached
+
+
+def _variables(function: FunctionType) -> list[Any]:
+    # `super()` encloses the class, which is not meant.
+    enclosed = [value for name, value in enclosing_variables(function) if name != "__class__"]
+    values = [*global_variables(function).values(), *enclosed]
+    for value in values:  # It grows meanwhile, so that package.module.function is found too.
+        if isinstance(value, ModuleType) and is_users(value):
+            named = (vars(value)[name] for name in names_in(function.__code__) if name in vars(value))
+            values += [each for each in named if not any(each is known for known in values)]
+    return values
+
+
+def enclosing_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # It has not been assigned yet.
+            continue
+
+
+def _function_of(member: Any) -> FunctionType | None:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property | functools.partial):
+        member = member.func
+    elif isinstance(member, classmethod | staticmethod | MethodType):
+        member = member.__func__
+    function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
+    return function if isinstance(function, FunctionType) else None

@@ -1,0 +1,102 @@
+"""What the launcher asked for, and the Accelerator that follows from it."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from accelerate.state import is_initialized
+from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
+
+from trainer.core.errors import UsageError
+from trainer.core.launch.cluster import adopt_slurm_ranks, cores_per_task, least_used, tasks_are_ranks
+from trainer.core.launch.lifetime import follow_launcher, has_launcher
+from trainer.core.launch.rendezvous import join_ranks
+
+# Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
+_REFUSED = {
+    "ACCELERATE_USE_FSDP": "FSDP, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient accumulation. Use --grad-accum-steps instead.",
+    "ACCELERATE_DYNAMO_BACKEND": "a dynamo backend. Use --compile instead.",
+}
+
+
+def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator:
+    """An Accelerator on the kind of device named, with as many ranks as were launched."""
+    for variable, refusal in _REFUSED.items():
+        if os.environ.get(variable, "no").lower() not in ("no", "false", "0", "1"):
+            raise UsageError(f"The launcher ({variable}) asks for {refusal}")
+    if device not in ("auto", "cpu") and not torch.get_device_module(device).is_available():
+        raise UsageError(f"--device is {device}, but torch finds no such device. Use --device auto or cpu.")
+    if is_initialized() and device not in ("auto", PartialState().device.type):
+        raise UsageError(
+            f"--device is {device}, but Accelerate already runs this process on {PartialState().device.type} "
+            "and cannot change that. Start a new process, or restart the notebook."
+        )
+    follow_launcher()
+    adopt_slurm_ranks()
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if device == "mps" and ranks > 1:
+        raise UsageError(
+            f"--device is mps, which cannot run the {ranks} ranks launched. Launch one, or use --device cpu."
+        )
+    # Unless told `cpu=True`, CPU ranks each believe that they are alone. MPS has no collectives, so it serves one rank.
+    cpu = device == "cpu" or not (torch.cuda.is_available() or (torch.mps.is_available() and ranks == 1))
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if not cpu and local_ranks > max(1, gpus):
+        raise UsageError(
+            f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "
+            "Launch fewer, or use --device cpu."
+        )
+    has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
+    if has_peers and not is_initialized() and not dist.is_initialized():
+        join_ranks("gloo" if cpu else "nccl")
+    # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
+    # would give a resumed run another order of sums.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    accelerator = Accelerator(cpu=cpu, kwargs_handlers=[ddp])
+    if device not in ("auto", accelerator.device.type):
+        raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
+    check_ranks(accelerator)
+    if least_used_gpu:
+        if accelerator.device.type != "cuda" or accelerator.use_distributed:
+            raise UsageError("--least-used-gpu is for one process on a machine with GPUs. Remove it.")
+        torch.cuda.set_device(least_used([torch.cuda.get_device_properties(n).uuid for n in range(gpus)]))
+    return accelerator
+
+
+def check_ranks(accelerator: Accelerator) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
+    if launched != accelerator.num_processes:
+        raise UsageError(
+            f"WORLD_SIZE is {launched}, but Accelerate sees {accelerator.num_processes} process. Launch with "
+            "accelerate or torchrun, and on CPU ranks create any Accelerator of your own with cpu=True."
+        )
+
+
+def cpu_ranks_were_asked_for() -> bool:
+    """Whether this looks like `accelerate launch --cpu --num_processes N`, which starts one process."""
+    return "MASTER_ADDR" in os.environ and parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def launcher_precision() -> str | None:
+    name = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    return None if name == "no" else name  # The launcher says "no" when nothing was asked for, too.
+
+
+def cores_per_rank() -> int:
+    """This rank's share of the node's cores. A rank that is bound to cores of its own has all of those."""
+    if tasks_are_ranks():
+        share = cores_per_task()
+    else:
+        # A launcher may bind each rank to some of its own cores, as `torchrun --numa-binding` does.
+        node_cores = max(_usable_cores(0), _usable_cores(os.getppid()) if has_launcher() else 0)
+        share = node_cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(share, _usable_cores(0)))
+
+
+def _usable_cores(pid: int) -> int:
+    return len(os.sched_getaffinity(pid)) if sys.platform == "linux" else os.cpu_count() or 1

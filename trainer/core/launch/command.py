@@ -1,0 +1,54 @@
+"""How a command ends, on any number of ranks."""
+
+import ctypes
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from trainer.core.errors import TrainerError
+from trainer.core.launch.cluster import adopt_slurm_ranks
+from trainer.core.launch.rendezvous import ending_with_the_others, print_once
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Run the body of a command. A failure is told once, however many ranks it takes down."""
+    try:
+        adopt_slurm_ranks()
+        with ending_with_the_others():
+            command()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except TrainerError as error:
+        print_once(f"error: {error}\n")
+        sys.exit(error.exit_status)
+    except Exception:
+        print_once(traceback.format_exc())
+        sys.exit(1)
+    if dist.is_initialized():  # Only after success: it waits for ranks that a failure would have left behind.
+        dist.destroy_process_group()
+
+
+def keep_freed_memory() -> None:
+    """By default each large tensor goes back to the system when it is freed, and the next is cleared page by page.
+
+    This lasts as long as the process. Anyone who has tuned the allocator themselves is left alone.
+    """
+    if _is_glibc() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        library = ctypes.CDLL(None)
+        library.mallopt(_MMAP_MAX, 0)
+        library.mallopt(_TRIM_THRESHOLD, -1)
+
+
+def release_free_memory() -> None:
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

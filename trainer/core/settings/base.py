@@ -1,0 +1,146 @@
+"""The base of every Config: a dataclass whose fields are checked, and can be stored as JSON."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jsonargparse
+
+from trainer.core.errors import UsageError, flag
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """Each field is a flag, a recipe key and a line of `--help`, under the class that declares it."""
+
+    def __post_init__(self) -> None:
+        cls = type(self)
+        if "__dataclass_fields__" not in vars(cls) and cls.__annotations__:
+            raise UsageError(f"{cls.__qualname__} declares settings, so it needs the @dataclass decorator.")
+        for name, value in self.as_dict().items():
+            setattr(self, name, _convert(cls, name, value))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings as plain JSON values."""
+        return {field.name: _plain(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    def without_effect(self) -> Iterator[str]:
+        """A warning for each setting that was changed, but that others make moot.
+
+        They are not refused, so that one flag can switch off what a recipe has tuned.
+        """
+        yield from ()
+
+    def changed_without(self, names: str, needed: object, wording: str) -> Iterator[str]:
+        for field in dataclasses.fields(self):
+            if not needed and field.name in names.split() and getattr(self, field.name) != default_of(field):
+                yield f"{flag(field.name)} has no effect without {wording}."
+
+    def overridden(self, name: str, by: str) -> Iterator[str]:
+        if getattr(self, by) is not None and name in changed_from_default(type(self), self.as_dict()):
+            yield f"{flag(name)} has no effect, as {flag(by)} overrides it."
+
+    def require(self, names: str, holds: Callable[[Any], bool], wording: str) -> None:
+        """Refuse any of the space-separated settings that is set to a value for which `holds` is false."""
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not holds(value):
+                raise UsageError(f"{flag(name)} is {value}, but must be {wording}.")
+
+
+def seconds(duration: float | str) -> float:
+    """From a number, 90s, 15m, 4h or 2d, or from SLURM's [D-]HH:MM:SS or MM:SS. NaN from anything else."""
+    text, units = str(duration), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    if clock := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text):
+        return sum(int(count or 0) * units[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
+    amount = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", text)
+    return float(amount[1]) * units[amount[2] or "s"] if amount else math.nan
+
+
+def default_of(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def changed_from_default(config: type, values: Mapping[str, Any]) -> set[str]:
+    return {field.name for field in dataclasses.fields(config) if values[field.name] != default_of(field)}
+
+
+def _plain(name: str, value: Any) -> Any:
+    def encode(item: Any) -> Any:
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        if hasattr(item, "tolist"):  # numpy's numbers, as a sweep makes them
+            return item.tolist()
+        raise UsageError(f"{flag(name)} holds {item!r}. Settings are stored, so they must be plain JSON values.")
+
+    return json.loads(json.dumps(value, default=encode))
+
+
+@functools.cache
+def setting_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type alone."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def kinds(hint: Any) -> set[Any]:
+    """The bare types that a setting may have: `list[int] | None` gives list and NoneType."""
+    return {typing.get_origin(member) or member for member in alternatives(hint)}
+
+
+@functools.cache
+def _converter(hint: Any) -> jsonargparse.ArgumentParser:
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    # Given a type for a dict's values, jsonargparse would import any `class_path` that a stored run held.
+    parser.add_argument("--value", type=dict if dict in kinds(hint) else hint)
+    return parser
+
+
+def _convert(cls: type, name: str, value: Any) -> Any:
+    hint = setting_types(cls)[name]
+    if type(value) in alternatives(hint):
+        return value
+    if str in kinds(hint) and type(value) is int and int not in kinds(hint):  # a folder named 2024, in YAML
+        return str(value)
+    if list in kinds(hint) and isinstance(value, int | float):
+        value = [value]
+    if list[str] in alternatives(hint) and isinstance(value, str | list) and value != "null":
+        return [str(item) for item in (value if isinstance(value, list) else [value])]  # A layer may be named 0.
+    try:
+        if value is not None:
+            return _converter(hint).parse_object({"value": value}).value
+    except argparse.ArgumentError:
+        pass
+    raise UsageError(f"{flag(name)} is {value!r}, but must be {_in_words(hint)}.")
+
+
+def _in_words(hint: Any) -> str:
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "KEY=VALUE pairs"}
+
+    def describe(member: Any) -> str:
+        origin, inner = typing.get_origin(member), typing.get_args(member)
+        if origin is typing.Literal:
+            return "one of " + ", ".join(map(str, inner))
+        if origin is list:
+            return f"a list, each item {_in_words(inner[0])}"
+        return words.get(origin or member, str(member))
+
+    return " or ".join(describe(member) for member in alternatives(hint) if member is not type(None))
+
+
+def overlay(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """`given` over `values`. A mapping, such as the model's arguments, is merged key by key."""
+    mappings = [key for key in given if isinstance(given[key], dict) and isinstance(values.get(key), dict)]
+    return values | given | {key: values[key] | given[key] for key in mappings}

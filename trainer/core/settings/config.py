@@ -1,0 +1,308 @@
+"""The Trainer's settings, a class for each subject of `--help`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from timm.optim import get_optimizer_info, list_optimizers
+
+from trainer.core.errors import UsageError, flag
+from trainer.core.settings.base import Settings, seconds
+
+
+@dataclass(kw_only=True)
+class RunSettings(Settings):
+    """The run, its logs and its checkpoints"""
+
+    output: str | None = None
+    """The run's folder; the same command again resumes it. Unset, a new one under runs/."""
+    seed: int = 0
+    """Decides the initial weights, the order of samples, augmentation and dropout."""
+    log_every: int = 50
+    """Steps between lines of training metrics."""
+    eval_every: int | None = None
+    """Steps between evaluations, each of which is saved. Unset, once an epoch."""
+    save_every: int | None = None
+    """Steps between further checkpoints."""
+    keep: int = 3
+    """How many of the newest checkpoints stay, beside the best. 0 keeps them all."""
+    eval_metric: str | None = None
+    """The logged figure that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
+    train/loss. Unset, the first that evaluation gives."""
+    lower_is_better: bool | None = None
+    """Which way --eval-metric improves. Unset, down for names such as loss, error and mse. Start-up says which."""
+    patience: int | None = None
+    """Stop early, or end the phase, after this many evaluations in a row with no new best."""
+    tracker: list[str] | None = None
+    """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to an open wandb run or sweep."""
+    project: str | None = None
+    """The tracker's project. Unset, WANDB_PROJECT or accel-trainer."""
+    report: bool = True
+    """Keep report.html and curves.png up to date."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("log_every eval_every save_every patience", lambda steps: steps >= 1, "at least 1")
+        self.require("keep", lambda count: count >= 0, "at least 0")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("project", self.tracker, "--tracker")
+
+
+@dataclass(kw_only=True)
+class StartSettings(Settings):
+    """Starting from earlier work"""
+
+    initial_checkpoint: str | None = None
+    """Weights for a new run's first model: a run, checkpoint or export, or a safetensors, .pth or HDF5 file."""
+    initial_weights: str | None = None
+    """Which of several sets to take: ema, a model's name, or a key of the file."""
+    initial_prefix: str | None = None
+    """A prefix to remove from their keys, such as backbone."""
+    fork: str | None = None
+    """A checkpoint whose whole state a new run goes on from. With no RECIPE, its settings are the defaults."""
+    accept_changes: bool = False
+    """Resume although the settings or the data have changed, and record that."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(
+            "initial_weights initial_prefix",
+            lambda _: bool(self.initial_checkpoint),
+            "unset without --initial-checkpoint",
+        )
+
+
+@dataclass(kw_only=True)
+class FaultSettings(Settings):
+    """Preemption and faults, with times as 90s, 15m, 4h or HH:MM:SS"""
+
+    save_interval: float | str = "15m"
+    """Time between further checkpoints. 0 makes none."""
+    time_limit: float | str | None = None
+    """Save and stop after this long, with the status "stopped" and exit status 0."""
+    hang_timeout: float | str = "10m"
+    """End the job when a rank has waited this long for another, or has made no progress. At the default, one process
+    only warns. Finding, downloading and staging data do not count."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("save_interval", lambda time: seconds(time) >= 0, "a time such as 15m, or 0")
+        self.require("time_limit hang_timeout", lambda time: seconds(time) > 0, "a time such as 90s, 15m or 23:30:00")
+
+
+@dataclass(kw_only=True)
+class BatchSettings(Settings):
+    """Length and batches"""
+
+    epochs: int = 10
+    """Passes over the training set, each of floor(samples / batch size) steps."""
+    steps: int | None = None
+    """Optimizer steps in all. Overrides --epochs."""
+    batch_size: int = 128
+    """Samples in one optimizer step, over all ranks together."""
+    micro_batch_size: int | None = None
+    """The most samples in one forward pass. With it, any number of ranks makes the same run."""
+    grad_accum_steps: int | None = None
+    """The other way to cut the batch: this many micro-batches for each rank. Unset, 1."""
+    validation_batch_size: int | None = None
+    """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = "epochs steps batch_size micro_batch_size grad_accum_steps validation_batch_size"
+        self.require(counts, lambda count: count >= 1, "at least 1")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.overridden("epochs", by="steps")
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings(Settings):
+    """Optimizer and loss"""
+
+    opt: str = "adamw"
+    """Any of timm's optimizers. As there, sgd has Nesterov momentum, and momentum is plain SGD."""
+    lr: float | None = None
+    """Peak learning rate, never scaled by batch size. Unset, 0.1 for sgd and momentum, else 0.001."""
+    weight_decay: float = 0.0
+    """Weight decay, which spares biases and norm layers."""
+    momentum: float = 0.9
+    """Momentum, for the optimizers that have it."""
+    opt_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
+    layer_decay: float | None = None
+    """Each layer of a timm model learns at this share of the rate of the one after it."""
+    freeze: list[str] | None = None
+    """Layers or parameters that do not learn, by names or patterns such as stem or 'blocks.[0-5]'."""
+    unfreeze: list[str] | None = None
+    """Exceptions to --freeze, as in --freeze '*' --unfreeze fc."""
+    clip_grad: float | None = None
+    """Scale the global batch's gradient down to this norm."""
+    smoothing: float = 0.0
+    """Label smoothing of the training loss."""
+    bce_loss: bool = False
+    """Train a classifier by binary cross-entropy, averaged over the classes."""
+    bce_target_thresh: float | None = None
+    """With --bce-loss, a smoothed or mixed target becomes 1 if it is above this, and 0 otherwise."""
+    model_ema: bool = False
+    """Keep a moving average of the weights, evaluated as val_ema."""
+    model_ema_decay: float = 0.9998
+    """The decay that the average warms up to."""
+    max_skips: int = 10
+    """Stop when this many steps in a row are skipped because a loss or gradient is not finite."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
+        self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
+        self.require(
+            "smoothing bce_target_thresh model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1"
+        )
+        self.require("layer_decay", lambda share: 0 < share <= 1, "above 0 and at most 1")
+        self.require("unfreeze", lambda _: bool(self.freeze), "unset without --freeze")
+        for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum", "layer_decay"}:
+            raise UsageError(f"--opt-kwargs has {name}, which is the flag {flag(name)}. Use that.")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("model_ema_decay", self.model_ema, "--model-ema")
+        yield from self.changed_without("bce_target_thresh", self.bce_loss, "--bce-loss")
+        name = self.opt.lower().removeprefix("lookahead_")  # It is not checked if a task builds its own optimizer.
+        has_momentum = name not in list_optimizers() or get_optimizer_info(name).has_momentum
+        yield from self.changed_without("momentum", has_momentum, "an optimizer that has it")
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 0.1 if self.opt.lower() in ("sgd", "momentum", "nesterov") else 1e-3
+
+
+@dataclass(kw_only=True)
+class ScheduleSettings(Settings):
+    """Learning-rate schedule"""
+
+    sched: Literal["cosine", "linear", "step", "multistep", "constant"] = "cosine"
+    """What follows the warm-up."""
+    warmup_epochs: float = 0.0
+    """Length of the linear warm-up."""
+    warmup_steps: int | None = None
+    """The same in steps. Overrides --warmup-epochs."""
+    warmup_lr: float = 0.0
+    """The rate at which the warm-up begins."""
+    min_lr: float = 0.0
+    """The rate at which the cosine or the line ends, and a floor for the other schedules."""
+    decay_epochs: float | None = None
+    """For step: the epochs between decays."""
+    decay_milestones: list[float] | None = None
+    """For multistep: the epochs after which the rate decays."""
+    milestone_steps: list[int] | None = None
+    """The same in steps. Overrides --decay-milestones."""
+    decay_rate: list[float] = field(default_factory=lambda: [0.1])
+    """The factor of a decay; or, for multistep, one for each milestone."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("warmup_epochs warmup_steps warmup_lr min_lr", lambda value: value >= 0, "at least 0")
+        self.require("decay_epochs", lambda value: value > 0, "above 0")
+        milestones = self.milestone_steps or self.decay_milestones or []
+        if self.sched == "step" and not self.decay_epochs:
+            raise UsageError("--sched step needs --decay-epochs.")
+        if self.sched == "multistep" and not milestones:
+            raise UsageError("--sched multistep needs --decay-milestones or --milestone-steps.")
+        if self.sched != "step":
+            self.require("decay_epochs", lambda _: False, "unset unless --sched is step")
+        if self.sched != "multistep":
+            self.require("decay_milestones milestone_steps", lambda _: False, "unset unless --sched is multistep")
+        self.require(
+            "decay_rate",
+            lambda rates: len(rates) in (1, len(milestones) or 1) and min(rates) >= 0,
+            "one factor of at least 0, or one for each milestone",
+        )
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("decay_rate", self.sched in ("step", "multistep"), "--sched step or multistep")
+        yield from self.changed_without("warmup_lr", self.warmup_epochs or self.warmup_steps, "a warm-up")
+        yield from self.changed_without("min_lr", self.sched != "constant", "a schedule that decays")
+        yield from self.overridden("warmup_epochs", by="warmup_steps")
+        yield from self.overridden("decay_milestones", by="milestone_steps")
+
+
+@dataclass(kw_only=True)
+class DeviceSettings(Settings):
+    """Device and speed"""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """The kind of device. CUDA_VISIBLE_DEVICES chooses among GPUs."""
+    least_used_gpu: bool = False
+    """For one process on a shared machine: take the GPU with the least memory in use."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None = None
+    """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
+    channels_last: bool | None = None
+    """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
+    compile: bool = False
+    """Run the training passes through torch.compile."""
+    grad_checkpointing: bool = False
+    """Save memory in timm's models by computing activations again in the backward pass. The run stays the same."""
+    tf32: bool = True
+    """Let a GPU's float32 products and convolutions round their inputs to TF32."""
+    deterministic: bool = False
+    """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
+    sync_bn: bool = False
+    """Pool BatchNorm's statistics over the GPUs."""
+    sync_bn_group: int | None = None
+    """Pool them only within groups of this many consecutive ranks."""
+    workers: int | None = None
+    """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("workers", lambda count: count >= 0, "at least 0")
+        self.require("sync_bn_group", lambda size: size >= 1 and self.sync_bn, "at least 1, and needs --sync-bn")
+
+
+@dataclass(kw_only=True)
+class TrainerSettings(
+    RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings, StartSettings, FaultSettings
+):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
+
+
+# Settings that say the same thing in two ways. A flag for one drops a recipe's value for the other.
+RIVALS = [
+    {"epochs", "steps"},
+    {"micro_batch_size", "grad_accum_steps"},
+    {"warmup_epochs", "warmup_steps"},
+    {"crop_padding", "scale"},
+    {"crop_padding", "ratio"},
+    {"crop_padding", "no_aug"},
+    {"aa", "no_aug"},
+    {"class_weights", "balanced_sampling"},
+    {"decay_milestones", "milestone_steps"},
+]
+
+# Settings that belong to one choice. A flag for another choice drops a recipe's values for them.
+DETAILS = {
+    "model": {"model_kwargs"},
+    "freeze": {"unfreeze"},
+    "data": {"image_column", "label_column"},
+    "initial_checkpoint": {"initial_weights", "initial_prefix"},
+    "opt": {"opt_kwargs"},
+    "sched": {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"},
+}
+
+# Settings that may change when a run is resumed. The data and the number of micro-batches are compared
+# by what they come to, not by how they were asked for.
+FREE_ON_RESUME = {
+    *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
+    *("device", "least_used_gpu", "channels_last", "compile", "grad_checkpointing", "deterministic", "workers"),
+    *("save_interval", "time_limit", "hang_timeout", "accept_changes", "fork"),
+    *("tracker", "project", "report"),
+    *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),
+}

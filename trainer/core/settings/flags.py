@@ -1,0 +1,258 @@
+"""From a recipe and a command line to a Config."""
+
+import argparse
+import dataclasses
+import inspect
+import typing
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from docstring_parser import Docstring
+from docstring_parser.attrdoc import add_attribute_docstrings
+
+from trainer.core.errors import UsageError, flag, suggestion
+from trainer.core.launch.lifetime import is_main_rank
+from trainer.core.settings.base import alternatives, default_of, kinds, overlay, setting_types
+from trainer.core.settings.config import DETAILS, RIVALS
+from trainer.core.settings.references import is_reference
+from trainer.core.settings.yaml_values import for_setting, read_recipe, read_text, read_value
+from trainer.recipes import SHIPPED
+
+
+class Parser(argparse.ArgumentParser):
+    """Collects flags as text; the Config converts and checks them, as it does a recipe's values."""
+
+    def __init__(self, prog: str, usage: str, description: str, add_help: bool = True) -> None:
+        super().__init__(prog, f"{prog} {usage}", description, allow_abbrev=False, add_help=add_help)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def print_help(self, file: Any = None) -> None:
+        if is_main_rank():
+            super().print_help(file)
+
+    def add_settings(self, config: type, only: Collection[str] | None = None, several: bool = False) -> None:
+        """Add a flag for each setting, grouped by the class that first declares it.
+
+        With `several`, a flag that takes one value gives a tuple of any number.
+        """
+        left = {field.name: field for field in dataclasses.fields(config) if only is None or field.name in only}
+        for owner in config.__mro__:
+            inherited = {name for base in owner.__bases__ for name in getattr(base, "__dataclass_fields__", ())}
+            names = [name for name in inspect.get_annotations(owner) if name in left and name not in inherited]
+            if not names:
+                continue
+            title = (owner.__doc__ or "").partition("\n")[0]
+            if not title or title.startswith(f"{owner.__name__}("):  # as @dataclass fills in
+                title = owner.__qualname__.removesuffix(".Config")
+            group, docs = self.add_argument_group(title.rstrip(".")), _field_docs(owner)
+            for name in names:
+                options = _options(left.pop(name), setting_types(config)[name], docs.get(name, ""))
+                if several and "action" not in options:
+                    options |= {"action": _Several, "nargs": "*" if options.pop("const", None) else "+"}
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The flags that were given, by the names of their settings."""
+        arguments = [_with_dashes(argument) for argument in arguments]
+        known = self._option_string_actions
+        names = [name for argument in arguments if (name := argument.partition("=")[0]) not in known]
+        unknown = [name for name in names if name.startswith("--") and name not in TIMM_FLAGS]
+        _refuse([f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown] + _timms(names))
+        return vars(self.parse_args(arguments))
+
+
+def _timms(arguments: Sequence[str]) -> list[str]:
+    """What to do about each of timm's flags, and a warning of its defaults, which no flag reveals."""
+    names = [_with_dashes(argument).partition("=")[0] for argument in arguments]
+    advice = [f"{name} is timm's flag. {TIMM_FLAGS[name]}" for name in names if name in TIMM_FLAGS]
+    return [*advice, OTHER_DEFAULTS] if advice else []
+
+
+def _refuse(reasons: list[str]) -> None:
+    """All at once, as a command line of timm's has many and each try waits for the imports."""
+    if reasons:
+        raise UsageError("\n       ".join(reasons))
+
+
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _field_docs(owner: type) -> dict[str, str]:
+    docstring = Docstring()
+    with suppress(TypeError):  # A class that was typed at a prompt has no source.
+        add_attribute_docstrings(owner, docstring)
+    return {param.arg_name: param.description or "" for param in docstring.params}
+
+
+def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
+    default = default_of(field)
+    if default not in (None, {}, dataclasses.MISSING) and default is not False:
+        doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
+    options: dict[str, Any] = {"help": doc.replace("%", "%%")}
+    choices = [
+        str(choice)
+        for member in alternatives(hint)
+        if typing.get_origin(member) is typing.Literal
+        for choice in typing.get_args(member)
+    ]
+    if bool in kinds(hint):
+        return options | {"nargs": "?", "const": True, "metavar": "BOOL"}
+    if dict in kinds(hint):
+        return options | {"nargs": "*", "action": _Pairs, "metavar": "KEY=VALUE"}
+    if kinds(hint) & {list, tuple}:
+        action = _TextItems if list[str] in alternatives(hint) else _Items
+        return options | {"nargs": "+", "action": action, "const": choices, "metavar": "X"}
+    placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
+    return options | {"metavar": "|".join(choices) or placeholder}
+
+
+class _Several(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        setattr(namespace, self.dest, tuple(words))
+
+
+class _Items(argparse.Action):
+    """A list, as `1 2` or as `[1,2]`; or one of the words in `const`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        text = " ".join(words)
+        whole = (text.startswith("[") and text.endswith("]")) or text in ("null", *self.const)
+        setattr(namespace, self.dest, read_value(text, option) if whole else words)
+
+
+class _TextItems(argparse.Action):
+    """The same for a list of names, in which 1.10 is not the number 1.1."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        text = " ".join(words)
+        whole = (text.startswith("[") and text.endswith("]")) or text == "null"
+        setattr(namespace, self.dest, read_text(text, option) if whole else words)
+
+
+class _Pairs(argparse.Action):
+    """A mapping, as `a=1 b=2` or as `{"a": 1, "b": 2}`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
+        pairs = getattr(namespace, self.dest, {})
+        for word in words:
+            key, equals, value = word.partition("=")
+            if word.startswith("{"):
+                pairs |= read_value(word, option)
+            elif equals:
+                literal = value.replace("(", "[").replace(")", "]") if value.startswith("(") else value
+                pairs[key] = None if value == "None" else read_value(literal, option)
+            else:
+                raise UsageError(f"{option} takes KEY=VALUE pairs, but got {word!r}.")
+        setattr(namespace, self.dest, pairs)
+
+
+def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str]]:
+    """The recipe that the first argument names, if it names one, and the flags that follow."""
+    if not arguments or arguments[0].startswith("-"):
+        return {}, arguments
+    name, flags = arguments[0], arguments[1:]
+    path = SHIPPED.get(name, Path(name))
+    if not path.is_file():
+        if is_reference(name):
+            return {"task": name}, flags
+        unknown = f"{name} is not a shipped recipe (see `trainer recipes`), a YAML file, or a task as file.py:Class."
+        advice = " To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED)
+        _refuse([unknown + advice, *_timms(flags)])
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} cannot be read as UTF-8 text: {error}") from None
+    return read_recipe(text, path), flags
+
+
+def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], prog: str) -> Any:
+    about = "RECIPE is a name that `trainer recipes` lists, a YAML file, or a task as file.py:Class. Flags override it."
+    parser = Parser(prog, "[RECIPE] [flags]", about)
+    parser.add_settings(config)
+    return combine(config, recipe, parser.parse(flags))
+
+
+def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
+    """The Config's defaults, then the recipe over them, then the flags."""
+    values = {key: value for key, value in recipe.items() if key != "task"}
+    known = setting_types(config)
+    strange = [key for key in values if key not in known]
+    hints = {key: "" if flag(key) in TIMM_FLAGS else suggestion(key, known) for key in strange}
+    reasons = [f"The recipe has a key {key!r}, which is not a setting.{hint}" for key, hint in hints.items()]
+    _refuse(reasons + _timms([flag(key) for key in strange]))
+    values = {key: for_setting(value, known[key]) for key, value in values.items()}
+    overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
+    for choice, details in DETAILS.items():
+        if choice in given and choice in values and given[choice] != values[choice]:
+            overridden |= details
+    values = overlay({key: value for key, value in values.items() if key not in overridden}, given)
+    for field in dataclasses.fields(config):
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise UsageError(f"{flag(field.name)} is required.")
+    return config(**values)
+
+
+_NOT_OFFERED = "There is none such here. Remove it."
+_OWN_SCHEDULE = "Remove it, or override lr_factor in a subclass."
+_ADVICE = {
+    "-b": "Use --batch-size, which counts the samples of all ranks together.",
+    "-vb": "Use --validation-batch-size.",
+    "-j": "Use --workers.",
+    "-c --config": "Give the YAML file as the first argument.",
+    "--amp --amp-impl --native-amp --apex-amp --model-dtype": "Use --precision auto, bf16 or fp16.",
+    "--amp-dtype": "Use --precision bf16 or fp16.",
+    "--resume --start-epoch": "Run the same command again with --output set to the run's folder, and it resumes.",
+    "--experiment": "Use --output, which is the run's own folder.",
+    "--data-dir --dataset": "Use --data.",
+    "--train-split --val-split --class-map --dataset-download": "--data finds splits and classes by itself. Remove it.",
+    "--train-num-samples --val-num-samples": "Datasets know their length here. Remove it.",
+    "--input-key --target-key": "Use --image-column and --label-column.",
+    "--input-img-mode": "Use --in-chans.",
+    "--pretrained-path --no-resume-opt": "Use --initial-checkpoint, which takes the weights alone.",
+    "--torchcompile --torchcompile-mode --torchscript": "Use --compile.",
+    "--val-interval": "Use --eval-every, which counts steps.",
+    "--log-interval": "Use --log-every.",
+    "--recovery-interval": "Use --save-every or --save-interval.",
+    "--checkpoint-hist": "Use --keep.",
+    "--lr-base --lr-base-size --lr-base-scale": "Use --lr, which is never scaled by batch size.",
+    "--dr": "Use --decay-rate.",
+    "--opt-eps": "Use --opt-kwargs eps=VALUE.",
+    "--opt-betas": "Use --opt-kwargs betas=[A,B].",
+    "--input-size": "Use --img-size and --in-chans.",
+    "--train-interpolation": "Use --interpolation, which evaluation shares.",
+    "--drop": "Use --model-kwargs drop_rate=VALUE.",
+    "--drop-connect": "Use --drop-path.",
+    "--drop-block": "Use --model-kwargs drop_block_rate=VALUE.",
+    "--gp": "Use --model-kwargs global_pool=NAME.",
+    "--bn-momentum --bn-eps": "Use --model-kwargs bn_momentum=VALUE bn_eps=VALUE, if the model takes them.",
+    "--head-init-scale --head-init-bias": "Remove it, or override build_models in a subclass.",
+    "--save-images": "The run's report.html shows augmented images. Remove it.",
+    "--wandb-tags --wandb-resume-id": "Set WANDB_TAGS for tags. A resumed run finds its wandb run by itself.",
+    "--log-wandb": "Use --tracker wandb.",
+    "--wandb-project": "Use --project.",
+    "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
+    "--model-ema-warmup --sched-on-updates --pin-mem": "That is always so here. Remove it.",
+    "--warmup-prefix": "The cosine always starts after the warm-up, but --epochs counts both. Raise that instead.",
+    "--dist-bn": "All ranks always have the same statistics. Remove it.",
+    "--local-rank": "Start ranks with torchrun or accelerate launch, which do not pass it.",
+    "--no-prefetcher --use-multi-epochs-loader --worker-seeding": "Loading needs no such choice here. Remove it.",
+    "--lr-noise --lr-noise-pct --lr-noise-std --lr-k-decay --cooldown-epochs": _OWN_SCHEDULE,
+    "--lr-cycle-mul --lr-cycle-decay --lr-cycle-limit": _OWN_SCHEDULE,
+    "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",
+    "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NOT_OFFERED,
+    "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NOT_OFFERED,
+    "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NOT_OFFERED,
+    "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NOT_OFFERED,
+    "--fast-norm --fuser --no-ddp-bb --synchronize-step --device-modules --dataset-trust-remote-code": _NOT_OFFERED,
+}
+TIMM_FLAGS = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+OTHER_DEFAULTS = (
+    "Defaults differ from timm's too: --opt is adamw, not sgd, and there is no weight decay, smoothing, colour jitter "
+    "or warm-up unless you ask. See docs/timm.md."
+)

@@ -1,1 +1,0 @@
-"""Images resized once and stored for fast reading."""

@@ -1,0 +1,1 @@
+"""The computation: updates, evaluation, optimizers and the models' state."""

@@ -1,0 +1,90 @@
+"""The moving average of a model's weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+from timm.utils import ModelEmaV3
+from torch import Tensor, nn
+
+from trainer.core.errors import UsageError
+from trainer.engine.buffers import buffer_slots
+
+
+class Ema(ModelEmaV3):
+    """timm's average with its warm-up, over parameters and running statistics. Other buffers are copied.
+
+    timm's own update averages a tied weight twice, and every float buffer, a mask or a schedule too. Whatever else
+    a `state_dict` holds, such as a layer's extra state, is the model's own, both in an evaluation and in the file.
+    """
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
+        shared = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
+        shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.layout != torch.strided}
+        super().__init__(nn.Identity(), decay=decay, use_warmup=True)
+        try:
+            self.module = deepcopy(model, shared).eval()
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
+        self.module.requires_grad_(False)
+        self._model_state = model.state_dict
+        self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
+        self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))
+        for is_averaged, average, _ in self._pairs():
+            if is_averaged:  # In 16 bits, a step of 1 - decay is lost in the rounding.
+                average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
+
+    def apply_update_(self, model: nn.Module, decay: float) -> None:
+        # One dtype a call is much faster on a GPU.
+        groups: dict[tuple[bool, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+        for is_averaged, average, current in self._pairs():
+            averages, currents = groups.setdefault((is_averaged, average.dtype), ([], []))
+            averages.append(average)
+            currents.append(current if current.dtype == average.dtype else current.to(average.dtype))
+        for (is_averaged, _), (averages, currents) in groups.items():
+            if is_averaged:
+                torch._foreach_lerp_(averages, currents, 1 - decay)
+            else:
+                torch._foreach_copy_(averages, currents)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Lend the averaged values to the model itself, so that any reference to it sees them."""
+        originals = [current.data for _, _, current in self._pairs()]
+        for _, average, current in self._pairs():
+            current.data = average.data.to(current.dtype)
+        try:
+            yield
+        finally:
+            for (_, _, current), original in zip(self._pairs(), originals, strict=True):
+                current.data = original
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        """What the model holds while it is evaluated as the EMA, with the averages at their full precision."""
+        with self.swapped_in():
+            averages = {(current.data_ptr(), current.shape): average for _, average, current in self._pairs()}
+            state = self._model_state()
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.layout == torch.strided:
+                    average = averages.get((value.data_ptr(), value.shape), value)
+                    state[key] = (average if value.numel() else value).detach()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # type: ignore[override]
+        self.module.load_state_dict(state)
+
+    def _pairs(self) -> Iterator[tuple[bool, Tensor, Tensor]]:
+        """Whether a tensor is averaged, the EMA's, and the model's."""
+        for average, current in self._weights:
+            yield current.is_floating_point() or current.is_complex(), average, current
+        for (own_layer, name), (layer, _) in self._slots:
+            current = getattr(layer, name)
+            is_statistic = name in ("running_mean", "running_var")
+            yield (
+                is_statistic and (current.is_floating_point() or current.is_complex()),
+                getattr(own_layer, name),
+                current,
+            )

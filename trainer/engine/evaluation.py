@@ -1,0 +1,419 @@
+"""Running a function over batches without changing the models, and pooling what it returns exactly."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from trainer.core.containers import named_leaves
+from trainer.core.distributed import gather_objects, gather_on_main, on_main, reduce
+from trainer.core.errors import UsageError, blame_size
+from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
+from trainer.core.settings.config import DeviceSettings
+from trainer.data.loader import Loader
+from trainer.data.order import Job, Part, whole_pass
+from trainer.engine.buffers import Buffers
+from trainer.engine.meters import Meters
+from trainer.engine.precision import Precision, kernel_choice
+from trainer.engine.predictions import Predictions
+from trainer.engine.update import Loss
+
+Totals = Mapping[str, Any]
+
+_FEWEST_FOR_A_GUESS = 8
+_UNNAMED = ""
+_PARCEL_BYTES = 4 << 20
+
+
+class Finding(NamedTuple):
+    problem: str | None = None
+    is_certain: bool = False
+    """With no problem: that a later look, when the model has learned something, would show none either."""
+
+
+def look_for_batch_means(
+    once: Totals, reseeded: Totals, twice: Totals, compute_metrics: Callable[[dict[str, Any]], Totals], is_trained: bool
+) -> Finding:
+    """Given the totals of a batch, of it with another seed, and of a batch that holds each of its samples twice.
+
+    A sum doubles. A value that stays as it is matters only if a metric would change had it doubled. A whole number
+    may be a count, such as that of the samples which find their partner in the batch, and is not judged, unless
+    it looks like the perfect accuracy of a model that `is_trained`.
+    """
+    sums = {name: _magnitudes(value) for name, value in once.items() if name in twice and name in reseeded}
+    is_random = not all(
+        np.array_equal(total, _magnitudes(reseeded[name]), equal_nan=True) for name, total in sums.items()
+    )
+    if is_random and once["samples"] < _FEWEST_FOR_A_GUESS:
+        return Finding(is_certain=True)
+    unchanged = [name for name in sums if _stays(sums[name], _magnitudes(twice[name]), 0.2 if is_random else 0.05)]
+    fractional = [name for name in unchanged if (sums[name] % 1).any()]
+    perfect = [
+        name for name in unchanged if is_trained and _is_float(once[name]) and np.isin(sums[name], (1, 100)).all()
+    ]
+    means = fractional + perfect
+    if not means or not _matters(unchanged, twice, compute_metrics):
+        return Finding(is_certain=not any(_is_float(once[name]) for name in unchanged if name not in means))
+    problem = (
+        f"eval_step gives the same {' and '.join(map(repr, means))} for a batch of {once['samples']} and for one of "
+        f"{twice['samples']}, as a mean does. Its results are added up over the batches and divided by the samples, "
+        "so return a sum: multiply a mean by the batch's size, or return Rows(...) and reduce them in compute_metrics."
+    )
+    return Finding(
+        problem, not is_random and any(_stays(sums[name], _magnitudes(twice[name]), 1e-4) for name in fractional)
+    )
+
+
+def _is_float(value: Any) -> bool:
+    return value.is_floating_point() if isinstance(value, torch.Tensor) else isinstance(value, float)
+
+
+def _magnitudes(value: Any) -> np.ndarray:
+    """Empty for rows that are not numbers."""
+    if isinstance(value, list):
+        return np.empty(0)
+    return value.abs().double().numpy() if isinstance(value, torch.Tensor) else np.abs(value)
+
+
+def _stays(once: np.ndarray, twice: np.ndarray, tolerance: float) -> bool:
+    return once.shape == twice.shape and bool(np.abs(once - twice).sum() <= tolerance * once.sum())
+
+
+def _matters(means: list[str], totals: Totals, compute_metrics: Callable[[dict[str, Any]], Totals]) -> bool:
+    try:
+        as_given = compute_metrics(dict(totals))
+        as_sums = compute_metrics({**totals, **{name: 2 * totals[name] for name in means}})
+        return any(
+            not np.isclose(float(as_given[name]), float(as_sums[name]), rtol=1e-3, atol=0, equal_nan=True)
+            for name in as_given
+        )
+    except Exception:  # A metric may need more samples than these.
+        return False
+
+
+class _Piece(NamedTuple):
+    """One batch's `Rows` of one name."""
+
+    name: str
+    place: int
+    values: Any
+
+
+@dataclass
+class Rows:
+    """Marks a result of `eval_step` as rows to be joined in the dataset's order, rather than summed."""
+
+    values: Tensor | list[Any]
+
+
+@contextmanager
+def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards each layer gets its own mode back: `model.train()` would wake the ones that a task froze."""
+    models = list(models)
+    modes = [(layer, layer.training) for model in models for layer in model.modules()]
+    for model in models:
+        model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+class Evaluator:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        precision: Precision,
+        models: Iterable[nn.Module],
+        meters: Meters,
+        settings: DeviceSettings,
+    ) -> None:
+        self._accelerator, self._precision, self._meters, self._settings = accelerator, precision, meters, settings
+        self._models = list(models)
+        self._buffers = Buffers(self._models)
+        self._part: Part | None = None
+
+    @property
+    def active(self) -> bool:
+        """Whether the caller is inside one of these passes."""
+        return self._part is not None
+
+    def whole(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
+        """This rank's share of every sample of the loader."""
+        ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
+        return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank))
+
+    def figures(
+        self,
+        eval_step: Callable[[Any], Mapping[str, Any]],
+        compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
+        loader: Loader,
+        batch_size: int,
+        seed: int,
+        trial: bool,
+    ) -> tuple[dict[str, float], dict[str, Any]]:
+        """The figures and totals of the whole loader; or, for a `trial`, of one full batch if that gives figures."""
+
+        def compute() -> dict[str, float] | None:
+            try:
+                if not totals["samples"]:
+                    raise UsageError("No image of an evaluation set can be read.")
+                return _numbers(compute_metrics(totals))
+            except Exception:
+                if trial:  # A metric may need more samples than one batch. The whole set will tell.
+                    return None
+                raise
+
+        parts = self.whole(loader, batch_size, seed)
+        if trial:
+            parts = _parts(loader, [trial_job(loader, batch_size, seed)], trial=True)
+        with self._evaluating(seed):
+            totals = self._pool(eval_step, parts)
+            with self._meters.paused():
+                figures = on_main(self._accelerator, compute)  # One rank's, so that all agree on the best checkpoint.
+        if figures is None:
+            return self.figures(eval_step, compute_metrics, loader, batch_size, seed, trial=False)
+        return figures | {"samples": totals["samples"]}, totals
+
+    def check_sums(
+        self,
+        eval_step: Callable[[Any], Mapping[str, Any]],
+        compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
+        loader: Loader,
+        batch_size: int,
+        seed: int,
+        is_trained: bool,
+    ) -> Finding:
+        """Whether `eval_step` returns means. As in an evaluation, all ranks run it before `compute_metrics`."""
+        if batch_size == 1:
+            return Finding(is_certain=True)
+        half = trial_job(loader, batch_size // 2, seed).indices
+        jobs = [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]
+        totals: list[dict[str, Any]] = []
+
+        def judge() -> Finding:
+            with suppress(Exception):  # A metric with a state of its own is reset there.
+                compute_metrics(dict(totals[-1]))
+            if len(totals) < len(jobs):
+                return Finding(is_certain=True)
+            return look_for_batch_means(totals[0], totals[1], totals[2], compute_metrics, is_trained)
+
+        with self._evaluating(seed), self._meters.paused():
+            with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
+                for part in _parts(loader, jobs, trial=True):
+                    sums, pieces = self._local_totals(eval_step, [part])
+                    totals.append(_added([sums]) | _joined(pieces))
+            return on_main(self._accelerator, judge)
+
+    def totals(self, eval_step: Callable[[Any], Any], loader: Loader, batch_size: int, seed: int) -> dict[str, Any]:
+        with self._evaluating(seed):
+            return self._pool(eval_step, self.whole(loader, batch_size, seed))
+
+    def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
+        """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
+        # In training mode these would wait for ranks that have run out of batches.
+        synced = (layer for model in self._models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm))
+        with eval_mode(synced):
+            return self._as_returned(means(self._pool(partial(self._weigh_result, function), parts)))
+
+    def step_mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
+        """The same over one step. Every rank holds a part, so they can add up on the device, with no waiting."""
+        sums, _ = self._local_totals(partial(self._weigh_result, function), parts)
+        del sums["samples"]
+        totals = reduce(self._accelerator, sums, "sum")
+        weight = totals.pop("weight")
+        return self._as_returned({name: total / weight for name, total in totals.items()})
+
+    def weighted_sums(self, loss: Loss) -> dict[str, Any]:
+        """A loss and its logged values in the form that `eval_step` returns."""
+        return self._weighted({"loss": loss.value, **loss.logs}, loss.weight)
+
+    @contextmanager
+    def _evaluating(self, seed: int) -> Iterator[None]:
+        kernels = kernel_choice(self._settings, autotune=False)
+        with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
+            yield
+
+    def _weigh_result(self, function: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
+        result = function(batch)
+        if isinstance(result, Mapping):
+            return self._weighted(result, None)
+        value, _, weight = Loss(*result) if isinstance(result, tuple) else Loss(result)
+        return self._weighted({_UNNAMED: value}, weight)
+
+    def _as_returned(self, values: dict[str, Tensor]) -> Any:
+        found = {name: value.to(self._precision.dtype).to(self._accelerator.device) for name, value in values.items()}
+        return found.get(_UNNAMED, found)
+
+    def _weighted(self, values: Mapping[str, Any], weight: Tensor | float | None) -> dict[str, Any]:
+        assert self._part
+        count = self._part.samples if weight is None else weight
+        if not isinstance(count, Tensor):
+            count = torch.full((), count, device=self._accelerator.device)
+        widened = {name: _widen(torch.as_tensor(value, device=count.device)) for name, value in values.items()}
+        # A mean over nothing is NaN, and must not reach the sum.
+        return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
+
+    def _pool(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> dict[str, Any]:
+        """The sums of `function` over all ranks' parts, with the number of "samples".
+
+        The main rank also gets the joined rows. The others get only a classifier's predictions, which are small.
+        """
+        accelerator = self._accelerator
+        sums, pieces = self._local_totals(function, parts)
+        shares = gather_objects(accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces)))
+        totals = _added([their_sums for their_sums, _ in shares])
+        if not any(has_rows for _, has_rows in shares):
+            return totals
+        parcels = gather_on_main(accelerator, _in_parcels(pieces) if accelerator.num_processes > 1 else [pieces])
+
+        def join() -> dict[str, Any]:
+            totals.update(_joined(list(chain.from_iterable(parcels))))
+            return {name: totals[name] for name in ("predictions", "indices")} if Predictions.are_in(totals) else {}
+
+        predictions = on_main(accelerator, join)
+        return totals | predictions
+
+    def _local_totals(
+        self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]
+    ) -> tuple[dict[str, Any], list[_Piece]]:
+        sums: dict[str, Any] = {"samples": 0}
+        pieces: list[_Piece] = []
+        # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
+        eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
+        with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
+            self._buffers.remember()
+            for part in parts:
+                results = {**self._call(function, part), "samples": part.samples}
+                if any(isinstance(value, Rows) for value in results.values()):
+                    results.setdefault("indices", Rows(list(part.indices)))
+                for name, value in results.items():
+                    if isinstance(value, Rows):
+                        pieces.append(_Piece(name, part.place, _off_device(value.values)))
+                    else:
+                        sums[name] = _add(name, sums.get(name, 0), value)
+                self._buffers.restore()
+        return sums, pieces
+
+    def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
+        seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
+        self._part = part
+        try:
+            with self._precision.autocast(), _blame_size(part.samples):
+                results = function(part.batch)
+        finally:
+            self._part = None
+        if not isinstance(results, Mapping):
+            raise UsageError(f"eval_step must return a dict of sums or Rows, but gave a {type(results).__name__}.")
+        return results
+
+
+def trial_job(loader: Loader, batch_size: int, seed: int) -> Job:
+    """One batch from across the set, so that it holds many classes even if the set is sorted."""
+    samples = len(loader.dataset)
+    return Job(seed, list(range(0, samples, max(1, samples // batch_size))[:batch_size]))
+
+
+def _parts(loader: Loader, jobs: Sequence[Job], trial: bool = False) -> Iterator[Part]:
+    with _blame_size(len(jobs[0].indices) if jobs else 0):
+        for job, fetched in zip(jobs, loader.load(jobs, trial=trial), strict=True):
+            if fetched.samples:
+                yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch, fetched.kept or job.indices)
+
+
+def _blame_size(samples: int) -> AbstractContextManager[None]:
+    return blame_size("an evaluation batch", samples, "--validation-batch-size or --micro-batch-size")
+
+
+def _off_device(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _add(name: str, total: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple | str | Mapping):
+        raise UsageError(f"{name!r} is a {type(value).__name__}, which cannot be summed. Wrap rows in Rows(...).")
+    if not isinstance(value, Tensor):
+        return total + value
+    if isinstance(total, Tensor) and total.shape != value.shape:
+        raise UsageError(
+            f"{name!r} has shape {tuple(total.shape)} for one batch and {tuple(value.shape)} for another, "
+            "so it cannot be summed. Wrap rows in Rows(...)."
+        )
+    return total + _widen(value)
+
+
+def _widen(value: Tensor) -> Tensor:
+    if value.is_complex():
+        return value
+    return value.to(torch.int64 if not value.is_floating_point() else torch.float32 if value.is_mps else torch.float64)
+
+
+def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
+    for name, value in figures.items():
+        if torch.as_tensor(value).numel() != 1:
+            raise UsageError(f"The figure {name!r} is not one number. Override compute_metrics to reduce it.")
+    return {name: float(value) for name, value in figures.items()}
+
+
+def _added(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for sums in shares:
+        for name, value in sums.items():
+            totals[name] = _add(name, totals.get(name, 0), _off_device(value))
+    return totals
+
+
+def _in_parcels(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Moves them into lists of a few megabytes each."""
+    parcels: list[list[_Piece]] = []
+    size = _PARCEL_BYTES
+    for piece in pieces:
+        if size >= _PARCEL_BYTES:
+            parcels.append([])
+            size = 0
+        parcels[-1].append(piece)
+        size += sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for _, leaf in named_leaves(piece.values, ""))
+    pieces.clear()
+    return parcels
+
+
+def _joined(pieces: list[_Piece]) -> dict[str, Any]:
+    by_name = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: piece.place):
+        by_name[piece.name].append(piece.values)
+    for name, batches in by_name.items():
+        shapes = {
+            tuple(rows.shape[1:]) if isinstance(rows, Tensor) else "list" for rows in batches if _has_rows(name, rows)
+        }
+        if len(shapes) > 1:
+            first, second = sorted(map(str, shapes))[:2]
+            raise UsageError(
+                f"The Rows {name!r} have the shape {first} in one batch and {second} in another, so they cannot be "
+                "joined. Pad them to one width, or return a list with an item for each sample, as Rows(list(tensor))."
+            )
+    return {
+        name: torch.cat(batches) if isinstance(batches[0], Tensor) else list(chain.from_iterable(batches))
+        for name, batches in by_name.items()
+    }
+
+
+def _has_rows(name: str, rows: Any) -> bool:
+    if not isinstance(rows, Iterable) or getattr(rows, "ndim", 1) == 0:
+        raise UsageError(f"The Rows {name!r} hold a single value. Give a tensor or list with an item for each sample.")
+    return not isinstance(rows, Tensor) or rows.shape != (0,)
+
+
+def means(totals: Mapping[str, Any]) -> dict[str, Any]:
+    """Each sum divided by the sum "weight" if there is one, else by the number of samples."""
+    count = torch.as_tensor(totals.get("weight", totals["samples"]), dtype=torch.float64)
+    return {name: total / count for name, total in totals.items() if name not in ("weight", "samples")}

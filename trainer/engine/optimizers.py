@@ -1,0 +1,187 @@
+"""timm's optimizers, fused where torch can, and learning rates as a function of the step."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import timm.optim
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
+
+from trainer.core.containers import named_leaves
+from trainer.core.errors import UsageError, suggestion
+from trainer.core.settings.config import OptimizerSettings, TrainerSettings
+
+_FUSABLE = (SGD, Adam, AdamW)
+
+
+def create_optimizer(
+    trained: nn.Module | Iterable[Any], settings: OptimizerSettings, device: torch.device, **overrides: Any
+) -> Optimizer:
+    options = {"opt": settings.opt, "lr": settings.peak_lr, "weight_decay": settings.weight_decay}
+    options |= {"momentum": settings.momentum, **settings.opt_kwargs, **overrides}
+    if settings.layer_decay is not None:
+        options.setdefault("layer_decay", settings.layer_decay)
+    if options.get("layer_decay") is not None and not hasattr(trained, "group_matcher"):
+        raise UsageError("--layer-decay needs a model that groups its layers with group_matcher(), as timm's do.")
+    name = str(options["opt"]).lower()
+    if name == "sgd" and not options["momentum"]:  # torch refuses Nesterov's without any.
+        options["opt"] = "momentum"
+    base, known = name.removeprefix("lookahead_"), timm.optim.list_optimizers()
+    if base not in known:
+        raise UsageError(f"--opt is {name}, which timm does not have.{suggestion(base, map(str, known))}")
+    if timm.optim.get_optimizer_info(base).second_order:
+        raise UsageError(f"--opt {name} needs second derivatives, which cannot be accumulated or shared by ranks.")
+    try:
+        fusable = name == base and timm.optim.get_optimizer_class(base, bind_defaults=False) in _FUSABLE
+        trained = trained if isinstance(trained, nn.Module) else _listed(trained)
+        fusable = fusable and not any(map(torch.is_complex, _parameters(trained)))
+        if fusable and device.type != "mps" and not options.keys() & {"foreach", "dampening", "differentiable"}:
+            options.setdefault("fused", True)
+        return timm.optim.create_optimizer_v2(trained, **options)  # type: ignore[arg-type]
+    except (AssertionError, ImportError, TypeError, ValueError) as error:
+        raise UsageError(f"--opt {name} cannot be built: {error}") from error
+
+
+def _listed(trained: Iterable[Any]) -> list[Any]:
+    """Parameters or groups of them, without any generator that could be read only once."""
+
+    def listed(group: dict[str, Any]) -> dict[str, Any]:
+        return group if isinstance(group["params"], Tensor) else group | {"params": list(group["params"])}
+
+    return [listed(each) if isinstance(each, dict) else each for each in trained]
+
+
+def _parameters(trained: nn.Module | list[Any]) -> Iterable[Tensor]:
+    if isinstance(trained, nn.Module):
+        return trained.parameters()
+    return (leaf for _, leaf in named_leaves(trained, "") if isinstance(leaf, Tensor))
+
+
+def takes_sparse_gradients(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Most of torch's and timm's optimizers need dense gradients. Any other gets what plain PyTorch would give it."""
+    if isinstance(optimizer, SGD | Adagrad):
+        return not group.get("fused") and not group["weight_decay"]
+    is_from_library = type(optimizer).__module__.startswith(("torch.", "timm."))
+    return isinstance(optimizer, SparseAdam) or not (is_from_library or isinstance(optimizer, Adam))
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _FUSABLE and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Ready any optimizer, ours or a task's own, for schedules and skipped steps."""
+    for group in optimizer.param_groups:
+        group.setdefault("initial_lr", copy.copy(group["lr"]))
+        for parameter in group["params"]:
+            # Optimizers from outside torch may `view` a weight, which fails on a channels-last one.
+            # The convolutions still follow their channels-last inputs.
+            if not type(optimizer).__module__.startswith("torch.optim"):
+                parameter.data = parameter.data.contiguous()
+            # Fused SGD would allocate this uninitialised, and then read it if its first step were skipped.
+            if type(optimizer) is SGD and is_fused(optimizer) and group["momentum"]:
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+
+def step_if(ok: Tensor, optimizers: Sequence[Optimizer]) -> None:
+    """Step unless `ok` is false. Fused kernels read that on the device; for others the host must wait."""
+    for optimizer in optimizers:
+        if is_fused(optimizer):
+            optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
+            optimizer.step()
+            del optimizer.found_inf  # type: ignore[attr-defined]
+        elif ok:
+            optimizer.step()
+
+
+SCHEDULE_ADVICE = (
+    "The Trainer sets the learning rate before every step, and would overwrite that. Use --sched, or override "
+    "lr_factor to return the share of the peak rate; keep anything that it depends on in self.state."
+)
+
+
+class LearningRates:
+    """Sets one optimizer's rates before each step, and refuses to overwrite those that a scheduler or hook has set."""
+
+    def __init__(self, name: str, optimizer: Optimizer) -> None:
+        self._name, self._optimizer = name, optimizer
+        self._as_set: list[float] = []
+        self._as_used: list[float] = []
+        self._peaks: list[float] = []
+        self._has_stepped = False
+        adopt(optimizer)
+        self._groups = len(optimizer.param_groups)
+
+    @property
+    def highest(self) -> float:
+        """Of those that the last step used."""
+        return float(max(self._as_used))
+
+    def set(self, factor: float) -> None:
+        """Give every group `factor` times its own peak."""
+        groups = self._optimizer.param_groups
+        if len(groups) != self._groups:  # A hook has added one.
+            adopt(self._optimizer)
+            self._groups = len(groups)
+        # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
+        rates = [group["initial_lr"] * group.get("lr_scale", 1.0) * factor for group in groups]
+        if self._has_stepped:
+            self._refuse_changes(rates)
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+        self._as_set = self._as_used = rates
+        self._peaks, self._has_stepped = [group["initial_lr"] for group in groups], False
+
+    def _refuse_changes(self, rates: list[float]) -> None:
+        """A task that has also changed a group's `initial_lr` has rescaled its schedule, which is honoured."""
+        groups = self._optimizer.param_groups
+        for group, rate, as_set, as_used, peak in zip(
+            groups, rates, self._as_set, self._as_used, self._peaks, strict=False
+        ):
+            found = group["lr"]
+            if (
+                found is as_used
+                or found in (as_set, as_used)
+                or math.isclose(found, rate)
+                or group["initial_lr"] != peak
+            ):
+                continue
+            raise UsageError(
+                f"The learning rate of the optimizer {self._name!r} was changed to {float(found):g} after its step, "
+                f"by a scheduler or a hook. {SCHEDULE_ADVICE}"
+            )
+
+    def note_step(self) -> None:
+        """A task may set another rate between `set` and the step, and then that one is used and logged."""
+        self._as_used = [group["lr"] for group in self._optimizer.param_groups]
+        self._has_stepped = True
+
+
+def warmup_length(settings: TrainerSettings, steps_per_epoch: int) -> int:
+    return round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
+
+
+def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int) -> float:
+    """The share of the peak rate that a step uses, counted from 0 of `total`."""
+    peak = settings.peak_lr or 1.0
+    first, floor = settings.warmup_lr / peak, settings.min_lr / peak
+    warmup = warmup_length(settings, steps_per_epoch)
+    if step < warmup:
+        return first + (1 - first) * step / warmup
+    if settings.sched in ("cosine", "linear"):  # It begins where the warm-up ends; timm's by default jumps down there.
+        return floor + (1 - floor) * fade(step, warmup, total, settings.sched)
+    rates = settings.decay_rate
+    if settings.decay_epochs:
+        return max(floor, rates[0] ** (step // (settings.decay_epochs * steps_per_epoch)))
+    by_epoch = [epoch * steps_per_epoch for epoch in settings.decay_milestones or ()]
+    milestones = settings.milestone_steps or by_epoch
+    return max(floor, math.prod(rates[n % len(rates)] for n, milestone in enumerate(milestones) if step >= milestone))
+
+
+def fade(position: float, start: float, end: float, shape: Literal["linear", "cosine"] = "linear") -> float:
+    """1 up to `start`, 0 from `end` on, and falling between them. `1 - fade(...)` is a ramp."""
+    done = 1.0 if position >= end else max(0.0, (position - start) / (end - start)) if end > start else 0.0
+    return (1 + math.cos(math.pi * done)) / 2 if shape == "cosine" else 1 - done

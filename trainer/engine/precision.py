@@ -1,0 +1,108 @@
+"""The precision that a run computes in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.core.errors import UsageError
+from trainer.core.launch.accelerator import launcher_precision
+from trainer.core.launch.command import keep_freed_memory
+from trainer.core.settings.config import DeviceSettings
+from trainer.engine.convolutions import without_idle_taps
+
+_AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    """One Trainer's autocast and fp16 scaler.
+
+    Accelerate keeps its own for the whole process, so a second Trainer could not have another
+    precision; and on a CPU it runs fp16 as fp32 without a word.
+    """
+
+    def __init__(self, asked: str | None, device: torch.device) -> None:
+        self.is_our_choice = asked == "auto" and not launcher_precision()
+        if asked is None or asked == "auto":
+            asked = launcher_precision() or (fastest_precision(device) if asked else "fp32")
+        if asked not in _AUTOCAST:
+            raise UsageError(f"The launcher asks for {asked}. Use one of {', '.join(_AUTOCAST)}.")
+        if asked == "fp64" and device.type == "mps":
+            raise UsageError("MPS has no float64. Use --device cpu with --precision fp64.")
+        self.name = asked
+        self.device = device
+        self.dtype = torch.float64 if asked == "fp64" else torch.float32
+        self.scaler = torch.amp.GradScaler(device.type, enabled=asked == "fp16")
+        self.usual_weights: dict[str, Tensor] = {}
+        """Under fp16, each update's last Σ weight: dividing by it keeps a loss over many pixels in range."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "usual_weights": self.usual_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["scaler"]:  # It is empty if the run was in another precision.
+            self.scaler.load_state_dict(state["scaler"])
+        self.usual_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST[self.name]
+        if dtype is None and not torch.is_autocast_enabled(self.device.type):
+            return nullcontext()
+        # A weight that was first cast under `no_grad` would stay in the cache, and get no gradient.
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
+        return "bf16"
+    return "fp32"
+
+
+@contextmanager
+def tuned_for_training(settings: DeviceSettings, device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        keep_freed_memory()
+    with kernel_choice(settings, autotune=True), without_idle_taps() if device.type == "cpu" else nullcontext():
+        yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    # Reading the older switches raises if someone has set the newer, and the compiler reads the older.
+    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    products.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        products.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextmanager
+def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
+    """Whether torch may use TF32 or only repeatable kernels, and whether cuDNN times its own to take the fastest."""
+    cudnn, deterministic = torch.backends.cudnn, settings.deterministic
+    before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = autotune and not deterministic
+    # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.
+    cudnn.deterministic = not cudnn.benchmark
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        with _tf32(settings.tf32):
+            yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before[:2]
+        if deterministic:
+            torch.use_deterministic_algorithms(before[2])
+
+
+def anything_was_compiled() -> bool:
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])

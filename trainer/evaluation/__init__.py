@@ -1,1 +1,0 @@
-"""Scoring models exactly, and choosing the best."""

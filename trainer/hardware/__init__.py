@@ -1,1 +1,0 @@
-"""Putting a run on its device."""

@@ -1,0 +1,82 @@
+"""A checkpoint's state.json, with the checksums by which damage is found."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.core.errors import UsageError
+from trainer.core.files import replace_text, to_json
+
+FORMAT_VERSION = 1
+MANIFEST = "state.json"
+
+
+class DamagedError(UsageError):
+    """A checkpoint is not as it was written."""
+
+
+def write_info(folder: Path, info: Mapping[str, Any]) -> None:
+    """Unless `info` has the "files" already, their checksums are taken now."""
+    files = info.get("files") or {file.name: sha256(file) for file in sorted(folder.glob("*.safetensors"))}
+    content = json.loads(to_json({**info, "format_version": FORMAT_VERSION, "files": files}))
+    replace_text(folder / MANIFEST, to_json(content | {"checksum": _checksum(content)}, indent=2))
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    try:
+        info = json.loads((folder / MANIFEST).read_bytes())
+        is_newer = info["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{folder} has no {MANIFEST}.") from None
+    except OSError as error:
+        raise UsageError(f"{folder / MANIFEST} cannot be read: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
+    # If the checksum holds with a version that we know in its place, the number itself is what has been damaged.
+    known_versions = range(1, FORMAT_VERSION + 1)
+    if is_newer and all(info.get("checksum") != _checksum(info | {"format_version": n}) for n in known_versions):
+        raise UsageError(
+            f"{folder} has format version {info['format_version']}, and this release reads version {FORMAT_VERSION}. "
+            "Upgrade accel-trainer."
+        )
+    if info.get("checksum") != _checksum(info):
+        raise DamagedError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
+    return info
+
+
+def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """state.json's content, once the files of the named objects, or all files, have matched their checksums."""
+    info = read_info(folder)
+    for name in info["files"] if names is None else (f"{name}.safetensors" for name in names):
+        if name not in info["files"]:
+            held = ", ".join(file.removesuffix(".safetensors") for file in info["files"])
+            raise UsageError(f"{folder} has no {name}. It holds {held}.")
+        try:
+            status = (folder / name).stat()
+            version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if _remembered_sha256((folder / name).absolute(), version) != info["files"][name]:
+                raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
+        except FileNotFoundError:
+            raise DamagedError(f"{folder / name} is missing.") from None
+        except OSError as error:  # The disk may be back in a minute, so this is not taken for damage.
+            raise UsageError(f"{folder / name} cannot be read: {error.strerror}.") from error
+    return info
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_sha256(file: Path, version: tuple[int, ...]) -> str:
+    """Finding a checkpoint, choosing its task and loading it each verify it. A file is hashed again once it changes."""
+    return sha256(file)
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _checksum(info: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in info.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

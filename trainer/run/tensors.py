@@ -1,0 +1,186 @@
+"""Any nest of tensors and plain values as one safetensors file."""
+
+import json
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trainer.core.errors import UsageError
+from trainer.core.files import apply_umask, flush_to_disk
+
+_NEST = "nest"  # the metadata key of the JSON that says how the tensors and values fit together
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind for kind in (Counter, OrderedDict, torch.Size, dict, float, frozenset, int, list, set, str)
+}
+"""The only types that a file can ask for by name."""
+_COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+
+
+class Snapshot:
+    """A copy in the host's memory, which stays as it is while training goes on.
+
+    A model's tensors keep their keys, and need no metadata to be read.
+    """
+
+    def __init__(self, name: str, nest: Any, earlier: "Snapshot | None" = None, *, copy: bool = True) -> None:
+        """It takes over the memory of `earlier`: touching fresh memory costs several times the copy.
+
+        Without `copy`, it only refers to the tensors, which is enough to compare them or to see that they can be saved.
+        """
+        self._name = name
+        self._tensors: dict[str, Tensor] = {}
+        self._skeleton = json.dumps(self._encode(nest, ""))
+        # safetensors sorts its keys, which matters to anything but a module.
+        is_module_state = hasattr(nest, "_metadata")
+        self._is_flat = is_module_state and all(self._tensors.get(key) is value for key, value in nest.items())
+        if copy:
+            spare = earlier._tensors if earlier else {}
+            self._tensors = {key: _dense_copy(tensor, spare.get(key)) for key, tensor in self._tensors.items()}
+
+    def write(self, path: Path) -> None:
+        save_file(self._tensors, path, metadata=None if self._is_flat else {_NEST: self._skeleton})
+        apply_umask(path)  # safetensors writes 0600.
+        flush_to_disk(path)
+
+    def matches(self, nest: Any) -> bool:
+        """Whether the nest is, bit for bit, what this is a copy of."""
+        now = Snapshot(self._name, nest, copy=False)
+        return now._skeleton == self._skeleton and all(
+            _same_bits(tensor, self._tensors[key]) for key, tensor in now._tensors.items()
+        )
+
+    def _encode(self, value: Any, key: str) -> Any:
+        inside = f"{key}/" if key else ""
+        if isinstance(value, Tensor):
+            return self._encode_tensor(value, key)
+        if isinstance(value, Mapping):
+            pairs = [[self._encode(name, key), self._encode(item, f"{inside}{name}")] for name, item in value.items()]
+            return {"dict": pairs, **self._describe_type(value, dict, key)}
+        if isinstance(value, list | tuple | deque | set | frozenset):
+            ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+            items = [self._encode(item, f"{inside}{place}") for place, item in enumerate(ordered)]
+            if isinstance(value, tuple):
+                return {"tuple": items, **self._describe_type(value, tuple, key)}
+            kind = self._describe_type(value, list, key)
+            return {"list": items, **kind} if kind else items
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            array = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+            return {"numpy": self._encode_tensor(array, key), "scalar": isinstance(value, np.generic)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise UsageError(
+            f"{key!r} in {self._name} is a {type(value).__name__}, which cannot be saved without a pickle. "
+            "Keep only tensors, arrays, numbers, text, lists and dicts there."
+        )
+
+    def _encode_tensor(self, tensor: Tensor, key: str) -> Any:
+        if tensor.is_quantized or tensor.is_nested:
+            raise UsageError(f"{key!r} in {self._name} is a quantized or nested tensor, which safetensors cannot hold.")
+        if tensor.layout != torch.strided:
+            parts = self._encode(_sparse_parts(tensor.detach()), key)
+            return {"sparse": parts, "layout": str(tensor.layout).removeprefix("torch."), "shape": list(tensor.shape)}
+        if tensor.is_complex() and tensor.dtype != torch.complex64:  # safetensors has no other complex type.
+            return {"complex": self._encode_tensor(torch.view_as_real(tensor.detach().resolve_conj()), key)}
+        while key in self._tensors or key == "__metadata__":
+            key += "'"
+        self._tensors[key] = tensor
+        return {"tensor": key}
+
+    def _describe_type(self, value: Any, plain: type, key: str) -> dict[str, Any]:
+        """What turns a plain dict, list or tuple back into this kind of container."""
+        kind = type(value)
+        if kind is plain:
+            return {}
+        if kind in _TYPES.values():
+            return {"type": kind.__name__}
+        if kind is defaultdict and value.default_factory in _TYPES.values():
+            return {"default": value.default_factory.__name__}
+        if kind is deque:
+            return {"maxlen": value.maxlen}
+        if plain is tuple and hasattr(value, "_fields"):
+            return {"name": kind.__name__, "fields": value._fields}
+        warnings.warn(
+            f"{key!r} in {self._name} is a {kind.__name__}, and a resumed run will have a {plain.__name__} there.",
+            stacklevel=1,
+        )
+        return {}
+
+
+def _sparse_parts(tensor: Tensor) -> list[Any]:
+    if tensor.is_sparse:  # Coalescing it would change the order of later sums.
+        return [tensor._indices(), tensor._values(), tensor.is_coalesced()]
+    if tensor.layout in _COMPRESSED_BY_ROW:
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def _dense_copy(tensor: Tensor, memory: Tensor | None) -> Tensor:
+    """safetensors refuses tensors that are tied or channels-last."""
+    if memory is None or (memory.shape, memory.dtype) != (tensor.shape, tensor.dtype):
+        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return memory.copy_(tensor.detach())
+
+
+def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    if (tensor.shape, tensor.dtype) != (copy.shape, copy.dtype):
+        return False
+    return torch.equal(*(each.flatten().view(torch.uint8) for each in (_dense_copy(tensor, None), copy)))
+
+
+def load_nest(path: Path) -> Any:
+    """What a `Snapshot` was made of, with its tensors on the CPU."""
+    with safe_open(path, framework="pt") as file:
+        # Without a copy, a tensor would stay mapped to a file that is later deleted.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        skeleton = (file.metadata() or {}).get(_NEST)
+
+    def decode(value: Any) -> Any:
+        match value:
+            case {"tensor": key}:
+                return tensors[key]
+            case {"complex": pairs}:
+                return torch.view_as_complex(decode(pairs))
+            case {"sparse": parts, "layout": "sparse_coo", "shape": shape}:
+                indices, values, is_coalesced = decode(parts)
+                return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
+            case {"sparse": parts, "layout": layout, "shape": shape}:
+                options = {"size": shape, "layout": getattr(torch, layout), "check_invariants": True}
+                return torch.sparse_compressed_tensor(*decode(parts), **options)
+            case {"numpy": tensor, "scalar": is_scalar}:
+                return decode(tensor).numpy()[() if is_scalar else ...]
+            case {"dict": pairs}:
+                return _with_type({decode(name): decode(item) for name, item in pairs}, value)
+            case {"tuple": items}:
+                return _with_type(tuple(map(decode, items)), value)
+            case {"list": items}:
+                return _with_type(decode(items), value)
+            case {"dtype": name}:
+                return getattr(torch, name)
+            case list():
+                return list(map(decode, value))
+        return value
+
+    return tensors if skeleton is None else decode(json.loads(skeleton))
+
+
+def _with_type(plain: Any, description: dict[str, Any]) -> Any:
+    match description:
+        case {"type": name}:
+            return _TYPES[name](plain)
+        case {"default": name}:
+            return defaultdict(_TYPES[name], plain)
+        case {"maxlen": length}:
+            return deque(plain, length)
+        case {"name": name, "fields": fields}:
+            return namedtuple(name, fields, rename=True)(*plain)
+    return plain

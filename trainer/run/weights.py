@@ -1,0 +1,282 @@
+"""Loading whatever fits of someone's weights into a model, and saying what did not."""
+
+import argparse
+import copy
+import json
+import os
+import pickle
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from safetensors import SafetensorError
+from timm.models._hub import save_config_for_hf
+from torch import Tensor, nn
+
+from trainer.core.errors import UsageError
+from trainer.core.files import local_path, new_folder, replace_text, to_json, writing
+from trainer.run.checkpoints import bare, with_versions
+from trainer.run.manifest import MANIFEST, read_info, verify, write_info
+from trainer.run.saved import Saved, find_saved
+from trainer.run.tensors import Snapshot, load_nest
+
+_LEAST_SHARE = 0.2
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_USUAL_PLACES = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
+Weights = dict[str, Any]
+"""Tensors, and layers' extra state."""
+
+_SCALAR = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),  # before numpy 2, and since
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
+]
+_CONFIG = "config.json"
+_KEPT = ("task", "settings", "data", "step", "progress", "models")
+
+
+@dataclass
+class WeightsReport:
+    source: str
+    loaded: list[str]
+    missing: list[str]
+    """In the model, and not in the file."""
+    unexpected: list[str]
+    """In the file, and not in the model."""
+    misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    """The shape in the file, and in the model. These were left as they were."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that the weights were trained with, if they are from a run."""
+
+    def __str__(self) -> str:
+        shapes = [f"{key} {list(theirs)} for {list(ours)}" for key, (theirs, ours) in self.misshapen.items()]
+        total = len(self.loaded) + len(self.missing) + len(shapes)
+        problems = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": shapes}
+        lines = [
+            f"  {len(keys)} {kind}: {', '.join(keys[:6])}{', ...' if keys[6:] else ''}"
+            for kind, keys in problems.items()
+            if keys
+        ]
+        return "\n".join([f"{len(self.loaded)} of the model's {total} tensors match {self.source}.", *lines])
+
+
+def load_weights(
+    model: nn.Module, source: str | os.PathLike[str], *, weights: str | None = None, prefix: str | None = None
+) -> WeightsReport:
+    """Load the tensors whose names and shapes fit, from a run, a checkpoint, an export or a file.
+
+    `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
+    file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
+    """
+    path, model = local_path(source, "The source of the weights"), bare(model)
+    if not path.exists():
+        raise UsageError(f"There are no weights at {path}.")
+    own = weights_in(model.state_dict())
+    tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
+    file, settings = _file_in(path, weights) if path.is_dir() else (path, {})
+    found = {place: _renamed(state, prefix, own) for place, state in read_weights(file).items()}
+    place = _choose(file, found, own, None if path.is_dir() else weights)
+    theirs = found[place]
+    fitting = _fitting(theirs, own)
+    filled = {_storage(own[key]) for key in fitting}  # safetensors stores a tied weight once.
+    report = WeightsReport(
+        source=f"{file} ({place})" if place else str(file),
+        loaded=fitting,
+        missing=[key for key in own if key not in theirs and _storage(own[key]) not in filled],
+        unexpected=[key for key in theirs if key not in own],
+        misshapen={
+            key: (tuple(theirs[key].shape), tuple(own[key].shape))
+            for key in tensors
+            if key in theirs and theirs[key].shape != own[key].shape
+        },
+        settings=settings,
+    )
+    # BatchNorm's counter has the same shape in any network.
+    telling = {key for key, tensor in tensors.items() if tensor.ndim}
+    if len(telling.intersection(fitting)) < _LEAST_SHARE * len(telling):
+        raise UsageError(f"Only {report}\n{_advice(theirs, own)}")
+    model.load_state_dict(with_versions({key: theirs[key] for key in fitting}, model), strict=False)
+    return report
+
+
+def _storage(value: Any) -> int:
+    """The same number for tensors that are tied."""
+    return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)
+
+
+def _file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
+    has_manifest = (folder / MANIFEST).exists()
+    if "progress" not in read_info(folder) if has_manifest else (folder / "model.safetensors").exists():
+        file = folder / f"{weights or 'model'}.safetensors"  # of timm's, or of someone's own loop
+        if has_manifest:
+            verify(folder, [file.stem])
+        return file, {}
+    whole = weights in (None, "model", "ema")
+    saved = find_saved(folder, weights if whole else None)
+    name = next(iter(saved.files.values())) if whole else saved.info.get("exported", {}).get(weights, weights)
+    verify(saved.checkpoint, [name])
+    return saved.checkpoint / f"{name}.safetensors", saved.info["settings"]
+
+
+def _renamed(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> Weights:
+    """Where a key with the prefix and one without come to the same, the first wins."""
+    prefix, renamed = _WRAPPERS.sub("", prefix or ""), {}
+    for key in sorted(state, key=lambda key: _WRAPPERS.sub("", key).startswith(prefix)):
+        short = key if key in own else _WRAPPERS.sub("", key)
+        short = short.removeprefix(prefix).lstrip("./")
+        for spelling in _WRAPPERS.sub("", short), short.replace("/", "."):
+            short = spelling if short not in own and spelling in own else short
+        renamed[short] = state[key]
+    return renamed
+
+
+def _fitting(theirs: Weights, own: Mapping[str, Tensor]) -> list[str]:
+    return [key for key in own if key in theirs and (is_extra_state(key) or theirs[key].shape == own[key].shape)]
+
+
+def _choose(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], asked: str | None) -> str:
+    places = [place for place in found if not asked or place == asked]
+    places = places or [place for place in found if asked in re.split("[_/]", place)]
+    if not places:
+        raise UsageError(
+            f"{file} has no weights named {asked}. It holds {', '.join(filter(None, found)) or 'one set'}."
+        )
+    ranks = {
+        place: (
+            len(_fitting(found[place], own)),
+            "ema" not in re.split("[_/]", place),
+            place in _USUAL_PLACES,
+            len(found[place]),
+        )
+        for place in places
+    }
+    best = [place for place in places if ranks[place] == max(ranks.values())]
+    if len(best) > 1 and ranks[best[0]][0]:
+        raise UsageError(f"{file} holds {' and '.join(best)}, which both fit. Choose with --initial-weights.")
+    return best[0]
+
+
+def _advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
+    starts = Counter(key[: dot.end()] for key in theirs for dot in re.finditer(r"[./]", key) if key[dot.end() :] in own)
+    for prefix, count in starts.most_common(1):
+        if count >= _LEAST_SHARE * len(own):
+            return f"Try --initial-prefix {prefix}"
+    return "They seem to be another model's."
+
+
+def read_weights(file: Path) -> dict[str, Weights]:
+    """Each state dict in the file, by where it lies: "" at the top, else as state_dict or models/student."""
+    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nest, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
+    try:
+        found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
+    except UsageError:
+        raise
+    except Exception as error:  # On a file of another kind, the readers raise a dozen kinds.
+        raise UsageError(f"{file} cannot be read as weights: {type(error).__name__}: {error!s:.200}") from error
+    if not found:
+        raise UsageError(f"{file} holds no tensors by name.")
+    return found
+
+
+def _state_dicts(nest: Any, place: str) -> Iterator[tuple[str, Weights]]:
+    entries = {key: value for key, value in nest.items() if isinstance(key, str)} if isinstance(nest, Mapping) else {}
+    if weights := weights_in(entries):
+        yield place, weights
+    for key in (key for key in entries if key not in weights):
+        yield from _state_dicts(entries[key], f"{place}/{key}" if place else key)
+
+
+def weights_in(state: Mapping[str, Any]) -> Weights:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) or is_extra_state(key)}
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether the key is that of a layer's `get_extra_state`, which may be anything, of any shape."""
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def _unpickle(file: Path) -> Any:
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # torch's own message advises switching the check off.
+        if needed := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error)):
+            raise UsageError(
+                f"{file} needs {needed[1] or needed[2]} to be unpickled, which could run any code. If you trust it, "
+                "load it yourself and save its state dict alone."
+            ) from None
+        raise UsageError(
+            f"{file} is not a file of torch.save with its default protocol, safetensors or HDF5."
+        ) from None
+
+
+def _read_hdf5(file: Path) -> Weights:
+    try:
+        import h5py
+    except ImportError:
+        raise UsageError(f'{file} needs the hdf5 extra: pip install "accel-trainer[hdf5]"') from None
+    weights = {}
+
+    def visit(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.dtype.kind in "biuf":
+            # A slash opens a group in HDF5, so a key's own is written as a plus.
+            weights[name.replace("/", ".").replace("+", "/")] = torch.as_tensor(item[()])
+
+    with h5py.File(file) as opened:
+        opened.visititems(visit)
+    return weights
+
+
+def write_export(folder: Path, models: Mapping[str, nn.Module], saved: Saved, card: dict[str, Any]) -> str:
+    """`card` describes the first model, in the keys of timm's config.json. Returns how to load that one."""
+    first, *others = models
+    files = {first: "model"} | {name: f"{name}_2" if name == "model" else name for name in others}
+    try:
+        with writing(folder), new_folder(folder) as draft:
+            if not draft:
+                raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
+            for name, model in models.items():
+                Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
+            write_info(draft, {key: saved.info[key] for key in _KEPT} | {"weights": saved.weights, "exported": files})
+            if (hindrance := _write_for_timm(draft, models[first], card)) is None:
+                return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
+            own = {"class": type(models[first]).__name__, **card, "layers": str(models[first]).splitlines()}
+            replace_text(draft / _CONFIG, to_json(own, indent=2))
+    except SafetensorError as error:
+        raise UsageError(f"{folder} cannot be written: {error}.") from error
+    task = saved.info["task"].rpartition(":")[2]
+    return f"{hindrance}. Use {task}.load(DIR).model, or build the layers that {_CONFIG} lists for model.safetensors."
+
+
+def _write_for_timm(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
+    """Says why not, unless timm then builds this very model from the folder."""
+    if "architecture" not in getattr(model, "pretrained_cfg", {}) or "pretrained_cfg" not in card:
+        return "The model is not one of timm's"
+    channels, side, _ = card["pretrained_cfg"]["input_size"]
+    sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
+    try:
+        path: Any = folder / _CONFIG  # timm declares a str, and its older releases need a Path.
+        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
+        config = json.loads((folder / _CONFIG).read_bytes())
+        # What is left of the pretrained model's own would override the run's preprocessing or classes.
+        stale = ("test_", "label_", "min_input_size", "pool_size")
+        usual = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
+        config |= {"pretrained_cfg": usual | card["pretrained_cfg"], "label_names": card["label_names"]}
+        replace_text(folder / _CONFIG, to_json(config, indent=2))
+        theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        with torch.no_grad():
+            outputs = [each.cpu().float().eval()(images) for each in (theirs, copy.deepcopy(model))]
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"
+    return None

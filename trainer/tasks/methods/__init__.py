@@ -1,0 +1,1 @@
+"""Five published methods, written with the public API alone."""

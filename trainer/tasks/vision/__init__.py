@@ -1,0 +1,1 @@
+"""Image classification, and everything that knows about images."""

@@ -1,0 +1,451 @@
+"""Image classification, the default task."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from textwrap import shorten
+from typing import Any, NamedTuple, Self
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.optim import Optimizer
+
+from trainer.contract import Loaders
+from trainer.core.distributed import agree, in_turn
+from trainer.core.errors import UsageError, flag
+from trainer.core.introspection import Subclassing
+from trainer.core.settings.base import Settings, setting_types
+from trainer.core.settings.config import RIVALS
+from trainer.core.settings.references import is_reference
+from trainer.data.loader import Loader, check_dataset, read_in_workers
+from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
+from trainer.engine.evaluation import eval_mode
+from trainer.engine.models import freeze_statistics
+from trainer.engine.pitfalls import Bypassed
+from trainer.engine.predictions import MOST_GUESSES, Predictions
+from trainer.run.checkpoints import newest_info
+from trainer.run.manifest import DamagedError, read_info
+from trainer.run.weights import WeightsReport
+from trainer.tasks.vision.images.batches import ImageBatches
+from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
+from trainer.tasks.vision.loaders import (
+    BadImages,
+    BalanceSettings,
+    as_pairs,
+    balancing_weights,
+    default_workers,
+    is_hugging_face,
+    labels_of,
+)
+from trainer.tasks.vision.models import (
+    ModelSettings,
+    create_model,
+    input_channels,
+    is_timm_name,
+    pretrained_classes,
+    pretrained_names,
+    speed_up_head,
+)
+from trainer.tasks.vision.settings import AugmentationSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, training_splits
+from trainer.tasks.vision.sources.image_set import ImageSet, Splits
+from trainer.trainer import Trainer
+
+
+class Datasets(NamedTuple):
+    train: Any
+    val: Any
+    test: Any = None
+
+
+class ImageClassifier(Trainer):
+    """Any timm model, or your own, on what `--data` names or on your own datasets of (image, label)."""
+
+    @dataclass(kw_only=True)
+    class Config(DataSettings, ModelSettings, ImageSettings, BalanceSettings, Trainer.Config):
+        pass
+
+    config: Config
+    _has_float_inputs = False
+
+    def build_models(self) -> dict[str, nn.Module]:
+        config = self.config
+        usual = {} if config.pretrained else self._usual
+        config.img_size = config.img_size or config.model_kwargs.get("img_size") or usual.get("img_size")
+        if self.given_model is None and not is_reference(config.model or ""):
+            config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or usual.get("in_chans")
+        model = self._own_module() if self.given_model is not None else self._named_model()
+        if config.freeze_bn:
+            freeze_statistics(model)
+        channels = config.model_kwargs.get("in_chans") or input_channels(model)
+        config.in_chans = config.in_chans or channels
+        config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
+        if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
+            config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
+        if (config.data or isinstance(self.train_data, ImageSet)) and type(
+            self
+        ).compute_loss is ImageClassifier.compute_loss:
+            for side in {config.img_size, *((self.trained_on is None and config.train_img_size) or ())}:
+                self._try_model(model, side)
+        return {"model": model}
+
+    def build_loaders(self) -> tuple[Loaders, Loaders]:
+        train, *others = self.datasets
+        streams = {} if train is None else {"train": self.image_loader(train, training=True)}
+        eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
+        if self.class_weights is not None:
+            pairs = zip(self.classes or range(len(self.class_weights)), self.class_weights.tolist(), strict=False)
+            self.log.info(f"Class weights: {shorten(', '.join(f'{name} {weight:.3g}' for name, weight in pairs), 100)}")
+        side, size = self._splits and self._splits.short_side, self.config.img_size
+        if side and size and size > side:
+            self.log.warning(
+                f"the pack's images are {side} px, and will be enlarged to {size}. Pack with a larger --size."
+            )
+        return streams, {name: self.image_loader(images, training=False) for name, images in eval_sets.items()}
+
+    def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
+        optimizer = super().optimizer(trained, **overrides)
+        if self.config.head_lr_scale != 1:
+            speed_up_head(
+                optimizer, trained if isinstance(trained, nn.Module) else self.model, self.config.head_lr_scale
+            )
+        return optimizer
+
+    def compute_loss(self, batch: Any) -> Any:
+        return classification_loss(*classify(self.model, batch, self._is_first_step), self.config, self.class_weights)
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        return classification_sums(*classify(self.model, batch, check_values=True))
+
+    def describe_data(self) -> dict[str, Any]:
+        sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
+        facts = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
+        facts |= {"origin": self._splits.origin} if self._splits and self._splits.origin else {}
+        return {**super().describe_data(), "classes": self.classes, **facts, "path": self.config.data or ""}
+
+    def image_loader(
+        self, images: Any, *, training: bool, views: Sequence[Mapping[str, Any]] = (), **options: Any
+    ) -> Loader:
+        """A loader that crops, normalises and, for training, augments a dataset of (Pillow image, label).
+
+        With `views`, a batch is (list of views, labels), each view made with its changes to the Config, as in
+        `[{}, {"aa": "rand-m9"}]`. Tensors are taken to be cropped already, and float tensors to be normalised too.
+        """
+        config = self.config
+        config.fill_preprocessing({})
+        config.workers = self._workers
+        if not training and is_hugging_face(images):
+            raise UsageError(
+                "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
+                "Pass it as val_data=, and give self.datasets.val to image_loader."
+            )
+        images = as_pairs(images, config)
+        check_dataset(images)
+        if training:
+            options.setdefault("repeats", config.aug_repeats)
+        if training and config.balanced_sampling and "weights" not in options:
+            options["weights"] = balancing_weights(labels := labels_of(images, config.workers))[labels]
+        is_ours = isinstance(images, ImageSet) and not options.get("collate_fn")
+        if isinstance(images, ImageSet) or not len(images) or self._gives_pictures(images):
+            each = [self._view(changes) for changes in views]
+            config.fill_augmentation(self._usual)
+            how = {
+                "training": training,
+                "channels_last": bool(config.channels_last),
+                "skip_bad": config.skip_bad_images,
+            }
+            images = ImageBatches(images, each or config, **how)
+        elif views:
+            raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
+        elif training:
+            (plain := ImageSettings()).fill_augmentation({})
+            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa", "train_img_size":
+                if getattr(config, name) not in (None, getattr(plain, name)):
+                    raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
+        finish = (
+            NormalizeViews(each, self.device, self.dtype, training=training)
+            if views
+            else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
+        )
+        on_device = Preview(finish, config, self.log.media) if training else finish
+        loader, bad_images = self.loader(images, on_device=on_device, **options), BadImages()
+        loader.runs_user_code &= not is_ours
+        loader.on_drop = lambda error: bad_images.add(error, config.output)
+        return loader
+
+    def predict(self, paths: Iterable[str | os.PathLike[str]] | str, topk: int = 1) -> list[dict[str, Any]]:
+        """The "file", "label" and "probability" of each image among the files and under the folders.
+
+        With `topk`, each image has that many entries, from the likeliest down.
+        """
+        if not 1 <= topk <= MOST_GUESSES:
+            raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
+        images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
+        classes = self.classes or (pretrained_names(self.model) if self.trained_on == {} else None)
+        self._share_models()  # It builds the model, which decides how images are prepared.
+        with closing(self.image_loader(images, training=False)) as loader:
+            totals = self._evaluator.totals(self.eval_step, loader, self._eval_batch_size, self.config.seed)
+        if not totals["samples"]:
+            raise UsageError("None of the images can be read.")
+        if not (predictions := Predictions.of(totals, classes, images)):
+            raise UsageError(f"{type(self).__name__} predicts no classes: its eval_step gives no classification_sums.")
+        return predictions.ranked(topk)
+
+    def new_model(self) -> nn.Module:
+        """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
+        if self.given_model is None:
+            model = create_model(self.config, self.num_classes)
+        else:
+            model = copy.deepcopy(self.given_model)
+            for layer in model.modules():
+                getattr(layer, "reset_parameters", lambda: None)()
+        if self.config.freeze_bn:
+            freeze_statistics(model)
+        return model
+
+    @cached_property
+    def datasets(self) -> Datasets:
+        """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
+        if (found := self._splits) is None:
+            subclassing = self._subclassing
+            if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+                return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
+            train = as_pairs(self.train_data, self.config)
+            classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
+            return Datasets(train, as_pairs(self.val_data, self.config, classes))
+        if self.trained_on is None:
+            return Datasets(found.train, found.val, found.test)
+        assert found.val
+        classes = self.classes or (found.val.classes if self.trained_on else pretrained_classes(self.model, found.val))
+        return Datasets(None, *(split and split.numbered_as(classes, "the model") for split in (found.val, found.test)))
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each output, if the data has names."""
+        if self.trained_on is not None:
+            return self.trained_on.get("classes")
+        names = getattr(self.datasets.train, "classes", None)
+        return None if names is None else [str(name) for name in names]
+
+    @cached_property
+    def class_weights(self) -> torch.Tensor | None:
+        """What `--class-weights` comes to, for a loss."""
+        asked, classes = self.config.class_weights, self.num_classes
+        if asked is None or self.datasets.train is None:
+            return None
+        weights = (
+            balancing_weights(labels_of(self.datasets.train, self._workers), classes or 0)
+            if asked == "balanced"
+            else asked
+        )
+        if classes not in (None, len(weights)):
+            raise UsageError(f"--class-weights has {len(weights)} values, but there are {classes} classes.")
+        return torch.tensor(weights, device=self.device, dtype=self.dtype)
+
+    @property
+    def num_classes(self) -> int | None:
+        named = len(self.classes or ())
+        if self.config.num_classes and self.config.num_classes < named:
+            raise UsageError(f"--num-classes is {self.config.num_classes}, but the data has {named} classes.")
+        return self.config.num_classes or named or None
+
+    @classmethod
+    def load(
+        cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
+    ) -> Self:
+        """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
+        if Path(source).expanduser().exists() or "://" in os.fspath(source):
+            return super().load(source, weights=weights, val_data=val_data, **settings)
+        if not is_timm_name(name := os.fspath(source)):
+            raise UsageError(f"{source} is not a run, a checkpoint, an export, or the name of a timm model.")
+        if weights == "ema" or "model" in settings:
+            raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
+        self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
+        self.trained_on = {}
+        self.model.eval()
+        tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
+        self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
+        return self
+
+    @cached_property
+    def _splits(self) -> Splits | None:
+        config, known = self.config, self.trained_on
+        if self.train_data is not None or self.val_data is not None:
+            if config.data and known is None:
+                raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
+            return None
+        path = local_path(config.data) if config.data else None
+        config.data = str(path) if path else config.data
+        if known is None:
+            found = training_splits(config, self.log.info, self._stored_classes())
+            place = found.train and found.train.store.place
+            if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
+                raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
+            assert found.train
+            found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
+        else:
+            found = evaluation_splits(config, known, self.log.info)
+        self.log.info(*found.notes)
+        return found
+
+    def _stored_classes(self) -> list[str]:
+        """The classes of the run that is resumed or forked. A new run has none."""
+        config = self.config
+        info = newest_info(Path(config.output, "checkpoints").expanduser()) if config.output else {}
+        if not info and config.fork:
+            with suppress(DamagedError):  # It is reported when the run is opened.
+                info = read_info(Path(config.fork).expanduser())
+        return info.get("data", {}).get("classes") or []
+
+    def _find_data(self) -> None:
+        found = in_turn(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
+        splits = found.named() if found else {}
+        agree(self.accelerator, {f"the {name} split's classes": images.classes for name, images in splits.items()})
+
+    @property
+    def _reads_data_flag(self) -> bool:
+        """A task with its own models and loaders may give --data a meaning of its own."""
+        subclassing = self._subclassing
+        reads = subclassing.reaches_base("build_loaders") or subclassing.mentions("self.datasets", "self.classes")
+        return bool(self.config.data) and reads and not subclassing.overrides("datasets")
+
+    @property
+    def _workers(self) -> int:
+        return default_workers(self.device) if self.config.workers is None else self.config.workers
+
+    def _gives_pictures(self, images: Any) -> bool:
+        (kind,) = read_in_workers(partial(_kind_of_input, images), 1, self._workers)
+        self._has_float_inputs |= kind == "floats"
+        return kind == "picture"
+
+    def _bypassed_settings(self) -> Bypassed:
+        return bypassed_image_settings(self._subclassing)
+
+    def _check_task(self) -> None:
+        super()._check_task()
+        config = self.config
+        notes = [
+            *unsuited_to_the_models(config, self.models.values(), self._session.run.layout.largest(config.batch_size))
+        ]
+        if self._reads_data_flag or self.train_data is not None:
+            notes += unsuited_to_the_data(config, self._advisor.given, self._splits, self._has_float_inputs)
+        for note in notes:
+            self.log.warning(note)
+
+    @property
+    def _usual(self) -> Mapping[str, Any]:
+        return self._splits.usual if self.config.data and self.trained_on is None and self._splits else {}
+
+    def _load_initial_weights(self) -> WeightsReport:
+        report, now = super()._load_initial_weights(), self.config.as_dict()
+        for name in "mean", "std":
+            if (then := report.settings.get(name)) and then != now[name]:
+                self.log.warning(f"those weights learned with {flag(name)} {then}, and this run has {now[name]}.")
+        return report
+
+    def _class_names(self) -> list[str] | None:
+        return self.classes or getattr(self.datasets.val, "classes", None)
+
+    def _model_card(self) -> dict[str, Any]:
+        config = self.config
+        config.fill_preprocessing({})
+        preprocessing = {name: getattr(config, name) for name in ("interpolation", "crop_pct", "crop_mode")}
+        preprocessing |= {name: (getattr(config, name) * 3)[: config.in_chans] for name in ("mean", "std")}
+        preprocessing["input_size"] = [config.in_chans, config.img_size, config.img_size]
+        card = {"model": config.model, "model_args": config.model_kwargs, "num_classes": self.num_classes}
+        return card | {"label_names": self.classes, "pretrained_cfg": preprocessing}
+
+    def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
+        plain = AugmentationSettings().as_dict()
+        rivals = {name: plain[name] for names in RIVALS if names & changes.keys() for name in names & plain.keys()}
+        if "img_size" in changes:
+            rivals["train_img_size"] = None
+        view = dataclasses.replace(self.config, **{**rivals, **changes})
+        view.fill_augmentation(self._usual)
+        return view
+
+    def _own_module(self) -> nn.Module:
+        for name in "model", "model_kwargs", "pretrained", "drop_path":
+            if getattr(self.config, name) and self.trained_on is None:
+                raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
+        model = Trainer.build_models(self)["model"]
+        if self.num_classes is None and (self.config.mixup or self.config.cutmix):
+            raise UsageError("Mixing needs the number of classes, which the dataset does not say. Set num_classes.")
+        return model
+
+    def _named_model(self) -> nn.Module:
+        config = self.config
+        if config.model is None and self.trained_on is not None:
+            raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
+        if self.num_classes is None and self.trained_on is None:
+            raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
+        config.model = config.model or "resnet18"
+        model = create_model(config, self.num_classes)
+        original = getattr(model, "pretrained_cfg", {}).get("num_classes")
+        if config.pretrained and self.num_classes not in (None, original):
+            self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
+        return model
+
+    def _try_model(self, model: nn.Module, side: int | None) -> None:
+        """Show the model one batch, so that a mismatch with the images or the classes is named."""
+        config = self.config
+        assert config.in_chans and side
+        shape = (2, config.in_chans, side, side)
+        advice = "See --img-size and --in-chans."
+        if side != config.img_size:
+            advice = "For --train-img-size, timm's transformers need --model-kwargs dynamic_img_size=True."
+        try:
+            images = next(model.parameters(), torch.empty(0)).new_zeros(shape)
+            with torch.no_grad(), eval_mode([model]):
+                outputs = logits_of(model, images).shape[1]
+        except (RuntimeError, AssertionError, IndexError) as error:
+            raise UsageError(f"The model fails on images of shape {shape[1:]}: {error}. {advice}") from error
+        if outputs < (self.num_classes or 0):
+            raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
+        if outputs > (self.num_classes or outputs):
+            config.num_classes = outputs
+
+
+def _kind_of_input(images: Any, index: int) -> str:
+    sample = images[index]
+    if not isinstance(sample, list | tuple):
+        raise UsageError(
+            f"An ImageClassifier reads (image, label) pairs, but a sample is a {type(sample).__name__}. "
+            "Wrap the dataset, or override build_loaders."
+        )
+    is_floats = isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point()
+    return "picture" if isinstance(sample[0], Image.Image) else "floats" if is_floats else "other"
+
+
+def bypassed_image_settings(subclassing: Subclassing) -> Bypassed:
+    bypassed = {}
+    if not subclassing.reaches_base("build_models") and not subclassing.mentions("self.new_model"):
+        bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
+    if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+        names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
+        bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
+    return bypassed
+
+
+def unsuited_to_the_models(config: Settings, models: Iterable[nn.Module], micro_batch_size: int) -> Iterator[str]:
+    layers = (layer for model in models for layer in model.modules())
+    has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+    yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
+    yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
+
+
+def unsuited_to_the_data(config: Settings, given: Set[str], splits: Splits | None, has_floats: bool) -> Iterator[str]:
+    """`splits` are None for datasets that were passed in."""
+    if splits:
+        is_held_out = splits.origin or not splits.val
+        yield from config.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
+    else:
+        yield from config.changed_without("val_fraction stage", False, "--data")
+    for name in sorted(given & {"mean", "std"}) if has_floats else ():
+        yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."

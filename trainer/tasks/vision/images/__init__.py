@@ -1,0 +1,1 @@
+"""Decoding, cropping, augmenting and normalising images."""

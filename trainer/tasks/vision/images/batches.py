@@ -1,0 +1,253 @@
+"""A worker's part for images: from a micro-batch's indices to cropped and augmented uint8."""
+
+import copy
+import math
+import mmap
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import DEFAULT_CROP_PCT
+from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
+from torch.utils.data import default_collate
+from torchvision.transforms import InterpolationMode, TrivialAugmentWide
+
+from trainer.core.errors import BadImageError, UsageError
+from trainer.data.loader import Allocate, BatchDataset, Fetched
+from trainer.data.order import Job
+from trainer.tasks.vision.images.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
+from trainer.tasks.vision.images.decode import as_picture, as_pixels
+from trainer.tasks.vision.settings import ImageSettings
+from trainer.tasks.vision.sources.image_set import ImageSet, Pixels, Store
+
+_THUMBNAIL = 160
+
+Put = Callable[[np.ndarray, int], None]
+"""Crops images of one size into a micro-batch, from that place on."""
+TINY_SIDE = 64
+_MOST_BYTES = 2 << 30
+
+
+class ImageBatches(BatchDataset):
+    """A dataset of (Pillow image, label) as batches of (uint8 images, labels).
+
+    Given a list of settings, it gives a list of views: each image is decoded once, and augmented by each in turn.
+    """
+
+    def __init__(
+        self,
+        images: Any,
+        settings: ImageSettings | list[ImageSettings],
+        *,
+        training: bool,
+        channels_last: bool,
+        skip_bad: bool,
+    ) -> None:
+        self.images = images
+        self.sample_name = getattr(images, "sample_name", str)
+        self._several, self._channels_last, self._skip_bad = isinstance(settings, list), channels_last, skip_bad
+        each = settings if isinstance(settings, list) else [settings]
+        self._stages = [_stages(view, training) for view in each]
+        self._channels = each[0].in_chans or 3
+        self._tiny = DecodedOnce.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def fetch(self, job: Job, allocate: Allocate) -> Fetched:
+        step, length = job.position or (-1, 1)  # A pass outside training takes the last size.
+        indices, views = job.indices, [stages[max(-1, len(stages) * step // length)] for stages in self._stages]
+        sides = [view.least_side for view in views]
+        outputs = [
+            allocate((len(indices), self._channels, view.size, view.size), self._channels_last) for view in views
+        ]
+        slots = [output.numpy().transpose(0, 2, 3, 1) for output in outputs]
+        puts = [view.putter(slot) for view, slot in zip(views, slots, strict=True)]
+
+        # Both ways give the same pixels, so a batch does not depend on which of its images were kept.
+        labels: list[Any] = []
+        dropped: dict[int, BadImageError] = {}
+        if self._tiny and (together := self._tiny.take(self.images.rows[indices])) is not None:
+            for put in puts:
+                put(together, 0)
+            labels = self.images.labels[indices].tolist()
+        else:
+            for index in indices:
+                try:
+                    pixels, label = self._read(index, max(sides) if all(sides) else None)
+                except BadImageError as error:
+                    if not self._skip_bad:
+                        raise
+                    dropped[index] = error
+                    continue
+                for put in puts:
+                    put(pixels[None], len(labels))
+                labels.append(label)
+
+        for view, slot in zip(views, slots, strict=True):
+            for place in range(len(labels)) if view.policy else ():
+                slot[place] = as_pixels(view.policy(as_picture(slot[place])), None)  # type: ignore[misc]
+        kept = [output[: len(labels)] for output in outputs]
+        targets = default_collate(labels) if labels else torch.empty(0, dtype=torch.long)
+        others = [index for index in indices if index not in dropped] if dropped else ()
+        return Fetched([kept if self._several else kept[0], targets], len(labels), list(dropped.values()), others)
+
+    def thumbnail(self, index: int) -> Image.Image:
+        (picture := as_picture(self._read(index, _THUMBNAIL)[0])).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        return picture
+
+    def _read(self, index: int, least_side: int | None) -> tuple[np.ndarray, Any]:
+        images = self.images
+        if isinstance(images, ImageSet):
+            least_side = None if self._tiny else least_side
+            return images.store.pixels(int(images.rows[index]), self._channels, least_side), int(images.labels[index])
+        image, label = images[index]
+        return as_pixels(image, self._channels), label
+
+
+def _stages(settings: ImageSettings, training: bool) -> list["_View"]:
+    """One view at each of its sizes."""
+    kind = _RandomView if training and not settings.no_aug else _CentreView
+    return [kind(_resized(settings, side)) for side in (training and settings.train_img_size) or [0]]
+
+
+def _resized(settings: ImageSettings, side: int) -> ImageSettings:
+    (changed := copy.copy(settings)).img_size = side or settings.img_size
+    return changed
+
+
+class _View(ABC):
+    least_side = 0
+    """A photo that is reduced to this short side still gives every crop at full detail. 0 for never."""
+    policy: Callable[[Image.Image], Image.Image] | None = None
+
+    def __init__(self, settings: ImageSettings) -> None:
+        assert settings.img_size and settings.mean and settings.in_chans and settings.interpolation
+        self.size, self._settings, self._interpolation = settings.img_size, settings, settings.interpolation
+        self._for_timm: dict[str, Any] = {
+            "img_size": settings.img_size,
+            "interpolation": settings.interpolation,
+            "mean": settings.mean * (settings.in_chans // len(settings.mean)),  # the colour of any border
+            "use_prefetcher": True,
+        }
+
+    @abstractmethod
+    def putter(self, batch: np.ndarray) -> Put:
+        """Draws what is random for that micro-batch."""
+
+
+class _CentreView(_View):
+    """timm's own transform, so that figures equal timm's to the last digit."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        super().__init__(settings)
+        shape: dict[str, Any] = {"crop_pct": settings.crop_pct, "crop_mode": settings.crop_mode}
+        self._transform = transforms_imagenet_eval(**shape, **self._for_timm)
+        self._resized_side = math.floor(self.size / (settings.crop_pct or DEFAULT_CROP_PCT))
+
+    def putter(self, batch: np.ndarray) -> Put:
+        def put(pixels: np.ndarray, first: int) -> None:
+            if self._settings.crop_pct != 1 or pixels.shape[1:] != batch.shape[1:]:
+                pixels = np.stack([self._crop(each) for each in pixels]).transpose(0, 2, 3, 1)
+            batch[first : first + len(pixels)] = pixels
+
+        return put
+
+    def _crop(self, image: np.ndarray) -> torch.Tensor:
+        crop_mode = self._settings.crop_mode or "center"
+        image = shorten_for_evaluation(image, self._resized_side, self.size, crop_mode, self._interpolation)
+        return self._transform(as_picture(image))
+
+
+class _RandomView(_View):
+    def __init__(self, settings: ImageSettings) -> None:
+        super().__init__(settings)
+        self.least_side = self.size
+        if settings.crop_padding is None:
+            assert settings.scale and settings.ratio
+            narrowest = settings.scale[0] * min(settings.ratio[0], 1 / settings.ratio[1])
+            self.least_side = math.ceil(self.size / min(1, math.sqrt(narrowest)))
+        # timm drops the jitter beside a policy, even when it was asked for.
+        colour: dict[str, Any] = {"color_jitter": settings.color_jitter or None, "force_color_jitter": True}
+        try:
+            _, policy, _ = transforms_imagenet_train(
+                auto_augment=None if settings.aa == "trivial" else settings.aa,
+                separate=True,
+                **colour,
+                **self._for_timm,
+            )
+        except (AssertionError, ValueError) as error:
+            raise UsageError(f"--aa is {settings.aa}, which is not one of timm's policies: {error}") from error
+        if settings.aa == "trivial":
+            policy.transforms.insert(0, TrivialAugmentWide(interpolation=InterpolationMode(self._interpolation)))
+        self.policy = policy if policy.transforms else None
+
+    def putter(self, batch: np.ndarray) -> Put:
+        settings, size, boxes = self._settings, self.size, random.Random(random.getrandbits(64))
+        shifts = np.random.random_sample((len(batch), 2))
+        flips = np.random.random_sample((len(batch), 2)) < np.array([settings.vflip, settings.hflip])
+
+        def put_resized_crops(pixels: np.ndarray, first: int) -> None:
+            assert settings.scale and settings.ratio
+            for place, image in enumerate(pixels, first):
+                top, left, rows, columns = random_box(len(image), image.shape[1], settings.scale, settings.ratio, boxes)
+                crop = resize(image[None, top : top + rows, left : left + columns], size, size, self._interpolation)
+                copy_flipped(batch[place : place + 1], crop, *flips[place].tolist())
+
+        def put_shifted(pixels: np.ndarray, first: int) -> None:
+            places = slice(first, first + len(pixels))
+            crops = shift(pixels, size, settings.crop_padding or 0, shifts[places], self._interpolation)
+            for axis, chosen in enumerate(flips[places].T, 1):
+                crops[chosen] = np.flip(crops[chosen], axis)
+            batch[places] = crops
+
+        return put_resized_crops if settings.crop_padding is None else put_shifted
+
+
+def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:
+    """The shape that a few images from across the store all have, if it is tiny."""
+    shapes = set()
+    for row in range(0, len(store), max(1, len(store) // 4)):
+        with suppress(BadImageError):
+            shapes.add(store.pixels(row, channels).shape)
+            if len(shapes) > 1 or max(next(iter(shapes))) > TINY_SIDE:
+                return None
+    return next(iter(shapes), None)
+
+
+class DecodedOnce:
+    """Keeps each image's pixels from its first reading, in memory that forked workers share."""
+
+    def __init__(self, store: Store, shape: tuple[int, ...]) -> None:
+        self._store, self._shape = store, shape
+        if isinstance(store, Pixels) and store.array.shape[1:] == shape:
+            self._known, self._pixels = np.ones(len(store), bool), store.array
+            return
+        memory = np.frombuffer(mmap.mmap(-1, len(store) * (1 + math.prod(shape))), np.uint8)
+        self._known, self._pixels = memory[: len(store)].view(bool), memory[len(store) :].reshape(-1, *shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store, self._shape)
+
+    @classmethod
+    def if_tiny(cls, store: Store, channels: int) -> Self | None:
+        shape = tiny_shape(store, channels)
+        return cls(store, shape) if shape and len(store) * math.prod(shape) <= _MOST_BYTES else None
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> np.ndarray | None:
+        """Those images as one array; or None, if any is unreadable or of another size."""
+        for row in np.asarray(rows)[~self._known[rows]].tolist():
+            try:
+                pixels = self._store.pixels(row, self._shape[-1])
+            except BadImageError:
+                return None
+            if pixels.shape != self._shape:
+                return None
+            self._pixels[row] = pixels
+            self._known[row] = True
+        return self._pixels[rows]

@@ -1,0 +1,137 @@
+"""The device's part for images, which stay uint8 through the workers and the copy."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.data import Mixup
+from timm.data.mixup import mixup_target
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor
+
+from trainer.core.errors import UsageError
+from trainer.reporting.media import Media
+from trainer.tasks.vision.settings import ImageSettings, PreprocessingSettings
+
+_CACHED_VALUES = 1 << 17  # what a core's own cache holds, as floats
+_IMAGES, _LARGEST_SIDE = 32, 112
+
+
+class Normalize:
+    """For a batch of (images, labels): normalise uint8, and in training erase and mix."""
+
+    def __init__(
+        self, settings: ImageSettings, classes: int, device: torch.device, dtype: torch.dtype, *, training: bool
+    ) -> None:
+        self._mean, self._std = (
+            255 * torch.tensor(values, device=device, dtype=dtype).view(-1, 1, 1)
+            for values in (settings.mean, settings.std)
+        )
+        self._memory = _Recycled(dtype)
+        self._cutout = settings.cutout if training else 0
+        self._erase = self._mix = None
+        if training and settings.reprob:
+            self._erase = RandomErasing(settings.reprob, mode=settings.remode, device=device)
+        if training and (settings.mixup or settings.cutmix):
+            chances = {"prob": settings.mixup_prob, "switch_prob": settings.mixup_switch_prob}
+            self._mix = _AnySizeMixup(settings.mixup, settings.cutmix, num_classes=classes, **chances)
+
+    def __call__(self, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
+        images, labels = batch
+        if images.dtype == torch.uint8:
+            images = self._on_cpu(images) if images.is_cpu else torch.sub(images, self._mean).div_(self._std)
+        if self._cutout:
+            images = _cut_out(images, self._cutout)
+        if self._erase:
+            images = self._erase(images)
+        return self._mix(images, labels) if self._mix else (images, labels)
+
+    def _on_cpu(self, images: Tensor) -> Tensor:
+        """The cost is in touching memory, so each part is done while it is cached.
+
+        numpy keeps to one thread. torch's would wait for each other on cores that the workers are using.
+        """
+        result = self._memory.like(images)
+        # Laid out as an image, they let the arithmetic be vectorised for channels-last too.
+        mean, factor = (torch.empty_like(result[:1]).copy_(each).numpy() for each in (self._mean, 1 / self._std))
+        source, target, count = images.numpy(), result.numpy(), max(1, _CACHED_VALUES // math.prod(images.shape[1:]))
+        for first in range(0, len(images), count):
+            part = target[first : first + count]
+            part[...] = source[first : first + count]
+            part -= mean
+            part *= factor
+        return result
+
+
+class _Recycled:
+    """Memory for batches, taken again once nothing refers to it. The system clears each fresh page, which is slow."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._free = dtype, deque[Tensor](maxlen=2)
+
+    def like(self, images: Tensor) -> Tensor:
+        memory = self._free.pop() if self._free else None
+        if memory is None or len(memory) < images.numel():
+            memory = torch.empty(images.numel(), dtype=self._dtype)
+        loan = memory[: images.numel()].numpy()  # It lives as long as any tensor that is made from it.
+        weakref.finalize(loan, self._free.append, memory)
+        return torch.from_numpy(loan).as_strided(images.shape, torch.empty_like(images, device="meta").stride())
+
+
+def _cut_out(images: Tensor, side: int) -> Tensor:
+    inside = []
+    for length in images.shape[2:]:
+        first = torch.randint(length, (len(images), 1), device=images.device) - side // 2
+        places = torch.arange(length, device=images.device)
+        inside.append((first <= places) & (places < first + side))
+    return images.masked_fill_(inside[0][:, None, :, None] & inside[1][:, None, None, :], 0)
+
+
+class NormalizeViews:
+    """The same for a batch of (views, labels)."""
+
+    def __init__(self, views: list[ImageSettings], device: torch.device, dtype: torch.dtype, *, training: bool) -> None:
+        if training and any(view.mixup or view.cutmix for view in views):
+            raise UsageError("--mixup and --cutmix do not apply to several views of a sample. Unset them.")
+        self._each = [Normalize(view, 0, device, dtype, training=training) for view in views]
+
+    def __call__(self, batch: list[Any]) -> tuple[list[Tensor], Tensor]:
+        views, labels = batch
+        return [finish([view, labels])[0] for finish, view in zip(self._each, views, strict=True)], labels
+
+
+class _AnySizeMixup(Mixup):
+    """timm insists on an even batch, though the middle image of an odd one simply mixes with itself."""
+
+    def __call__(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        share = self._mix_batch(x)
+        return x, mixup_target(target, self.num_classes, share).to(x.dtype)  # The loss does the smoothing.
+
+
+class Preview:
+    """Stands in for a loader's `on_device`, and logs a grid of the first batch that passes in a run."""
+
+    def __init__(self, finish: Callable[[Any], Any], settings: PreprocessingSettings, media: Media) -> None:
+        self._finish, self._settings, self._media, self._shown = finish, settings, media, False
+
+    def __call__(self, batch: Any) -> Any:
+        batch = self._finish(batch)
+        if not self._shown and self._media.folder:
+            self._shown, has_views = True, isinstance(batch[0], list)
+            name = "augmented training views" if has_views else "augmented training images"
+            if not any(self._media.folder.glob(f"{name}/step-*")):  # A resumed run has it.
+                self._show(name, batch[0] if has_views else [batch[0]])
+        return batch
+
+    def _show(self, name: str, views: list[torch.Tensor]) -> None:
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self._settings.mean, self._settings.std))
+        if views[0].ndim == 4 and len(views[0]) and {view.shape[1] for view in views} <= {len(mean), 3}:
+            side = min(_LARGEST_SIDE, views[0].shape[-1])
+            small = [
+                F.interpolate(view[: _IMAGES // len(views)].float().cpu(), (side, side), mode="area") for view in views
+            ]
+            self._media.images(name, 0, (torch.stack(small, dim=1).flatten(0, 1) * std + mean).clamp(0, 1))

@@ -1,0 +1,246 @@
+"""ImageNet-style loaders for a plain Accelerate loop."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from trainer.core.console import emit
+from trainer.core.distributed import in_turn
+from trainer.core.errors import BadImageError, UsageError
+from trainer.core.launch.accelerator import check_ranks, cores_per_rank
+from trainer.core.seeding import derive_seed, keep_generators
+from trainer.core.settings.base import Settings
+from trainer.data.loader import Loader, read_in_workers
+from trainer.data.order import Job, Layout, Stream, whole_pass
+from trainer.reporting.log import RunLog
+from trainer.tasks.vision.images.batches import ImageBatches
+from trainer.tasks.vision.images.normalize import Normalize
+from trainer.tasks.vision.settings import DataSettings, ImageSettings, SourceSettings
+from trainer.tasks.vision.sources.find import training_splits
+from trainer.tasks.vision.sources.image_set import ImageSet
+from trainer.tasks.vision.sources.names import LABEL_COLUMNS, in_class_order
+
+_IMAGE_KEYS = ("pixel_values", "image", "img")
+
+
+def default_workers(device: torch.device) -> int:
+    """Enough to feed an accelerator; on a CPU, few, as they take cores from the model."""
+    cores = cores_per_rank()
+    return min(16, cores // 4 if device.type == "cpu" else max(1, cores - 1))
+
+
+@dataclass(kw_only=True)
+class _Settings(DataSettings, ImageSettings):
+    pass
+
+
+class ImageLoader:
+    """This rank's batches of (normalised images, labels) on the device. It needs no `prepare`."""
+
+    def __init__(self, loader: Loader, classes: list[str], plan: Stream | Sequence[Job]) -> None:
+        self.dataset = loader.dataset
+        self.classes = classes
+        self._loader, self._plan, self._epoch = loader, plan, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next iteration gives, as on resuming. Left alone, it counts up from 0."""
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._plan.steps_per_epoch if isinstance(self._plan, Stream) else len(self._plan)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        steps = range(self._epoch * len(self), (self._epoch + 1) * len(self))
+        self._epoch += 1
+        return self._load(self._plan.jobs(steps) if isinstance(self._plan, Stream) else self._plan)
+
+    def _load(self, jobs: Iterable[Job]) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = self._loader.load(jobs)
+        while True:
+            with keep_generators(self._loader.device):  # The loop's own dropout follows its own seed.
+                fetched = next(batches, None)
+            if fetched is None:
+                return
+            yield fetched.batch
+
+
+def image_loaders(
+    accelerator: Accelerator,
+    data: str | os.PathLike[str],
+    *,
+    batch_size: int = 128,
+    img_size: int = 224,
+    workers: int | None = None,
+    validation_batch_size: int | None = None,
+    val_fraction: float = 0.1,
+    channels_last: bool = False,
+    seed: int = 0,
+    **settings: Any,
+) -> tuple[ImageLoader, ImageLoader]:
+    """The training and validation loaders of anything that `--data` takes.
+
+    `batch_size` is global: each rank gets its share. `settings` are the data, preprocessing and augmentation
+    flags, such as `in_chans=`, `aa=` or `stage=`. A named dataset brings its statistics and augmentation.
+
+    Validation gives each image once over all ranks, so ranks may get unequal numbers of batches:
+    run it through the unwrapped model, and pool with `Meters`.
+    """
+    check_ranks(accelerator)
+    if not 0 < val_fraction < 1:
+        raise UsageError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
+    config = _Settings(data=os.fspath(data), img_size=img_size, val_fraction=val_fraction, **settings)
+    config.require("train_img_size", lambda sides: len(sides) == 1, "one size here, where no run's length is known")
+    log = RunLog(accelerator)
+    found = in_turn(accelerator, lambda: training_splits(config, log.info))
+    train, val = found.train, found.val
+    assert train and val
+    log.info(*found.notes)
+    config.fill_preprocessing(found.usual)
+    config.fill_augmentation(found.usual)
+    device, ranks, rank = accelerator.device, accelerator.num_processes, accelerator.process_index
+
+    def build(images: ImageSet, plan: Stream | Sequence[Job]) -> ImageLoader:
+        training = isinstance(plan, Stream)
+        loader = Loader(
+            ImageBatches(
+                images, config, training=training, channels_last=channels_last, skip_bad=config.skip_bad_images
+            ),
+            device,
+            workers=default_workers(device) if workers is None else workers,
+            channels_last=channels_last,
+            on_device=Normalize(config, len(images.classes), device, torch.float32, training=training),
+        )
+        loader.on_drop = BadImages().add
+        return ImageLoader(loader, images.classes, plan)
+
+    layout = Layout(ranks, ranks, rank)
+    stream = Stream("train", len(train), batch_size, layout, seed, repeats=config.aug_repeats)
+    size = validation_batch_size or layout.largest(batch_size)
+    return build(train, stream), build(val, whole_pass(len(val), size, derive_seed(seed, "val"), ranks, rank))
+
+
+class BadImages:
+    """Each rank reports those that it meets, so no rank waits for another."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def add(self, error: BadImageError, run: str | None = None) -> None:
+        line = f"{error.name}: {error.reason}\n"
+        if line not in self._said:
+            self._said.add(line)
+            emit(f"warning: left out {line}", as_error=True)
+        if run:
+            path = Path(run, "bad_images.txt")
+            # A trial evaluation comes before the folder does, and the real one then meets the image again.
+            with suppress(OSError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
+                file.seek(0)
+                if line not in file.readlines():
+                    file.write(line)
+
+
+@dataclass(kw_only=True)
+class BalanceSettings(Settings):
+    """Classes of unequal size"""
+
+    class_weights: Literal["balanced"] | list[float] | None = None
+    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals."""
+    balanced_sampling: bool = False
+    """Draw each class equally often, with replacement. An epoch keeps its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.class_weights, list):
+            self.require("class_weights", lambda weights: all(0 < each < np.inf for each in weights), "above 0")
+        if self.balanced_sampling and self.class_weights == "balanced":
+            raise UsageError("--balanced-sampling and --class-weights balanced would correct twice. Give one.")
+
+
+def labels_of(dataset: Any, workers: int) -> np.ndarray:
+    """Every sample's class, without loading the samples if the dataset lists them as torchvision's do."""
+    if isinstance(dataset, Subset):
+        return labels_of(dataset.dataset, workers)[list(dataset.indices)]
+    listed = dataset.tensors[1] if isinstance(dataset, TensorDataset) else getattr(dataset, "labels", None)
+    if listed is None and getattr(dataset, "target_transform", None) is None:
+        listed = getattr(dataset, "targets", None)
+    labels = np.asarray(read_in_workers(partial(_label, dataset), len(dataset), workers) if listed is None else listed)
+    labels = labels[:, 0] if labels.shape == (len(dataset), 1) else labels
+    if labels.shape != (len(dataset),) or labels.dtype.kind not in "iu" or (labels < 0).any():
+        raise UsageError("The classes cannot be counted, as the labels are not one class number for each sample.")
+    return labels
+
+
+def _label(dataset: Any, index: int) -> Any:
+    return np.asarray(dataset[index][1]).tolist()
+
+
+def balancing_weights(labels: np.ndarray, classes: int = 0) -> np.ndarray:
+    """For each class, what gives all an equal total and the samples a mean of 1. A class with no samples gets 0."""
+    counts = np.bincount(labels, minlength=classes)
+    return np.where(counts, len(labels) / np.count_nonzero(counts) / counts.clip(min=1), 0)
+
+
+class Pairs(Dataset):
+    """Samples come through the dataset itself, so its selection, order, format and transform all apply."""
+
+    def __init__(self, dataset: Any, settings: SourceSettings, classes: list[str] | None) -> None:
+        """With `classes`, labels are numbered by their names' places there."""
+        self.dataset, features = dataset, dataset.features
+        keys = list(dataset[0]) if len(dataset) else list(features)
+        images = [key for key in keys if type(features.get(key)).__name__ == "Image"]
+        named_so = [key for key in _IMAGE_KEYS if key in keys]
+        is_transformed = "pixel_values" in keys
+        self._image = _column(
+            settings.image_column, named_so[:1] if is_transformed else images or named_so, keys, "image"
+        )
+        typed = [name for name, feature in features.items() if hasattr(feature, "names")]
+        usual = [name for name in LABEL_COLUMNS if name in features]
+        label = _column(settings.label_column, typed or usual[:1], list(features), "label")
+
+        values = dataset.with_format("arrow", columns=[label])[:].column(label).to_pylist()
+        names = getattr(features[label], "names", None)
+        for row, value in enumerate(values):
+            if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
+                raise UsageError(f'Row {row} of the dataset has {value!r} in "{label}", which is not one class.')
+        if names is None and all(isinstance(value, int) for value in values):
+            names = classes or [str(number) for number in range(max(values, default=-1) + 1)]
+        if names is not None:
+            values = [names[value] if value < len(names) else str(value) for value in values]
+        self.classes = classes or list(names or in_class_order(values))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        for name in sorted(set(values) - numbers.keys()):
+            raise UsageError(f'The validation data has a class "{name}" that the training data lacks. Remove it.')
+        self.labels = np.array([numbers[value] for value in values], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.dataset[int(index)][self._image], int(self.labels[index])
+
+
+def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:
+    """Any other kind of dataset stays as it is."""
+    return Pairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """The library takes a second to import, and has been imported if the user has one of its datasets."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
+
+
+def _column(asked: str | None, likely: list[str], possible: list[str], what: str) -> str:
+    if asked in possible or (asked is None and len(likely) == 1):
+        return asked or likely[0]
+    raise UsageError(f"The dataset has the columns {', '.join(possible)}. Name that of the {what}s as {what}_column.")

@@ -1,0 +1,182 @@
+"""Making a pack from any source."""
+
+import hashlib
+import io
+import os
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
+
+import numpy as np
+import torch
+from PIL import Image
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import MofNCompleteColumn, Progress
+
+from trainer.core.console import SafeStream, printable
+from trainer.core.errors import BadImageError, UsageError
+from trainer.core.files import check_room, new_folder, to_json
+from trainer.core.launch.accelerator import cores_per_rank
+from trainer.core.seeding import keep_generators
+from trainer.data.loader import Loader
+from trainer.data.order import whole_pass
+from trainer.tasks.vision.images.batches import tiny_shape
+from trainer.tasks.vision.images.decode import as_picture
+from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged
+from trainer.tasks.vision.sources.find import find_splits, local_path
+from trainer.tasks.vision.sources.image_set import ImageSet
+from trainer.tasks.vision.sources.packs import FORMAT_VERSION, MANIFEST
+
+_SAMPLE = 100  # images of each split from which the size is estimated
+_LONGEST_JPEG_SIDE = 65_500
+
+
+@dataclass(kw_only=True)
+class PackSettings(SourceSettings):
+    """Packing"""
+
+    format: Literal["jpeg", "raw"] | None = None
+    """raw reads fastest, and is about nine times as large. Unset, jpeg, or raw for images of up to 64 px."""
+    size: int = 256
+    """Images with a longer short side are resized to this one. None is enlarged."""
+    quality: int = 90
+    """Of the JPEGs."""
+    workers: int | None = None
+    """Processes that decode and resize. Unset, one for each core."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("size", lambda side: side > 0, "above 0")
+        self.require("quality", lambda quality: 1 <= quality <= 100, "from 1 to 100")
+        self.require("workers", lambda count: count >= 0, "at least 0")
+
+
+class _Entry(NamedTuple):
+    content: bytes
+    shape: tuple[int, ...]
+    digest: bytes
+
+
+@dataclass
+class _Encoded:
+    """A dataset of a split's entries, with the error in place of one that cannot be read."""
+
+    images: ImageSet
+    settings: PackSettings
+    raw: bool
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> _Entry | BadImageError:
+        size = self.settings.size
+        try:
+            image = as_picture(self.images.store.pixels(int(self.images.rows[index]), None, least_side=2 * size))
+        except BadImageError as error:
+            return error
+        if (short := min(image.size)) > size:  # as torchvision's Resize does, so that evaluation need not again
+            image = image.resize((image.width * size // short, image.height * size // short), Image.Resampling.BICUBIC)
+        if self.raw:
+            content = image.tobytes()
+        elif max(image.size) > _LONGEST_JPEG_SIDE:
+            reason = f"a JPEG cannot hold its {image.width}×{image.height} pixels, so it needs --format raw"
+            return BadImageError(self.images.sample_name(index), reason)
+        else:
+            image.save(file := io.BytesIO(), "JPEG", quality=self.settings.quality)
+            content = file.getvalue()
+        return _Entry(content, (image.height, image.width, len(image.getbands())), hashlib.sha256(content).digest())
+
+
+def write_pack(settings: PackSettings, folder: Path) -> None:
+    console = Console(file=cast(Any, SafeStream()), markup=False, highlight=False, soft_wrap=True)
+    if folder.is_file() or any(folder.glob("*")):
+        raise UsageError(f"{folder} exists, and is not an empty folder. Give another, or remove it.")
+    found = find_splits(settings, console.print)
+    source = local_path(settings.data or "")
+    if source and folder.is_relative_to(source) and source.is_dir():
+        raise UsageError(f"{folder} lies inside the data, where it could be taken for a class. Put it elsewhere.")
+    for note in found.notes:
+        console.print(printable(note))
+    first = next(iter(found.named().values()))
+    kind = settings.format or ("raw" if tiny_shape(first.store, 3) else "jpeg")
+    if kind == "raw" and settings.quality != PackSettings.quality:
+        raise UsageError("--quality is for --format jpeg, and this pack is raw.")
+    splits = {name: _Encoded(images, settings, kind == "raw") for name, images in found.named().items()}
+    size, count = sum(map(_estimate, splits.values())), sum(map(len, splits.values()))
+    console.print(
+        f"Packing {count:,} images as {kind}, with a short side of at most {settings.size}: about {decimal(size)}."
+    )
+    try:
+        with new_folder(folder) as draft:
+            if not draft:
+                raise UsageError(f"Another process has made {folder} meanwhile.")
+            check_room(draft, size)
+            facts = {name: _write_split(draft / f"{name}.safetensors", each, console) for name, each in splits.items()}
+            whole = not any(each["left_out"] for each in facts.values())
+            manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "size": settings.size}
+            manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.usual}
+            # With images left out, it holds out others than its source does.
+            suffix = "" if whole else f"-{next(iter(facts.values()))['digest'][:16]}"
+            manifest |= {"origin": found.origin and found.origin + suffix, "splits": facts}
+            (draft / MANIFEST).write_text(to_json(manifest, indent=2), encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{folder} could not be written: {error.strerror}.") from error
+    written = decimal(sum(file.stat().st_size for file in folder.iterdir()))
+    console.print(f"Wrote {written} to {folder}. Give it as --data.")
+
+
+def _estimate(encoded: _Encoded) -> int:
+    chosen = np.random.RandomState(0).permutation(len(encoded))[:_SAMPLE]
+    sizes = [len(entry.content) for index in chosen if isinstance(entry := encoded[index], _Entry)]
+    beside = 48 + len(_short_name(encoded.images, 0))  # two offsets, a shape, a label and a name
+    return round(len(encoded) * (beside + sum(sizes) / max(1, len(sizes))))
+
+
+def _write_split(file: Path, encoded: _Encoded, console: Console) -> dict[str, Any]:
+    images, digest = encoded.images, hashlib.sha256()
+    kept, shapes, offsets, left_out = [], [], [0], []
+    with closing(ArrayWriter(file)) as writer, closing(_entries(encoded, file.stem, console)) as entries:
+        for index, entry in enumerate(entries):
+            if isinstance(entry, _Entry):
+                writer.append("images", entry.content)
+                digest.update(entry.digest)
+                kept.append(index)
+                shapes.append(entry.shape)
+                offsets.append(offsets[-1] + len(entry.content))
+            elif encoded.settings.skip_bad_images:
+                console.print(printable(f"warning: left out {entry.name}: {entry.reason}."))
+                left_out.append(entry.name)
+            else:
+                raise entry
+        if not kept:
+            raise UsageError(f"No image of {images.store.place} can be read.")
+        names = Ragged.of(_short_name(images, index) for index in kept)
+        arrays = {"image_offsets": np.array(offsets), "shapes": np.array(shapes), "labels": images.labels[kept]}
+        for name, array in (arrays | {"name_offsets": names.offsets, "names": names.content}).items():
+            writer.add(name, array)
+            digest.update(array.tobytes())
+    return {"images": len(kept), "digest": digest.hexdigest(), "left_out": left_out, "classes": images.classes}
+
+
+def _entries(encoded: _Encoded, split: str, console: Console) -> Generator[_Entry | BadImageError, None, None]:
+    workers = cores_per_rank() if encoded.settings.workers is None else encoded.settings.workers
+    device = torch.device("cpu")
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # A refreshing thread could hold a lock at the moment that a worker is forked.
+    with Progress(*columns, console=console, auto_refresh=False) as bar, keep_generators(device):
+        task = bar.add_task(split, total=len(encoded))
+        with closing(Loader(encoded, device, workers=workers, collate_fn=list)) as loader:
+            for loaded in loader.load(whole_pass(len(encoded), 64, seed=0, ranks=1, rank=0)):
+                yield from loaded.batch
+                bar.update(task, advance=loaded.samples, refresh=True)
+
+
+def _short_name(images: ImageSet, index: int) -> bytes:
+    """Without the folders above the data, which say nothing on another machine."""
+    name = images.sample_name(index)
+    above = getattr(images.store, "root", os.path.dirname(images.store.place))
+    return os.fsencode(name.removeprefix(f"{above}/"))

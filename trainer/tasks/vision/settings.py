@@ -1,0 +1,172 @@
+"""Where images come from, and how they are prepared and augmented."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from trainer.core.errors import UsageError
+from trainer.core.files import local_path
+from trainer.core.settings.base import Settings
+from trainer.tasks.vision.images.decode import MAX_PIXELS
+
+_SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
+_LONGEST_SIDE = math.isqrt(MAX_PIXELS)
+
+
+@dataclass(kw_only=True)
+class SourceSettings(Settings):
+    """Data"""
+
+    data: str | None = None
+    """A folder of class folders, tables, tars or parquet; a pack; a hub dataset as OWNER/NAME; or digits, mnist,
+    fashion_mnist, svhn, cifar10 or cifar100."""
+    image_column: str | None = None
+    """The column of a table or dataset that holds the images. Unset, it is found by its content."""
+    label_column: str | None = None
+    """The column that holds the labels. Unset, it is found by its type or heading."""
+    skip_bad_images: bool = False
+    """Leave out and list the images that cannot be read, rather than stop."""
+
+
+@dataclass(kw_only=True)
+class DataSettings(SourceSettings):
+    """Splits and staging"""
+
+    val_fraction: float = 0.1
+    """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
+    stage: str | None = None
+    """A folder on each node's own disk, to which the pack is copied once."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
+        local_path(self.stage or "", "--stage")
+
+
+@dataclass(kw_only=True)
+class PreprocessingSettings(Settings):
+    """Preprocessing, which defaults to a named dataset's or the model's own, else ImageNet's"""
+
+    img_size: int | None = None
+    """Side of the square that the model sees."""
+    in_chans: int | None = None
+    """1 for grey images, 3 for RGB."""
+    mean: list[float] | None = None
+    """Subtracted from pixels in 0 to 1: one value, or one for each channel."""
+    std: list[float] | None = None
+    """What pixels are then divided by."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] | None = None
+    """Filter for resizing."""
+    crop_pct: float | None = None
+    """Evaluation resizes to --img-size divided by this, and crops the centre."""
+    crop_mode: Literal["center", "squash", "border"] | None = None
+    """How evaluation makes an image square: by cropping, squashing or padding."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("img_size", lambda side: 0 < side <= _LONGEST_SIDE, f"above 0 and at most {_LONGEST_SIDE:,}")
+        self.require("crop_pct", lambda share: 0 < share < 2, "a share such as 0.875")
+        self.require("in_chans", lambda count: count in (1, 3), "1 or 3")
+        self.require("mean std", lambda values: len(values) in (1, self.in_chans or 3), "one value, or one a channel")
+        self.require("std", lambda values: min(values) > 0, "above 0")
+
+    def fill_preprocessing(self, pretrained_cfg: Mapping[str, Any]) -> None:
+        """Give each unset value the one in a timm model's `pretrained_cfg`, else ImageNet's."""
+        self.in_chans = self.in_chans or 3
+        self.img_size = self.img_size or pretrained_cfg.get("input_size", [224])[-1]
+        self.interpolation = self.interpolation or pretrained_cfg.get("interpolation") or "bicubic"
+        self.crop_pct = self.crop_pct or pretrained_cfg.get("crop_pct") or DEFAULT_CROP_PCT
+        self.crop_mode = self.crop_mode or pretrained_cfg.get("crop_mode") or "center"
+        for name, usual in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
+            if getattr(self, name) is None:
+                values = list(pretrained_cfg.get(name) or usual)
+                setattr(self, name, values if len(values) == self.in_chans else [fmean(values)])
+        PreprocessingSettings.__post_init__(self)
+
+
+@dataclass(kw_only=True)
+class AugmentationSettings(Settings):
+    """Augmentation"""
+
+    no_aug: bool = False
+    """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
+    train_img_size: list[int] | None = None
+    """The side of training images, if it is not --img-size. Several each take an equal share of the run, in turn."""
+    scale: list[float] | None = None
+    """Least and greatest share of the image's area in the random crop. Unset, 0.08 and 1."""
+    ratio: list[float] | None = None
+    """Least and greatest aspect ratio of the random crop. Unset, 3/4 and 4/3."""
+    crop_padding: int | None = None
+    """Instead of that crop, shift the image by up to this many pixels, as is usual for CIFAR."""
+    hflip: float | None = None
+    """Chance of a horizontal flip. Unset, 0.5, or 0 for the named datasets of digits."""
+    vflip: float = 0.0
+    """Chance of a vertical flip."""
+    color_jitter: float = 0.0
+    """Strength of random brightness, contrast and saturation."""
+    aa: str | None = None
+    """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
+    aug_repeats: int = 1
+    """Each drawn image comes this many times, augmented apart. An epoch keeps its length, so it sees fewer images."""
+    cutout: int = 0
+    """Side of a square, centred anywhere in each image, that is set to the mean."""
+    reprob: float = 0.0
+    """Chance that a random patch is erased."""
+    remode: Literal["pixel", "rand", "const"] = "pixel"
+    """What fills that patch: noise, one random colour, or the mean."""
+    mixup: float = 0.0
+    """Mixup's alpha. Images are mixed within a micro-batch."""
+    cutmix: float = 0.0
+    """CutMix's alpha."""
+    mixup_prob: float = 1.0
+    """Chance that a micro-batch is mixed, when --mixup or --cutmix is set."""
+    mixup_switch_prob: float = 0.5
+    """Chance of CutMix, when both are set."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
+        self.require("crop_padding cutout color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
+        self.require("train_img_size", lambda sides: min(sides, default=0) > 0, "sides above 0")
+        self.require("train_img_size", lambda sides: max(sides) <= _LONGEST_SIDE, f"sides of at most {_LONGEST_SIDE:,}")
+        self.require("aug_repeats", lambda count: count >= 1, "at least 1")
+        self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
+        if self.no_aug:
+            self.require("aa crop_padding vflip color_jitter", lambda value: not value, "unset with --no-aug")
+        if self.crop_padding is not None and (self.scale or _SCALE, self.ratio or _RATIO) != (_SCALE, _RATIO):
+            raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
+
+    def without_effect(self) -> Iterator[str]:
+        yield from super().without_effect()
+        yield from self.changed_without("mixup_prob", self.mixup or self.cutmix, "--mixup or --cutmix")
+        yield from self.changed_without("mixup_switch_prob", self.mixup and self.cutmix, "--mixup and --cutmix")
+        yield from self.changed_without("mixup cutmix", self.mixup_prob, "a --mixup-prob above 0")
+        yield from self.changed_without("remode", self.reprob, "--reprob")
+        yield from self.changed_without("scale ratio hflip", not self.no_aug, "augmentation, which --no-aug turns off")
+
+
+@dataclass(kw_only=True)
+class ImageSettings(PreprocessingSettings, AugmentationSettings):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.aa:  # Pillow rotates and shears with no other filter.
+            self.require(
+                "interpolation",
+                lambda name: name in ("nearest", "bilinear", "bicubic"),
+                "nearest, bilinear or bicubic with --aa",
+            )
+
+    def fill_augmentation(self, usual: Mapping[str, Any]) -> None:
+        """Give each unset value the data's usual one, else ImageNet's."""
+        if self.no_aug:
+            return
+        # On an enlarged image, a shift of a few pixels would do nothing.
+        if self.scale is self.ratio is self.crop_padding is None and self.img_size == usual.get("img_size"):
+            self.crop_padding = usual.get("crop_padding")
+        if self.crop_padding is None:
+            self.scale, self.ratio = self.scale or list(usual.get("scale", _SCALE)), self.ratio or _RATIO.copy()
+        self.hflip = usual.get("hflip", 0.5) if self.hflip is None else self.hflip

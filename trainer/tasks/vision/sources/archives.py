@@ -1,0 +1,150 @@
+"""Images inside tars, read where they lie: ImageNet's own, WebDataset shards, and tars of class folders."""
+
+import json
+import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from trainer.core.errors import UsageError
+from trainer.tasks.vision.images.decode import EXTENSIONS
+from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.image_set import Splits
+from trainer.tasks.vision.sources.labelling import Labelling, image_set
+from trainer.tasks.vision.sources.listing import Listing
+from trainer.tasks.vision.sources.names import (
+    SEVERAL_LABELS,
+    SPLITS,
+    SYNSET,
+    LabelRules,
+    extension,
+    split_folders,
+    split_in,
+    visible,
+)
+from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS
+
+
+def read_archives(outer: Listing, archives: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
+    """`outer` lists the folder that holds them, and becomes the listing of their content."""
+    outer.images, outer.folders, outer.archives = [], [], archives
+    outer.others = [name for name in outer.others if name not in archives]
+    sidecars: dict[tuple[int, str], str] = {}
+    tables = []
+    for number, archive in enumerate(archives):
+        path = outer.watch(outer.root / archive)
+        try:
+            with path.open("rb") as file:
+                for name, offset, size in _members(file, 0, PurePosixPath(archive).stem):
+                    if extension(name) in EXTENSIONS:
+                        outer.images.append(name)
+                        outer.spans.append((number, offset, size))
+                    elif label := _label(file, f"{path}/{name}", offset, size, settings.label_column):
+                        if extension(name) != ".json" or (number, _key(name)) not in sidecars:
+                            sidecars[number, _key(name)] = label
+                    elif extension(name) in TABLE_EXTENSIONS - {".txt"}:
+                        tables.append(f"{path}/{name} is not read inside its tar. If it has labels, copy it beside it.")
+        except tarfile.TarError as error:
+            raise UsageError(f"{path} cannot be read as an uncompressed tar: {error}.") from error
+    if sidecars:
+        return _webdataset(outer, sidecars, rules)
+    return Labelling(_as_folders(outer), settings, rules, None, tables[:3]).splits()
+
+
+def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int, int]]:
+    """Each file's name, offset and size. A tar that is named for a synset stands for that class's folder."""
+    file.seek(start)
+    archive = tarfile.open(fileobj=file, mode="r:")  # noqa: SIM115 (The file is the caller's.)
+    members = {member.name: member for member in archive.getmembers()}
+    file.seek(archive.offset)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut between members for the end.
+        raise tarfile.ReadError("it is cut short")
+    for member in members.values():
+        name = PurePosixPath(member.name)
+        if member.isdir() or not all(map(visible, name.parts)):
+            continue
+        content = members.get(member.linkname, member) if member.islnk() else member
+        if not content.isfile() and extension(name.name) in EXTENSIONS:
+            raise tarfile.ReadError(f"{name} is only a link. Make it again with tar --dereference")
+        if name.suffix == ".tar":
+            yield from _members(file, content.offset_data, name.stem)
+        else:
+            yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), content.offset_data, content.size
+
+
+def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
+    """From a WebDataset sample's .cls, or from a field of its .json."""
+    if extension(name) not in (".json", f".{field or 'cls'}"):
+        return None
+    file.seek(offset)
+    try:
+        label: object = file.read(size).decode()
+        if extension(name) == ".json":
+            record = json.loads(str(label))
+            label = record.get(field or "label") if isinstance(record, dict) else None
+    except ValueError as error:
+        raise UsageError(f"{name} cannot be read: {error}.") from error
+    except RecursionError:
+        raise UsageError(f"{name} is nested too deeply to be read. Flatten it, or remove the sample.") from None
+    if isinstance(label, list) or re.fullmatch(r"\d+([\s,]+\d+)+\s*", str(label)):
+        raise UsageError(f"{name} has several labels. {SEVERAL_LABELS}")
+    return None if label is None else str(label).strip()
+
+
+def _key(name: str) -> str:
+    """WebDataset's files belong together if they agree up to the first dot of their last part."""
+    folder, _, file = name.rpartition("/")
+    return f"{folder}/{file.partition('.')[0]}"
+
+
+def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str], rules: LabelRules) -> Splits:
+    splits = _splits_of(listing)
+    labels: dict[str, dict[int, str]] = defaultdict(dict)
+    for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
+        label = sidecars.pop((archive, _key(name)), "")
+        if not rules.is_missing(label):
+            labels[splits[archive]][at] = label
+        elif splits[archive] != "test":
+            sample = f"{listing.root / listing.archives[archive]}/{name}"
+            if label:
+                raise UsageError(
+                    f'{sample} has no label: "{label}" stands for a missing value. Label the sample, or remove it.'
+                )
+            raise UsageError(
+                f"{sample} has no label of its own. "
+                'Each sample needs one image, and a .cls file or a .json with "label". See --label-column.'
+            )
+    found = {split: image_set(listing, f"The {split} split", each, rules) for split, each in labels.items()}
+    return Splits(found.get("train"), found.get("val"), found.get("test"))
+
+
+def _splits_of(listing: Listing) -> list[str]:
+    """Shards that name no split are the training set, unless others are."""
+    named = [split_in(archive) for archive in listing.archives]
+    if None in named and "train" in named:
+        unnamed = listing.root / listing.archives[named.index(None)]
+        raise UsageError(f"{unnamed} names no split, as the other tars do. Rename it, or move it away.")
+    return [split or "train" for split in named]
+
+
+def _as_folders(listing: Listing) -> Listing:
+    """Name the members as if each tar were unpacked into its split's folder."""
+    by_archive = defaultdict(list)
+    for at, (archive, _, _) in enumerate(listing.spans):
+        by_archive[archive].append(at)
+    folders: set[str] = set()
+    for archive, places in by_archive.items():
+        parents = {listing.images[at].rpartition("/")[0] for at in places}
+        shared = Path(os.path.commonpath(parents)).parts  # the folder that was packed, unless it is a class
+        shared = shared[:-1] if len(parents) == 1 and shared and shared[-1].lower() not in SPLITS else shared
+        has_splits = len(split_folders({[*Path(parent).parts, ""][len(shared)] for parent in parents})) > 1
+        split = None if has_splits else split_in("/".join([listing.archives[archive], *shared]))
+        for at in places:
+            parts = [*([split] if split else []), *listing.images[at].split("/")[len(shared) :]]
+            listing.images[at] = "/".join(parts)
+            folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
+    listing.folders = sorted(folders)
+    return listing

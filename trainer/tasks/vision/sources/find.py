@@ -1,0 +1,186 @@
+"""Telling what kind of data `--data` names, and choosing its splits."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.core.errors import UsageError, suggestion
+from trainer.tasks.vision.images.decode import HEIC, NEEDS_HEIC, can_read_heic
+from trainer.tasks.vision.settings import DataSettings, SourceSettings
+from trainer.tasks.vision.sources.archives import read_archives
+from trainer.tasks.vision.sources.arrays import Ragged
+from trainer.tasks.vision.sources.builtin import BUILTIN, read_builtin
+from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
+from trainer.tasks.vision.sources.labelling import KAGGLE_IMAGES, Labelling
+from trainer.tasks.vision.sources.listing import Listing, indexed, list_folder
+from trainer.tasks.vision.sources.names import LabelRules, extension, notes_on_classes
+from trainer.tasks.vision.sources.packs import is_pack, read_pack, stage
+from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS, NoLabelsError
+
+KINDS = f"a folder of images, a pack, a hub dataset as OWNER/NAME, or one of {', '.join(BUILTIN)}"
+Say = Callable[[str], None]
+
+
+def local_path(data: str) -> Path | None:
+    """None for a dataset's name. A folder of the same name wins, unless it is a run's."""
+    path = Path(data).expanduser()
+    if data in BUILTIN:
+        return path.resolve() if path.is_dir() and not (path / "summary.json").exists() else None
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", data) and not Path(path.parts[0]).exists()
+    return None if is_hub_name else path.resolve()
+
+
+def find_splits(
+    settings: SourceSettings, say: Say = print, stage_in: str | None = None, stored_classes: Sequence[str] = ()
+) -> Splits:
+    """The splits as they are stored. `say` is told of anything slow.
+
+    `stored_classes` are those of a run that is resumed or evaluated. None of them is merged, or taken for a gap.
+    """
+    if not (data := settings.data):
+        raise UsageError(f"--data is required: {KINDS}.")
+    path = local_path(data)
+    packed = path is not None and is_pack(path)
+    if stage_in and not packed:
+        raise UsageError(f"--stage copies a pack, and {data} is not one. Make one with: trainer pack {data} DIR")
+    if (packed or (data in BUILTIN and not path)) and (settings.image_column or settings.label_column):
+        raise UsageError(f"{data} has no columns to choose from. Remove --image-column and --label-column.")
+    try:
+        if path and packed:
+            return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path)
+        found = _read(data, path, settings, LabelRules(stored_classes), say)
+        found.origin = found.train.origin() if found.train and not found.val else None
+    except OSError as error:
+        raise UsageError(f"{error.filename or data} cannot be read: {error.strerror or error}.") from error
+    return found
+
+
+def training_splits(settings: DataSettings, say: Say = print, stored_classes: Sequence[str] = ()) -> Splits:
+    """The splits in train's numbering, with validation held out of it if none is stored."""
+    found = find_splits(settings, say, settings.stage, stored_classes)
+    data, fraction = settings.data, settings.val_fraction
+    if found.train is None:
+        raise UsageError(f"{data} has a validation split but no train split.")
+    classes, owner = found.train.classes, found.train.store.place
+    if len(classes) < 2:
+        raise UsageError(
+            f'{owner} has only the class "{classes[0]}". Give each class a folder, or add a table of labels.'
+        )
+    found.notes += notes_on_classes(classes)
+    if found.val is not None or not fraction:
+        val, test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
+        return dataclasses.replace(found, val=val, test=test)
+    train, val = found.train.hold_out(fraction)
+    if not len(val):
+        raise UsageError(
+            f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
+        )
+    note = f"{data} has no validation split: holding out a fixed {fraction:.0%} of each class, {len(val):,} images."
+    return dataclasses.replace(found, train=train, val=val, notes=[*found.notes, note])
+
+
+def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print) -> Splits:
+    """The validation and test splits; or the hold-out, if a run was trained on this very data; or else all of it."""
+    found = find_splits(settings, say, settings.stage, trained_on.get("classes") or ())
+    data = settings.data
+    if found.val is not None:
+        return dataclasses.replace(found, train=None)
+    assert found.train is not None and data
+    val, note = found.train, f"{data} has no validation split: scoring all {len(found.train):,} images."
+    if found.origin == trained_on.get("origin"):
+        if not settings.val_fraction:
+            raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
+        val = found.train.hold_out(settings.val_fraction)[1]
+        note = f"{data} is the run's own data: scoring its {len(val):,} held-out images."
+    elif str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
+        raise UsageError(
+            f"{data} and the run's data are the same but for images that a pack left out, so they hold out "
+            f"different ones. Give {trained_on['path']}, or other images, as --data."
+        )
+    elif str(local_path(data)) == trained_on.get("path"):
+        raise UsageError(
+            f"{data} has changed since the run trained on it, so its hold-out cannot be told from its training "
+            "images. Restore it, or give other images as --data."
+        )
+    return dataclasses.replace(found, train=None, val=val, notes=[*found.notes, note])
+
+
+def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits:
+    if path is None and data in BUILTIN:
+        return read_builtin(data)
+    if path is None or any((path / name).is_file() for name in ("dataset_dict.json", "dataset_info.json")):
+        from trainer.tasks.vision.sources import hugging_face  # It takes a second to import.
+
+        return hugging_face.from_disk(path, settings, rules) if path else hugging_face.from_hub(data, settings, rules)
+    if not path.exists():
+        raise UsageError(f"--data is {data}, which does not exist.{suggestion(data, BUILTIN)} Give {KINDS}.")
+    path = path / KAGGLE_IMAGES if (path / KAGGLE_IMAGES).is_dir() else path
+    key = [str(path), settings.image_column, settings.label_column, *sorted(rules.exceptions)]
+    return indexed(key, lambda: _scan(path, settings, rules, say))
+
+
+def _scan(path: Path, settings: SourceSettings, rules: LabelRules, say: Say) -> tuple[Splits, Listing]:
+    table = path if path.is_file() and extension(path.name) in TABLE_EXTENSIONS else None
+    if path.is_file() and not table:
+        listing = Listing(path.parent, others=[path.name])
+        if found := _read_containers(listing, settings, rules, say):
+            return found, listing
+        raise UsageError(f"--data is the file {path}, which is not a table of labels, a parquet file or a tar.")
+    listing = list_folder(path.parent if table else path, say)
+    if (photos := sum(extension(name) in HEIC for name in listing.images)) and not can_read_heic():
+        raise UsageError(f"{path} has {photos:,} .heic or .heif files. {NEEDS_HEIC}")
+    try:
+        labelled = Labelling(listing, settings, rules, table).splits()
+    except NoLabelsError:
+        if not table and (found := _read_containers(listing, settings, rules, say)):
+            return found, listing
+        raise
+    # One folder of pictures beside parquet files or tars, such as a README's, is not the data.
+    is_stray = not table and not labelled.val and labelled.train and len(labelled.train.classes) == 1
+    return (is_stray and _read_containers(listing, settings, rules, say)) or labelled, listing
+
+
+def _read_containers(listing: Listing, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits | None:
+    if parquet := [name for name in listing.others if extension(name) == ".parquet"]:
+        from trainer.tasks.vision.sources import hugging_face
+
+        return hugging_face.from_parquet(listing.root, parquet, settings, rules)
+    if tars := [name for name in listing.others if extension(name) == ".tar"]:
+        say(f"Listing the images in {len(tars):,} tar file(s).")
+        return read_archives(listing, tars, settings, rules)
+    for name in listing.others:
+        if re.search(r"\.(tar\.\w+|tgz)$", name) and "devkit" not in name:
+            raise UsageError(
+                f"{listing.root / name} is compressed, so it cannot be read in place. Decompress it to a .tar."
+            )
+    return None
+
+
+def loose_images(paths: Iterable[str | os.PathLike[str]]) -> ImageSet:
+    """The files, and the images anywhere under the folders, named as they were given. Every label is 0."""
+    names: list[str] = []
+    for path in (Path(path).expanduser() for path in paths):
+        if not path.exists():
+            raise UsageError(f"There is no file or folder {path}.")
+        names += [str(path / name) for name in _images_under(path)] if path.is_dir() else [str(path)]
+    if not names:
+        raise UsageError("There is nothing to predict. Give image files, or folders of them.")
+    store = Files("the images", "", Ragged.of(map(os.fsencode, names)), (), np.empty(0))
+    return ImageSet.whole(store, np.zeros(len(names)), [])
+
+
+def _images_under(folder: Path) -> list[str]:
+    listing, left = Listing(folder), [""]
+    try:
+        while left:
+            left += [f"{name}/" for name in listing.add(left.pop())]
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
+    if not listing.images:
+        raise UsageError(f"There are no images under {folder}.")
+    return sorted(listing.images)

@@ -1,0 +1,233 @@
+"""Hugging Face `datasets`: from the hub, from `save_to_disk`, and from parquet files."""
+
+import os
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets.utils.file_utils import is_local_path, xopen
+
+from trainer.core.errors import UsageError
+from trainer.tasks.vision.images.decode import DecodeError
+from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
+from trainer.tasks.vision.sources.names import (
+    LABEL_COLUMNS,
+    SEVERAL_LABELS,
+    SPLITS,
+    LabelRules,
+    in_class_order,
+    plain,
+    split_in,
+)
+
+_MOST_OPEN_ZIPS = 64
+
+
+class _Column(Store):
+    """The encoded images of a memory-mapped dataset. We decode them, so they look as they do from any source."""
+
+    def __init__(self, place: str, dataset: datasets.Dataset, column: str) -> None:
+        self.place, self._dataset, self._column = place, dataset, column
+        # `xopen` would read a zip's whole directory again for each image.
+        self._open_zip = lru_cache(_MOST_OPEN_ZIPS)(_open_zip)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.place, self._dataset, self._column)  # A dataset pickles as its files' names.
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    @cached_property
+    def _cells(self) -> pa.ChunkedArray:
+        return self._dataset.data.column(self._column)
+
+    def read(self, row: int) -> bytes:
+        cell = self._cells[row].as_py()
+        if isinstance(cell, dict):
+            return cell["bytes"] or (self._read_path(cell["path"]) if cell["path"] else b"")
+        return cell or b""
+
+    def _read_path(self, path: str) -> bytes:
+        """`datasets` keeps a local path, a URL, or a member of an archive, as in zip://cat/1.jpg::/data/train.zip."""
+        if is_local_path(path):
+            return Path(path).read_bytes()
+        member, _, archive = path.partition("::")
+        try:
+            if member.startswith("zip://") and archive:
+                return self._open_zip(archive, os.getpid()).read(member.removeprefix("zip://").lstrip("/"))
+            with xopen(path, "rb") as file:
+                return file.read()
+        except (FileNotFoundError, KeyError) as error:
+            raise DecodeError(f"there is no file {path}") from error
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise DecodeError(f"{path} is damaged ({error})") from error
+        except Exception as error:  # Each protocol has its own errors. A failed download is not a bad image to skip.
+            raise UsageError(f"{self.place} has the image {path}, which cannot be fetched: {error}") from error
+
+
+def _open_zip(archive: str, process: int) -> zipfile.ZipFile:
+    """`process` is only a cache key: a forked worker must not share its parent's position in the file."""
+    return zipfile.ZipFile(xopen(archive, "rb"))
+
+
+def from_hub(name: str, settings: SourceSettings, rules: LabelRules) -> Splits:
+    repository, _, subset = name.partition(":")
+    try:
+        found = datasets.load_dataset(repository, subset or None)
+    except Exception as error:  # The hub's clients raise a dozen kinds.
+        raise UsageError(
+            f"--data is {name}, which is not a folder here, and cannot be had from the Hugging Face hub: {error}"
+        ) from error
+    return _splits(name, found, settings, rules)
+
+
+def from_disk(folder: Path, settings: SourceSettings, rules: LabelRules) -> Splits:
+    try:
+        found = datasets.load_from_disk(folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder} cannot be read as a saved dataset: {error}") from error
+    except RecursionError:
+        raise UsageError(f"A JSON file in {folder} is nested too deeply to be read. Save the dataset again.") from None
+    return _splits(str(folder), found if isinstance(found, Mapping) else {"train": found}, settings, rules)
+
+
+def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
+    """Parquet has no random access, so `datasets` makes an Arrow copy in its cache, once."""
+    groups = defaultdict(list)
+    for name in files:
+        groups[split_in(name)].append(str(root / name))
+    for paths in groups.values():
+        if len({Path(path).name for path in paths}) < len(paths):
+            subsets = ", ".join(sorted({str(Path(path).parent.relative_to(root)) for path in paths}))
+            raise UsageError(f"{root} holds several datasets: {subsets}. Give one of those folders as --data.")
+    named = {split or ("train" if len(groups) == 1 else "unnamed"): paths for split, paths in groups.items()}
+    try:  # Unlike `load_dataset`, this does not call the hub.
+        found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
+    except Exception as error:
+        raise UsageError(f"The parquet files in {root} cannot be read: {error.__cause__ or error}") from error
+    splits = _splits(str(root), found, settings, rules)
+    splits.notes.append(f"The parquet files are read from a copy in {datasets.config.HF_DATASETS_CACHE}.")
+    return splits
+
+
+def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings, rules: LabelRules) -> Splits:
+    rows: dict[Any, np.ndarray] = {}
+    if len(found) == 1 and "split" in (only := next(iter(found.values()))).features:
+        cells = np.array(only.data.column("split").to_pylist(), str)
+        if "train" in cells:
+            rows = {str(name): np.flatnonzero(cells == name) for name in np.unique(cells)}
+            found = dict.fromkeys(rows, only)
+    names = {str(name).lower(): name for name in found}
+    chosen: dict[str, Any] = {}
+    for word, split in SPLITS.items():
+        if word in names:
+            chosen.setdefault(split, names[word])
+    if not chosen and len(found) > 1:
+        raise UsageError(f"{place} has the splits {', '.join(names)}, and none is train, validation or test.")
+    chosen = chosen or {"train": next(iter(found))}
+    notes = [f"The {name} split of {place} is not used." for name in found if name not in chosen.values()]
+    columns = {split: _columns(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
+    sets = {
+        split: pair and _image_set(f"{place}:{name}", found[name], split, *pair, rows.get(name), rules)
+        for (split, name), pair in zip(chosen.items(), columns.values(), strict=True)
+    }
+    notes += [
+        f"The {chosen[split]} split of {place} has no labels, so it is not used." for split in sets if not sets[split]
+    ]
+    notes += {
+        f'The labels "{pair[1]}" of the images "{pair[0]}" come from {place}.' for pair in columns.values() if pair
+    }
+    return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
+
+
+def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
+    """Those of the images and of the labels; None for a test split that has no labels."""
+    features, schema = dataset.features, dataset.data.schema
+    images = [name for name in features if _holds_images(schema.field(name).type)]
+    image = _one_of(place, images, settings.image_column, images, "image")
+    # A list of classes counts, so that it is refused as what it is.
+    typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
+    others = [name for name in features if name not in images]
+    if (
+        split == "test"
+        and not typed
+        and not {*map(plain, others)} & {*LABEL_COLUMNS, plain(settings.label_column or "")}
+    ):
+        return None
+    likely = typed or [name for name in others if plain(name) in LABEL_COLUMNS]
+    return image, _one_of(place, likely, settings.label_column, others, "label")
+
+
+def _image_set(
+    place: str,
+    dataset: datasets.Dataset,
+    split: str,
+    image: str,
+    label: str,
+    rows: np.ndarray | None,
+    rules: LabelRules,
+) -> ImageSet | None:
+    column = dataset.data.column(label)
+    if pa.types.is_nested(column.type):
+        raise UsageError(f'The column "{label}" of {place} holds several labels for an image. {SEVERAL_LABELS}')
+    if pa.types.is_floating(column.type):
+        raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. See --label-column.')
+    values = column.to_pylist()
+    declared = getattr(dataset.features[label], "names", None)
+    classes, numbers = _declared_classes(declared, rules) if declared else _found_classes(values, rules)
+    labels = [numbers.get(value, -1) for value in values]
+    images = ImageSet.whole(_Column(place, dataset, image), labels, classes)
+    images = images if rows is None else images.subset(rows)
+    if split != "train" and (images.labels < 0).all():
+        return None
+    if not len(images):
+        raise UsageError(f"{place} is empty.")
+    if images.labels.min() < 0:
+        row = int(images.rows[images.labels.argmin()])
+        value = dict(enumerate(declared or ())).get(values[row], values[row])
+        raise UsageError(
+            f'{images.store.name(row)} has no label: its "{label}" is {value!r}. Label the row, or filter it out.'
+        )
+    return images
+
+
+def _declared_classes(names: list[str], rules: LabelRules) -> tuple[list[str], dict[Any, int]]:
+    """A ClassLabel's classes in its own order, and the class of each value. A missing value has no class."""
+    class_names = rules.class_names(names)
+    kept = [value for value, name in enumerate(names) if class_names[name] == name]
+    classes = [names[value] for value in kept]
+    numbers = {value: number for number, value in enumerate(kept)}  # ImageNet's two cranes share a name.
+    numbers |= {value: classes.index(class_names[name]) for value, name in enumerate(names) if value not in numbers}
+    return classes, {value: number for value, number in numbers.items() if not rules.is_missing_class(names[value])}
+
+
+def _found_classes(values: list[Any], rules: LabelRules) -> tuple[list[str], dict[Any, int]]:
+    """The same for a column of plain strings or numbers."""
+    labels = {value: str(value) for value in {*values} - {None, -1} if not rules.is_missing(str(value))}
+    class_names = rules.class_names(labels.values())
+    classes = in_class_order(class_names.values())
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, {value: numbers[class_names[label]] for value, label in labels.items()}
+
+
+def _holds_images(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return {field.name for field in kind} == {"bytes", "path"}
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _one_of(place: str, likely: list[str], asked: str | None, possible: list[str], what: str) -> str:
+    if asked in possible or (not asked and len(likely) == 1):
+        return asked or likely[0]
+    if not possible:
+        raise UsageError(f"{place} has no column of {what}s.")
+    start = f"--{what}-column is {asked}" if asked else f"Name the {what}s' column with --{what}-column"
+    raise UsageError(f"{start}: {place} has {', '.join(possible if asked else likely or possible)}.")

@@ -1,0 +1,203 @@
+"""A labelled set of images, and the splits of a source."""
+
+import dataclasses
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch.utils.data import Dataset
+
+from trainer.core.errors import BadImageError, UsageError
+from trainer.tasks.vision.images.decode import DecodeError, as_picture, as_pixels, decode_picture, decode_pixels
+from trainer.tasks.vision.sources.arrays import Ragged
+from trainer.tasks.vision.sources.names import normalized
+
+
+class Store(ABC):
+    place: str
+    """How a message names the split."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, row: int) -> bytes | np.ndarray:
+        """An image file's bytes, or pixels as (height, width, 1 or 3)."""
+
+    def name(self, row: int) -> str:
+        return f"{self.place}[{row}]"
+
+    def identity(self) -> bytes:
+        """Enough to tell it from other data, quickly, and the same wherever it is moved."""
+        sample = []
+        for row in range(0, len(self), max(1, len(self) // 16)):
+            try:
+                sample.append(bytes(self.read(row)))
+            except (OSError, DecodeError):  # It is reported when its turn comes.
+                continue
+        return b"".join(sample)
+
+    def picture(self, row: int) -> Image.Image:
+        with self._reading(row):
+            content = self.read(row)
+            return decode_picture(content) if isinstance(content, bytes) else as_picture(content)
+
+    def pixels(self, row: int, channels: int | None, least_side: int | None = None) -> np.ndarray:
+        """As (height, width, channels). It may be read-only, and a large photo may be reduced to `least_side`."""
+        with self._reading(row):
+            content = self.read(row)
+            if isinstance(content, bytes):
+                return decode_pixels(content, channels, least_side)
+            return content if channels in (None, content.shape[-1]) else as_pixels(as_picture(content), channels)
+
+    @contextmanager
+    def _reading(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except DecodeError as error:
+            raise BadImageError(self.name(row), str(error)) from error
+        except (FileNotFoundError, PermissionError) as error:
+            raise BadImageError(self.name(row), str(error.strerror)) from error
+
+
+@dataclass(eq=False)
+class Pixels(Store):
+    """Images of one size, in memory."""
+
+    place: str
+    array: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def read(self, row: int) -> np.ndarray:
+        return self.array[row]
+
+
+@dataclass(eq=False)
+class Files(Store):
+    """Image files under a folder, or inside tars."""
+
+    place: str
+    root: str
+    names: Ragged
+    """From `root`; inside a tar, the member's own."""
+    archives: Sequence[str]
+    spans: np.ndarray
+    """With `archives`, a row for each image: its archive's number, its offset there, and its size."""
+
+    def __len__(self) -> int:
+        return len(self.names.offsets) - 1
+
+    def read(self, row: int) -> bytes:
+        if not self.archives:
+            with open(self.name(row), "rb", buffering=0) as file:
+                return file.readall()
+        archive, offset, size = self.spans[row]
+        with open(f"{self.root}/{self.archives[archive]}", "rb", buffering=0) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def name(self, row: int) -> str:
+        folder = f"{self.root}/{self.archives[self.spans[row, 0]]}" if self.archives else self.root
+        name = os.fsdecode(self.names.at(row).tobytes())
+        return f"{folder}/{name}" if folder else name
+
+    def identity(self) -> bytes:
+        return self.names.content.tobytes() + super().identity()
+
+
+@dataclass(eq=False)
+class ImageSet(Dataset):
+    """Gives (Pillow image, label). Arrays, unlike lists, stay shared with forked workers as they are read."""
+
+    store: Store
+    labels: np.ndarray
+    classes: list[str]
+    rows: np.ndarray
+    """Each sample's place in the store."""
+
+    @classmethod
+    def whole(cls, store: Store, labels: ArrayLike, classes: list[str]) -> Self:
+        return cls(store, np.asarray(labels, np.int64), classes, np.arange(len(store), dtype=np.int32))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        return self.store.picture(int(self.rows[index])), int(self.labels[index])
+
+    def sample_name(self, index: int) -> str:
+        return self.store.name(int(self.rows[index]))
+
+    def subset(self, indices: np.ndarray | list[int]) -> Self:
+        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def hold_out(self, fraction: float) -> tuple[Self, Self]:
+        """Split off that share of each class for validation. The choice depends on no seed."""
+        held = np.zeros(len(self), dtype=bool)
+        random = np.random.RandomState(0)
+        for members in np.split(np.argsort(self.labels, kind="stable"), np.bincount(self.labels).cumsum()):
+            count = min(max(1, round(len(members) * fraction)), len(members) - 1)
+            held[random.permutation(members)[:count]] = True
+        return self.subset(~held), self.subset(held)
+
+    def numbered_as(self, classes: list[str], owner: str) -> Self:
+        """The same images, labelled by their class's place among `owner`'s classes."""
+        if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
+            return self
+        by_spelling = {name: number for number, name in enumerate(classes)}
+        by_name = {normalized(name): number for number, name in enumerate(classes)}
+        numbers = [by_spelling.get(name, by_name.get(normalized(name), -1)) for name in self.classes]
+        for label in np.unique(self.labels):
+            if numbers[label] < 0:
+                raise UsageError(
+                    f'{self.store.place} has a class "{self.classes[label]}" that {owner} lacks. '
+                    "Rename it to one of those classes, or remove it."
+                )
+        return dataclasses.replace(self, labels=np.array(numbers)[self.labels], classes=classes)
+
+    def fingerprint(self) -> str:
+        """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""
+        return self._digest(self.store.identity())
+
+    def origin(self) -> str:
+        """The same without the names, which differ between `--data photos` and `--data photos/train`."""
+        return self._digest(Store.identity(self.store))
+
+    def _digest(self, identity: bytes) -> str:
+        digest = hashlib.blake2b(identity, digest_size=8)
+        digest.update(np.stack([self.rows, self.labels]).astype("<i8", copy=False).data)
+        return digest.hexdigest()
+
+
+@dataclass
+class Splits:
+    train: ImageSet | None = None
+    """The training split; or everything, when the data is not split."""
+    val: ImageSet | None = None
+    test: ImageSet | None = None
+    """A labelled test split that stands beside a validation split."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told about what was found."""
+    usual: dict[str, Any] = field(default_factory=dict)
+    """The preprocessing and augmentation that this data is usually given, by the names of their settings."""
+    origin: str | None = None
+    """That of `train` before anything was held out of it. A pack has its source's, with a suffix if it lacks images."""
+    short_side: int | None = None
+    """For a pack, what its images were reduced to."""
+
+    def __post_init__(self) -> None:
+        if self.val is None:
+            self.val, self.test = self.test, None
+
+    def named(self) -> dict[str, ImageSet]:
+        splits = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: images for name, images in splits.items() if images is not None}

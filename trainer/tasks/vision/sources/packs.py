@@ -1,0 +1,106 @@
+"""Reading a pack: a pack.json, and a safetensors file for each split."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.filesize import decimal
+
+from trainer.core.errors import UsageError
+from trainer.core.files import check_room, new_folder
+from trainer.tasks.vision.images.decode import decode_plain_jpeg
+from trainer.tasks.vision.sources.arrays import Ragged, map_arrays
+from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
+
+FORMAT_VERSION = 1
+MANIFEST = "pack.json"
+
+
+class _Packed(Store):
+    def __init__(self, file: Path, raw: bool, digest: str) -> None:
+        self.place, self._raw, self._digest = str(file), raw, digest
+        arrays = map_arrays(file)
+        self._images = Ragged(arrays["images"], arrays["image_offsets"])
+        self._names = Ragged(arrays["names"], arrays["name_offsets"])
+        self._shapes, self.labels = arrays["shapes"], arrays["labels"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (Path(self.place), self._raw, self._digest)  # A spawned worker maps the file again.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, row: int) -> bytes | np.ndarray:
+        content = self._images.at(row)
+        return content.reshape(self._shapes[row]) if self._raw else content.tobytes()
+
+    def pixels(self, row: int, channels: int | None, least_side: int | None = None) -> np.ndarray:
+        if self._raw or channels != 3:
+            return super().pixels(row, channels)
+        with self._reading(row):  # We wrote it, so its header needs no look.
+            return decode_plain_jpeg(self._images.at(row))
+
+    def name(self, row: int) -> str:
+        return f"{self.place}/{os.fsdecode(self._names.at(row).tobytes())}"
+
+    def identity(self) -> bytes:
+        return self._digest.encode()
+
+
+def is_pack(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = manifest["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{folder / MANIFEST} is not a pack's: {error!r}.") from error
+    except RecursionError:
+        raise UsageError(f"{folder / MANIFEST} is nested too deeply to be a pack's. Make the pack again.") from None
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{folder} is a pack of format version {version}, and this release reads version {FORMAT_VERSION}. "
+            "Upgrade accel-trainer."
+        )
+    if missing := {"format", "size", "usual", "origin", "splits"} - manifest.keys():
+        raise UsageError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}. Make the pack again.")
+    if not isinstance(manifest["splits"], dict) or not isinstance(manifest["usual"], dict):
+        raise UsageError(f'{folder / MANIFEST} is damaged: "splits" and "usual" must be objects. Make the pack again.')
+    return manifest
+
+
+def read_pack(folder: Path) -> Splits:
+    manifest, found = read_manifest(folder), {}
+    for split, facts in manifest["splits"].items():
+        file = folder / f"{split}.safetensors"
+        try:
+            store = _Packed(file, manifest["format"] == "raw", facts["digest"])
+            found[split] = ImageSet.whole(store, store.labels, facts["classes"])
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
+    train, val, test = (found.get(split) for split in ("train", "val", "test"))
+    return Splits(train, val, test, usual=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])
+
+
+def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
+    """The copy, which is made only if it is not there. Its name follows from the pack's content."""
+    files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in read_manifest(pack)["splits"])]
+    copy = disk / f"pack-{hashlib.sha256(files[0].read_bytes()).hexdigest()[:16]}"
+    size = sum(file.stat().st_size for file in files)
+    try:
+        with new_folder(copy) as draft:
+            if draft:
+                check_room(draft, size)
+                say(f"Copying {pack} ({decimal(size)}) to {copy}.")
+                for file in files:
+                    shutil.copyfile(file, draft / file.name)
+    except OSError as error:
+        raise UsageError(f"--stage {disk} cannot take the pack: {error.strerror}.") from error
+    return copy

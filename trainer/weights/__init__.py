@@ -1,1 +1,0 @@
-"""Weights in, from our files and from others, and weights out."""
