@@ -31,7 +31,7 @@ class Timed(Trainer):
         step = self.progress.step
         self.gaps[step] = self.now() - self.ended
         if step % EVERY == EVERY - 2:
-            self._session.run.checkpoints.wait()
+            self._run_on_disk.checkpoints.wait()
             self.theirs.append(self.save_as_accelerate_does(Path(self.config.output).with_name("theirs")))
         began = self.now()
         super().train_step(batches)
@@ -41,7 +41,7 @@ class Timed(Trainer):
     def save_as_accelerate_does(self, folder):
         if not self.theirs:
             self.accelerator.prepare(self.model, self.optimizers["model"])
-            self.accelerator.register_for_checkpointing(self._session.ema.module)
+            self.accelerator.register_for_checkpointing(self._weight_average.module)
         began = self.now()
         self.accelerator.save_state(folder)
         seconds = self.now() - began

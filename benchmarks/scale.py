@@ -20,8 +20,8 @@ from torch.utils.data import TensorDataset
 
 from trainer import Rows, Trainer, cli
 from trainer.cli.check.ranks import run_ranks
+from trainer.core.layout import Layout
 from trainer.data.loader import Loader, Streams
-from trainer.data.order import Layout
 
 SAMPLES, BATCH_SIZE, LINES = 30_000_000, 1024, 500_000
 

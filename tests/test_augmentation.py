@@ -15,7 +15,8 @@ from torchvision.transforms import RandomResizedCrop
 from toys import found, write_images
 
 from trainer import ImageClassifier, image_loaders
-from trainer.data.order import Job, Layout, Stream
+from trainer.core.layout import Layout
+from trainer.data.order import Job, Stream
 from trainer.tasks.vision.images.crops import random_box, resize
 
 

@@ -20,7 +20,7 @@ from trainer import UsageError
 from trainer.core import console
 from trainer.core.distributed import rank_group
 from trainer.core.launch.accelerator import create_accelerator
-from trainer.core.launch.cluster import adopt_slurm_ranks, least_used
+from trainer.core.launch.cluster import least_used, set_ranks_from_slurm
 from trainer.tasks.vision.loaders import default_workers
 
 # As Slurm 22.05.8 sets them in task 0 of `srun -n2`. With --pty, it adds SLURM_PTY_PORT.
@@ -76,8 +76,8 @@ def test_tasks_that_srun_starts_become_ranks():
 )
 def test_a_command_typed_inside_srun_pty_is_one_process(task, typed, ranks):
     Path("ranks.py").write_text(
-        "import os\nfrom trainer.core.launch.cluster import adopt_slurm_ranks\n"
-        "adopt_slurm_ranks()\nprint(os.environ.get('WORLD_SIZE', 1))"
+        "import os\nfrom trainer.core.launch.cluster import set_ranks_from_slurm\n"
+        "set_ranks_from_slurm()\nprint(os.environ.get('WORLD_SIZE', 1))"
     )
     srun = f"SLURM_TASK_PID=$$ exec {task}".replace("PYTHON", sys.executable)
     environment = os.environ | SRUN | {"SLURM_PTY_PORT": "39879", "PYTHONPATH": str(ROOT)}
@@ -110,7 +110,7 @@ def test_a_rank_says_that_it_waits_for_the_others():
 
 def workers_with_cores(own, launchers):
     os.sched_getaffinity = lambda pid: set(range(launchers if pid else own))
-    adopt_slurm_ranks()
+    set_ranks_from_slurm()
     return default_workers(torch.device("cuda"))
 
 

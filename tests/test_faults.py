@@ -187,7 +187,7 @@ def test_a_run_with_no_whole_checkpoint_is_refused_rather_than_begun_again():
 
 
 def test_keep_spares_the_best_and_the_only_whole_checkpoint():
-    checkpoints = train(keep=0, lower_is_better=True, eval_metric="samples")._session.run.checkpoints
+    checkpoints = train(keep=0, lower_is_better=True, eval_metric="samples")._run_on_disk.checkpoints
     change_a_byte(Path("run/checkpoints/step-00000012/model.safetensors"))
     type(checkpoints)(checkpoints._accelerator, "run/checkpoints").prune(1)
     assert steps_saved() == [8, 12]

@@ -237,7 +237,7 @@ def watch(prepare, timeout):
     watchdog._GRACE_SECONDS = 0.5
     work = prepare()
     began = time.monotonic()
-    with Watchdog(timeout, warn_only=False, on_hang=None).watching():
+    with Watchdog(timeout, warn_only=False, on_hang=()).watching():
         work()
         time.sleep(0.1)
     return time.monotonic() - began

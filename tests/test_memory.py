@@ -13,9 +13,10 @@ from torch import nn
 from toys import fit, points
 
 from trainer import Rows, Trainer, cli
+from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed
 from trainer.data.loader import Loader
-from trainer.data.order import Layout, Stream, whole_pass
+from trainer.data.order import Stream, whole_pass
 
 
 def peak_bytes(work):

@@ -33,7 +33,7 @@ class Task(Killable, ImageClassifier):
 
     def train_step(self, batches):
         if self.progress.step == 4:
-            self._session.run.checkpoints.wait()
+            self._run_on_disk.checkpoints.wait()
             Path("held").touch()
             while Path("hold").exists():
                 time.sleep(0.05)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainer import Checkpoints, Trainer
-from trainer.engine.optimizers import adopt, create_optimizer
+from trainer.engine.optimizers import create_optimizer, prepare_optimizer
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.tensors import Snapshot, load_nest
 
@@ -81,7 +81,7 @@ def test_every_timm_optimizer_goes_on_bit_for_bit(name, done, channels_last, dec
         model = nn.Sequential(nn.Conv2d(2, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3))
         model.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
         config = Trainer.Config(opt=name, lr=0.01, weight_decay=decay)
-        adopt(optimizer := create_optimizer(model, config, torch.device("cpu")))
+        prepare_optimizer(optimizer := create_optimizer(model, config, torch.device("cpu")))
         return model, optimizer, {"model": model, "optimizer": NamedOptimizer(optimizer, {"model": model})}
 
     *unbroken, saved = build()

@@ -158,7 +158,7 @@ def test_a_job_that_has_lost_its_folder_stops_and_writes_nothing_there(task, is_
     class Outlived(task):
         def after_backward(self, optimizers):
             if self.progress.step == 5:
-                self._session.run.checkpoints.wait()
+                self._run_on_disk.checkpoints.wait()
                 shutil.rmtree("run")
                 if is_restarted:
                     on_ranks(1, train_the_successor)

@@ -28,7 +28,7 @@ from processes import command
 from toys import assert_same_run, found, labelled, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.core.errors import BadImageError
+from trainer.tasks.vision.images.decode import BadImageError
 
 
 def png(shade, orientation=1):

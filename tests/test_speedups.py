@@ -13,7 +13,7 @@ from torch import nn
 from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
 
 from trainer import ImageClassifier, UsageError
-from trainer.engine.convolutions import without_idle_taps
+from trainer.engine.convolutions import conv2d
 from trainer.recipes import SHIPPED
 from trainer.tasks.vision.networks import FastNet
 
@@ -147,19 +147,17 @@ def test_convolutions_on_small_maps_have_torchs_values_and_gradients_in_bf16_too
             continue
         inputs = torch.randn(8, 32, height, width).to(dtype), torch.randn(32, 32, taps, taps).to(dtype)
 
-        def results(dtype, inputs=inputs, stride=stride, padding=padding):
+        def results(conv2d, dtype, inputs=inputs, stride=stride, padding=padding):
             leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
             torch.full(inputs[1].shape, 1e30)  # what uninitialised memory will hold
-            outputs = F.conv2d(*leaves, stride=stride, padding=(padding, padding))
+            outputs = conv2d(*leaves, stride=stride, padding=(padding, padding))
             return [each.double() for each in (outputs, *torch.autograd.grad(outputs.sum(), leaves))]
 
-        with without_idle_taps():
-            ours = results(dtype)
+        ours = results(conv2d, dtype)
         # A CPU without bf16 instructions rounds partial sums, so the error follows the largest values.
         tolerance = 1e-12 if dtype == torch.float64 else 0.02
-        for actual, expected in zip(ours, results(torch.float64), strict=True):
+        for actual, expected in zip(ours, results(F.conv2d, torch.float64), strict=True):
             torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max().item())
-    assert F.conv2d is torch.conv2d
 
 
 def train_strided_pointwise_convolution(channels, precision):

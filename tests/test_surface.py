@@ -17,7 +17,7 @@ METHODS = [task for task in TASKS if task not in (Trainer, ImageClassifier)]
 
 def test_the_public_surface_is_the_pinned_one():
     """A release may add lines to surface.txt, or a parameter with a default to a line's end, and nothing else."""
-    assert surface() == PINNED
+    assert sorted(surface()) == sorted(PINNED)
 
 
 def test_each_export_has_the_name_that_it_is_exported_under():

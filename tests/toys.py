@@ -91,7 +91,7 @@ class Killable:
     def after_backward(self, optimizers):
         super().after_backward(optimizers)
         if self.progress.step == int(os.environ.get("KILL_AFTER", -1)):
-            self._session.run.checkpoints.wait()
+            self._run_on_disk.checkpoints.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,56 +1,78 @@
-"""The Trainer: what a task may override, what it may call, and `fit`."""
+"""The Trainer: the training loop, the methods that a task overrides, and those that it calls.
 
+One idea makes runs exact. A step's global batch is cut into micro-batches, and each one's samples and random numbers
+are a function of the seed, the step and its number. Ranks only share out the micro-batches, so any number of ranks
+makes the same update, and a checkpoint needs no generator or loader state.
+
+Private names here are deliberately long, so that they do not collide with a subclass's `_step` or `_criterion`.
+"""
+
+import copy
 import dataclasses
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.contract import Loaders, check_config, check_loaders, check_names
 from trainer.core import distributed
 from trainer.core.console import announcing_wait, safe_printing
-from trainer.core.errors import UsageError, blame_model_size, blame_other_ranks, explain_dead_workers
+from trainer.core.containers import map_tensors
+from trainer.core.errors import DivergedError, UsageError, check_names, explaining_failures
 from trainer.core.files import local_path
 from trainer.core.introspection import Subclassing
 from trainer.core.launch.accelerator import create_accelerator
-from trainer.core.launch.command import run_command
-from trainer.core.progress import Phase, Progress
-from trainer.core.seeding import derive_seed, keep_generators, seeded
-from trainer.core.settings.base import seconds
+from trainer.core.launch.command import keep_freed_memory, run_command
+from trainer.core.layout import Layout, MicroBatch, count_micro_batches
+from trainer.core.progress import Criterion, Phase, Progress, check_phases
+from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
+from trainer.core.settings.base import check_config, seconds
 from trainer.core.settings.config import TrainerSettings
 from trainer.core.settings.flags import parse_config, split_recipe
-from trainer.data.loader import Loader
-from trainer.data.order import count_micro_batches
-from trainer.engine import optimizers as optim
+from trainer.core.settings.references import reference_to
+from trainer.data.loader import Loader, Loaders, Streams, check_loaders
+from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.engine.buffers import share_state
-from trainer.engine.classification import classification_loss, classification_sums, classify, mean_figures
-from trainer.engine.evaluation import Evaluator, Finding, trial_job
+from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
+from trainer.engine.ema import Ema
+from trainer.engine.evaluation import Evaluator
 from trainer.engine.meters import Meters
-from trainer.engine.models import freeze, group_sync_batchnorm, place_model, recompute_activations
-from trainer.engine.pitfalls import Advisor, Bypassed
-from trainer.engine.precision import Precision, tuned_for_training
+from trainer.engine.models import LayerFlags, check_finite, group_sync_batchnorm, prepare_models
+from trainer.engine.optimizers import check_optimizers, create_optimizer, schedule_factor
+from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refuse_schedulers
+from trainer.engine.precision import Precision, check_something_was_compiled, kernel_choice
 from trainer.engine.predictions import Predictions
-from trainer.engine.update import as_loss
-from trainer.evaluation.scoring import Scoring
-from trainer.reporting.display import Display
+from trainer.engine.update import SkippedUpdates, Updater, as_loss
+from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
 from trainer.reporting.log import RunLog
-from trainer.run.checkpoints import restore
-from trainer.run.folder import Run
-from trainer.run.manifest import verify
-from trainer.run.resuming import inherit, shared_settings
+from trainer.reporting.trackers import RunFacts, Trackers
+from trainer.run import resuming
+from trainer.run.checkpoints import check_savable
+from trainer.run.folder import RunFolder
+from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.saved import Saved, find_saved
-from trainer.run.weights import WeightsReport, load_weights, write_export
-from trainer.session import Session
+from trainer.run.stops import StopRequests
+from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
 
-_SET_UP_SECONDS = 24 * 3600  # how long ranks wait for one that indexes, downloads or stages
+_SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
+
+
+class Origin(Enum):
+    """How a Trainer was made."""
+
+    CONSTRUCTED = auto()
+    LOADED_RUN = auto()
+    LOADED_PRETRAINED = auto()
 
 
 class Trainer:
@@ -63,6 +85,21 @@ class Trainer:
     class Config(TrainerSettings):
         pass
 
+    # `fit` sets these for the whole run,
+    _run_on_disk: RunFolder
+    _stop_requests: StopRequests
+    _starting_point: resuming.StartingPoint
+    _skipped_updates: SkippedUpdates
+    _layer_flags: LayerFlags
+    _best_criterion: Criterion | None
+    # these for each phase,
+    _phase_streams: Streams
+    _phase_updater: Updater
+    _named_optimizers: dict[str, NamedOptimizer]
+    # and these for each step.
+    _sizes_in_step: list[int]
+    _updates_in_step: int
+
     def __init__(
         self,
         config: Config | None = None,
@@ -73,57 +110,308 @@ class Trainer:
     ) -> None:
         given = config or self.Config()
         check_config(given, self.Config)
-        # A copy, as unset values get filled in.
+        # The Config is copied, because its unset values get filled in. See `_resolve_unset_settings`.
         self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
         self._given_settings = self.config.as_dict()
         self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
         self.device: torch.device = self.accelerator.device
-        self.given_model, self.train_data, self.val_data = model, train_data, val_data
+        self._precision = Precision(self.config.precision, self.device)
+        self.dtype = self._precision.dtype
+        """The dtype of the weights: float64 under fp64, and float32 otherwise."""
+        self._resolve_unset_settings()
+        self._shared_settings = resuming.shared_settings(self.config)
+
+        self.given_model = model
+        self.train_data = train_data
+        self.val_data = val_data
         self.log = RunLog(self.accelerator)
         self.meters = Meters(self.accelerator)
         """Whatever is added here is logged under train/."""
         self.state: dict[str, Any] = {}
-        """The task's own tensors and plain values: saved and restored, never averaged."""
+        """The task's own tensors and plain values. They are saved and restored, and never averaged."""
         self.progress = Progress()
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained."""
+
+        self._trainer_origin = Origin.CONSTRUCTED
         self._saved: Saved | None = None
-        self._precision = Precision(self.config.precision, self.device)
-        self.config.precision = self._precision.name  # type: ignore[assignment]
-        self.dtype = self._precision.dtype
-        """Of the weights: float64 under fp64, else float32."""
-        self.config.lr = self.config.peak_lr
-        self._shared_settings = shared_settings(self.config.as_dict())
-        self._is_set_up = self._models_are_shared = self._built_an_optimizer = False
-        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
+        self._prepared_models: dict[str, nn.Module] | None = None
+        self._checked_loaders: tuple[Loaders, Loaders] | None = None
+        self._weight_average: Ema | None = None
+        self._pitfalls = Pitfalls(self.accelerator, self.config, self._given_settings, self.log.warning)
+        self._predictions_by_set: dict[str, Predictions] = {}
+        self._set_being_evaluated = ""
+        self._is_set_up = self._models_are_shared = self._fit_has_started = self._built_an_optimizer = False
+        distributed.set_timeout(self.accelerator, _SET_UP_TIMEOUT_SECONDS)
+
+    # ---- The training loop ----
 
     def fit(self) -> dict[str, Any]:
-        """Train, going on from the newest checkpoint if `output` has one. Returns summary.json's content."""
-        with self._workspace() as run:
+        """Train, resuming from the newest checkpoint if `output` has one. Returns the content of summary.json."""
+        with self._holding_run_folder():
             self._set_up()
-            session = self._session = self._open_session(run)
-            session.build_or_restore(self._given_settings, self._load_initial_weights)
-            progress = run.progress
+            self._start_or_resume()
+            run = self._run_on_disk
             if run.status == "finished":
-                self.log.info(f"{run.folder} has finished already, at step {progress.step}.")
+                self.log.info(f"{run.path} has finished already, at step {self.progress.step}.")
                 return run.summary()
-            with run.stops.watching_for_hangs():
-                session.rehearse(self._check_task)
-            with run.running():
-                if run.resumed:
-                    session.recorder.conclude_resumed_step()
-                while not progress.phase_ended or session.begin_next_phase():
-                    display = Display(self.log, progress, self.config.batch_size, self.device)
-                    with display, session.stepper.steps(self.lr_factor) as steps:
-                        for batches in steps:
-                            self.train_step(batches)
-                            progress.step += 1
-                            if session.ema:
-                                session.ema.update(self.model, step=progress.phase_step)
-                            if progress.epoch_ended:
-                                self.end_epoch()
-                            session.recorder.after_step(display)
+            self._check_before_training()
+            with self._recording_run():
+                if self._starting_point.checkpoint:
+                    self._conclude_resumed_step()
+                self._train_to_end_of_phase()
+                while self.progress.phase + 1 < len(self.phases()) and not self._stop_requests.reason:
+                    self._begin_next_phase()
+                    self._announce_and_check_phase()
+                    self._train_to_end_of_phase()
             return run.summary()
+
+    def _train_to_end_of_phase(self) -> None:
+        """Take steps until the phase ends, or a signal or the time limit stops the run."""
+        progress = self.progress
+        first_step = progress.step + 1
+        display = Display(self.log, progress, self.config.batch_size, self.device)
+        with display, self._phase_streams.batches(progress.steps_left) as source:
+            while not (progress.phase_ended or self._stop_requests.reason):
+                batches, sizes = next(source)
+                self._take_training_step(batches, sizes)
+                if progress.epoch_ended:
+                    self.end_epoch()
+                if progress.step == first_step:
+                    self._pitfalls.check_modes(self.models)
+                self._log_save_and_evaluate(display)
+
+    def _take_training_step(self, batches: list[Any], sizes: list[int]) -> None:
+        """One step on this rank's micro-batches: set the learning rates, update the weights, and then the EMA."""
+        self._sizes_in_step = sizes
+        self._updates_in_step = 0
+        self._seed_all_ranks_alike("task")
+        for name, learning_rates in self._phase_updater.learning_rates.items():
+            learning_rates.set(self.lr_factor(name))
+        self.train_step(batches)  # It calls `update`, once by default.
+        self.progress.step += 1
+        if self._weight_average:
+            self._weight_average.update(self.model, step=self.progress.phase_step)
+
+    def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
+        """Step the named optimizers on `loss_fn`'s gradient over the global batch, and return the mean loss."""
+        names: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+        micro_batches = self._as_micro_batches(batches, "update", self._updates_in_step)
+        # Forward and backward on each micro-batch. Afterwards every rank holds the gradient of the global batch.
+        gradient = self._phase_updater.accumulate_gradient(names, loss_fn, micro_batches)
+        self._seed_all_ranks_alike("global gradient")
+        self.after_backward(names)
+        # Clip and step. If the loss or the gradient is not finite, every rank skips the update.
+        self._phase_updater.step_optimizers(gradient, self.progress.step + 1)
+        self._updates_in_step += 1
+        self._seed_all_ranks_alike("task")
+        return gradient.loss
+
+    def _log_save_and_evaluate(self, display: Display) -> None:
+        """Do whichever is due after a step. When nothing is, the host does not wait for the device."""
+        config, progress, stops = self.config, self.progress, self._stop_requests
+        is_evaluation_step = progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
+        is_milestone = is_evaluation_step or progress.phase_ended
+        should_log = is_milestone or progress.is_multiple(config.log_every)
+        # The ranks agree on signals and clocks here, and a stop asks for a save. So does a write that has failed in
+        # the background, because the next save raises its error.
+        save_was_requested = stops.poll(wants_save=self._run_on_disk.checkpoints.failure is not None)
+        should_save = is_milestone or progress.is_multiple(config.save_every) or save_was_requested
+        display.advance()
+        if not (should_log or should_save):
+            return
+
+        if config.compile:
+            check_something_was_compiled()
+        display.warn_of_skips(self._collect_skipped_steps())
+        progress.metrics = {"epoch": progress.epoch, **self._phase_updater.take_metrics()} if should_log else {}
+        progress.evaluation_due = is_milestone and self._best_criterion is not None
+        if should_log:
+            display.show_training_metrics(self._phase_streams.seconds_waited, is_milestone)
+        with display.paused():
+            if should_save:
+                check_finite((self.models | self._ema_by_name()).values(), progress.step)
+                self._pitfalls.check_before_saving(
+                    self.models, self.state, self._layer_flags, self.optimizers, progress.step
+                )
+                self._run_on_disk.save(self._objects_to_save())  # It takes a copy, which a thread then writes.
+            if stops.reason and progress.evaluation_due:
+                return  # There may be only seconds left, so the evaluation is left to the resumed run.
+            self._conclude_step(was_saved=should_save)
+
+    def _conclude_step(self, was_saved: bool) -> None:
+        """What follows a step's checkpoint: the evaluation, the line in metrics.jsonl, and pruning old checkpoints."""
+        progress = self.progress
+        if progress.evaluation_due:
+            self._evaluate_and_keep_best()
+        if progress.metrics:
+            self.log.record(progress.step, progress.metrics, show=False)
+        if was_saved:
+            self._run_on_disk.prune()
+        self.log.refresh_report_if_due()
+
+    def _evaluate_and_keep_best(self) -> None:
+        """Evaluate, compare with the best so far, and add the outcome to this step's checkpoint."""
+        progress, criterion = self.progress, self._best_criterion
+        # The hooks then draw the same on every rank, and in a resumed run that does this evaluation.
+        seed_generators(derive_seed(self.config.seed, "evaluation hooks", progress.step), self.device)
+        metrics = self.evaluate() if self._evaluation_sets else {}
+        progress.metrics = progress.metrics | metrics
+        progress.evaluation_due = False
+        best_set = criterion.update_best(progress) if criterion else None
+        self.end_evaluation()
+        details = self._details_for_report(best_set) if best_set and self.accelerator.is_main_process else None
+        self._run_on_disk.save_evaluation(self._objects_that_evaluation_may_change(), details)
+        self.log.show_evaluation(progress, metrics, criterion)
+
+    # ---- Starting and resuming ----
+
+    def _set_up(self) -> None:
+        """Build the models and loaders, and make sure that all ranks have the same."""
+        if self._is_set_up:
+            return
+        self._meet_ranks()
+        self._find_data()
+        self._share_models()
+        self._build_loaders_once()
+        with announcing_wait(f"Rank {self.accelerator.process_index} is waiting for the others to prepare their data."):
+            distributed.barrier(self.accelerator)
+        distributed.set_timeout(self.accelerator, seconds(self.config.hang_timeout))
+        self._is_set_up = True
+
+    def _start_or_resume(self) -> None:
+        """Find the checkpoint to go on from, refuse it if it is another run's, and restore it. With none, begin."""
+        config, run = self.config, self._run_on_disk
+        check_phases(self.phases(), self._training_sets)
+        data = self.describe_data()
+        checkpoint, stored = run.find_checkpoint(data)
+        layout = resuming.choose_layout(self.accelerator, config, stored)
+        self._resolve_unset_settings(layout)
+        identity = resuming.identify(reference_to(type(self)), config, data, list(self.models), layout, stored)
+        changes = resuming.find_changes(stored, identity, config, self._given_settings)
+        if self._precision.was_chosen_automatically:
+            changes.excuse_precision(self.log.warning)
+        self._starting_point = resuming.StartingPoint(checkpoint, stored, stored.get("step", 0), layout, identity, changes)
+        self._starting_point.check(config, run.path)
+        if self.progress.step and not checkpoint:
+            raise UsageError(
+                f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
+            )
+        for phase in self.phases():
+            self._streams_of_phase(phase)  # A set that is too small is refused now, and not when its phase comes.
+
+        self.progress = run.start_from(self._starting_point)
+        self.meters.reset()
+        self.state.update(map_tensors(lambda tensor: tensor.to(self.device), self.state))
+        self._skipped_updates = SkippedUpdates(config.max_skips)
+        self._layer_flags = LayerFlags(self.models)
+        self._named_optimizers = {}
+        self._weight_average = self._best_criterion = None
+        self._fit_has_started = True
+        if checkpoint:
+            self._restore_run()
+        else:
+            self._begin_new_run()
+
+    def _begin_new_run(self) -> None:
+        if self.config.initial_checkpoint:
+            self._load_initial_weights()
+        if self.config.model_ema:
+            self._weight_average = Ema(self.model, self.config.model_ema_decay)
+        self._begin_next_phase()
+        check_savable(self._objects_to_save())
+
+    def _restore_run(self) -> None:
+        """`self.progress` already holds the checkpoint's step, from which the batches and the seeds follow."""
+        start, run = self._starting_point, self._run_on_disk
+        self.progress.check_phases([phase.name for phase in self.phases()])
+        run.restore(self._objects_to_save())  # There are no optimizers and no EMA yet.
+        if self.config.model_ema:
+            self._weight_average = Ema(self.model, self.config.model_ema_decay)
+        if start.changes or start.is_forking:
+            is_last_phase = self.phase == self.phases()[-1]
+            start.replan(self.progress, self.phase, self.config, self._steps_per_epoch_of(self.phase), is_last_phase)
+        # The optimizers come after the rest, because a task may build them from its restored state.
+        self._build_phase_updater()
+        run.restore(self._named_optimizers | (self._ema_by_name() if start.stored["settings"]["model_ema"] else {}))
+        self._layer_flags.restore_later_changes()
+        for name, optimizer in self._named_optimizers.items():
+            if optimizer.started_afresh:
+                self.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+
+    def _conclude_resumed_step(self) -> None:
+        """A checkpoint is written before its step is concluded, so a resumed run does what may have been left."""
+        if self.progress.evaluation_due:
+            self._run_on_disk.checkpoints.remember(self._objects_that_evaluation_may_change())
+        self._conclude_step(was_saved=True)
+
+    def _begin_next_phase(self) -> None:
+        number = len(self.progress.phase_names)
+        phase = self.phases()[number]
+        steps_per_epoch = self._steps_per_epoch_of(phase)
+        self.progress.begin_phase(phase.name, phase.length(self.config, steps_per_epoch), steps_per_epoch)
+        with self._seeded("phase", number):
+            self.start_phase(phase)
+        self._build_phase_updater()
+
+    def _build_phase_updater(self) -> None:
+        """Build the current phase's optimizers and streams of batches, when it begins or is resumed."""
+        streams = self._phase_streams = self._streams_of_phase(self.phase)
+        self._layer_flags.before_building_optimizers()
+        with self._seeded("optimizers"):
+            optimizers = self.build_optimizers()
+        check_optimizers(optimizers, self.models)
+        refuse_schedulers(optimizers, vars(self), self._subclassing)
+        self._named_optimizers = {
+            f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
+        }
+        self._phase_updater = Updater(
+            self.accelerator,
+            self.config,
+            self._precision,
+            list(self.models.values()),
+            optimizers,
+            self.meters,
+            self._skipped_updates,
+            streams.layout,
+            streams.batch_size,
+            loss_gathers=self._subclassing.mentions("self.gather", "all_gather", "all_reduce"),
+        )
+
+    def _objects_to_save(self) -> dict[str, Any]:
+        """Everything that a checkpoint holds beside `self.progress`, by the name of its file."""
+        return {
+            **self.models,
+            **self._ema_by_name(),
+            "task.state": self.state,
+            "loop.meters": self.meters,
+            "loop.skips": self._skipped_updates,
+            "loop.scaler": self._precision,
+            "loop.layers": self._layer_flags,
+            **self._named_optimizers,
+        }
+
+    def _objects_that_evaluation_may_change(self) -> dict[str, Any]:
+        """Comparing the weights takes as long as saving them, so they are left out where no hook could change them."""
+        if any(map(self._subclassing.overrides, ("evaluate", "compute_metrics", "end_evaluation"))):
+            return self._objects_to_save()
+        return {"task.state": self.state}
+
+    def _resolve_unset_settings(self, layout: Layout | None = None) -> None:
+        """Fill in the Trainer's unset settings. The run is stored, and compared on resuming, by the result.
+
+        The constructor fills in those that a task may read while it builds its models and loaders. `fit` fills in the
+        rest once it has the `layout`, and until then a task may choose values for them.
+        """
+        config = self.config
+        if layout is None:
+            config.precision = self._precision.name  # type: ignore[assignment]
+            config.lr = config.peak_lr
+            return
+        config.channels_last = bool(config.channels_last)
+        config.workers = config.workers or 0
+        config.validation_batch_size = config.validation_batch_size or layout.largest(config.batch_size)
+        config.fork = config.fork and str(local_path(config.fork, "--fork").resolve())
 
     # ---- What a task may override ----
 
@@ -131,7 +419,7 @@ class Trainer:
         """Every model by name. The first is `self.model`, and the one that has an EMA."""
         if self.given_model is None:
             raise UsageError(f"{type(self).__name__} has no model. Pass one as model=, or override build_models.")
-        if not self.given_model.training and self.trained_on is None:
+        if not self.given_model.training and self._trainer_origin is Origin.CONSTRUCTED:
             self.log.info("The model came in eval mode, and is switched to training mode.")
             self.given_model.train()
         return {"model": self.given_model}
@@ -178,11 +466,11 @@ class Trainer:
         return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
-        """Figures from the whole set's totals, which include "samples". Runs on the main rank alone."""
-        return mean_figures(totals)
+        """Metrics from the whole set's totals, which include "samples". It runs on rank 0 alone."""
+        return mean_metrics(totals)
 
     def end_evaluation(self) -> None:
-        """Called in training when `self.progress` holds an evaluation's figures and the best so far."""
+        """Called in training when `self.progress` holds an evaluation's metrics and the best so far."""
 
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
@@ -192,7 +480,7 @@ class Trainer:
         """What `export` writes, by name. Given the same structure, `load` must be able to call it too."""
         return self.models
 
-    # ---- What a task may call ----
+    # ---- What a task may call, beside `update` ----
 
     def loader(
         self,
@@ -221,12 +509,7 @@ class Trainer:
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
         """The Config's optimizer over a module or parameters, for `build_optimizers`."""
         self._built_an_optimizer = True
-        return optim.create_optimizer(trained, self.config, self.device, **overrides)
-
-    def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        """Step the named optimizers on `loss_fn`'s gradient over the global batch, and return its mean."""
-        names = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-        return self._session.stepper.update(names, loss_fn, batches, lambda: self.after_backward(names))  # type: ignore[arg-type]
+        return create_optimizer(trained, self.config, self.device, **overrides)
 
     def measure(self, function: Callable[[Any], Any], batches: list[Any] | Loader) -> Any:
         """The exact mean of a tensor, or of a dict of them, over a step's batches or a whole loader.
@@ -234,22 +517,19 @@ class Trainer:
         There are no gradients, and buffers are left alone. Within a step, each call draws the same dropout.
         """
         if not isinstance(batches, Loader):
-            return self._evaluator.step_mean(function, self._session.stepper.parts(batches, "measure"))
+            return self._evaluator.step_mean(function, self._as_micro_batches(batches, "measure"))
         self._share_models()
-        # Models in training mode must see micro-batches of the size that they train on.
-        size = (
-            self._session.run.layout.largest(self.config.batch_size)
-            if hasattr(self, "_session")
-            else self._eval_batch_size
-        )
+        size = self._eval_batch_size
+        if self._fit_has_started:  # Models in training mode must see micro-batches of the size that they train on.
+            size = self._starting_point.layout.largest(self.config.batch_size)
         seed = derive_seed(self.config.seed, "measure", self.progress.step)
-        return self._evaluator.mean(function, self._evaluator.whole(batches, size, seed))
+        return self._evaluator.mean(function, batches.whole_pass(self.accelerator, size, seed))
 
     def gather(self, rows: Any) -> Any:
         """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
         if self._evaluator.active:  # Ranks have unequal numbers of batches there, and would wait for ever.
             return rows
-        layout = self._session.run.layout
+        layout = self._starting_point.layout
         if layout.micro_batches != layout.ranks:
             raise UsageError(
                 f"self.gather needs one micro-batch on each rank, but there are {layout.micro_batches} on "
@@ -259,13 +539,14 @@ class Trainer:
 
     def schedule(self, step: int, total: int) -> float:
         """The Config's warm-up and decay at a step of `total`, as a share of the peak, for `lr_factor`."""
-        return optim.schedule_factor(self.config, step, total, self.progress.steps_per_epoch)
+        return schedule_factor(self.config, step, total, self.progress.steps_per_epoch)
 
     def restore_best(self, phase: str) -> None:
         """Give `self.model` the weights, its own or its EMA's, that scored best in a phase, if any did."""
         if best := self.progress.best.get(phase):
             name = next(iter(self.models)) + ("_ema" if best["weights"] == "ema" else "")
-            self._session.run.checkpoints.load(self._session.run.checkpoints.path(best["step"]), {name: self.model})
+            checkpoints = self._run_on_disk.checkpoints
+            checkpoints.load(checkpoints.path(best["step"]), {name: self.model})
 
     def end_phase(self) -> None:
         """Make this step the phase's last. Call it on every rank."""
@@ -276,18 +557,14 @@ class Trainer:
         """A new generator that depends on the seed and step alone: equal for all ranks and micro-batches."""
         return torch.Generator().manual_seed(derive_seed(self.config.seed, "rng", self.progress.step))
 
-    @cached_property
+    @property
     def models(self) -> dict[str, nn.Module]:
-        """Bare, and on the device. Like every property, it waits for no other rank: `fit` makes the ranks' equal."""
-        with self._seeded("models"), blame_model_size():
-            built = self.build_models()
-        check_names("build_models", built, nn.Module)
-        if self.config.freeze:
-            freeze(next(iter(built.values())), self.config.freeze, self.config.unfreeze or ())
-        if self.config.grad_checkpointing:
-            recompute_activations(built.values())
-        self.config.channels_last = bool(self.config.channels_last)
-        return {name: place_model(self.accelerator, model, self.config) for name, model in built.items()}
+        """Unwrapped, and on the device. Reading them before `fit` builds them, and waits for no other rank."""
+        return self._build_models_once()
+
+    @models.setter
+    def models(self, models: dict[str, nn.Module]) -> None:
+        self._prepared_models = models
 
     @property
     def model(self) -> nn.Module:
@@ -295,12 +572,11 @@ class Trainer:
 
     @property
     def loaders(self) -> Loaders:
-        streams, eval_sets = self._loaders
-        return streams | eval_sets
+        return self._training_sets | self._evaluation_sets
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
-        return self._session.stepper.optimizers
+        return self._phase_updater.optimizers
 
     @property
     def phase(self) -> Phase:
@@ -308,23 +584,45 @@ class Trainer:
 
     @property
     def eval_set(self) -> str:
-        """In `eval_step` and `compute_metrics`, the name that the figures will go under, such as val_ema."""
-        return self._scoring.current_set
+        """In `eval_step` and `compute_metrics`, the name that the metrics will go under, such as val_ema."""
+        return self._set_being_evaluated
 
-    # ---- Using a trained model ----
+    # ---- Evaluating, loading and exporting ----
 
     def evaluate(self) -> dict[str, float]:
-        """The figures of every evaluation set, as val/top1, and of the EMA, as val_ema/top1."""
+        """The metrics of every evaluation set, as val/top1, and those of the EMA, as val_ema/top1."""
         self._set_up()
-        if not self._loaders[1]:
+        if not self._evaluation_sets:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
-        self._check_evaluation(is_trial=False)
-        return self._scoring.evaluate()
+        self._check_eval_step_sums(is_trial=False)
+        metrics = self._evaluate_all_sets()
+        if self._weight_average:
+            with self._weight_average.swapped_in():
+                metrics |= self._evaluate_all_sets(suffix="_ema")
+        return metrics
+
+    def _evaluate_all_sets(self, suffix: str = "", is_trial: bool = False) -> dict[str, float]:
+        """Each sample is scored once, on one rank. A trial scores a single batch, if that is enough for the metrics."""
+        all_metrics: dict[str, float] = {}
+        for name, loader in self._evaluation_sets.items():
+            self._set_being_evaluated = name + suffix
+            size, seed = self._size_and_seed(name)
+            score = partial(self._evaluator.score, self.eval_step, self.compute_metrics, seed=seed)
+            metrics = None
+            if is_trial:
+                one_batch = loader.micro_batches([trial_job(len(loader.dataset), size, seed)], trial=True)
+                metrics, totals = score(one_batch, may_fail=True)
+            if metrics is None:
+                metrics, totals = score(loader.whole_pass(self.accelerator, size, seed))
+            all_metrics |= {f"{name}{suffix}/{metric}": value for metric, value in (metrics or {}).items()}
+            if predictions := Predictions.of(totals, self._class_names(), loader.dataset):
+                self._predictions_by_set[name + suffix] = predictions
+        return all_metrics
 
     @property
     def predictions(self) -> Mapping[str, Predictions]:
         """After `evaluate`, what a classifier said of each set, by names such as val and val_ema."""
-        return self._scoring.predictions
+        return self._predictions_by_set
 
     @classmethod
     def load(
@@ -332,19 +630,20 @@ class Trainer:
     ) -> Self:
         """A run's best checkpoint, or the checkpoint or export named, in eval mode.
 
-        `weights` is "model" or "ema"; unset, those that earned the place. `settings` override the stored
+        `weights` is "model" or "ema", and by default whichever scored best. `settings` override the stored
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
         """
         saved = find_saved(source, weights)
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
         self = cls(saved.config(cls.Config, settings, has_model=model is not None), model=model, val_data=val_data)
-        self._saved, self.trained_on, self.progress = saved, saved.info["data"], saved.progress
+        self._trainer_origin = Origin.LOADED_RUN
+        self._saved = saved
+        self.trained_on = saved.info["data"]
+        self.progress = saved.progress
+        self._build_models_once()
         if saved.is_export:
             self.models = self.export_models()
-        files = {saved.files.get(name, name): model.eval() for name, model in self.models.items()}
-        objects = files if saved.is_export else {**files, "task.state": self.state}
-        verify(saved.checkpoint, objects)
-        restore(saved.checkpoint, objects, self.device)
+        saved.restore(self.models, self.state, self.device)
         for warning in saved.warnings:
             self.log.warning(warning)
         self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
@@ -354,10 +653,11 @@ class Trainer:
         """After `load`, write the weights to a new folder: for timm if it can rebuild the model, else with JSON."""
         if self._saved is None:
             raise UsageError("export is for a run that was loaded, as in Task.load(RUN).export(DIR).")
-        path, saved = local_path(folder, "The folder for the export").resolve(), self._saved
-        models = self.models if saved.is_export else self.export_models()
+        path = local_path(folder, "The folder for the export").resolve()
+        models = self.models if self._saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
-        advice = distributed.on_main(self.accelerator, lambda: write_export(path, models, saved, self._model_card()))
+        write = partial(write_export, path, models, self._saved, self._describe_exported_model)
+        advice = distributed.on_main(self.accelerator, write)
         self.log.info(f"Wrote {path}. {advice}")
 
     @classmethod
@@ -366,148 +666,221 @@ class Trainer:
 
         def train() -> None:
             recipe, flags = split_recipe(sys.argv[1:] if arguments is None else arguments)
-            cls(parse_config(cls.Config, inherit(recipe, flags)[0], flags, Path(sys.argv[0]).name)).fit()
+            recipe, _ = resuming.inherit_from_fork(recipe, flags)
+            task = cls(parse_config(cls.Config, recipe, flags, Path(sys.argv[0]).name))
+            keep_freed_memory(task.device)
+            task.fit()
 
         run_command(train)
 
-    # ---- Private ----
+    # ---- The run's folder and reports ----
 
-    def _open_session(self, run: Run) -> Session:
-        return Session(self, run, self._precision, self._loaders[0], self._scoring, self._subclassing, self._advisor)
-
-    def _set_up(self) -> None:
-        """Build the models and loaders, unless a property has, and make sure that all ranks have the same."""
-        if self._is_set_up:
-            return
+    @contextmanager
+    def _holding_run_folder(self) -> Iterator[None]:
+        """Lock the run's folder, and leave the process as it was found for the next thing that a notebook runs."""
+        if self._trainer_origin is not Origin.CONSTRUCTED:
+            raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+        config = self.config
         self._meet_ranks()
-        self._find_data()
-        self._share_models()
-        self._loaders  # noqa: B018 (The slowest rank's must be built before the shorter timeout starts.)
-        with announcing_wait(f"Rank {self.accelerator.process_index} is waiting for the others to prepare their data."):
-            distributed.barrier(self.accelerator)
-        distributed.set_patience(self.accelerator, seconds(self.config.hang_timeout))
-        self._is_set_up = True
+        run = self._run_on_disk = RunFolder(self.accelerator, config, self.log.warning)
+        config.output = str(run.path)
+        self._stop_requests = StopRequests(self.accelerator, config)
+        self.log.trackers = Trackers(config.tracker, self.log.warning)
+        self._is_set_up = self._models_are_shared = False  # One rank may have changed its weights since.
+        with safe_printing(), keep_generators(self.device), kernel_choice(config, autotune=True), run.locked():
+            try:
+                with explaining_failures(config.hang_timeout):
+                    resuming.check_number_of_ranks(self.accelerator, config, run.checkpoints.folder)
+                    yield
+            finally:
+                for loaders in self._checked_loaders or ():
+                    for loader in loaders.values():
+                        loader.close()
+
+    @contextmanager
+    def _recording_run(self) -> Iterator[None]:
+        """Open the folder, the logs and the trackers, and keep the run's status true however the block ends.
+
+        Nothing on disk has changed before this, so a run that is refused is left as it was.
+        """
+        run, stops, start = self._run_on_disk, self._stop_requests, self._starting_point
+        began = time.monotonic()
+        with stops.listening(on_hang=[run.record_failure, self.log.record_failure]):
+            provenance = run.open()
+            facts = RunFacts(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
+            with self.log.recording_run(facts, provenance, run.check_ownership), run.recording_failure():
+                yield
+                status = "stopped" if stops.reason else "finished"
+                if status == "finished":
+                    stops.poll()  # A signal may have come during the last evaluation.
+                run.close(status)
+            announce_end(self.log, run.summary(), time.monotonic() - began, stops.reason)
+            distributed.barrier(self.accelerator)  # The launcher ends the other ranks when the first one exits.
+        stops.pass_signal_on()
+
+    def _collect_skipped_steps(self) -> list[int]:
+        """The steps skipped since the last call. After too many in a row, keep the evidence and end the run."""
+        try:
+            return self._skipped_updates.collect(self._phase_streams.sample_names, self.progress.phase_start)
+        except DivergedError as error:
+            dump = self._run_on_disk.save_diverged(self.models | self._ema_by_name(), error.samples)
+            raise DivergedError(f"{error} The weights and all those samples are in {dump}.", error.samples) from None
+
+    def _details_for_report(self, best_set: str) -> dict[str, Any] | None:
+        """A classifier's confusions and mistakes on that set; or on the first one, if a training metric decides."""
+        name = best_set if best_set in self.predictions else next(iter(self.predictions), "")
+        if not name:
+            return None
+        loader = self._evaluation_sets.get(name) or self._evaluation_sets[name.removesuffix("_ema")]
+        return {"set": name, **self.predictions[name].details(partial(self._thumbnails_of_samples, loader))}
+
+    # ---- Checks before training ----
+
+    def _check_before_training(self) -> None:
+        """Say what is about to run, and find out now what would fail later or have no effect."""
+        config, start = self.config, self._starting_point
+        sizes = {name: len(loader.dataset) for name, loader in self.loaders.items()}
+        with self._stop_requests.watching_for_hangs():
+            announce_run(
+                self.log,
+                config,
+                start.describe(self._run_on_disk.path),
+                str(start.changes),
+                start.layout,
+                self.device,
+                self.models,
+                sizes,
+            )
+            self._announce_and_check_phase()
+            self._check_task()
+            with self._trial_state():
+                metrics = self._evaluate_all_sets(is_trial=True)
+            has_ema = self._weight_average is not None
+            self._best_criterion = Criterion.choose(metrics, has_ema, config)
+            if self._best_criterion:
+                self.log.info(f"Best       by {self._best_criterion}")
+
+    def _announce_and_check_phase(self) -> None:
+        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
+        if not self.progress.phase_ended:
+            for name, job in self._phase_streams.first_jobs(self.progress.steps_left).items():
+                self._check_repeatable_loading(name, job)
+
+    def _check_task(self) -> None:
+        subclassing, phases = self._subclassing, self.phases()
+        bypassed = bypassed_settings(subclassing, self.config, self.optimizers, self._built_an_optimizer, len(phases))
+        has_metrics = bool(self._evaluation_sets or self.config.eval_metric)
+        self._pitfalls.check_settings(subclassing, bypassed | self._bypassed_settings(), phases, has_metrics)
+        for name, loader in self._evaluation_sets.items():
+            self._check_repeatable_loading(name, trial_job(len(loader.dataset), *self._size_and_seed(name)))
+        self._check_eval_step_sums(is_trial=True)
+
+    def _check_repeatable_loading(self, name: str, job: Job) -> None:
+        if self.loaders[name].runs_user_code:
+            with self._trial_state():
+                self._pitfalls.check_repeatable(name, self.loaders[name].load_twice(job))
+
+    def _check_eval_step_sums(self, is_trial: bool) -> None:
+        """Look for an `eval_step` that returns a batch's means where sums are needed."""
+        for name in self._pitfalls.sets_that_may_give_means(self._subclassing, self._evaluation_sets, is_trial):
+            loader = self._evaluation_sets[name]
+            size, seed = self._size_and_seed(name)
+            if size > 1:
+                self._set_being_evaluated = name
+                batches = loader.micro_batches(jobs_that_reveal_means(len(loader.dataset), size, seed), trial=True)
+                with self._trial_state():
+                    finding = self._evaluator.look_for_means(
+                        self.eval_step, self.compute_metrics, batches, seed, is_trained=self.progress.step > 0
+                    )
+                self._pitfalls.report_means(name, finding)
+
+    @contextmanager
+    def _trial_state(self) -> Iterator[None]:
+        """Lend a trial a copy of `self.state`. It runs at every start, so what it left would change a resumed run."""
+        original = self.state
+        self.state = copy.deepcopy(map_tensors(Tensor.detach, original))
+        try:
+            yield
+        finally:
+            self.state = original
+
+    @property
+    def _subclassing(self) -> Subclassing:
+        shipped_bases = [cls for cls in type(self).__mro__ if "_bypassed_settings" in vars(cls)]
+        return Subclassing(type(self), vars(self), shipped_bases)
+
+    # ---- Models, data and seeds ----
 
     def _meet_ranks(self) -> None:
-        distributed.set_patience(self.accelerator, _SET_UP_SECONDS)
+        distributed.set_timeout(self.accelerator, _SET_UP_TIMEOUT_SECONDS)
         rank = self.accelerator.process_index
         with announcing_wait(f"Rank {rank} is waiting for the others, which must all call fit or evaluate."):
-            distributed.agree(self.accelerator, self._shared_settings)
+            distributed.check_same_on_all_ranks(self.accelerator, self._shared_settings)
 
-    def _find_data(self) -> None:
-        """For work that the ranks should do in turn, such as indexing a folder."""
+    def _build_models_once(self) -> dict[str, nn.Module]:
+        if self._prepared_models is None:
+            with self._seeded("models"):
+                self._prepared_models = prepare_models(self.build_models, self.accelerator, self.config)
+        return self._prepared_models
 
     def _share_models(self) -> None:
+        """Build the models, and give every rank the weights of rank 0."""
         if self._models_are_shared:
             return
-        self._advisor.check_early_reading("models" in vars(self) and self.trained_on is None)
+        was_built_early = self._prepared_models is not None and self._trainer_origin is Origin.CONSTRUCTED
+        self._build_models_once()
+        self._pitfalls.check_early_copies(self.models, was_built_early)
         for model in self.models.values():
             share_state(self.accelerator, model)
         if self.config.sync_bn_group:
             group_sync_batchnorm(self.accelerator, self.models.values(), self.config.sync_bn_group)
+        self._evaluator = Evaluator(self.accelerator, self.config, self._precision, self.models.values(), self.meters)
         self._models_are_shared = True
 
-    def _check_task(self) -> None:
-        is_scored = bool(self._loaders[1] or self.config.eval_metric)
-        self._advisor.check_settings(self._built_an_optimizer, self._bypassed_settings(), is_scored)
-        self._check_evaluation(is_trial=True)
-
-    def _check_evaluation(self, is_trial: bool) -> None:
-        sets = self._loaders[1]
-
-        def look_for_means(name: str) -> Finding:
-            self._scoring.current_set = name
-            size, seed = self._size_and_seed(name)
-            is_trained = self.progress.step > 0
-            return self._evaluator.check_sums(self.eval_step, self.compute_metrics, sets[name], size, seed, is_trained)
-
-        if is_trial:
-            self._advisor.check_repeatable(
-                sets, {name: trial_job(sets[name], *self._size_and_seed(name)) for name in sets}
-            )
-        self._advisor.check_sums(sets, look_for_means, is_trial)
-
-    def _bypassed_settings(self) -> Bypassed:
-        """Each base class that we ship defines this, for the settings that it adds."""
-        return {}
-
-    @cached_property
-    def _subclassing(self) -> Subclassing:
-        return Subclassing(self, bases=[cls for cls in type(self).__mro__ if "_bypassed_settings" in vars(cls)])
-
-    @cached_property
-    def _advisor(self) -> Advisor:
-        return Advisor(self, self._subclassing, self._given_settings)
+    def _build_loaders_once(self) -> tuple[Loaders, Loaders]:
+        if self._checked_loaders is None:
+            self._build_models_once()  # A model may decide how its inputs are prepared.
+            with self._seeded("loaders"):
+                self._checked_loaders = check_loaders(self.build_loaders())
+        return self._checked_loaders
 
     @property
-    def _is_first_step(self) -> bool:
-        """Whether checks that wait for the device are due: in the first step of a `fit`, and outside one."""
-        return not hasattr(self, "_session") or self.progress.step == self._session.run.first_step
+    def _training_sets(self) -> Loaders:
+        return self._build_loaders_once()[0]
 
-    def _load_initial_weights(self) -> WeightsReport:
-        config = self.config
+    @property
+    def _evaluation_sets(self) -> Loaders:
+        return self._build_loaders_once()[1]
 
-        def load() -> WeightsReport:
-            source = config.initial_checkpoint or ""
-            return load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+    def _streams_of_phase(self, phase: Phase) -> Streams:
+        loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
+        seed = derive_seed(self.config.seed, "phase", phase.name)
+        return Streams(loaders, self.config.batch_size, self._starting_point.layout, seed)
 
-        report = distributed.on_main(self.accelerator, load)
-        share_state(self.accelerator, self.model)
-        self.log.info(*str(report).splitlines())
-        return report
+    def _steps_per_epoch_of(self, phase: Phase) -> int:
+        return self._streams_of_phase(phase).steps_per_epoch
 
-    def _model_card(self) -> dict[str, Any]:
-        """What an export says of the first model."""
-        return {}
+    def _as_micro_batches(self, batches: list[Any], *purpose: int | str) -> list[MicroBatch]:
+        """This rank's batches of the step, each with its size and its seed for that purpose."""
+        numbers = self._phase_streams.held
+        if not isinstance(batches, list) or len(batches) != len(numbers):
+            raise UsageError(f"Expected the list of this rank's {len(numbers)} micro-batch(es), as train_step gets it.")
+        seed = derive_seed(self.config.seed, self.progress.step, *purpose)
+        return [
+            MicroBatch(number, derive_seed(seed, number), size, batch)
+            for number, size, batch in zip(numbers, self._sizes_in_step, batches, strict=True)
+        ]
 
-    @contextmanager
-    def _workspace(self) -> Iterator[Run]:
-        """Hold the run's folder. Leave the process as it was found, for the next thing that a notebook runs."""
-        if self.trained_on is not None:
-            raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
-        config = self.config
-        self._meet_ranks()
-        run = Run(self.accelerator, self.log, config)
-        self._is_set_up = self._models_are_shared = False  # One rank may have changed its weights since.
-        with safe_printing(), keep_generators(self.device), tuned_for_training(config, self.device), run.held():
-            try:
-                with blame_other_ranks(config.hang_timeout), explain_dead_workers():
-                    run.check_ranks()
-                    yield run
-            finally:
-                for built in self.__dict__.get("_loaders", ()):
-                    for loader in built.values():
-                        loader.close()
+    def _seed_all_ranks_alike(self, purpose: str) -> None:
+        """What a hook or an optimizer draws outside the loss is then the same on every rank, and after a resume."""
+        seed_generators(derive_seed(self.config.seed, self.progress.step, purpose, self._updates_in_step), self.device)
 
     def _seeded(self, *key: int | str) -> Any:
         return seeded(derive_seed(self.config.seed, *key), self.device)
 
-    @cached_property
-    def _loaders(self) -> tuple[Loaders, Loaders]:
-        self.models  # noqa: B018 (How images are prepared may depend on the model.)
-        with self._seeded("loaders"):
-            built = self.build_loaders()
-        return check_loaders(built)
-
-    @cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self.accelerator, self._precision, self.models.values(), self.meters, self.config)
-
-    @cached_property
-    def _scoring(self) -> Scoring:
-        return Scoring(self._evaluate_on, self._loaders[1], self._class_names())
-
-    def _evaluate_on(self, name: str, loader: Loader, trial: bool) -> tuple[dict[str, float], dict[str, Any]]:
-        size, seed = self._size_and_seed(name)
-        return self._evaluator.figures(self.eval_step, self.compute_metrics, loader, size, seed, trial)
-
     def _size_and_seed(self, eval_set: str) -> tuple[int, int]:
-        size = self._loaders[1][eval_set].batch_size or self._eval_batch_size
+        size = self._evaluation_sets[eval_set].batch_size or self._eval_batch_size
         return size, derive_seed(self.config.seed, "evaluate", eval_set)
-
-    def _class_names(self) -> list[str] | None:
-        names = getattr(self.val_data, "classes", None)
-        return None if names is None else [str(name) for name in names]
 
     @property
     def _eval_batch_size(self) -> int:
@@ -516,3 +889,42 @@ class Trainer:
             return config.validation_batch_size
         count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
         return math.ceil(config.batch_size / count)
+
+    def _ema_by_name(self) -> dict[str, Any]:
+        return {f"{next(iter(self.models))}_ema": self._weight_average} if self._weight_average else {}
+
+    @property
+    def _is_first_step(self) -> bool:
+        """Whether checks that wait for the device are due, as they are in the first step of a `fit` and before it."""
+        return not self._fit_has_started or self.progress.step == self._starting_point.step
+
+    # ---- What the tasks that we ship override ----
+
+    def _find_data(self) -> None:
+        """For work that the ranks should do one after another, such as indexing a folder."""
+
+    def _load_initial_weights(self) -> WeightsReport:
+        config = self.config
+        source = config.initial_checkpoint or ""
+        load = partial(load_weights, self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+        report = distributed.on_main(self.accelerator, load)
+        share_state(self.accelerator, self.model)
+        self.log.info(*str(report).splitlines())
+        return report
+
+    def _bypassed_settings(self) -> Bypassed:
+        """Those of this class's own settings that a subclass's overrides leave without effect."""
+        return {}
+
+    def _class_names(self) -> list[str] | None:
+        names = getattr(self.val_data, "classes", None)
+        return None if names is None else [str(name) for name in names]
+
+    def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
+        """For the report, a base64 JPEG of each of those samples that has one."""
+        return [None] * len(indices)
+
+    def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
+        """Write an export's config.json. Returns why timm cannot load the export, or None if it can."""
+        describe_layers(model, folder)
+        return "The model is not one of timm's"

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from trainer.cli.arguments import resolve_task, shipped_task
+from trainer.core.launch.command import keep_freed_memory
 from trainer.core.settings.flags import parse_config, split_recipe
-from trainer.run.resuming import DEFAULT_TASK, inherit
+from trainer.run.resuming import DEFAULT_TASK, inherit_from_fork
 
 
 def main(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments or ["digits"])
-    recipe, parents_task = inherit(recipe, flags)
+    recipe, parents_task = inherit_from_fork(recipe, flags)
     reference = recipe.get("task") or shipped_task(parents_task or DEFAULT_TASK, "Give it as the first argument:")
     task = resolve_task(reference)
-    task(parse_config(task.Config, recipe, flags, "trainer train")).fit()
+    trainer = task(parse_config(task.Config, recipe, flags, "trainer train"))
+    keep_freed_memory(trainer.device)
+    trainer.fit()

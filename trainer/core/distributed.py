@@ -141,7 +141,7 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def in_turn(accelerator: Accelerator, work: Callable[[], T]) -> T:
+def main_ranks_first(accelerator: Accelerator, work: Callable[[], T]) -> T:
     """Do the work on the main rank, then on each other node's first, then on the rest, which find what those cached.
 
     Each rank gets its own result; all get the first refusal.
@@ -161,7 +161,7 @@ def in_turn(accelerator: Accelerator, work: Callable[[], T]) -> T:
     return result
 
 
-def agree(accelerator: Accelerator, facts: Mapping[str, Any]) -> None:
+def check_same_on_all_ranks(accelerator: Accelerator, facts: Mapping[str, Any]) -> None:
     """Refuse to go on if any rank has other facts than the main one."""
     (main_host, main), *others = gather_objects(accelerator, (socket.gethostname(), facts))
     for rank, (host, theirs) in enumerate(others, 1):
@@ -177,7 +177,7 @@ def agree(accelerator: Accelerator, facts: Mapping[str, Any]) -> None:
             )
 
 
-def set_patience(accelerator: Accelerator, seconds: float) -> None:
+def set_timeout(accelerator: Accelerator, seconds: float) -> None:
     """From now on, a collective fails after waiting this long."""
     if accelerator.num_processes > 1:
         assert dist.group.WORLD

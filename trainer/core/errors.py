@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 NO_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
@@ -25,15 +26,6 @@ class OutOfMemory(UsageError):
     pass
 
 
-class BadImageError(UsageError):
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(name, reason)
-        self.name, self.reason = name, reason
-
-    def __str__(self) -> str:
-        return f"{self.name} cannot be read: {self.reason}. Repair it, or go on without it with --skip-bad-images."
-
-
 class DivergedError(TrainerError, ArithmeticError):
     """Training has stopped giving finite numbers."""
 
@@ -53,11 +45,23 @@ def suggestion(mistyped: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def check_names(method: str, built: Any, kind: type) -> None:
+    """Check that one of a task's methods has returned a dict of that kind, with names that can be files' names."""
+    if not isinstance(built, Mapping) or not built or not all(isinstance(item, kind) for item in built.values()):
+        raise UsageError(
+            f"{method} must return a dict of at least one {kind.__name__} by name, but gave {built!r:.80}."
+        )
+    for name in built:
+        if not str(name).isidentifier() or name.endswith("_ema"):
+            raise UsageError(f"{method} gave the name {name!r}. Use a Python identifier that does not end in _ema.")
+
+
 @contextmanager
-def blame_other_ranks(timeout: object) -> Iterator[None]:
-    """Explain gloo's errors. NCCL's time-out ends the process, with a message of its own."""
+def explaining_failures(timeout: object) -> Iterator[None]:
+    """Explain gloo's errors and dead loader workers. NCCL's timeout ends the process, with a message of its own."""
     try:
-        yield
+        with explaining_dead_workers():
+            yield
     except RuntimeError as error:
         if re.search(r"Timed out waiting \d+ms", str(error)):
             raise TrainerError(
@@ -70,7 +74,7 @@ def blame_other_ranks(timeout: object) -> Iterator[None]:
 
 
 @contextmanager
-def explain_dead_workers() -> Iterator[None]:
+def explaining_dead_workers() -> Iterator[None]:
     """torch raises this from a signal handler, and so in whatever the main thread is doing."""
     try:
         yield
@@ -94,28 +98,22 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blame_model_size() -> Iterator[None]:
+def explaining_size_errors(what: str, samples: int, settings: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise OutOfMemory(f"Out of memory while building the model: {error}. Choose a smaller one.") from error
-
-
-@contextmanager
-def blame_size(what: str, samples: int, settings: str) -> Iterator[None]:
-    """Explain the errors that come from loading or computing on too many or too few samples."""
-    try:
-        yield
-    except TrainerError:
-        raise
     except (MemoryError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise OutOfMemory(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
-        if "more than 1 value per channel" in str(error):
-            raise UsageError(
-                f"BatchNorm got one value for each channel from {what} of size {samples}, and needs at "
-                f"least two. Raise {settings}, or choose one that divides --batch-size."
-            ) from error
+        explain_size_error(error, what, samples, settings)
         raise
+
+
+def explain_size_error(error: Exception, what: str, samples: int, settings: str) -> None:
+    """If the error comes from loading or computing on too many or too few samples, raise one that says so."""
+    if isinstance(error, TrainerError):
+        return
+    if is_out_of_memory(error):
+        raise OutOfMemory(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
+    if "more than 1 value per channel" in str(error):
+        raise UsageError(
+            f"BatchNorm got one value for each channel from {what} of size {samples}, and needs at "
+            f"least two. Raise {settings}, or choose one that divides --batch-size."
+        ) from error

@@ -17,6 +17,11 @@ from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
 
+# The files of a run that are written in one layer and read in another.
+METRICS = "metrics.jsonl"
+TIMINGS = "timings.jsonl"
+EVALUATION = "evaluation.json"  # in a best checkpoint, with the per-class scores, confusions and mistakes
+
 # How Windows, and SMB, FUSE and object-store mounts, answer a call that they do not offer.
 _NOT_OFFERED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
 

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -45,9 +45,11 @@ def global_variables(function: FunctionType) -> dict[str, Any]:
 class Subclassing:
     """How a task's own classes differ from the base classes that we ship."""
 
-    def __init__(self, task: object, bases: Collection[type]) -> None:
-        self._task, self._bases = task, bases
-        self._classes = [cls for cls in type(task).__mro__ if cls is not object]
+    def __init__(self, task_class: type, attributes: Mapping[str, Any], bases: Collection[type]) -> None:
+        """`attributes` are the instance's own, among which a method may be overridden too."""
+        self._classes = [cls for cls in task_class.__mro__ if cls is not object]
+        self._callables = {name: value for name, value in attributes.items() if callable(value)}
+        self._bases = bases
 
     def overrides(self, method: str) -> bool:
         return bool(self._overrides(method))
@@ -73,7 +75,7 @@ class Subclassing:
 
     def holds(self, value: Any, *attributes: str) -> bool:
         """Whether the task, or its code, has a callable, such as a criterion, with that value as an attribute."""
-        objects = [*vars(self._task).values(), *(each for function in self._functions for each in _variables(function))]
+        objects = [*self._callables.values(), *(each for function in self._functions for each in _variables(function))]
         layers = (each for each in objects if callable(each) and not isinstance(each, type))
         return any(getattr(each, "__dict__", {}).get(name) == value for each in layers for name in attributes)
 
@@ -87,7 +89,7 @@ class Subclassing:
         return {name for function in self._functions for name in names_in(function.__code__)}
 
     def _overrides(self, method: str) -> list[Any]:
-        found = [vars(self._task)[method]] if callable(vars(self._task).get(method)) else []
+        found = [self._callables[method]] if method in self._callables else []
         for cls in (cls for cls in self._classes if method in vars(cls) and not _is_harness(cls)):
             if cls in self._bases:
                 break
@@ -96,7 +98,7 @@ class Subclassing:
 
 
 def _is_harness(cls: type) -> bool:
-    """`trainer check` and `trainer bench` wrap a task in a subclass of their own."""
+    """`trainer check` wraps a task in a subclass of its own."""
     return cls.__module__.startswith("trainer.cli.")
 
 

@@ -1,4 +1,4 @@
-"""Where a run is, and the best that it has done."""
+"""Where a run is, the best that it has done, and whether it is still moving."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.config import RunSettings
+from trainer.core.settings.config import BatchSettings, RunSettings, ScheduleSettings
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
 
@@ -23,6 +23,31 @@ class Phase:
     streams: Sequence[str] | None = None
     """The training streams that it reads; unset, all. The first decides the length of an epoch."""
 
+    def length(self, settings: BatchSettings, steps_per_epoch: int) -> int:
+        """In steps."""
+        lengths = self if self.steps or self.epochs else settings
+        return lengths.steps or (lengths.epochs or 0) * steps_per_epoch
+
+    def is_counted_in_epochs(self, settings: BatchSettings) -> bool:
+        return not self.steps and bool(self.epochs or not settings.steps)
+
+
+def warmup_length(settings: ScheduleSettings, steps_per_epoch: int) -> int:
+    """The number of steps that each phase warms up for."""
+    return round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
+
+
+def check_phases(phases: list[Phase], streams: Mapping[str, object]) -> None:
+    if not streams:
+        raise UsageError("There is nothing to train on. Pass train_data=, or override build_loaders.")
+    if not phases or len({phase.name for phase in phases}) < len(phases):
+        raise UsageError("phases must return at least one Phase, and each needs a name of its own.")
+    for phase in phases:
+        if any(length is not None and length < 1 for length in (phase.steps, phase.epochs)):
+            raise UsageError(f"The phase {phase.name!r} has a length below 1. Leave it out instead.")
+        for name in set(phase.streams or ()) - streams.keys():
+            raise UsageError(f"The phase {phase.name!r} reads {name!r}, but the streams are {', '.join(streams)}.")
+
 
 @dataclass
 class Progress:
@@ -32,7 +57,7 @@ class Progress:
     """Steps done, over all phases."""
     phase: int = 0
     phase_names: list[str] = field(default_factory=list)
-    """Of those begun."""
+    """The names of the phases that have begun."""
     phase_start: int = 0
     phase_length: int = 0
     """As planned, in steps."""
@@ -52,6 +77,11 @@ class Progress:
         return self.step - self.phase_start
 
     @property
+    def steps_left(self) -> range:
+        """The steps that the phase has yet to take, counted from its start."""
+        return range(self.phase_step, self.phase_length)
+
+    @property
     def epoch(self) -> float:
         """Epochs done in this phase."""
         return self.phase_step / self.steps_per_epoch
@@ -69,9 +99,13 @@ class Progress:
         return self.ended_early or self.out_of_patience or self.phase_step >= self.phase_length
 
     def begin_phase(self, name: str, length: int, steps_per_epoch: int) -> None:
-        self.phase, self.phase_start, self.phase_length = len(self.phase_names), self.step, length
+        self.phase = len(self.phase_names)
         self.phase_names.append(name)
-        self.steps_per_epoch, self.ended_early, self.evaluations_since_best = steps_per_epoch, False, 0
+        self.phase_start = self.step
+        self.phase_length = length
+        self.steps_per_epoch = steps_per_epoch
+        self.ended_early = False
+        self.evaluations_since_best = 0
 
     def check_phases(self, names: list[str]) -> None:
         if names[: self.phase + 1] != self.phase_names:
@@ -84,7 +118,8 @@ class Progress:
         """After a change of settings. If an epoch now has other steps, the phase keeps its place in epochs."""
         if by_epochs:
             self.phase_start = self.step - round(self.epoch * steps_per_epoch)
-        self.phase_length, self.steps_per_epoch = length, steps_per_epoch
+        self.phase_length = length
+        self.steps_per_epoch = steps_per_epoch
         if self.phase_step > length:
             raise UsageError(
                 f"The run has taken {self.phase_step} steps of what would now be {length}. Raise --epochs or --steps, "
@@ -97,58 +132,78 @@ class Progress:
 
 @dataclass(frozen=True)
 class Criterion:
-    figure: str
-    """Its whole name, as val/top1. The EMA competes with its own figure of that set."""
+    """The metric that picks the best checkpoint."""
+
+    metric: str
+    """Its whole name, such as val/top1. The EMA competes with its own metric on that set."""
     lower_is_better: bool
 
     @classmethod
-    def choose(cls, evaluated: Mapping[str, Any], settings: RunSettings) -> Self | None:
-        """Given the figures of a trial evaluation. None if nothing is scored."""
-        asked = settings.eval_metric or next(iter(evaluated), None)
+    def choose(cls, trial_metrics: Mapping[str, Any], has_ema: bool, settings: RunSettings) -> Self | None:
+        """From the metrics that a trial evaluation gave. Returns None if nothing is scored."""
+        names = [*trial_metrics, *(name.replace("/", "_ema/", 1) for name in trial_metrics if has_ema)]
+        asked = settings.eval_metric or next(iter(names), None)
         if asked is None:
             if settings.patience:
                 raise UsageError("--patience needs something to evaluate on, or --eval-metric train/loss.")
             return None
-        first_set = next(iter(evaluated), "").partition("/")[0]
+        first_set = next(iter(names), "").partition("/")[0]
         spellings = (name for each in (asked, asked.replace("-", "_")) for name in (f"{first_set}/{each}", each))
-        figure = asked if asked.startswith("train/") else next((name for name in spellings if name in evaluated), None)
-        if figure is None:
-            known = ", ".join(name.removeprefix(f"{first_set}/") for name in evaluated)
+        metric = asked if asked.startswith("train/") else next((name for name in spellings if name in names), None)
+        if metric is None:
+            known = ", ".join(name.removeprefix(f"{first_set}/") for name in names)
             cause = f"evaluation gives only {known}" if known else "there is nothing to evaluate on"
             raise UsageError(f"--eval-metric is {asked}, but {cause}.")
-        by_name = bool(_LOWER_IS_BETTER.search(figure.partition("/")[2]))
-        return cls(figure, by_name if settings.lower_is_better is None else settings.lower_is_better)
+        by_name = bool(_LOWER_IS_BETTER.search(metric.partition("/")[2]))
+        return cls(metric, by_name if settings.lower_is_better is None else settings.lower_is_better)
 
     def __str__(self) -> str:
-        return f"the {'lowest' if self.lower_is_better else 'highest'} {self.figure}"
+        return f"the {'lowest' if self.lower_is_better else 'highest'} {self.metric}"
 
-    def judge(self, progress: Progress) -> str | None:
-        """Compare this step's figures with the phase's best. If they beat it, returns the set that did, as val_ema."""
-        metrics, phase, winner = progress.metrics, progress.phase_names[-1], None
-        if self.figure not in metrics and phase not in progress.best and not metrics["train/skipped"]:
-            raise UsageError(f"--eval-metric is {self.figure}, which is not logged.{suggestion(self.figure, metrics)}")
-        name = self.figure.partition("/")[2]
-        candidates = [prefix for prefix in self._sets(metrics) if not self._not_finite(metrics, prefix)]
-        for prefix in candidates:
-            score, record = metrics[f"{prefix}/{name}"], progress.best.get(phase)
-            if record is None or (score < record["score"] if self.lower_is_better else score > record["score"]):
-                weights, winner = "ema" if prefix.endswith("_ema") else "model", prefix
-                progress.best[phase] = {"step": progress.step, "weights": weights, "figure": f"{prefix}/{name}"}
-                progress.best[phase] |= {"score": score, "metrics": metrics}
+    def update_best(self, progress: Progress) -> str | None:
+        """Compare this step's metrics with the phase's best. If they beat it, returns the set that did, as val_ema."""
+        metrics, phase = progress.metrics, progress.phase_names[-1]
+        if self.metric not in metrics and phase not in progress.best and not metrics["train/skipped"]:
+            raise UsageError(f"--eval-metric is {self.metric}, which is not logged.{suggestion(self.metric, metrics)}")
+        candidates = [name for name in self._sets(metrics) if not self._not_finite(metrics, name)]
+        best_set = None
+        for name in candidates:
+            metric = self._on_set(name)
+            score, best = metrics[metric], progress.best.get(phase)
+            if best is None or (score < best["score"] if self.lower_is_better else score > best["score"]):
+                best_set = name
+                weights = "ema" if name.endswith("_ema") else "model"
+                record = {"step": progress.step, "weights": weights, "figure": metric, "score": score}
+                progress.best[phase] = record | {"metrics": metrics}
         if candidates:
-            progress.evaluations_since_best = 0 if winner else progress.evaluations_since_best + 1
-        return winner
+            progress.evaluations_since_best = 0 if best_set else progress.evaluations_since_best + 1
+        return best_set
 
     def not_finite(self, metrics: Mapping[str, Any]) -> list[str]:
-        """The metrics that keep the model, or its EMA, from being judged."""
-        return [name for prefix in self._sets(metrics) for name in self._not_finite(metrics, prefix)]
+        """The metrics that keep the model, or its EMA, from being compared with the best."""
+        return [metric for name in self._sets(metrics) for metric in self._not_finite(metrics, name)]
+
+    def _on_set(self, name: str) -> str:
+        return f"{name}/{self.metric.partition('/')[2]}"
 
     def _sets(self, metrics: Mapping[str, Any]) -> list[str]:
-        own_set, _, name = self.figure.partition("/")
-        return [prefix for prefix in (own_set, f"{own_set}_ema") if f"{prefix}/{name}" in metrics]
+        own_set = self.metric.partition("/")[0]
+        return [name for name in (own_set, f"{own_set}_ema") if self._on_set(name) in metrics]
 
-    def _not_finite(self, metrics: Mapping[str, Any], prefix: str) -> list[str]:
-        names = dict.fromkeys(
-            [f"{prefix}/{self.figure.partition('/')[2]}", f"{prefix}/loss"]
-        )  # NaN logits have a top-1.
-        return [name for name in names if (value := metrics.get(name, 0)) is None or not math.isfinite(value)]
+    def _not_finite(self, metrics: Mapping[str, Any], name: str) -> list[str]:
+        # The loss counts too, because logits that are NaN still have a top-1.
+        values = {metric: metrics.get(metric, 0) for metric in (self._on_set(name), f"{name}/loss")}
+        return [metric for metric, value in values.items() if value is None or not math.isfinite(value)]
+
+
+_heartbeats = 0
+
+
+def heartbeat() -> None:
+    """Tell the watchdog that this process is not hanging. It is cheap enough to call for every batch."""
+    global _heartbeats
+    _heartbeats += 1
+
+
+def count_heartbeats() -> int:
+    return _heartbeats

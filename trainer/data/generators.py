@@ -22,31 +22,28 @@ _LIBRARIES_WITHOUT_ANY = {"accelerate", "logging", "numpy", "pandas", "pathlib",
 # The search must stay quick, though a dataset may hold millions of samples.
 _MOST_ITEMS, _MOST_OBJECTS = 100, 20_000
 
+OwnGenerators = list[tuple[str, Any]]
+"""Each generator, with the name from which its seed is derived."""
 
-class OwnGenerators:
-    """Finds the generators that can be reached from some objects, and seeds them as the global ones are seeded."""
 
-    def __init__(self, owners: Mapping[str, Any]) -> None:
-        # Generators in the same state are meant to draw alike, as for an image and its mask, and so share a seed.
-        first_with_state: dict[str, str] = {}
-        self._found = [
-            (first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in _search(owners)
-        ]
+def find_generators(owners: Mapping[str, Any]) -> OwnGenerators:
+    """Those that can be reached from the objects."""
+    # Generators in the same state are meant to draw alike, as for an image and its mask, and so share a seed.
+    first_with_state: dict[str, str] = {}
+    return [(first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in _search(owners)]
 
-    def __len__(self) -> int:
-        return len(self._found)
 
-    def seed(self, seed: int) -> None:
-        for path, generator in self._found:
-            own_seed = derive_seed(seed, "own generator", path)
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
-            elif isinstance(generator, np.random.RandomState):
-                generator.set_state(np.random.RandomState(type(generator._bit_generator)(own_seed)).get_state(False))
-            elif isinstance(generator, torch.Generator):
-                _seed_torch(generator, own_seed)
-            else:
-                generator.seed(own_seed)
+def seed_own_generators(generators: OwnGenerators, seed: int) -> None:
+    for path, generator in generators:
+        own_seed = derive_seed(seed, "own generator", path)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(np.random.RandomState(type(generator._bit_generator)(own_seed)).get_state(False))
+        elif isinstance(generator, torch.Generator):
+            _seed_torch(generator, own_seed)
+        else:
+            generator.seed(own_seed)
 
 
 def _seed_torch(generator: torch.Generator, seed: int) -> None:

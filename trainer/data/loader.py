@@ -1,4 +1,4 @@
-"""Turning jobs into batches on the device."""
+"""Loading the batches that the order of samples asks for, in workers, and copying them to the device."""
 
 import math
 import pickle
@@ -6,37 +6,47 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
 
 from trainer.core.containers import in_double_precision, map_tensors
-from trainer.core.errors import NO_SHARED_MEMORY, BadImageError, TrainerError, UsageError, explain_dead_workers
-from trainer.core.launch.lifetime import obey_parent, starting_workers
-from trainer.core.launch.watchdog import note_progress
+from trainer.core.errors import (
+    NO_SHARED_MEMORY,
+    TrainerError,
+    UsageError,
+    explaining_dead_workers,
+    explaining_size_errors,
+)
+from trainer.core.launch.lifetime import follow_parent_signals, starting_workers
+from trainer.core.layout import Layout, MicroBatch
+from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
-from trainer.data.generators import OwnGenerators
-from trainer.data.order import Job, Layout, Stream, whole_pass
+from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
+from trainer.data.order import Job, Stream, whole_pass
 
 _AHEAD = 2  # batches that each worker prepares beside the one in use
 _READS = 256  # in one job of `read_in_workers`
 
 T = TypeVar("T")
-Allocate = Callable[[tuple[int, int, int, int], bool], Tensor]
-"""Gives uint8 images of that shape, channels-last or not."""
+Allocate = Callable[[int], Tensor]
+"""Gives that many bytes, as a flat uint8 tensor."""
 
 
 class Fetched(NamedTuple):
     batch: Any
     samples: int
-    dropped: Sequence[BadImageError] = ()
+    dropped: Sequence[TrainerError] = ()
+    """Why each sample that could not be read was left out."""
     kept: Sequence[int] = ()
     """If any was dropped, the indices of the others."""
 
@@ -78,16 +88,21 @@ class Loader:
         check_dataset(dataset)
         if repeats < 1:
             raise UsageError(f"repeats is {repeats}, but must be at least 1.")
+        self.dataset = dataset
+        self.device = device
+        self.workers = workers
+        self.batch_size = batch_size
         self.repeats = repeats
-        self.on_drop: Callable[[BadImageError], None] = lambda error: None
-        """Called here, and not in a worker, for each sample that a `BatchDataset` left out."""
-        self.dataset, self.device, self.workers, self.batch_size = dataset, device, workers, batch_size
+        self.on_drop: Callable[[Any], None] = lambda error: None
+        """Called here, and not in a worker, with the error of each sample that a `BatchDataset` left out."""
         self.cumulative_weights = None if weights is None else _cumulative(weights, len(dataset))
         self.runs_user_code = type(dataset) is not TensorDataset or collate_fn is not None
         """False if loading is known to be repeatable, and to be safe outside a worker."""
-        self._dtype, self._channels_last, self._on_device = dtype, channels_last, on_device
+        self._dtype = dtype
+        self._channels_last = channels_last
+        self._on_device = on_device
         self._fetch = _Fetch(dataset, collate_fn)
-        self._device_generators = OwnGenerators({"on_device": on_device})
+        self._device_generators = find_generators({"on_device": on_device})
         self._idle: list[DataLoader] = []
         self._pins_memory = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -102,16 +117,35 @@ class Loader:
         is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
         held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if is_reused else 0)
         for seed, fetched in self._fetched(jobs, trial):
-            note_progress()
+            heartbeat()
             held.append(fetched)
             for error in fetched.dropped:
                 self.on_drop(error)
             batch = self._to_device(fetched.batch)
             if self._on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
-                self._device_generators.seed(seed)
+                seed_own_generators(self._device_generators, seed)
                 batch = self._on_device(batch)
             yield Fetched(batch, *fetched[1:])
+
+    def whole_pass(self, accelerator: Accelerator, batch_size: int, seed: int) -> Iterator[MicroBatch]:
+        """This rank's share of all the samples."""
+        ranks, rank = accelerator.num_processes, accelerator.process_index
+        return self.micro_batches(whole_pass(len(self.dataset), batch_size, seed, ranks, rank))
+
+    def micro_batches(self, jobs: Sequence[Job], *, trial: bool = False) -> Iterator[MicroBatch]:
+        """The jobs' batches for an evaluation. One that has lost all its samples is left out."""
+        size = len(jobs[0].indices) if jobs else 0
+        with explaining_size_errors("an evaluation batch", size, "--validation-batch-size or --micro-batch-size"):
+            for job, fetched in zip(jobs, self.load(jobs, trial=trial), strict=True):
+                if fetched.samples:
+                    indices = fetched.kept or job.indices
+                    yield MicroBatch(job.indices[0], job.seed, fetched.samples, fetched.batch, indices)
+
+    def load_twice(self, job: Job) -> Iterator[Any]:
+        """The same batch twice, to see whether it repeats."""
+        with keep_generators(self.device), explaining_size_errors("a batch", len(job.indices), "--micro-batch-size"):
+            yield from (fetched.batch for fetched in self.load([job, job], trial=True))
 
     def close(self) -> None:
         """End the workers that wait for another pass."""
@@ -138,7 +172,7 @@ class Loader:
                 "Define it at the top level of a module, or set workers=0."
             ) from error
         try:
-            with explain_dead_workers():
+            with explaining_dead_workers():
                 yield from batches
         except RuntimeError as error:
             if re.search("shared memory|</torch_", f"{error} {error.__cause__}"):  # or torch's name for a piece of it
@@ -156,7 +190,7 @@ class Loader:
             num_workers=workers,
             prefetch_factor=_AHEAD,
             persistent_workers=True,
-            worker_init_fn=obey_parent,
+            worker_init_fn=follow_parent_signals,
             pin_memory=self._pins_memory,
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )
@@ -180,6 +214,25 @@ class Loader:
         if self._channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         return tensor
+
+
+Loaders = dict[str, Loader]
+
+
+def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
+    if not isinstance(built, tuple) or len(built) != 2 or not all(isinstance(part, dict) for part in built):
+        raise UsageError('build_loaders must return two dicts of self.loader(dataset), as in {"train": a}, {"val": b}.')
+    for name, loader in (*built[0].items(), *built[1].items()):
+        if not isinstance(loader, Loader):
+            raise UsageError(
+                f"build_loaders gave a {type(loader).__name__} as {name!r}, which cannot be shared out or resumed "
+                "exactly. Use self.loader(dataset, collate_fn=, weights=)."
+            )
+        if not len(loader.dataset):
+            raise UsageError(f"The {name} set is empty.")
+    for name in built[1].keys() & {"train", *built[0]}:
+        raise UsageError(f"An evaluation set is named {name!r}, which training uses. Give it another name.")
+    return built
 
 
 def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
@@ -229,7 +282,8 @@ class _Fetch(Dataset):
     """The part of loading that runs in a worker: one job gives one whole batch."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
-        self.dataset, self.collate_fn = dataset, collate_fn
+        self.dataset = dataset
+        self.collate_fn = collate_fn
         self._shared: deque[list[Tensor]] = deque([] for _ in range(_AHEAD + 1))
         self._generators: OwnGenerators | None = None
 
@@ -252,9 +306,9 @@ class _Fetch(Dataset):
         So the first batch is made with its generators untouched; and if it has any, again with them seeded.
         """
         owners = {"dataset": self.dataset, "collate_fn": self.collate_fn}
-        before = OwnGenerators(owners)
-        fetched = self._fetch(job, OwnGenerators({}))
-        after = OwnGenerators(owners)
+        before = find_generators(owners)
+        fetched = self._fetch(job, [])
+        after = find_generators(owners)
         self._generators = after if len(after) > len(before) else before
         return self._fetch(job, self._generators) if self._generators else fetched
 
@@ -264,7 +318,8 @@ class _Fetch(Dataset):
             batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
             return Fetched(batch, len(job.indices))
         seed_generators(job.seed)
-        generators.seed(job.seed)
+        if generators:
+            seed_own_generators(generators, job.seed)
         if isinstance(self.dataset, BatchDataset):
             return self.dataset.fetch(job, self._allocator())
         if hasattr(self.dataset, "__getitems__"):
@@ -278,18 +333,16 @@ class _Fetch(Dataset):
 
         DataLoader gives a worker a job only when the caller asks for the next batch, so it is done with that one.
         """
-        old, self._shared[0] = iter(self._shared[0]), []
+        old_blocks = iter(self._shared[0])
+        self._shared[0] = []
 
-        def allocate(shape: tuple[int, int, int, int], channels_last: bool) -> Tensor:
-            size, memory = math.prod(shape), next(old, None)
+        def allocate(size: int) -> Tensor:
+            memory = next(old_blocks, None)
             if memory is None or len(memory) < size:
                 memory = torch.empty(size, dtype=torch.uint8)
             if get_worker_info() is not None:
                 self._shared[0].append(_share(memory))
-            images, channels, height, width = shape
-            if channels_last:
-                return memory[:size].view(images, height, width, channels).permute(0, 3, 1, 2)
-            return memory[:size].view(shape)
+            return memory[:size]
 
         return allocate
 
@@ -317,51 +370,58 @@ def _cumulative(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:
 
 
 class Streams:
-    def __init__(self, loaders: Mapping[str, Loader], batch_size: int, layout: Layout, seed: int) -> None:
-        self._loaders = loaders
-        self._plans = {
-            name: Stream(
-                name,
-                len(each.dataset),
-                each.batch_size or batch_size,
-                layout,
-                seed,
-                each.cumulative_weights,
-                each.repeats,
-            )
-            for name, each in loaders.items()
-        }
-        first = next(iter(loaders))
-        self.lead, self.device = self._plans[first], loaders[first].device
-        """The first stream decides the length of an epoch, and the size that a micro-batch is said to have."""
+    """The training data of one phase: one set or several, read in step with each other."""
 
-    def batches(self, steps: range) -> Generator[tuple[list[Any], list[int]], None, None]:
+    def __init__(self, loaders: Loaders, batch_size: int, layout: Layout, seed: int) -> None:
+        self._loaders = loaders
+        self._orders = {}
+        for name, loader in loaders.items():
+            size = loader.batch_size or batch_size
+            weights = loader.cumulative_weights
+            self._orders[name] = Stream(name, len(loader.dataset), size, layout, seed, weights, loader.repeats)
+        # The first stream decides the length of an epoch, and the size that a batch is said to have.
+        first = next(iter(self._orders.values()))
+        self.steps_per_epoch = first.steps_per_epoch
+        self.batch_size = first.batch_size
+        self.layout = layout
+        self.held = layout.held
+        """The numbers of this rank's micro-batches."""
+        self.seconds_waited = 0.0
+        """How long the host has waited for batches so far."""
+
+    @contextmanager
+    def batches(self, steps: range) -> Iterator[Iterator[tuple[list[Any], list[int]]]]:
         """For each step, this rank's micro-batches and their sizes. With several streams, each is a dict by name."""
         with ExitStack() as stack:
-            sources = {
-                name: stack.enter_context(closing(loader.load(self._plans[name].jobs(steps))))
+            largest = self.layout.largest(self.batch_size)
+            stack.enter_context(explaining_size_errors("a micro-batch", largest, "--micro-batch-size"))
+            sources = [
+                stack.enter_context(closing(loader.load(self._orders[name].jobs(steps))))
                 for name, loader in self._loaders.items()
-            }
-            together = zip(*sources.values(), strict=True)
-            micro_batches = (_named(sources, each) for each in together) if len(sources) > 1 else sources.popitem()[1]
-            count = len(self.lead.layout.held)
-            for _ in steps:
-                held = list(islice(micro_batches, count))
-                yield [each.batch for each in held], [each.samples for each in held]
+            ]
+            together = (_by_name(self._loaders, fetched) for fetched in zip(*sources, strict=True))
+            source = together if len(sources) > 1 else sources[0]
+            yield (self._next_step(source) for _ in steps)
+
+    def _next_step(self, source: Iterator[Fetched]) -> tuple[list[Any], list[int]]:
+        began = perf_counter()
+        fetched = list(islice(source, len(self.held)))
+        self.seconds_waited += perf_counter() - began
+        return [each.batch for each in fetched], [each.samples for each in fetched]
 
     def first_jobs(self, steps: range) -> dict[str, Job]:
         """Each stream's first micro-batch on this rank."""
-        return {name: next(plan.jobs(steps)) for name, plan in self._plans.items()}
+        return {name: next(order.jobs(steps)) for name, order in self._orders.items()}
 
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""
         return {
-            name: list(map(getattr(loader.dataset, "sample_name", str), self._plans[name].indices(step)))
+            name: list(map(getattr(loader.dataset, "sample_name", str), self._orders[name].indices(step)))
             for name, loader in self._loaders.items()
         }
 
 
-def _named(names: Iterable[str], fetched: Sequence[Fetched]) -> Fetched:
+def _by_name(names: Iterable[str], fetched: Sequence[Fetched]) -> Fetched:
     """A micro-batch that has lost all of a stream's samples cannot be computed on."""
     batch = {name: each.batch for name, each in zip(names, fetched, strict=True)}
     return Fetched(batch, fetched[0].samples if all(each.samples for each in fetched) else 0)

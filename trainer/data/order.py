@@ -1,4 +1,4 @@
-"""Which samples make up each micro-batch, and which rank holds it. All of it is arithmetic on the step."""
+"""Which samples make up each micro-batch. It is all arithmetic on the seed and the step."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.core.errors import UsageError
+from trainer.core.layout import Layout, check_cut
 from trainer.core.seeding import derive_seed
 
 _WINDOW = 1 << 16
@@ -20,62 +21,6 @@ class Job(NamedTuple):
     indices: list[int]
     position: tuple[int, int] | None = None
     """In training, the step and the length of its phase."""
-
-
-class Part(NamedTuple):
-    """One loaded batch of a step or a pass."""
-
-    place: int
-    """Sorts the batches of all ranks."""
-    seed: int
-    samples: int
-    batch: Any
-    indices: Sequence[int] = ()
-    """Of its samples in the dataset."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How every global batch is cut into micro-batches, and how the ranks share them."""
-
-    micro_batches: int
-    ranks: int
-    rank: int
-
-    @property
-    def held(self) -> range:
-        """The numbers of this rank's micro-batches. Micro-batch 0 is always the main rank's."""
-        return range(self.rank, self.micro_batches, self.ranks)
-
-    def span(self, batch_size: int, number: int) -> range:
-        """The places in the global batch of one micro-batch. Their sizes differ by at most one."""
-        size, extra = divmod(batch_size, self.micro_batches)
-        start = number * size + min(number, extra)
-        return range(start, start + size + (number < extra))
-
-    def largest(self, batch_size: int) -> int:
-        return len(self.span(batch_size, 0))
-
-
-def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulation: int | None, ranks: int) -> int:
-    by_ranks = ranks * (accumulation or 1)
-    if micro_batch_size is None:
-        return by_ranks
-    count = math.ceil(batch_size / micro_batch_size)
-    if accumulation is not None and count != by_ranks:
-        raise UsageError(
-            f"--micro-batch-size {micro_batch_size} cuts the batch of {batch_size} into {count}, but "
-            f"--grad-accum-steps {accumulation} on {ranks} rank(s) cuts it into {by_ranks}. Give only one of them."
-        )
-    return count
-
-
-def check_cut(batch_size: int, micro_batches: int, what: str) -> None:
-    if batch_size < micro_batches:
-        raise UsageError(
-            f"{what} of {batch_size} cannot be cut into {micro_batches} micro-batches. "
-            "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
-        )
 
 
 class Stream:
@@ -97,10 +42,15 @@ class Stream:
                 f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
             )
         check_cut(batch_size, layout.micro_batches, f"A {name} batch")
-        self.samples, self.batch_size, self.layout = samples, batch_size, layout
-        self.steps_per_epoch, self._repeats = samples // batch_size, repeats
-        self._seed, self._cumulative_weights = derive_seed(seed, "stream", name), cumulative_weights
-        self._epoch, self._order = -1, np.empty(0)
+        self.samples = samples
+        self.batch_size = batch_size
+        self.steps_per_epoch = samples // batch_size
+        self._spans = {number: layout.span(batch_size, number) for number in layout.held}
+        self._seed = derive_seed(seed, "stream", name)
+        self._cumulative_weights = cumulative_weights
+        self._repeats = repeats
+        self._epoch = -1
+        self._order = np.empty(0)
         self._window_start: int = 0
 
     def indices(self, step: int) -> list[int]:
@@ -129,8 +79,10 @@ class Stream:
     def _uniform(self, epoch: int, start: int, stop: int) -> np.ndarray:
         """Those of the epoch's uniform draws. Only a window of them is held, which moves on as the steps do."""
         if epoch != self._epoch or start < self._window_start:
-            self._epoch, self._random = epoch, self._generator(epoch)
-            self._window_start, self._window = 0, np.empty(0)
+            self._epoch = epoch
+            self._random = self._generator(epoch)
+            self._window_start = 0
+            self._window = np.empty(0)
         while self._window_start + len(self._window) < stop:
             kept = self._window[start - self._window_start :]
             self._window_start += len(self._window) - len(kept)
@@ -139,10 +91,9 @@ class Stream:
 
     def jobs(self, steps: range) -> Iterator[Job]:
         """This rank's micro-batches of those steps, which run to the phase's end."""
-        spans = [(number, self.layout.span(self.batch_size, number)) for number in self.layout.held]
         for step in steps:
             indices = self.indices(step)
-            for number, span in spans:
+            for number, span in self._spans.items():
                 yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
 
 
@@ -169,3 +120,14 @@ def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) 
     differ by at most one, which spares BatchNorm a last batch of a single sample.
     """
     return _Pass(samples, Layout(math.ceil(samples / batch_size), ranks, rank), seed)
+
+
+def trial_job(samples: int, batch_size: int, seed: int) -> Job:
+    """One batch from across the set, so that it holds many classes even if the set is sorted."""
+    return Job(seed, list(range(0, samples, max(1, samples // batch_size))[:batch_size]))
+
+
+def jobs_that_reveal_means(samples: int, batch_size: int, seed: int) -> list[Job]:
+    """Half a batch; the same with another seed; and a batch with each of those samples twice, whose sums double."""
+    half = trial_job(samples, batch_size // 2, seed).indices
+    return [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]

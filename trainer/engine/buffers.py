@@ -1,4 +1,4 @@
-"""Models' buffers, such as BatchNorm's statistics, under the same discipline as their weights."""
+"""Keeping the models' buffers, such as BatchNorm's statistics, the same on any number of ranks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
-from trainer.core.distributed import agree, copy_from_main, on_main
+from trainer.core.distributed import check_same_on_all_ranks, copy_from_main, on_main
 from trainer.core.errors import UsageError
 
 _CANNOT_BE_RESTORED = (
@@ -47,7 +47,7 @@ def share_state(accelerator: Accelerator, model: nn.Module) -> None:
         return
     tensors = [*model.parameters(), *model.buffers()]
     dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
-    agree(accelerator, {"the model's size": sum(tensor.numel() for tensor in dense)})
+    check_same_on_all_ranks(accelerator, {"the model's size": sum(tensor.numel() for tensor in dense)})
     copy_from_main(accelerator, dense)
     _share_extra_state(accelerator, layers_with_extra_state([model]))
     for layer in model.modules():
@@ -105,7 +105,8 @@ class Buffers:
             by_dtype = defaultdict(list)
             for place, buffer in enumerate(live):
                 by_dtype[buffer.dtype].append(place)
-            self._forms, self._groups = forms, [_Group(live, places) for places in by_dtype.values()]
+            self._forms = forms
+            self._groups = [_Group(live, places) for places in by_dtype.values()]
         with torch.no_grad():
             for group in self._groups:
                 torch._foreach_copy_(group.old_views, group.pick(live))
@@ -118,12 +119,12 @@ class Buffers:
             self._restore_extra_state()
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         self.remember()
         yield
         self.restore()
 
-    def settle(self, accelerator: Accelerator, ok: Tensor) -> Tensor:
+    def share_or_roll_back(self, accelerator: Accelerator, ok: Tensor) -> Tensor:
         """Give every rank the main rank's buffers; or, if not `ok`, the remembered ones.
 
         Returns `ok`, made false if a buffer has overflowed. Only with extra state does the host wait to learn which.

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.utils import accuracy
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
@@ -131,25 +130,24 @@ def _classification_loss(
 def classification_sums(logits: Tensor, targets: Tensor) -> dict[str, Any]:
     """What `eval_step` returns to get top1 and top5 in percent, and the loss. Top-5 needs six classes.
 
-    With one label for each sample, it also has the "predictions" from which the per-class figures come.
+    With one label for each sample, it also has the "predictions" from which the per-class metrics come.
     """
     targets = _class_targets(logits, targets)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     labels = (targets.argmax(1) if targets.is_floating_point() else targets).flatten()
     rows = logits.movedim(1, -1).flatten(0, -2)
-    ranks = (1, 5) if rows.shape[1] > 5 else (1,)
     guesses = min(MOST_GUESSES, rows.shape[1])  # `topk` breaks ties by k, so top-1 and the predictions share one.
-    # timm gives a percentage in float32; rounding recovers the exact count.
-    hits = [(percent * len(labels) / 100).round().long() for percent in accuracy(rows, labels, topk=(1, guesses))]
+    hits = rows.topk(guesses).indices == labels[:, None]
     return {
-        **{f"top{rank}": 100 * count for rank, count in zip(ranks, hits, strict=False)},
+        "top1": 100 * hits[:, 0].sum(),
+        **({"top5": 100 * hits.sum()} if rows.shape[1] > 5 else {}),
         "loss": F.cross_entropy(logits, targets, reduction="sum"),
         "weight": (labels != IGNORED).sum(),
         **({"predictions": Rows(as_rows(logits, labels, guesses))} if logits.ndim == 2 else {}),
     }
 
 
-def mean_figures(totals: Mapping[str, Any]) -> dict[str, Any]:
+def mean_metrics(totals: Mapping[str, Any]) -> dict[str, Any]:
     """The mean of each sum; and from a classifier's predictions, balanced accuracy and macro-F1."""
     sums = {name: total for name, total in totals.items() if name not in ("predictions", "indices")}
     predictions = Predictions.of(totals)

@@ -2,8 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -16,11 +16,10 @@ from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects, gather_on_main, on_main, reduce
-from trainer.core.errors import UsageError, blame_size
+from trainer.core.errors import UsageError, explain_size_error
+from trainer.core.layout import MicroBatch
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
 from trainer.core.settings.config import DeviceSettings
-from trainer.data.loader import Loader
-from trainer.data.order import Job, Part, whole_pass
 from trainer.engine.buffers import Buffers
 from trainer.engine.meters import Meters
 from trainer.engine.precision import Precision, kernel_choice
@@ -31,7 +30,7 @@ Totals = Mapping[str, Any]
 
 _FEWEST_FOR_A_GUESS = 8
 _UNNAMED = ""
-_PARCEL_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20
 
 
 class Finding(NamedTuple):
@@ -133,102 +132,92 @@ class Evaluator:
     def __init__(
         self,
         accelerator: Accelerator,
+        settings: DeviceSettings,
         precision: Precision,
         models: Iterable[nn.Module],
         meters: Meters,
-        settings: DeviceSettings,
     ) -> None:
-        self._accelerator, self._precision, self._meters, self._settings = accelerator, precision, meters, settings
+        self._accelerator = accelerator
+        self._settings = settings
+        self._precision = precision
         self._models = list(models)
+        self._meters = meters
         self._buffers = Buffers(self._models)
-        self._part: Part | None = None
+        self._current: MicroBatch | None = None
 
     @property
     def active(self) -> bool:
         """Whether the caller is inside one of these passes."""
-        return self._part is not None
+        return self._current is not None
 
-    def whole(self, loader: Loader, batch_size: int, seed: int) -> Iterator[Part]:
-        """This rank's share of every sample of the loader."""
-        ranks, rank = self._accelerator.num_processes, self._accelerator.process_index
-        return _parts(loader, whole_pass(len(loader.dataset), batch_size, seed, ranks, rank))
-
-    def figures(
+    def score(
         self,
         eval_step: Callable[[Any], Mapping[str, Any]],
         compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
-        loader: Loader,
-        batch_size: int,
+        micro_batches: Iterable[MicroBatch],
         seed: int,
-        trial: bool,
-    ) -> tuple[dict[str, float], dict[str, Any]]:
-        """The figures and totals of the whole loader; or, for a `trial`, of one full batch if that gives figures."""
+        may_fail: bool = False,
+    ) -> tuple[dict[str, float] | None, dict[str, Any]]:
+        """The metrics and totals of all ranks' batches.
+
+        With `may_fail`, the metrics are None if they cannot be computed, as when one needs more samples than these.
+        """
 
         def compute() -> dict[str, float] | None:
             try:
                 if not totals["samples"]:
-                    raise UsageError("No image of an evaluation set can be read.")
-                return _numbers(compute_metrics(totals))
+                    raise UsageError("No sample of an evaluation set can be read.")
+                return _numbers(compute_metrics(totals)) | {"samples": totals["samples"]}
             except Exception:
-                if trial:  # A metric may need more samples than one batch. The whole set will tell.
+                if may_fail:
                     return None
                 raise
 
-        parts = self.whole(loader, batch_size, seed)
-        if trial:
-            parts = _parts(loader, [trial_job(loader, batch_size, seed)], trial=True)
         with self._evaluating(seed):
-            totals = self._pool(eval_step, parts)
+            totals = self._pool(eval_step, micro_batches)
             with self._meters.paused():
-                figures = on_main(self._accelerator, compute)  # One rank's, so that all agree on the best checkpoint.
-        if figures is None:
-            return self.figures(eval_step, compute_metrics, loader, batch_size, seed, trial=False)
-        return figures | {"samples": totals["samples"]}, totals
+                return on_main(self._accelerator, compute), totals  # So all ranks agree on the best checkpoint.
 
-    def check_sums(
+    def look_for_means(
         self,
         eval_step: Callable[[Any], Mapping[str, Any]],
         compute_metrics: Callable[[dict[str, Any]], Mapping[str, Any]],
-        loader: Loader,
-        batch_size: int,
+        micro_batches: Iterable[MicroBatch],
         seed: int,
         is_trained: bool,
     ) -> Finding:
-        """Whether `eval_step` returns means. As in an evaluation, all ranks run it before `compute_metrics`."""
-        if batch_size == 1:
-            return Finding(is_certain=True)
-        half = trial_job(loader, batch_size // 2, seed).indices
-        jobs = [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]
+        """Whether `eval_step` returns means, given the three batches that `look_for_batch_means` describes."""
         totals: list[dict[str, Any]] = []
 
         def judge() -> Finding:
             with suppress(Exception):  # A metric with a state of its own is reset there.
                 compute_metrics(dict(totals[-1]))
-            if len(totals) < len(jobs):
+            if len(totals) < 3:
                 return Finding(is_certain=True)
             return look_for_batch_means(totals[0], totals[1], totals[2], compute_metrics, is_trained)
 
+        # As in an evaluation, all ranks run `eval_step` before rank 0 runs `compute_metrics`.
         with self._evaluating(seed), self._meters.paused():
             with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
-                for part in _parts(loader, jobs, trial=True):
-                    sums, pieces = self._local_totals(eval_step, [part])
+                for micro_batch in micro_batches:
+                    sums, pieces = self._local_totals(eval_step, [micro_batch])
                     totals.append(_added([sums]) | _joined(pieces))
             return on_main(self._accelerator, judge)
 
-    def totals(self, eval_step: Callable[[Any], Any], loader: Loader, batch_size: int, seed: int) -> dict[str, Any]:
+    def totals(self, eval_step: Callable[[Any], Any], micro_batches: Iterable[MicroBatch], seed: int) -> dict[str, Any]:
         with self._evaluating(seed):
-            return self._pool(eval_step, self.whole(loader, batch_size, seed))
+            return self._pool(eval_step, micro_batches)
 
-    def mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
+    def mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
         """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
         # In training mode these would wait for ranks that have run out of batches.
         synced = (layer for model in self._models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm))
         with eval_mode(synced):
-            return self._as_returned(means(self._pool(partial(self._weigh_result, function), parts)))
+            return self._as_returned(means(self._pool(partial(self._weigh_result, function), micro_batches)))
 
-    def step_mean(self, function: Callable[[Any], Any], parts: Iterable[Part]) -> Any:
-        """The same over one step. Every rank holds a part, so they can add up on the device, with no waiting."""
-        sums, _ = self._local_totals(partial(self._weigh_result, function), parts)
+    def step_mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
+        """The same over one step. Every rank holds a micro-batch, so they can add up on the device, with no waiting."""
+        sums, _ = self._local_totals(partial(self._weigh_result, function), micro_batches)
         del sums["samples"]
         totals = reduce(self._accelerator, sums, "sum")
         weight = totals.pop("weight")
@@ -256,36 +245,38 @@ class Evaluator:
         return found.get(_UNNAMED, found)
 
     def _weighted(self, values: Mapping[str, Any], weight: Tensor | float | None) -> dict[str, Any]:
-        assert self._part
-        count = self._part.samples if weight is None else weight
+        assert self._current
+        count = self._current.samples if weight is None else weight
         if not isinstance(count, Tensor):
             count = torch.full((), count, device=self._accelerator.device)
         widened = {name: _widen(torch.as_tensor(value, device=count.device)) for name, value in values.items()}
         # A mean over nothing is NaN, and must not reach the sum.
         return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
 
-    def _pool(self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]) -> dict[str, Any]:
-        """The sums of `function` over all ranks' parts, with the number of "samples".
+    def _pool(
+        self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
+    ) -> dict[str, Any]:
+        """The sums of `function` over all ranks' batches, with the number of "samples".
 
         The main rank also gets the joined rows. The others get only a classifier's predictions, which are small.
         """
         accelerator = self._accelerator
-        sums, pieces = self._local_totals(function, parts)
+        sums, pieces = self._local_totals(function, micro_batches)
         shares = gather_objects(accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces)))
         totals = _added([their_sums for their_sums, _ in shares])
         if not any(has_rows for _, has_rows in shares):
             return totals
-        parcels = gather_on_main(accelerator, _in_parcels(pieces) if accelerator.num_processes > 1 else [pieces])
+        chunks = gather_on_main(accelerator, _in_chunks(pieces) if accelerator.num_processes > 1 else [pieces])
 
         def join() -> dict[str, Any]:
-            totals.update(_joined(list(chain.from_iterable(parcels))))
+            totals.update(_joined(list(chain.from_iterable(chunks))))
             return {name: totals[name] for name in ("predictions", "indices")} if Predictions.are_in(totals) else {}
 
         predictions = on_main(accelerator, join)
         return totals | predictions
 
     def _local_totals(
-        self, function: Callable[[Any], Mapping[str, Any]], parts: Iterable[Part]
+        self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
     ) -> tuple[dict[str, Any], list[_Piece]]:
         sums: dict[str, Any] = {"samples": 0}
         pieces: list[_Piece] = []
@@ -293,46 +284,33 @@ class Evaluator:
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
         with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
-            for part in parts:
-                results = {**self._call(function, part), "samples": part.samples}
+            for micro_batch in micro_batches:
+                results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):
-                    results.setdefault("indices", Rows(list(part.indices)))
+                    results.setdefault("indices", Rows(list(micro_batch.indices)))
                 for name, value in results.items():
                     if isinstance(value, Rows):
-                        pieces.append(_Piece(name, part.place, _off_device(value.values)))
+                        pieces.append(_Piece(name, micro_batch.place, _off_device(value.values)))
                     else:
                         sums[name] = _add(name, sums.get(name, 0), value)
                 self._buffers.restore()
         return sums, pieces
 
-    def _call(self, function: Callable[[Any], Mapping[str, Any]], part: Part) -> Mapping[str, Any]:
-        seed_generators(derive_seed(part.seed, "forward"), self._accelerator.device)
-        self._part = part
+    def _call(self, function: Callable[[Any], Mapping[str, Any]], micro_batch: MicroBatch) -> Mapping[str, Any]:
+        seed_generators(derive_seed(micro_batch.seed, "forward"), self._accelerator.device)
+        self._current = micro_batch
         try:
-            with self._precision.autocast(), _blame_size(part.samples):
-                results = function(part.batch)
+            with self._precision.autocast():
+                results = function(micro_batch.batch)
+        except (MemoryError, RuntimeError, ValueError) as error:
+            flags = "--validation-batch-size or --micro-batch-size"
+            explain_size_error(error, "an evaluation batch", micro_batch.samples, flags)
+            raise
         finally:
-            self._part = None
+            self._current = None
         if not isinstance(results, Mapping):
             raise UsageError(f"eval_step must return a dict of sums or Rows, but gave a {type(results).__name__}.")
         return results
-
-
-def trial_job(loader: Loader, batch_size: int, seed: int) -> Job:
-    """One batch from across the set, so that it holds many classes even if the set is sorted."""
-    samples = len(loader.dataset)
-    return Job(seed, list(range(0, samples, max(1, samples // batch_size))[:batch_size]))
-
-
-def _parts(loader: Loader, jobs: Sequence[Job], trial: bool = False) -> Iterator[Part]:
-    with _blame_size(len(jobs[0].indices) if jobs else 0):
-        for job, fetched in zip(jobs, loader.load(jobs, trial=trial), strict=True):
-            if fetched.samples:
-                yield Part(job.indices[0], job.seed, fetched.samples, fetched.batch, fetched.kept or job.indices)
-
-
-def _blame_size(samples: int) -> AbstractContextManager[None]:
-    return blame_size("an evaluation batch", samples, "--validation-batch-size or --micro-batch-size")
 
 
 def _off_device(value: Any) -> Any:
@@ -358,11 +336,11 @@ def _widen(value: Tensor) -> Tensor:
     return value.to(torch.int64 if not value.is_floating_point() else torch.float32 if value.is_mps else torch.float64)
 
 
-def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
-    for name, value in figures.items():
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    for name, value in metrics.items():
         if torch.as_tensor(value).numel() != 1:
-            raise UsageError(f"The figure {name!r} is not one number. Override compute_metrics to reduce it.")
-    return {name: float(value) for name, value in figures.items()}
+            raise UsageError(f"The metric {name!r} is not one number. Override compute_metrics to reduce it.")
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def _added(shares: list[dict[str, Any]]) -> dict[str, Any]:
@@ -373,18 +351,18 @@ def _added(shares: list[dict[str, Any]]) -> dict[str, Any]:
     return totals
 
 
-def _in_parcels(pieces: list[_Piece]) -> list[list[_Piece]]:
+def _in_chunks(pieces: list[_Piece]) -> list[list[_Piece]]:
     """Moves them into lists of a few megabytes each."""
-    parcels: list[list[_Piece]] = []
-    size = _PARCEL_BYTES
+    chunks: list[list[_Piece]] = []
+    size = _CHUNK_BYTES
     for piece in pieces:
-        if size >= _PARCEL_BYTES:
-            parcels.append([])
+        if size >= _CHUNK_BYTES:
+            chunks.append([])
             size = 0
-        parcels[-1].append(piece)
+        chunks[-1].append(piece)
         size += sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for _, leaf in named_leaves(piece.values, ""))
     pieces.clear()
-    return parcels
+    return chunks
 
 
 def _joined(pieces: list[_Piece]) -> dict[str, Any]:

@@ -1,13 +1,11 @@
-"""Running a backward pass so that its gradients end up averaged over the ranks."""
+"""How gradients are summed over the ranks. Nothing outside this file knows that it is by DDP."""
 
-import functools
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -18,10 +16,36 @@ from trainer.core.distributed import gather, gather_objects, reduce
 from trainer.core.errors import UsageError
 
 
+class GradientReducer(Protocol):
+    """One way of summing gradients over micro-batches and ranks."""
+
+    divisor: int
+    """After the last micro-batch, each rank's parameters hold the sum over all micro-batches divided by this."""
+
+    def backward(
+        self,
+        parameters: list[nn.Parameter],
+        forward: Callable[[], Tensor],
+        around_backward: Callable[[], AbstractContextManager[Any]],
+        is_last: bool,
+    ) -> None:
+        """Add the gradient of `forward()` to the parameters'. After a rank's last micro-batch, sum over the ranks."""
+
+    def sum_terms(self, terms: list[Tensor]) -> Tensor:
+        """The sum over all ranks of a tensor for each micro-batch, such as its loss and its weight."""
+
+    def unsynced(self) -> AbstractContextManager[None]:
+        """Ranks keep their gradients to themselves, which is only of use for timing what sharing them costs."""
+
+
+def create_reducer(accelerator: Accelerator, models: Sequence[nn.Module]) -> GradientReducer:
+    return DDPReducer(accelerator, models)
+
+
 class _Forward(nn.Module):
     """Makes a whole loss function the forward of one DDP module.
 
-    So tasks hold bare models and may call them any number of times, which DDP forbids of a wrapped one.
+    So tasks hold unwrapped models and may call them any number of times, which DDP forbids of a wrapped one.
     """
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
@@ -60,14 +84,23 @@ class _Wrapper:
     """The loss has a graph that DDP cannot follow, so it is given the gradients once they are complete."""
 
 
-class Gradients:
+class DDPReducer:
+    """DistributedDataParallel through Accelerate, with a wrapper for each set of parameters that an update trains."""
+
     def __init__(self, accelerator: Accelerator, models: Sequence[nn.Module]) -> None:
-        self._accelerator, self._models = accelerator, models
+        self.divisor = accelerator.num_processes
+        self._accelerator = accelerator
+        self._models = models
         self._wrappers: dict[tuple[int, ...], _Wrapper] = {}
         self._sparse = {id(layer.weight) for model in models for layer in model.modules() if _is_sparse(layer)}
+        # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward pass, which
+        # would give a resumed run another order of sums.
+        options = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+        accelerator.ddp_handler = options
         if accelerator.use_distributed:
             accelerator.free_memory()  # It holds on to earlier phases' wrappers, each with a copy of the gradients.
-            _quieten_ddp()
+            # This warning is about the strides of dimensions of size 1, which make no difference.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
     def backward(
         self,
@@ -76,16 +109,12 @@ class Gradients:
         around_backward: Callable[[], AbstractContextManager[Any]],
         is_last: bool,
     ) -> None:
-        """Add the gradient of `forward()` to the parameters'. After a rank's last micro-batch, average over ranks."""
         wrapper = self._wrapper(parameters)
 
         def loss_for_ddp() -> Tensor:
             loss = forward()
-            if (
-                wrapper.losses_to_inspect
-                and loss.requires_grad
-                and (wrapper.others or self._accelerator.use_distributed)
-            ):
+            may_need_backward_first = bool(wrapper.others) or self._accelerator.use_distributed
+            if wrapper.losses_to_inspect and loss.requires_grad and may_need_backward_first:
                 wrapper.losses_to_inspect -= 1
                 wrapper.runs_backward_first |= _is_beyond_ddp(loss)
             if loss.requires_grad and (wrapper.runs_backward_first or len(wrapper.dense) < len(parameters)):
@@ -95,7 +124,7 @@ class Gradients:
                 return loss
             return _NoGradient.apply((wrapper.dense or parameters)[0])
 
-        with nullcontext() if is_last else self._accelerator.no_sync(wrapper.module), _explained():
+        with nullcontext() if is_last else self._accelerator.no_sync(wrapper.module), _explaining_reentrant_backward():
             loss = wrapper.module(loss_for_ddp)
             with around_backward():
                 loss.backward(inputs=parameters if wrapper.others else None)
@@ -103,9 +132,12 @@ class Gradients:
             for parameter in (each for each in parameters if id(each) in self._sparse):
                 self._average_sparse(parameter)
 
+    def sum_terms(self, terms: list[Tensor]) -> Tensor:
+        total = torch.stack(terms).sum(0)
+        return reduce(self._accelerator, total, "sum") if self._accelerator.use_distributed else total
+
     @contextmanager
     def unsynced(self) -> Iterator[None]:
-        """Ranks keep their gradients to themselves, which is only of use for timing what sharing them costs."""
         with ExitStack() as stack:
             for wrapper in self._wrappers.values():
                 stack.enter_context(self._accelerator.no_sync(wrapper.module))
@@ -168,7 +200,8 @@ def _is_sparse(layer: nn.Module) -> bool:
 
 def _is_beyond_ddp(loss: Tensor) -> bool:
     """Whether the graph runs backward passes of its own, which hide their parameters, or has sparse gradients."""
-    seen, waiting = set(), [loss.grad_fn]
+    seen = set()
+    waiting = [loss.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -183,7 +216,7 @@ def _is_beyond_ddp(loss: Tensor) -> bool:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_reentrant_backward() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -193,22 +226,3 @@ def _explained() -> Iterator[None]:
                 "step. Pass use_reentrant=False to torch.utils.checkpoint, or switch checkpointing on from the start."
             ) from error
         raise
-
-
-@functools.cache
-def _quieten_ddp() -> None:
-    """Spare the user two warnings that they can do nothing about."""
-    # This one is about the strides of dimensions of size 1, which make no difference.
-    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-    # The advice to turn `find_unused_parameters` off comes from C++, once a process: draw it out unseen.
-    accelerator = Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
-    weight = nn.Parameter(torch.zeros(1, device=accelerator.device))
-    wrapper = accelerator.prepare_model(_Forward([weight]))
-    stderr = os.dup(2)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            wrapper(weight.sum).backward()
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)

@@ -1,6 +1,6 @@
-"""Readying a model for its device."""
+"""Preparing a task's models for training, and following which of their parts learn."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,14 +12,41 @@ from torch.optim import Optimizer
 
 from trainer.core.containers import in_double_precision
 from trainer.core.distributed import rank_group
-from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.config import DeviceSettings
+from trainer.core.errors import DivergedError, OutOfMemory, UsageError, check_names, is_out_of_memory, suggestion
+from trainer.core.settings.config import TrainerSettings
 
 Flags = dict[str, bool]
 
 
-def place_model(accelerator: Accelerator, model: nn.Module, settings: DeviceSettings) -> nn.Module:
-    """Ready a model for training, without waiting for any other rank. It stays bare, with its own keys."""
+def prepare_models(
+    build_models: Callable[[], dict[str, nn.Module]], accelerator: Accelerator, settings: TrainerSettings
+) -> dict[str, nn.Module]:
+    """Build the models, apply the settings and move them to the device. They stay unwrapped, with their own keys."""
+    try:
+        models = build_models()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"Out of memory while building the model: {error}. Choose a smaller one.") from error
+    check_names("build_models", models, nn.Module)
+    if settings.freeze:
+        _freeze(next(iter(models.values())), settings.freeze, settings.unfreeze or ())
+    if settings.grad_checkpointing:
+        _enable_checkpointing(models.values())
+    return {name: _place(accelerator, model, settings) for name, model in models.items()}
+
+
+def check_finite(models: Iterable[nn.Module], step: int) -> None:
+    """Refuse to save weights that have diverged."""
+    weights = [weight.detach() for model in models for weight in model.parameters() if weight.numel()]
+    real = (torch.view_as_real(weight) if weight.is_complex() else weight for weight in weights)
+    # On a CPU this is ten times as fast as an infinity norm.
+    extremes = [extreme.float() for weight in real for extreme in (weight.amin(), weight.amax())]
+    if not torch.stack(extremes).isfinite().all():
+        raise DivergedError(f"The weights are not finite at step {step}, so they are not saved. Lower --lr.")
+
+
+def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings) -> nn.Module:
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise UsageError(f"{type(model).__name__} has lazy layers. Run one batch through it first, to size them.")
     if settings.sync_bn:
@@ -50,18 +77,18 @@ def group_sync_batchnorm(accelerator: Accelerator, models: Iterable[nn.Module], 
         layer.process_group = layer.process_group or group
 
 
-def recompute_activations(models: Iterable[nn.Module]) -> None:
-    able = [layer for model in models for layer in model.modules() if hasattr(layer, "set_grad_checkpointing")]
-    if not able:
+def _enable_checkpointing(models: Iterable[nn.Module]) -> None:
+    capable = [layer for model in models for layer in model.modules() if hasattr(layer, "set_grad_checkpointing")]
+    if not capable:
         raise UsageError("--grad-checkpointing needs a model with set_grad_checkpointing(), as timm's have.")
-    for layer in able:
+    for layer in capable:
         try:
             layer.set_grad_checkpointing(True)  # type: ignore[operator]
         except AssertionError as error:
             raise UsageError(f"--grad-checkpointing does not work with {type(layer).__name__}: {error}") from error
 
 
-def freeze(model: nn.Module, patterns: Sequence[str], but: Sequence[str]) -> None:
+def _freeze(model: nn.Module, patterns: Sequence[str], but: Sequence[str]) -> None:
     """A norm layer whose parameters are all frozen keeps its running statistics too."""
     frozen = _matching(model, patterns, "--freeze") - _matching(model, but, "--unfreeze")
     for parameter in frozen:
@@ -80,7 +107,8 @@ def freeze_statistics(model: nn.Module) -> None:
 
 
 def _matching(model: nn.Module, patterns: Sequence[str], flag: str) -> set[nn.Parameter]:
-    named, found = dict(model.named_parameters(remove_duplicate=False)), set()
+    named = dict(model.named_parameters(remove_duplicate=False))
+    found: set[nn.Parameter] = set()
     for pattern in patterns:
         names = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not names:
@@ -93,11 +121,15 @@ def _matching(model: nn.Module, patterns: Sequence[str], flag: str) -> set[nn.Pa
 
 
 class LayerFlags:
-    """Saves how the flags differ from those that the models were built with, so that a new --freeze still applies."""
+    """Which layers are in training mode, and which parameters learn. Hooks change both, and no `state_dict` has them.
+
+    Only the differences from how the models were built are saved, so that a new --freeze still applies on resuming.
+    """
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self._models = models
         self._built = self._read()
+        self.built_keys = {name: set(model.state_dict()) for name, model in models.items()}
         self._before_optimizers: Flags = {}
         self._saved: Flags = {}
         self._reported: set[str] = set()
@@ -106,7 +138,7 @@ class LayerFlags:
         """Optimizers are built over the parameters that learn at this moment, also when a run is resumed."""
         self._before_optimizers = self._changes()
 
-    def restore_rest(self) -> None:
+    def restore_later_changes(self) -> None:
         """After `load_state_dict` and the building of the optimizers: what hooks changed later in the phase."""
         self._write(self._built | self._saved)
 
@@ -122,7 +154,8 @@ class LayerFlags:
             and before.get(key) is False
             and id(owner) not in held
         }
-        new, self._reported = sorted(names - self._reported), self._reported | names
+        new = sorted(names - self._reported)
+        self._reported |= names
         return new
 
     def state_dict(self) -> dict[str, Flags]:

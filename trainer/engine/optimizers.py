@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import timm.optim
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from trainer.core.containers import named_leaves
-from trainer.core.errors import UsageError, suggestion
+from trainer.core.errors import UsageError, check_names, suggestion
 from trainer.core.settings.config import OptimizerSettings, TrainerSettings
+from trainer.core.progress import warmup_length
 
 _FUSABLE = (SGD, Adam, AdamW)
 
@@ -45,6 +46,17 @@ def create_optimizer(
         raise UsageError(f"--opt {name} cannot be built: {error}") from error
 
 
+def check_optimizers(optimizers: Any, models: Mapping[str, nn.Module]) -> None:
+    check_names("build_optimizers", optimizers, Optimizer)
+    saved = {id(parameter) for model in models.values() for parameter in model.parameters()}
+    for name, optimizer in optimizers.items():
+        for stray in (p for group in optimizer.param_groups for p in group["params"] if id(p) not in saved):
+            raise UsageError(
+                f"The optimizer {name!r} trains a tensor of shape {tuple(stray.shape)} that is in no model, so it "
+                "would never be saved. Put it in a module that build_models returns, such as an nn.ParameterDict."
+            )
+
+
 def _listed(trained: Iterable[Any]) -> list[Any]:
     """Parameters or groups of them, without any generator that could be read only once."""
 
@@ -72,8 +84,8 @@ def is_fused(optimizer: Optimizer) -> bool:
     return type(optimizer) in _FUSABLE and all(group.get("fused") for group in optimizer.param_groups)
 
 
-def adopt(optimizer: Optimizer) -> None:
-    """Ready any optimizer, ours or a task's own, for schedules and skipped steps."""
+def prepare_optimizer(optimizer: Optimizer) -> None:
+    """Prepare any optimizer, ours or a task's own, for schedules and skipped steps."""
     for group in optimizer.param_groups:
         group.setdefault("initial_lr", copy.copy(group["lr"]))
         for parameter in group["params"]:
@@ -107,24 +119,25 @@ class LearningRates:
     """Sets one optimizer's rates before each step, and refuses to overwrite those that a scheduler or hook has set."""
 
     def __init__(self, name: str, optimizer: Optimizer) -> None:
-        self._name, self._optimizer = name, optimizer
+        self._name = name
+        self._optimizer = optimizer
         self._as_set: list[float] = []
         self._as_used: list[float] = []
         self._peaks: list[float] = []
         self._has_stepped = False
-        adopt(optimizer)
+        prepare_optimizer(optimizer)
         self._groups = len(optimizer.param_groups)
 
     @property
     def highest(self) -> float:
-        """Of those that the last step used."""
+        """The highest rate that the last step used."""
         return float(max(self._as_used))
 
     def set(self, factor: float) -> None:
         """Give every group `factor` times its own peak."""
         groups = self._optimizer.param_groups
         if len(groups) != self._groups:  # A hook has added one.
-            adopt(self._optimizer)
+            prepare_optimizer(self._optimizer)
             self._groups = len(groups)
         # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
         rates = [group["initial_lr"] * group.get("lr_scale", 1.0) * factor for group in groups]
@@ -133,7 +146,8 @@ class LearningRates:
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
         self._as_set = self._as_used = rates
-        self._peaks, self._has_stepped = [group["initial_lr"] for group in groups], False
+        self._peaks = [group["initial_lr"] for group in groups]
+        self._has_stepped = False
 
     def _refuse_changes(self, rates: list[float]) -> None:
         """A task that has also changed a group's `initial_lr` has rescaled its schedule, which is honoured."""
@@ -160,14 +174,11 @@ class LearningRates:
         self._has_stepped = True
 
 
-def warmup_length(settings: TrainerSettings, steps_per_epoch: int) -> int:
-    return round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
-
-
 def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int) -> float:
     """The share of the peak rate that a step uses, counted from 0 of `total`."""
-    peak = settings.peak_lr or 1.0
-    first, floor = settings.warmup_lr / peak, settings.min_lr / peak
+    peak = settings.lr or 1.0
+    first = settings.warmup_lr / peak
+    floor = settings.min_lr / peak
     warmup = warmup_length(settings, steps_per_epoch)
     if step < warmup:
         return first + (1 - first) * step / warmup

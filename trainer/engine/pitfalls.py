@@ -1,12 +1,10 @@
-"""Warning of what a task would otherwise get wrong in silence, each at the first moment that it can be known."""
+"""Habits from plain PyTorch, Lightning and Hugging Face that would go wrong here in silence."""
 
-import copy
 import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,21 +12,16 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.contract import Loaders
-from trainer.core.containers import map_tensors, named_leaves
+from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects
-from trainer.core.errors import UsageError, blame_size, flag
+from trainer.core.errors import UsageError, flag
 from trainer.core.introspection import Subclassing
-from trainer.core.seeding import keep_generators
-from trainer.core.settings.base import changed_from_default, setting_types
-from trainer.core.settings.config import OptimizerSettings, ScheduleSettings
-from trainer.data.loader import Loader
-from trainer.data.order import Job
+from trainer.core.progress import Phase
+from trainer.core.settings.base import changed_from_default, setting_types, settings_with
+from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
 from trainer.engine.evaluation import Finding
+from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
-
-if TYPE_CHECKING:
-    from trainer.trainer import Trainer
 
 Bypassed = dict[str, list[str]]
 """Settings that only our own code reads, under the way in which the task replaces that code."""
@@ -38,149 +31,170 @@ _MUTATORS = ("add", "add_batch", "append", "extend", "update")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Advisor:
-    def __init__(self, task: "Trainer", subclassing: Subclassing, given_settings: Mapping[str, Any]) -> None:
-        self._task, self._subclassing = task, subclassing
-        self.given = changed_from_default(type(task.config), given_settings)
+class Pitfalls:
+    """Warns of each at the first moment that it can be known, and only once."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        settings: TrainerSettings,
+        given_settings: Mapping[str, Any],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._accelerator = accelerator
+        self._settings = settings
+        self._warn = warn
+        self.given = changed_from_default(type(settings), given_settings)
         """The settings that the user has set."""
-        if task.config.fork:  # It inherits the rate that was filled in for its parent.
+        if settings.fork:  # It inherits the rate that was filled in for its parent.
             self.given.discard("lr")
         self.problems: list[str] = []
         """The warnings about the task itself that have been given. `trainer check` fails on them."""
-        self._tried_loaders: set[str] = set()
-        self._looks: Counter[str] = Counter()
+        self._checked_loaders: set[str] = set()
+        self._looks_for_means: Counter[str] = Counter()
         self._has_drifted = False
 
     # ---- Before training ----
 
-    def check_early_reading(self, was_read_early: bool) -> None:
+    def check_early_copies(self, models: Mapping[str, nn.Module], were_built_early: bool) -> None:
         """Before rank 0's weights are shared. Whatever another rank has copied from its own would stay different."""
-        task = self._task
-        is_at_risk = any(gather_objects(task.accelerator, was_read_early and not task.accelerator.is_main_process))
-        if is_at_risk and (name := first_drifted(task.accelerator, task.models, {})):
-            task.log.warning(
+        accelerator = self._accelerator
+        is_at_risk = any(gather_objects(accelerator, were_built_early and not accelerator.is_main_process))
+        if is_at_risk and (name := first_drifted(accelerator, models, {})):
+            self._warn(
                 f"the model was read before training, while {name} still differed between the ranks. They now all get "
                 "rank 0's weights, but a copy that you have made keeps its own. Seed torch before you build the model."
             )
 
-    def check_settings(self, built_an_optimizer: bool, more: Bypassed, is_scored: bool) -> None:
-        task, subclassing = self._task, self._subclassing
-        self._report(*self._ignored(self._bypassed(built_an_optimizer) | more))
-        notes = list(task.config.changed_without("eval_every lower_is_better", is_scored, "something to evaluate on"))
-        if all(phase.steps or phase.epochs for phase in task.phases()):
-            notes += self._ignored({"gives each phase a length": ["epochs", "steps"]})
+    def check_settings(
+        self, subclassing: Subclassing, bypassed: Bypassed, phases: list[Phase], has_metrics: bool
+    ) -> None:
+        self._report(*self._ignored(subclassing, bypassed))
+        notes = [*self._settings.changed_without("eval_every lower_is_better", has_metrics, "something to evaluate on")]
+        if all(phase.steps or phase.epochs for phase in phases):
+            notes += self._ignored(subclassing, {"gives each phase a length": ["epochs", "steps"]})
         wraps_loss = subclassing.overrides("compute_loss") and subclassing.reaches_base("compute_loss")
-        if wraps_loss and is_scored and not subclassing.defines("eval_step"):
+        if wraps_loss and has_metrics and not subclassing.defines("eval_step"):
             notes.append(
                 "compute_loss is overridden, so evaluation reports that loss and no top-1. For top-1, override "
                 "eval_step to return classification_sums(self.model(batch[0]), batch[1])."
             )
         for note in notes:
-            task.log.warning(note)
+            self._warn(note)
 
-    def check_repeatable(self, loaders: Loaders, jobs: Mapping[str, Job]) -> None:
-        for name in (name for name in jobs if name not in self._tried_loaders):
-            self._tried_loaders.add(name)
-            with self.trial():
-                self._report(*unrepeatable(name, loaders[name], jobs[name]))
+    def check_repeatable(self, name: str, same_batch_twice: Iterable[Any]) -> None:
+        if name in self._checked_loaders:
+            return
+        self._checked_loaders.add(name)
+        first, second = (
+            {path: _digest(leaf) for path, leaf in named_leaves(batch, "batch")} for batch in same_batch_twice
+        )
+        if path := next((path for path in first | second if first.get(path) != second.get(path)), None):
+            self._report(
+                f"the {name} data is not repeatable: {path} differs between two loads of the same batch. So the run "
+                "depends on its workers and ranks, and will not resume exactly. Draw from the global generators of "
+                "torch, numpy or random, or from one that the dataset keeps; not from the clock, a counter or a new "
+                "generator."
+            )
 
-    def check_sums(self, names: Iterable[str], look: Callable[[str], Finding], is_trial: bool) -> None:
-        """Look for an `eval_step` that returns means, in each evaluation set for which that is still open.
+    def sets_that_may_give_means(self, subclassing: Subclassing, names: Iterable[str], is_trial: bool) -> list[str]:
+        """The evaluation sets for which it is still open whether `eval_step` returns sums.
 
         Outside the trial evaluation, one that may keep what it sees, as a metric object does, is not run again.
         """
-        subclassing = self._subclassing
+        if not subclassing.overrides("eval_step"):
+            return []
         keeps_state = subclassing.overrides("compute_metrics") or subclassing.mentions(*_MUTATORS, within=["eval_step"])
-        if not subclassing.overrides("eval_step") or (keeps_state and not is_trial):
-            return
-        for name in (name for name in names if self._looks[name] < _MOST_LOOKS):
-            with self.trial():
-                finding = look(name)
-            if finding.problem and finding.is_certain and not self._looks[name]:
-                raise UsageError(finding.problem)
-            self._report(*filter(None, [finding.problem]))
-            self._looks[name] += _MOST_LOOKS if finding.problem or finding.is_certain else 1
+        return [name for name in names if self._looks_for_means[name] < _MOST_LOOKS and (is_trial or not keeps_state)]
 
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        """A trial runs at every start, so a resumed run would differ by what it left in `self.state`."""
-        original = self._task.state
-        self._task.state = copy.deepcopy(map_tensors(Tensor.detach, original))
-        try:
-            yield
-        finally:
-            self._task.state = original
+    def report_means(self, name: str, finding: Finding) -> None:
+        if finding.problem and finding.is_certain and not self._looks_for_means[name]:
+            raise UsageError(finding.problem)
+        if finding.problem:
+            self._report(finding.problem)
+        self._looks_for_means[name] += _MOST_LOOKS if finding.problem or finding.is_certain else 1
 
     # ---- During training ----
 
-    def check_modes(self) -> None:
+    def check_modes(self, models: Mapping[str, nn.Module]) -> None:
         """After a phase's first step, which shows what learns."""
-        for path in learning_in_eval_mode(self._task.models):
+        for path in _learning_in_eval_mode(models):
             message = (
                 f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
                 "and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then .eval() on "
                 "only those layers that you mean to keep so."
             )
-            if path in self._task.models:
+            if path in models:
                 self._report(message)
-            else:  # A part is often kept so on purpose.
-                self._task.log.warning(message)
+            else:  # A part of a model is often kept so on purpose.
+                self._warn(message)
 
-    def check_before_saving(self, left_out: list[str], built_keys: Mapping[str, set[str]]) -> None:
-        """`left_out` are the parameters that have been unfrozen, and are in no optimizer."""
-        task = self._task
-        if not self._has_drifted and (name := first_drifted(task.accelerator, task.models, task.state)):
+    def check_before_saving(
+        self,
+        models: Mapping[str, nn.Module],
+        state: dict[str, Any],
+        flags: LayerFlags,
+        optimizers: Mapping[str, Optimizer],
+        step: int,
+    ) -> None:
+        if not self._has_drifted and (name := first_drifted(self._accelerator, models, state)):
             self._has_drifted = True
-            task.log.warning(
-                f"the ranks have drifted apart: {name} differs between them at step {task.progress.step}, and only "
+            self._warn(
+                f"the ranks have drifted apart: {name} differs between them at step {step}, and only "
                 "rank 0's is saved. Make each change on every rank, from what all of them share, such as the results "
                 "of self.update and self.measure. `trainer check` finds the first difference."
             )
-        if left_out:
+        if left_out := flags.newly_left_out(optimizers.values()):
             self._report(
                 f"{left_out[0]}{' and others' if left_out[1:] else ''} was unfrozen after the optimizers were built, "
                 "and is in none of them, so it does not learn. Unfreeze it in start_phase, or call add_param_group."
             )
-        for name, model in task.models.items():
-            if keys := model.state_dict().keys() ^ built_keys[name]:
+        for name, model in models.items():
+            if keys := model.state_dict().keys() ^ flags.built_keys[name]:
                 self._report(
                     f"{name!r} has gained or lost {min(keys)} since it was built, so its checkpoints will not load. "
                     "Give the model all its parameters and buffers in build_models."
                 )
 
-    def _bypassed(self, built_an_optimizer: bool) -> Bypassed:
-        task, subclassing = self._task, self._subclassing
-        bypassed = {}
-        # Another phase may build its optimizers in another way.
-        may_build_one = len(task.phases()) > 1 and subclassing.mentions("self.optimizer", "build_optimizers")
-        if not (built_an_optimizer or may_build_one):
-            names = [*not_in_optimizers(task.config, task.optimizers), "head_lr_scale"]
-            bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
-        if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
-            names = list(setting_types(ScheduleSettings))
-            bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = names
-        calls_the_loss = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
-        if not (calls_the_loss and subclassing.reaches_base("compute_loss")):
-            names = ["bce_loss", "bce_target_thresh", "class_weights"]
-            if not subclassing.holds(task.config.smoothing, "label_smoothing", "smoothing"):
-                names.append("smoothing")
-            bypassed["has its own loss. Read the setting there"] = names
-        return bypassed
-
-    def _ignored(self, bypassed: Bypassed) -> Iterator[str]:
+    def _ignored(self, subclassing: Subclassing, bypassed: Bypassed) -> Iterator[str]:
         for reason, names in bypassed.items():
             for name in names:
-                if name in self.given and not self._subclassing.may_read(name):
+                if name in self.given and not subclassing.may_read(name):
                     yield f"{flag(name)} has no effect, as the task {reason}."
 
     def _report(self, *problems: str) -> None:
         for problem in problems:
             if problem not in self.problems:
                 self.problems.append(problem)
-                self._task.log.warning(problem)
+                self._warn(problem)
 
 
-def not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Optimizer]) -> list[str]:
+def bypassed_settings(
+    subclassing: Subclassing,
+    settings: TrainerSettings,
+    optimizers: Mapping[str, Optimizer],
+    built_an_optimizer: bool,
+    phases: int,
+) -> Bypassed:
+    bypassed = {}
+    # Another phase may build its optimizers in another way.
+    may_build_one = phases > 1 and subclassing.mentions("self.optimizer", "build_optimizers")
+    if not (built_an_optimizer or may_build_one):
+        names = [*_not_in_optimizers(settings, optimizers), *settings_with(type(settings), "read_by_optimizer")]
+        bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
+    if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
+        names = list(setting_types(ScheduleSettings))
+        bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = names
+    calls_the_loss = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
+    if not (calls_the_loss and subclassing.reaches_base("compute_loss")):
+        names = ["bce_loss", "bce_target_thresh", *settings_with(type(settings), "read_by_loss")]
+        if not subclassing.holds(settings.smoothing, "label_smoothing", "smoothing"):
+            names.append("smoothing")
+        bypassed["has its own loss. Read the setting there"] = names
+    return bypassed
+
+
+def _not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Optimizer]) -> list[str]:
     """The optimizer's settings, but for those whose values a script has also handed to an optimizer of its own."""
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     kinds = {type(optimizer).__name__.lower() for optimizer in optimizers.values()}
@@ -218,7 +232,7 @@ def _class_names(value: Any) -> list[str]:
     return [cls.__name__ for cls in type(value).__mro__]
 
 
-def learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:
+def _learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:
     """After a step, the paths of the largest modules that got gradients and are wholly in eval mode.
 
     A single layer, or a norm layer with its activation, is taken to have been switched on purpose.
@@ -235,23 +249,6 @@ def learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:
 
     for name, model in models.items():
         yield from search(name, model, is_whole_model=True)
-
-
-def unrepeatable(name: str, loader: Loader, job: Job) -> Iterator[str]:
-    """Load one batch twice, and give a warning if it differs."""
-    if not loader.runs_user_code:
-        return
-    with keep_generators(loader.device), blame_size("a batch", len(job.indices), "--micro-batch-size"):
-        first, second = (
-            {path: _digest(leaf) for path, leaf in named_leaves(fetched.batch, "batch")}
-            for fetched in loader.load([job, job], trial=True)
-        )
-    for path in [path for path in first | second if first.get(path) != second.get(path)][:1]:
-        yield (
-            f"the {name} data is not repeatable: {path} differs between two loads of the same batch. So the run "
-            "depends on its workers and ranks, and will not resume exactly. Draw from the global generators of torch, "
-            "numpy or random, or from one that the dataset keeps; not from the clock, a counter or a new generator."
-        )
 
 
 def _digest(value: Any) -> Any:

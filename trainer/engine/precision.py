@@ -1,8 +1,9 @@
-"""The precision that a run computes in."""
+"""The precision that a run computes in, and which of torch's kernels it may use."""
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,7 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.core.launch.accelerator import launcher_precision
-from trainer.core.launch.command import keep_freed_memory
 from trainer.core.settings.config import DeviceSettings
-from trainer.engine.convolutions import without_idle_taps
 
 _AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,7 +24,7 @@ class Precision:
     """
 
     def __init__(self, asked: str | None, device: torch.device) -> None:
-        self.is_our_choice = asked == "auto" and not launcher_precision()
+        self.was_chosen_automatically = asked == "auto" and not launcher_precision()
         if asked is None or asked == "auto":
             asked = launcher_precision() or (fastest_precision(device) if asked else "fp32")
         if asked not in _AUTOCAST:
@@ -36,23 +35,19 @@ class Precision:
         self.device = device
         self.dtype = torch.float64 if asked == "fp64" else torch.float32
         self.scaler = torch.amp.GradScaler(device.type, enabled=asked == "fp16")
-        self.usual_weights: dict[str, Tensor] = {}
-        """Under fp16, each update's last Σ weight: dividing by it keeps a loss over many pixels in range."""
+        self.is_mixed = _AUTOCAST[asked] is not None
+        # A weight that was first cast under `no_grad` would stay in autocast's cache, and get no gradient.
+        self.autocast = partial(torch.autocast, device.type, _AUTOCAST[asked], self.is_mixed, cache_enabled=False)
+        self.last_total_weights: dict[str, Tensor] = {}
+        """Under fp16, the total weight of each update's last batch. Dividing by it keeps a sum over pixels in range."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scaler.state_dict(), "usual_weights": self.usual_weights}
+        return {"scaler": self.scaler.state_dict(), "usual_weights": self.last_total_weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["scaler"]:  # It is empty if the run was in another precision.
             self.scaler.load_state_dict(state["scaler"])
-        self.usual_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST[self.name]
-        if dtype is None and not torch.is_autocast_enabled(self.device.type):
-            return nullcontext()
-        # A weight that was first cast under `no_grad` would stay in the cache, and get no gradient.
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+        self.last_total_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -62,14 +57,6 @@ def fastest_precision(device: torch.device) -> str:
     if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
         return "bf16"
     return "fp32"
-
-
-@contextmanager
-def tuned_for_training(settings: DeviceSettings, device: torch.device) -> Iterator[None]:
-    if device.type == "cpu":
-        keep_freed_memory()
-    with kernel_choice(settings, autotune=True), without_idle_taps() if device.type == "cpu" else nullcontext():
-        yield
 
 
 @contextmanager
@@ -104,5 +91,6 @@ def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]
             torch.use_deterministic_algorithms(before[2])
 
 
-def anything_was_compiled() -> bool:
-    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+def check_something_was_compiled() -> None:
+    if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        raise UsageError("--compile has compiled nothing. It applies when the task calls a whole model, as model(x).")

@@ -1,18 +1,13 @@
 """What a classifier said of each sample, and what that comes to for each class."""
 
-import base64
-import io
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from trainer.data.loader import read_in_workers
 
 IGNORED = -100  # cross_entropy's label for "leave this one out"
 MOST_GUESSES = 5
@@ -30,7 +25,7 @@ class Predictions:
     """Of a whole evaluation set, in its order. Scores are in percent."""
 
     indices: np.ndarray
-    """In the dataset."""
+    """Where the samples are in the dataset."""
     labels: np.ndarray
     guesses: np.ndarray
     """For each sample, up to five classes from the likeliest down."""
@@ -40,7 +35,8 @@ class Predictions:
 
     @staticmethod
     def are_in(totals: Mapping[str, Any]) -> bool:
-        rows, widths = totals.get("predictions"), range(3, 2 * MOST_GUESSES + 2, 2)
+        rows = totals.get("predictions")
+        widths = range(3, 2 * MOST_GUESSES + 2, 2)
         return isinstance(rows, Tensor) and rows.ndim == 2 and rows.shape[1] in widths and "indices" in totals
 
     @classmethod
@@ -49,7 +45,8 @@ class Predictions:
         if not cls.are_in(totals):
             return None
         rows = totals["predictions"]
-        labels, (guesses, probabilities) = rows[:, 0].long(), rows[:, 1:].chunk(2, dim=1)
+        labels = rows[:, 0].long()
+        guesses, probabilities = rows[:, 1:].chunk(2, dim=1)
         arrays = np.array(totals["indices"]), labels.numpy(), guesses.long().numpy(), probabilities.numpy()
         return cls(*arrays, classes or (), dataset)
 
@@ -79,20 +76,16 @@ class Predictions:
             return {"balanced_accuracy": np.nan, "macro_f1": np.nan}
         return {"balanced_accuracy": scores["recall"][samples > 0].mean(), "macro_f1": scores["f1"].mean()}
 
-    def details(self, workers: int) -> dict[str, Any]:
-        """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes.
-
-        With `workers`, the pictures are read in one.
-        """
-        numbers, counted = self._scores()[0].tolist(), self.labels != IGNORED
+    def details(self, thumbnails: Callable[[np.ndarray], Sequence[str | None]]) -> dict[str, Any]:
+        """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes."""
+        numbers = self._scores()[0].tolist()
+        counted = self.labels != IGNORED
         pairs = Counter(zip(self.labels[counted].tolist(), self.guesses[counted, 0].tolist(), strict=True))
         confused = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_PAIRS]
         wrong = np.flatnonzero(counted & (self.guesses[:, 0] != self.labels))
         surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MISTAKES]]
         is_small = len(numbers) <= _LARGEST_MATRIX
-        pictures: list[str | None] = [None] * len(surest)
-        if hasattr(self.dataset, "thumbnail") and len(surest):
-            pictures = read_in_workers(partial(_thumbnail, self.dataset, self.indices[surest]), len(surest), workers)
+        pictures = thumbnails(self.indices[surest])
         return {
             "classes": self.per_class(),
             "matrix": [[pairs[label, guess] for guess in numbers] for label in numbers] if is_small else None,
@@ -120,8 +113,3 @@ class Predictions:
         )
         wholes = {"precision": predicted, "recall": samples, "f1": (samples + predicted) / 2}
         return numbers, samples, {name: 100 * hits / np.where(whole, whole, 1) for name, whole in wholes.items()}
-
-
-def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str:
-    dataset.thumbnail(int(indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
-    return base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""One update: the gradient of the whole global batch, whoever holds its parts, and the optimizers' step."""
+"""One update: the gradient of the whole global batch, summed over micro-batches and ranks, and the optimizers' step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -10,14 +10,21 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.core.distributed import reduce
-from trainer.core.errors import DivergedError, TrainerError, UsageError, blame_size
+from trainer.core.errors import (
+    DivergedError,
+    TrainerError,
+    UsageError,
+    explain_size_error,
+    suggestion,
+)
+from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.core.settings.config import TrainerSettings
-from trainer.data.order import Part
 from trainer.engine.buffers import Buffers
-from trainer.engine.gradients import Gradients
-from trainer.engine.optimizers import step_if, takes_sparse_gradients
+from trainer.engine.convolutions import CpuConvolutions
+from trainer.engine.gradients import create_reducer
+from trainer.engine.meters import Meters
+from trainer.engine.optimizers import LearningRates, step_if, takes_sparse_gradients
 from trainer.engine.precision import Precision
 
 _SAMPLES_NAMED = 16
@@ -45,7 +52,7 @@ def as_loss(result: Any) -> Loss:
     return loss
 
 
-class Weighed(NamedTuple):
+class WeightedLoss(NamedTuple):
     """A micro-batch's `Loss`, detached and with its weight filled in."""
 
     value: Tensor
@@ -53,158 +60,226 @@ class Weighed(NamedTuple):
     weight: Tensor | float
 
 
-class Outcome(NamedTuple):
-    """What an update came to. Its tensors are on the device, and nothing has waited for them."""
+class Gradient(NamedTuple):
+    """A gradient of the global batch that lies in the parameters, and waits for the optimizers' step."""
 
-    losses: list[Weighed]
-    """Of this rank's micro-batches."""
+    optimizer_names: list[str]
+    parameters: list[nn.Parameter]
+    losses: list[WeightedLoss]
+    """Those of this rank's micro-batches."""
     loss: Tensor
-    """The weighted mean over the global batch."""
-    grad_norm: Tensor
-    ok: Tensor
-    """False if the update was skipped."""
-    scale_can_fall: Tensor | bool
-    """Whether a skip may be no more than fp16's scale finding its level."""
+    """The weighted mean over the global batch. It is on the device, and nothing has waited for it."""
+    was_scaled: bool
 
 
 class Updater:
+    """Makes the updates of one phase, and adds their losses to the meters."""
+
     def __init__(
         self,
         accelerator: Accelerator,
+        settings: TrainerSettings,
         precision: Precision,
         models: Sequence[nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        meters: Meters,
+        skipped: "SkippedUpdates",
+        layout: Layout,
         batch_size: int,
-        micro_batches: int,
-        settings: TrainerSettings,
+        loss_gathers: bool,
     ) -> None:
-        self._accelerator, self._precision = accelerator, precision
-        self._batch_size, self._is_cut, self._clip_grad = batch_size, micro_batches > 1, settings.clip_grad
+        self.optimizers = dict(optimizers)
+        self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
+        self.reducer = create_reducer(accelerator, models)
+        self._accelerator = accelerator
+        self._device = accelerator.device
+        self._precision = precision
+        self._meters = meters
+        self._skipped = skipped
+        self._layout = layout
+        self._batch_size = batch_size
+        self._clip_grad = settings.clip_grad
         self._buffers = Buffers(models)
         # A forward pass that is computed again would count twice in BatchNorm's statistics.
-        self._around_backward: Any = Buffers(models).kept if settings.grad_checkpointing else nullcontext
-        self.gradients = Gradients(accelerator, models)
-        self.loss_is_collective = False
-        """Whether ranks wait for each other inside the loss, so that a rank must run it even with no samples."""
+        self._around_backward: Any = Buffers(models).preserved if settings.grad_checkpointing else nullcontext
+        self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
+        has_sync_bn = any(isinstance(layer, nn.SyncBatchNorm) for model in models for layer in model.modules())
+        # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
+        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers)
 
-    def update(
-        self,
-        label: str,
-        optimizers: Sequence[Optimizer],
-        loss_fn: Callable[[Any], Any],
-        parts: Sequence[Part],
-        after_backward: Callable[[], None],
-        shared_seed: int,
-    ) -> Outcome:
-        scaler = self._precision.scaler
-        parameters = [p for o in optimizers for group in o.param_groups for p in group["params"] if p.requires_grad]
-        if not parameters:
-            raise UsageError(f"Every parameter of the optimizer {label!r} is frozen, so it has nothing to update.")
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:  # One that has been frozen would keep stepping on its last gradient.
-                    parameter.grad = None
+    def accumulate_gradient(
+        self, names: list[str], loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch]
+    ) -> Gradient:
+        """Give the named optimizers' parameters the gradient of the weighted mean loss of the global batch."""
+        parameters = self._reset_gradients(names)
+        optimizers = [self.optimizers[name] for name in names]
+        label = "+".join(names)
         self._buffers.remember()
-        usual = self._precision.usual_weights.get(label, self._batch_size)
-        losses = self._accumulate(parameters, loss_fn, parts, usual)
+        # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
+        # ranks, or fp16 would overflow at other steps.
+        expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
+        with self._convolutions:
+            losses = self._forward_and_backward(parameters, loss_fn, micro_batches, expected_weight)
+
         gradients = _gradients(parameters)
         if any(gradient.is_sparse for gradient in gradients):
             _prepare_sparse_gradients(optimizers)
             gradients = _gradients(parameters)
-        is_scaled = scaler.is_enabled() and bool(gradients)
-        for optimizer in optimizers if is_scaled else ():
-            scaler.unscale_(optimizer)
+        scaler = self._precision.scaler
+        was_scaled = scaler.is_enabled() and bool(gradients)
+        if was_scaled:
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
         loss = losses[0].value
-        if self._is_cut:
-            loss, weight = self._weigh(losses, gradients, usual)
+        if self._layout.micro_batches > 1:
+            loss, weight = self._divide_by_total_weight(losses, gradients, expected_weight)
             if scaler.is_enabled():
-                self._precision.usual_weights[label] = torch.where(weight > 0, weight, usual)
-        # From here on every rank works on the same gradient, so a hook or an optimizer must also draw the same.
-        seed_generators(shared_seed, self._accelerator.device)
-        after_backward()
+                self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
+        return Gradient(names, parameters, losses, loss, was_scaled)
 
-        gradients = _gradients(parameters)
+    def step_optimizers(self, gradient: Gradient, step: int) -> None:
+        """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
+        names, loss = gradient.optimizer_names, gradient.loss
+        gradients = _gradients(gradient.parameters)
         grad_norm = _total_norm(gradients, loss)
-        # Both figures are the same on every rank, so all ranks take the step, or all skip it.
-        ok = self._buffers.settle(self._accelerator, (loss + grad_norm).abs_() < inf)
+        # Both values are the same on every rank, so either all ranks take the step or all skip it.
+        is_finite = self._buffers.share_or_roll_back(self._accelerator, (loss + grad_norm).abs_() < inf)
         if self._clip_grad is not None and gradients:
             torch._foreach_mul_(gradients, (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0))
-        step_if(ok, optimizers)
+        step_if(is_finite, [self.optimizers[name] for name in names])
+        for name in names:
+            self.learning_rates[name].note_step()
 
         scale_can_fall: Tensor | bool = False
-        if is_scaled:
+        if gradient.was_scaled:
+            scaler = self._precision.scaler
             scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
             scaler.update()
-        return Outcome(losses, loss, grad_norm, ok, scale_can_fall)
 
-    def _accumulate(
-        self, parameters: list[nn.Parameter], loss_fn: Callable[[Any], Any], parts: Sequence[Part], usual: Tensor | int
-    ) -> list[Weighed]:
-        """Leave Σ weight · gradient / `usual` in the parameters, as the mean over the ranks.
+        label = "+".join(names)
+        suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
+        was_taken = bool(is_finite) if is_finite.is_cpu else is_finite
+        for value, logs, weight in gradient.losses:  # A skipped update gets the weight 0.
+            self._meters.update({f"loss{suffix}": value, **logs}, was_taken * weight)
+        if self._layout.rank == 0:
+            self._meters.update({f"grad_norm{suffix}": grad_norm}, was_taken)
+        self._skipped.note(step, label, was_taken, scale_can_fall)
 
-        The true Σ weight is known only afterwards. What stands in for it must not depend on the layout, or
-        fp16 would overflow at other steps.
-        """
-        losses: list[Weighed] = []
+    def take_metrics(self) -> dict[str, float]:
+        """The training metrics since the last call, with the losses first."""
+        metrics = dict(sorted(self._meters.compute().items(), key=lambda item: not item[0].startswith("loss")))
+        self._meters.reset()
+        for name, rates in self.learning_rates.items():
+            metrics["lr" if len(self.optimizers) == 1 else f"lr_{name}"] = rates.highest
+        metrics["skipped"] = self._skipped.total
+        return {f"train/{name}": value for name, value in metrics.items()}
+
+    def _reset_gradients(self, names: list[str]) -> list[nn.Parameter]:
+        """Returns the named optimizers' parameters that learn."""
+        parameters = []
+        for name in names:
+            if name not in self.optimizers:
+                known = ", ".join(self.optimizers)
+                raise UsageError(
+                    f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
+                )
+            for group in self.optimizers[name].param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None  # One that has been frozen would keep stepping on its last gradient.
+                    if parameter.requires_grad:
+                        parameters.append(parameter)
+        if not parameters:
+            label = "+".join(names)
+            raise UsageError(f"Every parameter of the optimizer {label!r} is frozen, so it has nothing to update.")
+        return parameters
+
+    def _forward_and_backward(
+        self,
+        parameters: list[nn.Parameter],
+        loss_fn: Callable[[Any], Any],
+        micro_batches: Sequence[MicroBatch],
+        expected_weight: Tensor | int,
+    ) -> list[WeightedLoss]:
+        """Sum each micro-batch's gradient, times its share of the expected weight, over all ranks."""
+        losses: list[WeightedLoss] = []
 
         def forward() -> Tensor:
-            with self._precision.autocast():
-                value, logs, weight = as_loss(loss_fn(part.batch)) if part.samples else self._empty_loss(loss_fn, part)
-            if value.ndim or value.dtype.itemsize < 4:
-                value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
-            weight = part.samples if weight is None else weight
-            if isinstance(weight, Tensor):
-                weight = weight.item() if weight.is_cpu else weight.detach().reshape(()).to(value)
-            losses.append(Weighed(value.detach(), logs, weight))
-            if not value.requires_grad and weight != 0:
-                raise UsageError(
-                    "The loss has no gradient: it was detached, computed under no_grad, or uses no parameter that "
-                    "learns. To leave a micro-batch out, return Loss(loss, weight=0)."
-                )
-            if self._is_cut:
-                value = value * (weight / usual)
+            value, logs, weight = self._compute_loss(loss_fn, micro_batch)
+            losses.append(WeightedLoss(value.detach(), logs, weight))
+            if self._layout.micro_batches > 1:
+                value = value * (weight / expected_weight)
             elif isinstance(weight, Tensor) or weight == 0:
                 value = value * (weight != 0)
             return self._precision.scaler.scale(value)
 
-        # Last to first, so that the buffers which the main rank is left with are micro-batch 0's.
-        for part in reversed(parts):
+        # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
+        # buffers of micro-batch 0, which all ranks then keep.
+        for micro_batch in reversed(micro_batches):
             if losses:
                 self._buffers.restore()
-            seed_generators(part.seed, self._accelerator.device)
-            with blame_size("a micro-batch", part.samples, "--micro-batch-size"):
-                self.gradients.backward(parameters, forward, self._around_backward, is_last=part is parts[0])
+            seed_generators(micro_batch.seed, self._device)
+            try:
+                is_last = micro_batch is micro_batches[0]
+                self.reducer.backward(parameters, forward, self._around_backward, is_last)
+            except (MemoryError, RuntimeError, ValueError) as error:
+                explain_size_error(error, "a micro-batch", micro_batch.samples, "--micro-batch-size")
+                raise
         return losses
 
-    def _empty_loss(self, loss_fn: Callable[[Any], Any], part: Part) -> Loss:
-        """For a micro-batch whose samples have all been left out."""
-        if not self.loss_is_collective:
-            return Loss(torch.full((), nan, dtype=self._precision.dtype, device=self._accelerator.device))
+    def _compute_loss(self, loss_fn: Callable[[Any], Any], micro_batch: MicroBatch) -> tuple[Tensor, Any, Any]:
+        """The loss as a scalar of at least float32, the values to log, and its weight."""
+        # Entering a disabled autocast takes time, and is needed only to switch off one that the caller has entered.
+        needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device.type)
+        with self._precision.autocast() if needs_autocast else nullcontext():
+            if micro_batch.samples:
+                value, logs, weight = as_loss(loss_fn(micro_batch.batch))
+            else:
+                value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
+        if value.ndim or value.dtype.itemsize < 4:
+            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+        if weight is None:
+            weight = micro_batch.samples
+        elif isinstance(weight, Tensor):
+            weight = weight.item() if weight.is_cpu else weight.detach().reshape(()).to(value)
+        if not value.requires_grad and weight != 0:
+            raise UsageError(
+                "The loss has no gradient: it was detached, computed under no_grad, or uses no parameter that "
+                "learns. To leave a micro-batch out, return Loss(loss, weight=0)."
+            )
+        return value, logs, weight
+
+    def _loss_of_no_samples(self, loss_fn: Callable[[Any], Any], batch: Any) -> Loss:
+        """For a micro-batch whose samples have all been left out, because they could not be read."""
+        if not self._loss_is_collective:
+            return Loss(torch.full((), nan, dtype=self._precision.dtype, device=self._device))
         try:
-            return as_loss(loss_fn(part.batch))
+            return as_loss(loss_fn(batch))
         except (RuntimeError, ValueError, IndexError) as error:
             if isinstance(error, TrainerError):
                 raise
             raise UsageError(
-                "A micro-batch has lost all its images to --skip-bad-images. Its rank must still run the loss, which "
-                f"the others wait for, and that fails on no samples: {error}. Use flatten(1) for view(n, -1), or "
-                "remove the images in bad_images.txt."
+                "A micro-batch has lost all its samples, as none could be read. Its rank must still run the loss, "
+                f"which the others wait for, and that fails on no samples: {error}. Use flatten(1) for view(n, -1), or "
+                "remove the samples that were left out."
             ) from error
 
-    def _weigh(self, losses: list[Weighed], gradients: list[Tensor], usual: Tensor | int) -> tuple[Tensor, Tensor]:
-        """Turn the gradients into those of Σ weight · loss / Σ weight. Returns that mean, and Σ weight.
+    def _divide_by_total_weight(
+        self, losses: list[WeightedLoss], gradients: list[Tensor], expected_weight: Tensor | int
+    ) -> tuple[Tensor, Tensor]:
+        """Turn the gradients into those of the weighted mean loss. Returns that mean, and the total weight.
 
-        If Σ weight is 0, the gradients are 0, and the loss is finite if the micro-batches' are, as for an uncut batch.
+        If the total weight is 0, the gradients are 0. The loss is then finite if any micro-batch's loss is.
         """
         terms = []
         for value, _, weight in losses:
             weight = weight if isinstance(weight, Tensor) else torch.full_like(value, weight)
-            weighed = torch.where(weight != 0, value * weight, 0)  # A mean of nothing is NaN.
-            terms.append(torch.stack([weighed, weight, value.isfinite().to(value)]).to(self._precision.dtype))
-        total, weight, finite_losses = reduce(self._accelerator, torch.stack(terms).sum(0), "sum")
-        divisor = torch.where(weight != 0, weight, 1)
+            weighted = torch.where(weight != 0, value * weight, 0)  # A mean of nothing is NaN.
+            terms.append(torch.stack([weighted, weight, value.isfinite().to(value)]).to(self._precision.dtype))
+        total_loss, total_weight, finite_losses = self.reducer.sum_terms(terms)
+        divisor = torch.where(total_weight != 0, total_weight, 1)
         if gradients:
-            torch._foreach_mul_(gradients, self._accelerator.num_processes * usual / divisor)
-        return torch.where((weight != 0) | (finite_losses > 0), total / divisor, nan), weight
+            torch._foreach_mul_(gradients, self.reducer.divisor * expected_weight / divisor)
+        return torch.where((total_weight != 0) | (finite_losses > 0), total_loss / divisor, nan), total_weight
 
 
 def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
@@ -229,8 +304,8 @@ def _total_norm(gradients: list[Tensor], like: Tensor) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
 
-class Skips:
-    """Verdicts stay on the device until `settle` reads them, at a log line or a save."""
+class SkippedUpdates:
+    """Counts the updates that were not finite. Whether one was stays on the device until a log line or a save."""
 
     def __init__(self, limit: int) -> None:
         self.total = 0
@@ -238,22 +313,22 @@ class Skips:
         self._streaks: dict[str, int] = {}
         self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
 
-    def note(self, step: int, update: str, ok: Tensor | bool, excused: Tensor | bool) -> None:
-        """`excused` says that fp16's scale can still fall, which may be all that is needed."""
-        self._unread.append((step, update, ok, excused))
+    def note(self, step: int, update: str, was_taken: Tensor | bool, scale_can_fall: Tensor | bool) -> None:
+        """A skip does not count towards the limit while fp16's scale can still fall, which may be the cure."""
+        self._unread.append((step, update, was_taken, scale_can_fall))
 
-    def settle(self, samples_of: Callable[[int], dict[str, list[str]]]) -> list[int]:
-        """The steps skipped since the last call. Raises if too many came in a row."""
+    def collect(self, sample_names: Callable[[int], dict[str, list[str]]], phase_start: int) -> list[int]:
+        """The steps skipped since the last call. It waits for the device, and raises if too many came in a row."""
         unread, self._unread = self._unread, []
         skipped = []
-        for step, update, ok, excused in unread:
-            if ok:
+        for step, update, was_taken, scale_can_fall in unread:
+            if was_taken:
                 self._streaks[update] = 0
                 continue
             skipped.append(step)
-            self._streaks[update] = self._streaks.get(update, 0) + (not excused)
+            self._streaks[update] = self._streaks.get(update, 0) + (not scale_can_fall)
             if self._streaks[update] >= self._limit:
-                samples = samples_of(step)
+                samples = sample_names(step - 1 - phase_start)
                 names = next(iter(samples.values()))
                 listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
                 raise DivergedError(
@@ -269,4 +344,6 @@ class Skips:
         return {"total": self.total, "streaks": self._streaks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total, self._streaks, self._unread = state["total"], state["streaks"], []
+        self.total = state["total"]
+        self._streaks = state["streaks"]
+        self._unread = []

@@ -1,4 +1,4 @@
-"""Progress for a person: a bar on a terminal, and plain lines anywhere."""
+"""What a person sees of a run: its summary at the start, its progress, and how it ended."""
 
 import math
 import re
@@ -14,14 +14,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.launch.accelerator import cpu_ranks_were_asked_for
+from trainer.core.layout import Layout
 from trainer.core.progress import Phase, Progress
 from trainer.core.settings.config import TrainerSettings
-from trainer.data.loader import Loader
-from trainer.data.order import Layout
-from trainer.engine.optimizers import is_fused, warmup_length
+from trainer.core.progress import warmup_length
 from trainer.reporting.log import RunLog, format_metrics
-from trainer.run.folder import Run
-from trainer.run.resuming import in_words
 
 _REDRAW_SECONDS = 0.25
 
@@ -30,11 +27,15 @@ class Display:
     """Times the steps of one phase, and says how they go."""
 
     def __init__(self, log: RunLog, progress: Progress, batch_size: int, device: torch.device) -> None:
-        self._log, self._progress, self._batch_size = log, progress, batch_size
+        self._log = log
+        self._progress = progress
+        self._batch_size = batch_size
+        self._device = device
         self._last_step = progress.phase_start + progress.phase_length
         self._began = self._window = progress.step, perf_counter()
-        self._device, self._waited = device, 0.0
-        self._drawn, self._warming_up, self._loss = 0.0, True, ""
+        self._waited = self._drawn = 0.0
+        self._warming_up = True
+        self._loss = ""
         self._live = log.console.is_interactive and not log.console.quiet
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("step {task.completed:.0f}/{task.total:.0f}"),
@@ -59,17 +60,18 @@ class Display:
     def advance(self) -> None:
         step, now = self._progress.step, perf_counter()
         if self._warming_up:  # The first step starts workers and compiles, which would spoil the ETA.
-            self._began, self._warming_up = (step, now), False
+            self._began = step, now
+            self._warming_up = False
         elif self._live and now - self._drawn > _REDRAW_SECONDS:
             self._drawn = now
             self._bar.update(self._task, completed=step, description=self._loss + self._pace(), refresh=True)
 
-    def skipped(self, steps: list[int]) -> None:
+    def warn_of_skips(self, steps: list[int]) -> None:
         if steps:
             self._log.warning(f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite.")
 
-    def training_line(self, seconds_waited: float, keep: bool) -> None:
-        """On a terminal the bar stands in for the line, unless it is one to `keep`."""
+    def show_training_metrics(self, seconds_waited: float, is_milestone: bool) -> None:
+        """On a terminal the bar stands in for the line, except at the end of an epoch or phase, or an evaluation."""
         metrics = dict(self._progress.metrics)
         if not metrics["train/skipped"]:
             del metrics["train/skipped"]
@@ -81,10 +83,10 @@ class Display:
         cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
             cost += f"  peak {torch.cuda.max_memory_allocated(self._device) / 2**30:.1f} GiB"
-        figures = format_metrics(metrics).replace("train/", "")
-        line = f"step {self._progress.step}/{self._last_step}  {figures}  {cost}  {self._pace()}"
+        values = format_metrics(metrics).replace("train/", "")
+        line = f"step {self._progress.step}/{self._last_step}  {values}  {cost}  {self._pace()}"
         self._waited = seconds_waited
-        if self._live and keep:  # The whole line would wrap in 80 columns.
+        if self._live and is_milestone:  # The whole line would wrap in 80 columns.
             self._log.show(f"step {self._progress.step}  {format_metrics(_brief(metrics))}")
         (self._log.note if self._live else self._log.info)(line)
         self._window = self._progress.step, perf_counter()
@@ -109,22 +111,23 @@ def _brief(metrics: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if re.match("epoch|train/(loss|lr$|skipped)", name)}
 
 
-def announce(
+def announce_run(
     log: RunLog,
     config: TrainerSettings,
-    run: Run,
+    run: str,
+    changes: str,
+    layout: Layout,
     device: torch.device,
     models: Mapping[str, nn.Module],
-    loaders: Mapping[str, Loader],
+    set_sizes: Mapping[str, int],
 ) -> None:
-    layout = run.layout
-    start = f", forked from {config.fork}" if run.is_forking else f", resumed at step {run.progress.step}"
+    sizes = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items())
     log.info(
-        f"Run        {run.folder}{start if run.resumed else ''}",
-        *([f"Changes    {in_words(run.changes)}"] if run.changes else []),
+        f"Run        {run}",
+        *([f"Changes    {changes}"] if changes else []),
         f"Devices    {_device(config, device, layout.ranks)}",
         f"Batch      {_batch(config.batch_size, layout)}",
-        f"Data       {_data(loaders, config.workers or 0)}",
+        f"Data       {sizes} samples; {_count(config.workers or 0, 'worker')} a rank",
         f"Model      {_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
     for warning in config.without_effect():
@@ -144,6 +147,17 @@ def announce_phase(
     if progress.phase == 0:
         for warning in _past_the_end(config, progress):
             log.warning(warning)
+
+
+def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_reason: str | None) -> None:
+    where = f"at step {summary['step']}, after {timedelta(seconds=round(seconds))}, in {summary['output']}."
+    if summary["status"] == "stopped":
+        log.info(f"Saved and stopped by {stop_reason} {where} The same command with that --output resumes it.")
+        return
+    log.info(f"Finished {where}")
+    if best := summary["best"]:
+        weights = "EMA" if best["weights"] == "ema" else "model"
+        log.info(f"Best: {best['score']:.4g}, by the {weights} of step {best['step']}.")
 
 
 def _past_the_end(config: TrainerSettings, progress: Progress) -> Iterator[str]:
@@ -182,11 +196,6 @@ def _batch(batch_size: int, layout: Layout) -> str:
     )
 
 
-def _data(loaders: Mapping[str, Loader], workers: int) -> str:
-    sizes = ", ".join(f"{name} {len(loader.dataset):,}" for name, loader in loaders.items())
-    return f"{sizes} samples; {_count(workers, 'worker')} a rank"
-
-
 def _models(models: Mapping[str, nn.Module], ema_decay: float | None) -> str:
     def describe(name: str, model: nn.Module) -> str:
         total = sum(parameter.numel() for parameter in model.parameters())
@@ -204,7 +213,8 @@ def _optimizers(optimizers: Mapping[str, Optimizer]) -> str:
         peak, decay = (
             max(group.get(key, 0) for group in optimizer.param_groups) for key in ("initial_lr", "weight_decay")
         )
-        kind = f"{'fused ' if is_fused(optimizer) else ''}{type(optimizer).__name__}"
+        is_fused = all(group.get("fused") for group in optimizer.param_groups)
+        kind = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}"
         return f"{kind if len(optimizers) == 1 else f'{name}: {kind}'}, lr {peak:g}, weight decay {decay:g}"
 
     return "; ".join(describe(name, optimizer) for name, optimizer in optimizers.items())

@@ -17,11 +17,7 @@ import numpy as np
 import yaml
 
 from trainer.core.errors import UsageError
-from trainer.core.files import replacing
-
-METRICS, TIMINGS = "metrics.jsonl", "timings.jsonl"
-EVALUATION = "evaluation.json"
-"""In a best checkpoint: the per-class scores, confusions and mistakes."""
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, replacing
 
 _CHUNK_BYTES = 1 << 20
 _PLAIN_LINE = re.compile(rb'\{"step": (\d+),[^{\0]*+(?<=\}\n)')

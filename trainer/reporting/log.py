@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -12,13 +12,17 @@ from accelerate import Accelerator
 from rich.console import Console
 
 from trainer.core.console import SafeStream, printable
-from trainer.core.files import local_path, to_json
-from trainer.reporting.history import METRICS, TIMINGS, rewind_log
+from trainer.core.distributed import on_main
+from trainer.core.errors import UsageError
+from trainer.core.files import METRICS, TIMINGS, local_path, to_json, writing
+from trainer.core.launch import watchdog
+from trainer.core.progress import Criterion, Progress
+from trainer.reporting.history import rewind_log
 from trainer.reporting.media import Media
-from trainer.reporting.trackers import Trackers
+from trainer.reporting.trackers import RunFacts, Trackers
 
 _FIRST_SECONDS = 20
-_PAUSE = 200  # times what the last one took, so that reports cost half a percent
+_PAUSE = 200  # The pause is this many times what the last report took, so that reports cost half a percent.
 
 
 class RunLog:
@@ -33,6 +37,8 @@ class RunLog:
         self.media = Media()
         self.trackers = Trackers((), self.warning)
         self._timings: dict[str, Any] = {}
+        self._accelerator = accelerator
+        self._report = _ReportRefresher(None, self.warning)
         self._is_main = accelerator.is_main_process
         self._folder: Path | None = None
         self._before_writing: Callable[[], None] = lambda: None
@@ -50,6 +56,44 @@ class RunLog:
             folder.mkdir(parents=True, exist_ok=True)
             self.append(METRICS, "")
             self.note()
+
+    @contextmanager
+    def recording_run(
+        self, run: RunFacts, provenance: dict[str, Any], before_writing: Callable[[], None]
+    ) -> Iterator[None]:
+        """Keep a run's logs, trackers and report for the length of one `fit`."""
+
+        @watchdog.paused()
+        def begin() -> None:
+            with writing(f"--output {run.folder}"):
+                self.open(run.folder, before_writing)
+                self.append("provenance.jsonl", to_json(provenance))
+                self.rewind(run.step, repeat=True)  # The checkpoint holds its own step's line.
+            self.trackers.start(run, self.info)
+            self._report = _ReportRefresher(run.folder if run.settings["report"] else None, self.warning)
+
+        on_main(self._accelerator, begin)
+        failed = False
+        try:
+            yield
+        except BaseException as error:
+            failed = True
+            self.record_failure(error)
+            raise
+        finally:
+            with watchdog.paused():
+                with suppress(UsageError):
+                    before_writing()
+                    self._report.refresh()
+                self.trackers.finish(failed)
+
+    def record_failure(self, error: BaseException) -> None:
+        with suppress(UsageError):
+            self.note(f"{type(error).__name__}: {error}")
+
+    def refresh_report_if_due(self) -> None:
+        if monotonic() >= self._report.due:
+            self._report.refresh()
 
     def info(self, *lines: str, style: str | None = None) -> None:
         """Print, in a style of Rich's such as "bold", and add to log.txt."""
@@ -81,6 +125,24 @@ class RunLog:
             self.trackers.send([line | timings], self.media.take_fresh())
         if show:
             self.info(f"step {step}  {format_metrics(metrics)}")
+
+    def show_evaluation(self, progress: Progress, metrics: Mapping[str, float], criterion: Criterion | None) -> None:
+        """A line for each set, without the metrics that few read unless one of those picks the best checkpoint."""
+        minor = {"samples", "balanced_accuracy", "macro_f1"} - {criterion and criterion.metric.partition("/")[2]}
+        sets: dict[str, dict[str, Any]] = {}
+        for name, value in metrics.items():
+            set_name, _, metric = name.partition("/")
+            if metric not in minor:
+                sets.setdefault(set_name, {})[name] = value
+        for shown in sets.values():
+            self.info(f"step {progress.step}  {format_metrics(shown)}", style="bold")
+        if names := criterion and criterion.not_finite(progress.metrics):
+            self.warning(
+                f"{' and '.join(names)} at step {progress.step} is not finite, so that evaluation can neither be the "
+                "best nor count towards --patience. Look for NaN or infinity in the evaluation data."
+            )
+        if progress.out_of_patience:
+            self.info(f"Stopping early: {progress.patience} evaluation(s) have not beaten the best.")
 
     def record_timings(self, step: int, timings: Mapping[str, float]) -> None:
         """Before that step's `record`. They have a file of their own, so that the same run has the same metrics."""
@@ -122,34 +184,23 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in shown.items())
 
 
-def evaluation_lines(figures: Mapping[str, Any], deciding: str) -> list[str]:
-    """A line for each set, without the figures that few read unless one of those decides."""
-    minor = {"samples", "balanced_accuracy", "macro_f1"} - {deciding.partition("/")[2]}
-    sets: dict[str, dict[str, Any]] = {}
-    for name, value in figures.items():
-        if name.partition("/")[2] not in minor:
-            sets.setdefault(name.partition("/")[0], {})[name] = value
-    return list(map(format_metrics, sets.values()))
+class _ReportRefresher:
+    """Keeps the report of the run in a folder up to date. With no folder, it does nothing."""
 
-
-class Refresher:
-    def __init__(self, folder: Path, enabled: bool, warn: Callable[[str], None]) -> None:
-        self._folder, self._enabled, self._warn = folder, enabled, warn
-        self._due = monotonic() + _FIRST_SECONDS
-
-    def refresh_if_due(self) -> None:
-        if monotonic() >= self._due:
-            self.refresh()
+    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._warn = warn
+        self.due = monotonic() + _FIRST_SECONDS
 
     def refresh(self) -> None:
-        if not self._enabled:
+        if not self._folder:
             return
         try:
             from trainer.reporting.page import write_report  # matplotlib takes a while to import.
 
             began = monotonic()
             write_report([self._folder], self._folder / "report.html")
-            self._due = monotonic() + _PAUSE * (monotonic() - began)
+            self.due = monotonic() + _PAUSE * (monotonic() - began)
         except Exception as error:
-            self._enabled = False
+            self._folder = None
             self._warn(f"the report cannot be made, and the run goes on without it: {type(error).__name__}: {error}")

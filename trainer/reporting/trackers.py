@@ -33,10 +33,11 @@ _CONNECT_SECONDS, _UPLOAD_SECONDS = 15, 60
 class RunFacts(NamedTuple):
     folder: Path
     settings: dict[str, Any]
+    step: int
+    """The step that this start goes on from."""
     resumed: bool
-    changed_after: float
-    """The step after which what was logged earlier no longer holds, as the settings have changed."""
-    say: Callable[[str], None]
+    has_changed: bool
+    """Whether the settings have changed, so that what was logged earlier for later steps no longer holds."""
 
 
 class Mirror:
@@ -45,7 +46,7 @@ class Mirror:
     last_step = -1
     """What the tracker held already."""
 
-    def __init__(self, name: str, run: RunFacts) -> None:
+    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
         kind = LOGGER_TYPE_TO_CLASS[name]
         place = [run.folder / name] if kind.requires_logging_directory else []
         self.tracker = kind(run.settings["project"] or DEFAULT_PROJECT, *place)
@@ -76,11 +77,11 @@ class Trackers:
             if not filter_trackers([name], logging_dir="."):
                 raise UsageError(f"--tracker has {name}, which is not installed: pip install {name}")
 
-    def start(self, run: RunFacts) -> None:
+    def start(self, run: RunFacts, say: Callable[[str], None]) -> None:
         kinds = {"wandb": WandbMirror, "tensorboard": _TensorBoardMirror}
         for name in self._names:
             with self._guarded(name):
-                self._mirrors[name] = kinds.get(name, Mirror)(name, run)
+                self._mirrors[name] = kinds.get(name, Mirror)(name, run, say)
         if self._mirrors:
             self.send([], list_media(run.folder / "media"))
             history = read_history(run.folder)
@@ -120,7 +121,7 @@ class Trackers:
 
 
 class _TensorBoardMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts) -> None:
+    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
         # TensorBoard drops all that earlier files hold from the `purge_step` on.
         self.tracker = LOGGER_TYPE_TO_CLASS[name](name, run.folder, purge_step=0)
         self.tracker.start()
@@ -139,7 +140,7 @@ class _TensorBoardMirror(Mirror):
 
 
 class WandbMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts) -> None:
+    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
         import wandb
 
         self._wandb, self._joined, self._defined = wandb, wandb.run is not None, set[str]()
@@ -147,7 +148,7 @@ class WandbMirror(Mirror):
         if self._joined:
             self.tracker.run = wandb.run
         else:
-            self._open(run)
+            self._open(run, say)
         opened = self.tracker.run
         # A sweep's own values are locked, and setting one again draws a warning.
         settings = {key: x for key, x in run.settings.items() if opened.config.get(key, ...) != x}
@@ -157,9 +158,9 @@ class WandbMirror(Mirror):
             self.last_step = (
                 _last_on_disk(id_file.parent, opened.id) if opened.offline else opened.summary.get("step", -1)
             )
-        if self.last_step > run.changed_after:
-            run.say(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
-            self.last_step = int(run.changed_after)
+        if run.has_changed and self.last_step > run.step:
+            say(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
+            self.last_step = run.step
         id_file.parent.mkdir(exist_ok=True)
         replace_text(id_file, opened.id)
 
@@ -175,7 +176,7 @@ class WandbMirror(Mirror):
         if not self._joined:
             self.tracker.run.finish(exit_code=int(failed))
 
-    def _open(self, run: RunFacts) -> None:
+    def _open(self, run: RunFacts, say: Callable[[str], None]) -> None:
         wandb, folder = self._wandb, run.folder / "wandb"
         options: dict[str, Any] = {"dir": run.folder, "resume": "allow"}
         project = None  # A sweep sets this, and the run's id and name.
@@ -204,7 +205,7 @@ class WandbMirror(Mirror):
         if cause:
             start(mode="offline")
         if self.tracker.run.offline:
-            run.say(f"wandb {cause}records offline. To upload: wandb sync {shlex.quote(str(folder))}/offline-run-*")
+            say(f"wandb {cause}records offline. To upload: wandb sync {shlex.quote(str(folder))}/offline-run-*")
 
     def _convert(self, file: MediaFile) -> Any:
         wandb = self._wandb

@@ -46,11 +46,14 @@ class Checkpoints:
     """
 
     def __init__(self, accelerator: Accelerator, folder: str | os.PathLike[str], *, background: bool = False) -> None:
-        self._accelerator, self._in_background = accelerator, background
+        self._accelerator = accelerator
+        self._in_background = background
         self.folder = local_path(folder, "The folder for checkpoints")
         self.before_writing: Callable[[], None] = lambda: None
         """Called before anything in the folder is changed, which it may prevent by raising."""
-        self._writer = Background()
+        self.failure: Exception | None = None
+        """On rank 0, what has gone wrong in the background, until it is raised."""
+        self._thread: ThreadPoolExecutor | None = None
         self._snapshots: dict[str, Snapshot] = {}
         self._sound: set[Path] = set()
 
@@ -61,7 +64,7 @@ class Checkpoints:
         """The newest checkpoint that is whole, if there is any. Damaged ones after it become damaged-step-N."""
 
         def find() -> Path | None:
-            self._writer.wait()
+            self._join_thread()
             sound, damaged = newest_sound(self.folder)
             for path, error in damaged.items():
                 with _writing(path):
@@ -76,10 +79,11 @@ class Checkpoints:
         self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, *, flush: Path | None = None
     ) -> Path:
         """Save the objects, and `info` as JSON. `flush` is a log that must survive any power cut that they do."""
-        states, final = _states(objects), self.path(step)
+        states = _states(objects)
+        final = self.path(step)
 
         def copy() -> None:
-            self._writer.wait()
+            self._join_thread()
             self.before_writing()
             if final.exists():
                 raise UsageError(f"{final} exists already. Load it and go on from there, or save to another folder.")
@@ -88,8 +92,8 @@ class Checkpoints:
         on_main(self._accelerator, copy)
         frozen = json.loads(to_json({**(info or {}), "step": step, "files": None}))
         if flush:
-            self.then(lambda: _flush_log(flush))
-        self.then(lambda: self._write(final, frozen))
+            self.after_writing(lambda: _flush_log(flush))
+        self.after_writing(lambda: self._write(final, frozen))
         return final
 
     def load(self, checkpoint: str | os.PathLike[str], objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +115,8 @@ class Checkpoints:
 
         The files that it has stay as they are, and state.json is replaced last, so it is whole at every moment.
         """
-        states, folder = _states(objects), self.path(step)
+        states = _states(objects)
+        folder = self.path(step)
         changed: dict[str, Snapshot] = {}
 
         def copy() -> None:
@@ -129,12 +134,13 @@ class Checkpoints:
             write_info(folder, info)
 
         on_main(self._accelerator, copy)
-        self.then(write)
+        self.after_writing(write)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
-        """Remove all but the `keep` newest checkpoints, those of the steps in `spare`, and the newest that is whole.
+        """Remove old checkpoints. A `keep` of 0 keeps them all.
 
-        0 keeps all.
+        Pruning keeps the newest `keep` checkpoints, those of the steps in `spare`, and the newest one that passes its
+        checksum.
         """
         spared = set(map(self.path, spare))
 
@@ -145,34 +151,46 @@ class Checkpoints:
                 # Renamed first, so that a kill leaves no part of it under a checkpoint's name.
                 shutil.rmtree(path.rename(self.folder / f"{_UNFINISHED}old-{path.name}"))
 
-        self.then(remove)
+        self.after_writing(remove)
 
-    def then(self, job: Callable[[], object]) -> None:
-        """Have the main rank do something once all that came before is on disk, and never if that fails."""
+    def after_writing(self, job: Callable[[], object]) -> None:
+        """Have rank 0 do something once all that came before is on disk, and never if that fails."""
 
         def explained() -> None:
             self.before_writing()
             with _writing(self.folder):
                 job()
 
+        @watchdog.paused()
+        def in_background() -> None:
+            try:
+                if self.failure is None:
+                    explained()
+            except Exception as error:
+                self.failure = error
+
         if not self._in_background:
             on_main(self._accelerator, explained)
         elif self._accelerator.is_main_process:
-            self._writer.add(explained)
+            self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
+            self._thread.submit(in_background)
 
     def wait(self) -> None:
-        """Until everything is written."""
-        on_main(self._accelerator, self._writer.wait)
-
-    @property
-    def failed(self) -> bool:
-        """On the main rank, whether `wait` has a failure to raise."""
-        return self._writer.failure is not None
+        """Wait until everything is written."""
+        on_main(self._accelerator, self._join_thread)
 
     def abandon(self) -> None:
-        """After an error: let the writing end, without waiting for other ranks or raising."""
+        """After an error, let the writing end, without waiting for other ranks or raising."""
         with suppress(Exception):
-            self._writer.wait()
+            self._join_thread()
+
+    def _join_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+        self._thread = None
+        failure, self.failure = self.failure, None
+        if failure:
+            raise failure
 
     def _write(self, final: Path, info: dict[str, Any]) -> None:
         draft = self.folder / f"{_UNFINISHED}{final.name}"
@@ -210,7 +228,7 @@ def listed(folder: Path) -> list[Path]:
 def newest_sound(
     folder: Path, check: Callable[[Path], object] = verify
 ) -> tuple[Path | None, dict[Path, DamagedError]]:
-    """And what is wrong with each one after it."""
+    """The newest checkpoint that passes the check, and what is wrong with each one after it."""
     damaged: dict[Path, DamagedError] = {}
     for path in reversed(listed(folder)):
         try:
@@ -236,7 +254,7 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def _states(objects: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: item if isinstance(item, dict) else bare(item).state_dict() for name, item in objects.items()}
+    return {name: item if isinstance(item, dict) else unwrapped(item).state_dict() for name, item in objects.items()}
 
 
 def _flush_log(file: Path) -> None:
@@ -251,9 +269,10 @@ def check_savable(objects: Mapping[str, Any]) -> None:
 
 
 def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> None:
-    """From files that have been verified."""
+    """Load the objects from files that have been verified."""
     for name, wrapped in objects.items():
-        file, item = folder / f"{name}.safetensors", bare(wrapped)
+        file = folder / f"{name}.safetensors"
+        item = unwrapped(wrapped)
         state = load_nest(file)
         try:
             if isinstance(item, dict):
@@ -282,38 +301,10 @@ def _writing(path: Path) -> Iterator[None]:
         raise UsageError(f"{path} could not be written: {error}. Earlier checkpoints are whole.") from error
 
 
-def bare(item: Any) -> Any:
+def unwrapped(item: Any) -> Any:
     """Without wrappers' prefixes in its keys. `unwrap_model` would alter the live wrapper."""
     if isinstance(item, nn.parallel.DistributedDataParallel):
-        return bare(item.module)
+        return unwrapped(item.module)
     if isinstance(item, AcceleratedOptimizer):
         return item.optimizer
-    return bare(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item
-
-
-class Background:
-    """One thread, which does its jobs in order. After a failure it skips the rest, which may count on that one."""
-
-    def __init__(self) -> None:
-        self.failure: Exception | None = None
-        self._thread: ThreadPoolExecutor | None = None
-
-    def add(self, job: Callable[[], object]) -> None:
-        @watchdog.paused()
-        def attempt() -> None:
-            try:
-                if self.failure is None:
-                    job()
-            except Exception as error:
-                self.failure = error
-
-        self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
-        self._thread.submit(attempt)
-
-    def wait(self) -> None:
-        """Until all jobs are done. Raises the failure, if there was one."""
-        if self._thread:
-            self._thread.shutdown()
-        failure, self.failure, self._thread = self.failure, None, None
-        if failure:
-            raise failure
+    return unwrapped(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item

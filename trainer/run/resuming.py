@@ -1,99 +1,221 @@
-"""What makes a run the run that it is: its task, settings, data and micro-batches."""
+"""Whether a checkpoint is one of this very run, and where the run goes on from.
+
+A run's identity is its task, its settings, its data and its number of micro-batches. A fork begins with a copy of
+another run up to a checkpoint, and then resumes that copy.
+"""
 
 import argparse
 import dataclasses
 import json
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
+
+from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import check_room, local_path, new_folder, to_json
-from trainer.core.settings.base import default_of
-from trainer.core.settings.config import FREE_ON_RESUME, TrainerSettings
-from trainer.data.order import Layout, count_micro_batches
-from trainer.reporting.history import EVALUATION, METRICS, TIMINGS, list_media
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_room, local_path, new_folder, to_json
+from trainer.core.layout import Layout, check_cut, count_micro_batches
+from trainer.core.progress import Phase, Progress
+from trainer.core.settings.base import default_of, settings_with
+from trainer.core.settings.config import TrainerSettings
 from trainer.run.checkpoints import listed, newest_info, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
 from trainer.run.saved import own_settings, read_progress
 
 DEFAULT_TASK = "trainer:ImageClassifier"
-_OWN_TO_A_NODE = ("output", "data", "stage", "workers", "initial_checkpoint")
 
 
-def settle_micro_batches(config: TrainerSettings, stored: Mapping[str, Any], ranks: int) -> int:
-    """A run keeps its number on any number of ranks, unless the batch is cut anew."""
-    same_batch = stored and config.batch_size == stored["settings"]["batch_size"]
-    if same_batch and not config.micro_batch_size and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
-        return stored["micro_batches"]
-    return count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+@dataclasses.dataclass
+class Changes:
+    """How this start differs from the stored run."""
+
+    before_and_now: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    """Each under the words that the user reads, such as --lr. provenance.jsonl keeps them so."""
+    affect_scores: bool = False
+    """Whether earlier scores are no measure of later ones."""
+
+    def __bool__(self) -> bool:
+        return bool(self.before_and_now)
+
+    def __str__(self) -> str:
+        changes = self.before_and_now.items()
+        return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes)
+
+    def excuse_precision(self, warn: Callable[[str], None]) -> None:
+        """--precision auto may choose another on another machine, but never chooses fp64."""
+        before, now = self.before_and_now.get("--precision", ["fp64", None])
+        if before != "fp64":
+            del self.before_and_now["--precision"]
+            warn(f"--precision auto was {before} before, and is {now} here.")
+
+
+@dataclasses.dataclass(frozen=True)
+class StartingPoint:
+    checkpoint: Path | None
+    """None for a new run. For a new fork, it is the parent's."""
+    stored: dict[str, Any]
+    """That checkpoint's state.json."""
+    step: int
+    layout: Layout
+    identity: dict[str, Any]
+    changes: Changes
+
+    @property
+    def is_forking(self) -> bool:
+        """Until a fork saves, its newest checkpoint is the parent's, with the parent's settings."""
+        return bool(self.identity["settings"]["fork"]) and self.stored["parent"]["step"] == self.step
+
+    def describe(self, folder: Path) -> str:
+        if self.is_forking:
+            return f"{folder}, forked from {self.identity['settings']['fork']}"
+        return f"{folder}, resumed at step {self.step}" if self.checkpoint else str(folder)
+
+    def check(self, config: TrainerSettings, folder: Path) -> None:
+        """Refuse to go on from another run's checkpoint, unless the user has accepted the changes."""
+        if self.changes and not (config.accept_changes or self.is_forking):
+            raise UsageError(
+                f"{folder} holds another run: {self.changes}. Give the same settings to "
+                "resume it, --accept-changes to go on with these, or another --output, with --fork to start from it."
+            )
+        for name in settings_with(type(config), "new_run_only"):
+            if flag(name) in self.changes.before_and_now and getattr(config, name):
+                raise UsageError(
+                    f"{flag(name)} is for a new run, and this one goes on from a checkpoint's weights. Remove it."
+                )
+        _check_layout(self.layout, config, resumed=bool(self.checkpoint) and not self.is_forking)
+
+    def replan(
+        self, progress: Progress, phase: Phase, config: TrainerSettings, steps_per_epoch: int, is_last_phase: bool
+    ) -> None:
+        """Fit a run that goes on with other settings to its new length."""
+        if self.changes:  # An evaluation would score the new settings, and the checkpoint holds the old ones.
+            progress.evaluation_due = False
+        length = phase.length(config, steps_per_epoch)
+        progress.replan_phase(length, steps_per_epoch, phase.is_counted_in_epochs(config))
+        if self.changes.affect_scores:
+            progress.best.pop(phase.name, None)
+            progress.evaluations_since_best = 0
+        if progress.phase_ended and is_last_phase and not progress.evaluation_due:
+            limit = "--patience" if progress.out_of_patience else "--epochs or --steps"
+            raise UsageError(f"The run ends at step {progress.step}, where it is. Raise {limit}.")
+
+
+def choose_layout(accelerator: Accelerator, config: TrainerSettings, stored: Mapping[str, Any]) -> Layout:
+    """A run keeps its number of micro-batches on any number of ranks, unless the batch is cut in another way."""
+    ranks = accelerator.num_processes
+    is_same_batch = stored and config.batch_size == stored["settings"]["batch_size"]
+    if is_same_batch and not config.micro_batch_size and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
+        count = stored["micro_batches"]
+    else:
+        count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+    return Layout(count, ranks, accelerator.process_index)
 
 
 def identify(
-    task: str, config: TrainerSettings, data: Mapping[str, Any], layout: Layout, stored: Mapping[str, Any]
+    task: str,
+    config: TrainerSettings,
+    data: Mapping[str, Any],
+    model_names: list[str],
+    layout: Layout,
+    stored: Mapping[str, Any],
 ) -> dict[str, Any]:
-    count, largest = layout.micro_batches, layout.largest(config.batch_size)
-    # Were the acceptance stored, config.yaml would accept every later change too.
-    settings = {name: value for name, value in config.as_dict().items() if name != "output"} | {"accept_changes": False}
-    if math.ceil(config.batch_size / largest) == count:  # so config.yaml is this run on any number of ranks
+    """What each checkpoint's state.json says of its run."""
+    count = layout.micro_batches
+    largest = layout.largest(config.batch_size)
+    settings = config.as_dict()
+    del settings["output"]
+    settings["accept_changes"] = False  # Otherwise config.yaml would accept every later change too.
+    if math.ceil(config.batch_size / largest) == count:  # Then config.yaml is this run on any number of ranks.
         settings |= {"micro_batch_size": largest, "grad_accum_steps": None}
-    accumulation = stored["grad_accum_steps"] if stored.get("micro_batches") == count else config.grad_accum_steps
-    identity = {"task": task, "settings": settings, "data": json.loads(to_json(data))}
-    return identity | {"micro_batches": count, "grad_accum_steps": accumulation}
+    is_cut_as_stored = stored.get("micro_batches") == count
+    return {
+        "task": task,
+        "settings": settings,
+        "data": json.loads(to_json(data)),
+        "micro_batches": count,
+        "grad_accum_steps": stored["grad_accum_steps"] if is_cut_as_stored else config.grad_accum_steps,
+        "models": model_names,
+        "parent": stored.get("parent"),
+    }
 
 
-def changes_between(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """What each fact that matters was, and is. A fact that only one of them has is left out."""
+def find_changes(
+    stored: Mapping[str, Any], identity: Mapping[str, Any], config: TrainerSettings, given: Mapping[str, Any]
+) -> Changes:
+    """`given` are the settings before any unset one was filled in."""
+    if not stored:
+        return Changes()
+    may_change = settings_with(type(config), "may_change_on_resume")
+    if config.patience and stored["settings"].get("patience"):  # It counts evaluations.
+        may_change.pop("eval_every", None)
+    settings = _differences(stored["settings"], identity["settings"])
+    settings |= _changes_in_new_settings(stored["settings"], type(config), given)
+    settings = {name: change for name, change in settings.items() if name not in may_change}
+    data = _differences(_compared_data(stored["data"]), _compared_data(identity["data"]))
+    tasks = [each["task"].rpartition(":")[2] for each in (stored, identity)]
+    in_words = {
+        "the task": tasks,
+        **{flag(name): change for name, change in settings.items()},
+        **{f"the data's {name}": change for name, change in data.items()},
+        "the number of micro-batches": [stored["micro_batches"], identity["micro_batches"]],
+    }
+    changes_metric = not settings.keys().isdisjoint(settings_with(type(config), "changes_scores"))
+    changes_evaluation_data = any(not name.startswith("train") for name in data)
+    return Changes(
+        {name: [before, now] for name, (before, now) in in_words.items() if before != now},
+        affect_scores=changes_metric or changes_evaluation_data,
+    )
 
-    def facts(of: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            "the task": of["task"].rpartition(":")[2],
-            **{flag(name): value for name, value in of["settings"].items() if name not in FREE_ON_RESUME},
-            **({"--eval-every": of["settings"]["eval_every"]} if of["settings"].get("patience") else {}),
-            **data_facts(of["data"]),
-            "the number of micro-batches": of["micro_batches"],
-        }
 
-    before = facts(stored)
-    return {name: [before[name], now] for name, now in facts(identity).items() if before.get(name, now) != now}
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A name that only one side has is left out."""
+    return {name: [before[name], value] for name, value in now.items() if before.get(name, value) != value}
 
 
-def changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Mapping[str, Any]) -> dict[str, list[Any]]:
     """A setting that the Config has gained since the run was stored was, for that run, at its default."""
-    fields = [field for field in dataclasses.fields(config) if field.name not in {*stored["settings"], *FREE_ON_RESUME}]
-    defaults = {field.name: default_of(field) for field in fields}
-    if fields:
+    new = [field for field in dataclasses.fields(config) if field.name not in (*stored, "output")]
+    defaults = {field.name: default_of(field) for field in new}
+    if new:
         with suppress(UsageError, TypeError):  # `__post_init__` may derive a default from other settings.
             defaults = config(**{name: value for name, value in given.items() if name not in defaults}).as_dict()
     before = {
-        field.name: None if defaults[field.name] is dataclasses.MISSING else defaults[field.name] for field in fields
+        field.name: None if defaults[field.name] is dataclasses.MISSING else defaults[field.name] for field in new
     }
-    return {flag(name): [default, given[name]] for name, default in before.items() if given[name] != default}
+    return _differences(before, given)
 
 
-def refuse_new_start(changes: Mapping[str, list[Any]]) -> None:
-    for name in "--pretrained", "--initial-checkpoint", "--initial-weights", "--initial-prefix":
-        if name in changes and changes[name][1]:
-            raise UsageError(f"{name} is for a new run, and this one goes on from a checkpoint's weights. Remove it.")
-
-
-def in_words(changes: Mapping[str, list[Any]]) -> str:
-    return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes.items())
+def _compared_data(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The data may move, so it is compared by its content alone."""
+    return {name: value for name, value in data.items() if name not in ("path", "origin")}
 
 
 def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"the data's {name}": value for name, value in data.items() if name not in ("path", "origin")}
+    return {f"the data's {name}": value for name, value in _compared_data(data).items()}
 
 
-def shared_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that every rank must have been given alike. The data and the run are compared by their content."""
-    return {flag(name): value for name, value in settings.items() if name not in _OWN_TO_A_NODE}
+def shared_settings(config: TrainerSettings) -> dict[str, Any]:
+    """The settings that every rank must have been given alike."""
+    per_node = settings_with(type(config), "may_differ_between_nodes")
+    return {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
 
 
-def check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None:
+def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, checkpoints: Path) -> None:
+    """Refuse too many ranks before any data is indexed, as far as the settings alone can tell."""
+    ranks = accelerator.num_processes
+    resumed = on_main(accelerator, lambda: bool(listed(checkpoints)))
+    if config.micro_batch_size:
+        _check_layout(choose_layout(accelerator, config, {}), config, resumed)
+    elif not resumed and not config.fork:
+        check_cut(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
+
+
+def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None:
     count, ranks = layout.micro_batches, layout.ranks
     if ranks > count:
         raise UsageError(
@@ -106,6 +228,9 @@ def check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None
             f"--sync-bn needs every rank to hold as many micro-batches, and {ranks} ranks do not divide {count}. "
             "Change --micro-batch-size or the number of ranks."
         )
+
+
+# ---- Forks ----
 
 
 def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
@@ -139,9 +264,10 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     for name in METRICS, TIMINGS:
         with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
             shutil.copyfile(run / name, folder / name)
-    for file in list_media(run / "media"):  # `copytree` would also copy modes, which some mounts refuse.
-        (folder / "media" / file.name).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file.path, folder / "media" / file.name / file.path.name)
+    for file in run.glob("media/**/step-*.*"):  # `copytree` would also copy modes, which some mounts refuse.
+        copy = folder / file.relative_to(run)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
     steps = {record["step"] for record in info["progress"]["best"].values()}
     sources = {step: checkpoint.with_name(step_name(step)) for step in steps} | {info["step"]: checkpoint}
     with new_folder(folder / "checkpoints") as draft:
@@ -165,7 +291,7 @@ def is_fork_of(stored: dict[str, Any], checkpoint: Path) -> bool:
     return Path(parent.get("checkpoint", "")).name == checkpoint.name
 
 
-def inherit(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dict[str, Any], str | None]:
+def inherit_from_fork(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dict[str, Any], str | None]:
     """The recipe, or for a fork that was given none, its parent's settings; and then also the parent's task."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in "--fork", "--output", "--model":

@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
 from trainer.core.progress import Progress
-from trainer.core.settings.base import overlay, setting_types
-from trainer.core.settings.config import DETAILS
+from trainer.core.settings.base import details_of, overlay, setting_types, settings_with
 from trainer.core.settings.references import is_reference
-from trainer.run.checkpoints import newest_sound, step_name
-from trainer.run.manifest import MANIFEST, read_info
-
-# Settings that were about the machine or the start of training, and so are not taken over.
-_LEFT_BEHIND = {
-    *("device", "least_used_gpu", "workers", "compile", "grad_checkpointing", "sync_bn", "sync_bn_group", "stage"),
-    *("pretrained", "initial_checkpoint", "initial_weights", "initial_prefix", "fork", "freeze", "unfreeze"),
-}
+from trainer.run.checkpoints import newest_sound, restore, step_name
+from trainer.run.manifest import MANIFEST, read_info, verify
 
 
 @dataclass
@@ -43,11 +39,21 @@ class Saved:
 
     def config(self, config_class: Any, overrides: dict[str, Any], has_model: bool) -> Any:
         """The run's own settings, precision and preprocessing included, with the overrides."""
-        known = setting_types(config_class).keys() - _LEFT_BEHIND
-        known -= DETAILS["data"] if "data" in overrides else set()  # The run's columns are those of its own data.
-        known -= {"model", "model_kwargs"} if has_model else set()
+        known = setting_types(config_class).keys() - settings_with(config_class, "training_only").keys()
+        if "data" in overrides:  # The run's columns are those of its own data.
+            known -= details_of(config_class, ["data"])
+        if has_model:
+            known -= {"model", *details_of(config_class, ["model"])}
         stored = own_settings(self.info, has_model or "model" in overrides)
         return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
+
+    def restore(self, models: Mapping[str, nn.Module], state: dict[str, Any], device: torch.device) -> None:
+        """Load the chosen weights into the models, which are left in eval mode, and a run's `state`."""
+        objects: dict[str, Any] = {self.files.get(name, name): model.eval() for name, model in models.items()}
+        if not self.is_export:
+            objects["task.state"] = state
+        verify(self.checkpoint, objects)
+        restore(self.checkpoint, objects, device)
 
 
 def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
@@ -58,16 +64,20 @@ def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
 
 
 def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Saved:
-    """A checkpoint's model; or a run's best checkpoint (else its last), and the weights that earned it."""
-    checkpoint, earned, warnings = local_path(source, "The run"), "model", []
+    """A checkpoint's model; or a run's best checkpoint (else its last), and the weights that scored best."""
+    checkpoint = local_path(source, "The run")
+    best_weights = "model"
+    warnings: list[str] = []
     if not (checkpoint / MANIFEST).exists():
         newest, damaged = newest_sound(checkpoint / "checkpoints")
         if not newest:
             raise UsageError(f"{source} is not a checkpoint, an export, or a run that has saved a checkpoint.")
-        checkpoint, warnings = newest, [f"{error} That checkpoint is passed over." for error in damaged.values()]
+        checkpoint = newest
+        warnings = [f"{error} That checkpoint is passed over." for error in damaged.values()]
         for record in list(read_progress(read_info(newest)).best.values())[-1:]:
             if (best := newest.with_name(step_name(record["step"]))).exists():
-                checkpoint, earned = best, record["weights"]
+                checkpoint = best
+                best_weights = record["weights"]
             else:
                 warnings.append(f"{best} was the best checkpoint, and is gone.")
     info = read_info(checkpoint)
@@ -78,7 +88,7 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Sa
         raise UsageError(f"{source} was trained without --model-ema, so it has no EMA weights.")
     if weights and info.get("weights", weights) != weights:
         raise UsageError(f"{source} is an export of the {info['weights']} weights, and holds no others.")
-    return Saved(checkpoint, weights or info.get("weights", earned), info, progress, warnings)
+    return Saved(checkpoint, weights or info.get("weights", best_weights), info, progress, warnings)
 
 
 def read_progress(info: Mapping[str, Any]) -> Progress:

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from time import monotonic
@@ -17,34 +17,29 @@ from trainer.core.distributed import gather_objects
 from trainer.core.errors import TrainerError
 from trainer.core.launch.lifetime import seconds_since_launch, signals_to_handle
 from trainer.core.launch.rendezvous import choose_gloo_interface, master_address
-from trainer.core.launch.watchdog import Watchdog, note_progress
+from trainer.core.launch.watchdog import Watchdog
+from trainer.core.progress import heartbeat
 from trainer.core.settings.base import seconds
 from trainer.core.settings.config import FaultSettings
 
 
-class Stopped(Exception):
-    """Leaves the loop once the step is saved."""
-
-
-class Stops:
+class StopRequests:
     def __init__(self, accelerator: Accelerator, settings: FaultSettings) -> None:
-        self.signal = 0
-        """As agreed; 0 if none has come."""
-        self.out_of_time = False
-        self._accelerator, self._settings = accelerator, settings
+        self.reason: str | None = None
+        """Why the ranks have agreed to stop: the name of a signal, or --time-limit."""
+        self._agreed_signal = 0
+        self._accelerator = accelerator
+        self._settings = settings
         limit = settings.time_limit
         self._deadline = monotonic() + seconds(limit) - seconds_since_launch() if limit else math.inf
         self._interval = seconds(settings.save_interval) or math.inf
-        self._received, self._received_at, self._saved_at = 0, 0.0, 0.0
+        self._received = 0
+        self._received_at = self._saved_at = 0.0
         self._group: Any = None
         self._watchdog: Watchdog | None = None
 
-    @property
-    def reason(self) -> str | None:
-        return signal.Signals(self.signal).name if self.signal else "--time-limit" if self.out_of_time else None
-
     @contextmanager
-    def listening(self, on_hang: Callable[[TrainerError], None] | None = None) -> Iterator[None]:
+    def listening(self, on_hang: Sequence[Callable[[TrainerError], None]]) -> Iterator[None]:
         """Handle the stop signals, and watch for hangs."""
         if self._accelerator.num_processes > 1:  # Over the CPU, so that no rank waits for its GPU.
             # The main group may be one that the user made, for which no interface has been chosen.
@@ -64,36 +59,45 @@ class Stops:
             dist.destroy_process_group(self._group)
             self._group = None
 
-    def watching_for_hangs(self, on_hang: Callable[[TrainerError], None] | None = None) -> AbstractContextManager[None]:
-        """End the process if it makes no progress for --hang-timeout. Another thread calls `on_hang` before that."""
+    def watching_for_hangs(
+        self, on_hang: Sequence[Callable[[TrainerError], None]] = ()
+    ) -> AbstractContextManager[None]:
+        """End the process if it makes no progress for --hang-timeout. Another thread first calls each `on_hang`."""
         timeout = self._settings.hang_timeout
         # One process keeps no other waiting, and may be in a long hook, so the default timeout only warns.
         warn_only = self._accelerator.num_processes == 1 and timeout == FaultSettings.hang_timeout
         self._watchdog = Watchdog(seconds(timeout), warn_only=warn_only, on_hang=on_hang)
         return self._watchdog.watching()
 
-    def save_is_due(self, wanted: bool = False) -> bool:
-        """Whether any rank wants a save, or has to stop. Every rank calls it after every step."""
-        note_progress()
+    def poll(self, wants_save: bool = False) -> bool:
+        """Agree on `reason`, and return whether to save now. Every rank calls it after every step."""
+        heartbeat()
         now = monotonic()
-        votes = [self._received, now >= self._deadline, wanted or now - self._saved_at >= self._interval]
+        votes = [self._received, now >= self._deadline, wants_save or now - self._saved_at >= self._interval]
         if self._group:
-            dist.all_reduce(shared := torch.tensor(votes, device="cpu"), dist.ReduceOp.MAX, self._group)
+            shared = torch.tensor(votes, device="cpu")
+            dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
             votes = shared.tolist()
-        self.signal, self.out_of_time = votes[0], bool(votes[1])
-        if any(votes):
-            self._saved_at = now
-        return any(votes)
+        if not any(votes):
+            return False
+        self._agreed_signal, is_out_of_time, _ = votes
+        if self._agreed_signal:
+            self.reason = signal.Signals(self._agreed_signal).name
+        elif is_out_of_time:
+            self.reason = "--time-limit"
+        self._saved_at = now
+        return True
 
     def pass_signal_on(self) -> None:
         """End the program as the signal would have, so that a loop over runs does not begin the next."""
-        if self.signal:
-            raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
+        if self._agreed_signal:
+            raise KeyboardInterrupt if self._agreed_signal == signal.SIGINT else SystemExit(128 + self._agreed_signal)
 
     def _receive(self, number: int, frame: object) -> None:
         if self._watchdog:
             self._watchdog.note_stop_signal()
         if not self._received:
-            self._received, self._received_at = int(number), monotonic()
+            self._received = int(number)
+            self._received_at = monotonic()
         elif number == signal.SIGINT and monotonic() - self._received_at > 1:  # A launcher repeats the first at once.
             raise KeyboardInterrupt

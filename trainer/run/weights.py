@@ -1,8 +1,6 @@
-"""Loading whatever fits of someone's weights into a model, and saying what did not."""
+"""Weights in and out: loading whatever fits of someone's file into a model, and writing an export."""
 
 import argparse
-import copy
-import json
 import os
 import pickle
 import re
@@ -13,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from safetensors import SafetensorError
-from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path, new_folder, replace_text, to_json, writing
-from trainer.run.checkpoints import bare, with_versions
+from trainer.run.checkpoints import unwrapped, with_versions
 from trainer.run.manifest import MANIFEST, read_info, verify, write_info
 from trainer.run.saved import Saved, find_saved
 from trainer.run.tensors import Snapshot, load_nest
@@ -39,7 +35,6 @@ _HARMLESS: list[Any] = [
     np.dtype,
     *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
 ]
-_CONFIG = "config.json"
 _KEPT = ("task", "settings", "data", "step", "progress", "models")
 
 
@@ -76,7 +71,7 @@ def load_weights(
     `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
     """
-    path, model = local_path(source, "The source of the weights"), bare(model)
+    path, model = local_path(source, "The source of the weights"), unwrapped(model)
     if not path.exists():
         raise UsageError(f"There are no weights at {path}.")
     own = weights_in(model.state_dict())
@@ -236,8 +231,13 @@ def _read_hdf5(file: Path) -> Weights:
     return weights
 
 
-def write_export(folder: Path, models: Mapping[str, nn.Module], saved: Saved, card: dict[str, Any]) -> str:
-    """`card` describes the first model, in the keys of timm's config.json. Returns how to load that one."""
+def write_export(
+    folder: Path, models: Mapping[str, nn.Module], saved: Saved, describe: Callable[[nn.Module, Path], str | None]
+) -> str:
+    """Write a folder of weights for use without this package. Returns how to load the first model.
+
+    `describe` writes that model's config.json, and returns why timm cannot load it, if it cannot.
+    """
     first, *others = models
     files = {first: "model"} | {name: f"{name}_2" if name == "model" else name for name in others}
     try:
@@ -247,36 +247,15 @@ def write_export(folder: Path, models: Mapping[str, nn.Module], saved: Saved, ca
             for name, model in models.items():
                 Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
             write_info(draft, {key: saved.info[key] for key in _KEPT} | {"weights": saved.weights, "exported": files})
-            if (hindrance := _write_for_timm(draft, models[first], card)) is None:
-                return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
-            own = {"class": type(models[first]).__name__, **card, "layers": str(models[first]).splitlines()}
-            replace_text(draft / _CONFIG, to_json(own, indent=2))
+            obstacle = describe(models[first], draft)
     except SafetensorError as error:
         raise UsageError(f"{folder} cannot be written: {error}.") from error
+    if obstacle is None:
+        return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
     task = saved.info["task"].rpartition(":")[2]
-    return f"{hindrance}. Use {task}.load(DIR).model, or build the layers that {_CONFIG} lists for model.safetensors."
+    return f"{obstacle}. Use {task}.load(DIR).model, or build the layers that config.json lists for model.safetensors."
 
 
-def _write_for_timm(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
-    """Says why not, unless timm then builds this very model from the folder."""
-    if "architecture" not in getattr(model, "pretrained_cfg", {}) or "pretrained_cfg" not in card:
-        return "The model is not one of timm's"
-    channels, side, _ = card["pretrained_cfg"]["input_size"]
-    sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
-    try:
-        path: Any = folder / _CONFIG  # timm declares a str, and its older releases need a Path.
-        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
-        config = json.loads((folder / _CONFIG).read_bytes())
-        # What is left of the pretrained model's own would override the run's preprocessing or classes.
-        stale = ("test_", "label_", "min_input_size", "pool_size")
-        usual = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
-        config |= {"pretrained_cfg": usual | card["pretrained_cfg"], "label_names": card["label_names"]}
-        replace_text(folder / _CONFIG, to_json(config, indent=2))
-        theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-        with torch.no_grad():
-            outputs = [each.cpu().float().eval()(images) for each in (theirs, copy.deepcopy(model))]
-        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"
-    return None
+def describe_layers(model: nn.Module, folder: Path, **card: Any) -> None:
+    description = {"class": type(model).__name__, **card, "layers": str(model).splitlines()}
+    replace_text(folder / "config.json", to_json(description, indent=2))

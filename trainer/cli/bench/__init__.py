@@ -17,8 +17,8 @@ from trainer.core.errors import UsageError
 from trainer.core.files import to_json
 from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.launch.lifetime import is_main_rank
+from trainer.core.layout import count_micro_batches
 from trainer.core.settings.flags import Parser, combine, split_recipe
-from trainer.data.order import count_micro_batches
 from trainer.engine.precision import fastest_precision
 from trainer.run.provenance import describe_machine
 from trainer.run.resuming import DEFAULT_TASK

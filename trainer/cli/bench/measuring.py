@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter
@@ -35,29 +35,28 @@ class Clock(NamedTuple):
     steps: int | None
     """If set, how many to time, whatever that takes."""
 
-    def time(self, work: Callable[[], Iterator[Any]], warm_up: int, burst: int = 1) -> Generator[Any, None, Timing]:
-        """Time windows of steps, passing on what the work yields. The device is waited for only between windows.
+    def time(self, step: Callable[[], object], warm_up: int, burst: int = 1) -> Timing:
+        """Time windows of steps. The device is waited for only between windows.
 
         Workers deliver in bursts, so a window is a whole number of them.
         """
-        yield from self._window(work, warm_up)
+        self._window(step, warm_up)
         if self.steps:
             windows = min(_WINDOWS, self.steps)
             length = math.ceil(self.steps / windows)
         else:
-            estimate = yield from self._window(work, burst)
+            estimate = self._window(step, burst)
             windows = min(_WINDOWS, max(_FEWEST_WINDOWS, int(self.seconds / estimate / burst)))
             length = max(1, int(self.seconds / windows / estimate))
-        times = []
-        for _ in range(windows):
-            times.append((yield from self._window(work, burst * math.ceil(length / burst))))
-        return Timing(statistics.median(times), (max(times) - min(times)) / statistics.median(times))
+        times = [self._window(step, burst * math.ceil(length / burst)) for _ in range(windows)]
+        median = statistics.median(times)
+        return Timing(median, (max(times) - min(times)) / median)
 
-    def _window(self, work: Callable[[], Iterator[Any]], steps: int) -> Generator[Any, None, float]:
+    def _window(self, step: Callable[[], object], steps: int) -> float:
         """The slowest rank's seconds for a step."""
         began = self._now()
         for _ in range(steps):
-            yield from work()
+            step()
         return reduce(self.accelerator, self._now() - began, "max") / steps
 
     def _now(self) -> float:

@@ -1,32 +1,29 @@
-"""One benchmark: a task's own `fit`, with its batches handed out by an experiment."""
+"""One benchmark: timing a task's loader, its training step, and both together."""
 
-import dataclasses
 import math
 import os
 import tempfile
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainer.cli.bench.measuring import Clock, Timing, flop_counter, watching_memory
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
-from trainer.core.progress import Phase
-from trainer.data.loader import Streams
-from trainer.run.folder import Run
-from trainer.run.stops import Stopped
-from trainer.session import Session
+from trainer.core.launch.command import keep_freed_memory
+from trainer.reporting.display import Display
 from trainer.tasks.vision.classifier import ImageClassifier
-from trainer.tasks.vision.sources.image_set import ImageSet, Pixels
+from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
 from trainer.trainer import Trainer
 
-_ENDLESS, _WARM_UP, _PROFILED, _SYNTHETIC_SAMPLES = 10**9, 2, 3, 200_000
+_ENDLESS = 10**9
+_WARM_UP_STEPS = 2
+_PROFILED_STEPS = 3
 _NOTHING_BUT_STEPS: dict[str, Any] = {
     "eval_every": _ENDLESS,
     "max_skips": _ENDLESS,
@@ -55,8 +52,8 @@ class Trial:
     model: str | None = None
     synthetic: bool = False
     out_of_memory: bool = False
-    fitted: bool = False
-    """Training has been timed. Counting its arithmetic, which is never compiled, may yet need more memory."""
+    was_timed: bool = False
+    """Counting the arithmetic afterwards, which is never compiled, may yet need more memory."""
     timings: dict[str, Timing] = field(default_factory=dict)
     flops: int = 0
     """Of a step, over all ranks."""
@@ -64,117 +61,86 @@ class Trial:
 
 
 def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Trial:
-    timed = type(task.__name__, (_Timed, task), {"__module__": __name__})
     if sides := settings.get("train_img_size"):  # An endless run would never leave the first.
         settings = settings | {"train_img_size": [max(sides)]}
     if settings.get("compile"):  # An earlier trial's shapes would make these dynamic, or use up the recompilations.
         torch.compiler.reset()
     with tempfile.TemporaryDirectory() as folder:
-        settings = {**settings, **_NOTHING_BUT_STEPS, "output": folder}
-        trainer = timed(task.Config(**settings))
+        trainer = task(task.Config(**{**settings, **_NOTHING_BUT_STEPS, "output": folder}))
         trainer.log.console.quiet = True
+        keep_freed_memory(trainer.device)
         trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
         if isinstance(trainer, ImageClassifier) and not trainer.config.data and trainer.train_data is None:
-            trainer.train_data = _synthetic_images(trainer.config)
-        with watching_memory(trainer.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) as peak:
-            trainer.experiment = partial(_Experiment, plan, trial, peak)
+            config = trainer.config
+            trainer.train_data = synthetic_images(
+                config.img_size, config.in_chans, config.num_classes, config.batch_size
+            )
+        with watching_memory(trainer.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) as peak_memory:
             try:
-                trainer.fit()
+                with trainer._holding_run_folder():
+                    trainer._set_up()
+                    trainer._start_or_resume()
+                    trainer.progress.phase_length = _ENDLESS
+                    with trainer._recording_run(), suppress(_StoppedError):
+                        _measure(trainer, plan, trial, peak_memory)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                trial.out_of_memory = not trial.fitted
+                trial.out_of_memory = not trial.was_timed
     trial.out_of_memory = any(gather_objects(trainer.accelerator, trial.out_of_memory))
     trial.settings = trainer.config.as_dict()
     return trial
 
 
-class _Timed(Trainer):
-    experiment: Callable[..., Session]
-
-    def phases(self) -> list[Phase]:
-        return [dataclasses.replace(super().phases()[0], steps=_ENDLESS)]
-
-    def end_epoch(self) -> None:
-        pass
-
-    def _open_session(self, run: Run) -> Session:
-        return self.experiment(
-            self, run, self._precision, self._loaders[0], self._scoring, self._subclassing, self._advisor
-        )
+class _StoppedError(Exception):
+    """A signal has come, which the Trainer passes on once the run is closed."""
 
 
-class _Experiment(Session):
-    def __init__(self, plan: Plan, trial: Trial, peak: Callable[[], int | None], *session: Any) -> None:
-        super().__init__(*session)
-        self._asked, self._trial, self._peak, self._accelerator = plan, trial, peak, self.task.accelerator
+def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[], int | None]) -> None:
+    accelerator, streams, timings = trainer.accelerator, trainer._phase_streams, trial.timings
+    clock = Clock(accelerator, plan.seconds, plan.steps)
+    display = Display(trainer.log, trainer.progress, trainer.config.batch_size, trainer.device)
+    loader = next(iter(trainer.loaders.values()))
+    trial.model = type(trainer.model).__name__
+    trial.synthetic = is_synthetic(getattr(loader.dataset, "images", None))
+    burst = math.ceil(max(1, loader.workers) / (streams.layout.micro_batches // trial.ranks))
 
-    def rehearse(self, *checks: Any) -> None:
-        pass
+    def step(batches: list[Any], sizes: list[int]) -> None:
+        trainer._take_training_step(batches, sizes)
+        trainer._log_save_and_evaluate(display)
+        if trainer._stop_requests.reason:
+            raise _StoppedError
 
-    def streams(self, phase: Phase) -> Streams:
-        streams = super().streams(phase)
-        real = streams.batches
-        streams.batches = lambda steps: self._experiment(real(steps))  # type: ignore[method-assign]
-        return streams
+    def load_and_step() -> None:
+        step(*next(source))
 
-    def _experiment(self, source: Generator[Any, None, None]) -> Generator[Any, None, None]:
-        """Each `yield` is one real step of `fit`."""
-        plan, trial, timings = self._asked, self._trial, self._trial.timings
-        clock, lead = Clock(self._accelerator, plan.seconds, plan.steps), next(iter(self.task.loaders.values()))
-        trial.model = type(self.task.model).__name__
-        trial.synthetic = isinstance(getattr(getattr(lead.dataset, "images", None), "store", None), _Noise)
-        burst = math.ceil(max(1, lead.workers) / (self.run.layout.micro_batches // trial.ranks))
-
-        def held() -> Iterator[Any]:
-            yield batches
-
-        def fresh() -> Iterator[Any]:
-            yield next(source)
-
-        def loaded() -> Iterator[Any]:
-            next(source)
-            yield from ()
-
-        with closing(source):
-            batches = next(source)
-            timings["step"] = yield from clock.time(held, _WARM_UP)
-            if not plan.step_only:
-                # Each warm-up uses up what the workers have prepared meanwhile.
-                timings["loader"] = yield from clock.time(loaded, 3 * burst, burst)
-                burst = burst if timings["loader"].seconds > timings["step"].seconds / 2 else 1
-                timings["together"] = yield from clock.time(fresh, burst, burst)
-                peak = self._peak()
-                trial.peak_memory = peak and reduce(self._accelerator, peak, "max")
-                if plan.profile:
-                    yield from self._profile(fresh, plan.profile)
-                trial.fitted = True
-                with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
-                    yield batches
-                trial.flops = reduce(self._accelerator, counter.get_total_flops(), "sum")
-            if not plan.step_only and trial.ranks > 1:  # last, as the ranks' weights drift apart
-                with self.stepper.updater.gradients.unsynced():
-                    timings["unsynced"] = yield from clock.time(held, 1)
-        raise Stopped
-
-    def _profile(self, work: Callable[[], Iterator[Any]], file: Path) -> Iterator[Any]:
-        with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
-            for _ in range(_PROFILED):
-                with torch.profiler.record_function("training step"):
-                    yield from work()
-        if self._accelerator.is_main_process:
-            profiler.export_chrome_trace(str(file))
+    with streams.batches(trainer.progress.steps_left) as source:
+        step_on_held_batch = partial(step, *next(source))
+        timings["step"] = clock.time(step_on_held_batch, _WARM_UP_STEPS)
+        if plan.step_only:
+            return
+        # Each warm-up uses up what the workers have prepared meanwhile.
+        timings["loader"] = clock.time(partial(next, source), 3 * burst, burst)
+        if timings["loader"].seconds <= timings["step"].seconds / 2:
+            burst = 1
+        timings["together"] = clock.time(load_and_step, burst, burst)
+        peak = peak_memory()
+        trial.peak_memory = peak and reduce(accelerator, peak, "max")
+        if plan.profile:
+            _profile(load_and_step, plan.profile if accelerator.is_main_process else None)
+        trial.was_timed = True
+        with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
+            step_on_held_batch()
+        trial.flops = reduce(accelerator, counter.get_total_flops(), "sum")
+        if trial.ranks > 1:  # This comes last, because the ranks' weights drift apart.
+            with trainer._phase_updater.reducer.unsynced():
+                timings["unsynced"] = clock.time(step_on_held_batch, 1)
 
 
-class _Noise(Pixels):
-    pass
-
-
-def _synthetic_images(config: ImageClassifier.Config) -> ImageSet:
-    """They are cropped and augmented as real ones are, but need no reading or decoding."""
-    side, classes = config.img_size or 224, config.num_classes or 1000
-    pixels = np.random.RandomState(0).randint(256, size=(16, side, side, config.in_chans or 3), dtype=np.uint8)
-    samples = np.arange(max(_SYNTHETIC_SAMPLES, 16 * config.batch_size))
-    return ImageSet(
-        _Noise("synthetic", pixels), samples % classes, list(map(str, range(classes))), samples % len(pixels)
-    )
+def _profile(step: Callable[[], None], file: Path | None) -> None:
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+        for _ in range(_PROFILED_STEPS):
+            with torch.profiler.record_function("training step"):
+                step()
+    if file:
+        profiler.export_chrome_trace(str(file))

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
+from trainer.trainer import Trainer
 
 _SAMPLE = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
 _MODULE_INSIDES = vars(nn.Module()).keys() - {"training"}
+_TRAINERS_OWN = {"state", "_prepared_models", "_given_settings", "_shared_settings", *Trainer.__annotations__}
 GENERATOR, LENGTH = "generator", "length"
 
 
@@ -80,7 +82,7 @@ def attributes(task: Any) -> dict[str, Digest]:
             dataset = inner
         walker.walk(dataset, f"the {name} dataset", depth=0)
     for name, value in vars(task).items():
-        if name not in ("state", "models", "_given_settings", "_shared_settings"):
+        if name not in _TRAINERS_OWN:
             walker.walk(value, f"self.{name}", depth=0)
     for cls in type(task).__mro__[1:]:
         if not _is_library(cls):

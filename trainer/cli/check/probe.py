@@ -95,7 +95,7 @@ class _Probe(Trainer):
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        for part in self._session.stepper.parts(batches) if self._probe_cuts else ():
+        for part in self._as_micro_batches(batches) if self._probe_cuts else ():
             result = whole_and_halves(loss_fn, part.batch, part.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
             self._probe_trace.cuts.append((self.progress.step + 1, names, result))
@@ -113,7 +113,7 @@ class _Probe(Trainer):
         return figures
 
     def take_snapshot(self) -> None:
-        objects = {name: item for name, item in self._session.saved_objects().items() if not name.startswith("loop.")}
+        objects = {name: item for name, item in self._objects_to_save().items() if not name.startswith("loop.")}
         states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
         trace, step = self._probe_trace, self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
@@ -131,7 +131,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     except _GathersError:
         return Trace(gathers=True)
     task.take_snapshot()
-    task._probe_trace.problems = task._advisor.problems
+    task._probe_trace.problems = task._pitfalls.problems
     for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
         task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
     return task._probe_trace

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
-from accelerate.utils import DistributedDataParallelKwargs, parse_flag_from_env
+from accelerate.utils import parse_flag_from_env
 
 from trainer.core.errors import UsageError
-from trainer.core.launch.cluster import adopt_slurm_ranks, cores_per_task, least_used, tasks_are_ranks
+from trainer.core.launch.cluster import cores_per_task, least_used, set_ranks_from_slurm, tasks_are_ranks
 from trainer.core.launch.lifetime import follow_launcher, has_launcher
 from trainer.core.launch.rendezvous import join_ranks
 
@@ -37,7 +37,7 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
             "and cannot change that. Start a new process, or restart the notebook."
         )
     follow_launcher()
-    adopt_slurm_ranks()
+    set_ranks_from_slurm()
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if device == "mps" and ranks > 1:
         raise UsageError(
@@ -54,10 +54,7 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
     has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
     if has_peers and not is_initialized() and not dist.is_initialized():
         join_ranks("gloo" if cpu else "nccl")
-    # `find_unused_parameters` also stops DDP from rebuilding its buckets after the first backward, which
-    # would give a resumed run another order of sums.
-    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
-    accelerator = Accelerator(cpu=cpu, kwargs_handlers=[ddp])
+    accelerator = Accelerator(cpu=cpu)
     if device not in ("auto", accelerator.device.type):
         raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
     check_ranks(accelerator)

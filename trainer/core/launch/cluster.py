@@ -16,7 +16,7 @@ from trainer.core.errors import UsageError
 _INTERACTIVE_PROGRAM = re.compile(r"-?((ba|da|z|k|c|tc|fi)?sh|i?python[\d.]*)")
 
 
-def adopt_slurm_ranks() -> None:
+def set_ranks_from_slurm() -> None:
     """Under `srun python train.py` with several tasks, set the variables that torchrun would have."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))  # Unlike SLURM_NTASKS, it is not set in the batch script itself.

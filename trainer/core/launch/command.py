@@ -1,4 +1,4 @@
-"""How a command ends, on any number of ranks."""
+"""What a command does to its process: how it ends on any number of ranks, and how it allocates memory."""
 
 import ctypes
 import os
@@ -7,19 +7,20 @@ import sys
 import traceback
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from trainer.core.errors import TrainerError
-from trainer.core.launch.cluster import adopt_slurm_ranks
+from trainer.core.launch.cluster import set_ranks_from_slurm
 from trainer.core.launch.rendezvous import ending_with_the_others, print_once
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
 
 
 def run_command(command: Callable[[], object]) -> None:
     """Run the body of a command. A failure is told once, however many ranks it takes down."""
     try:
-        adopt_slurm_ranks()
+        set_ranks_from_slurm()
         with ending_with_the_others():
             command()
     except KeyboardInterrupt:
@@ -34,12 +35,13 @@ def run_command(command: Callable[[], object]) -> None:
         dist.destroy_process_group()
 
 
-def keep_freed_memory() -> None:
-    """By default each large tensor goes back to the system when it is freed, and the next is cleared page by page.
+def keep_freed_memory(device: torch.device) -> None:
+    """Have glibc keep the memory of a CPU's freed tensors. Otherwise each large one is cleared again, page by page.
 
-    This lasts as long as the process. Anyone who has tuned the allocator themselves is left alone.
+    This cannot be undone, so only the command line does it. Anyone who has tuned the allocator is left alone.
     """
-    if _is_glibc() and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if device.type == "cpu" and _is_glibc() and not is_tuned:
         library = ctypes.CDLL(None)
         library.mallopt(_MMAP_MAX, 0)
         library.mallopt(_TRIM_THRESHOLD, -1)

@@ -43,7 +43,7 @@ def seconds_since_launch() -> float:
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    """Processes that start meanwhile have the stop signals blocked, and must call `obey_parent`."""
+    """Processes that start meanwhile have the stop signals blocked, and must call `follow_parent_signals`."""
     if sys.platform != "linux":
         yield
         return
@@ -54,7 +54,7 @@ def starting_workers() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def obey_parent(worker: int) -> None:
+def follow_parent_signals(worker: int) -> None:
     """A signal to the whole job must leave the workers running, as the step that is to be saved needs its batch.
 
     Ignoring SIGTERM would not do: it is also how the parent ends them.

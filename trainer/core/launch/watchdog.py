@@ -1,4 +1,4 @@
-"""Ending a rank that makes no progress, and saying where it was. Nothing here imports torch.
+"""Ending a rank that makes no progress, and saying where it was.
 
 A collective's timeout notices only a rank that keeps another waiting. This also notices when all hang, or the only one.
 """
@@ -12,13 +12,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from trainer.core.console import write_or_drop
 from trainer.core.errors import TrainerError
 from trainer.core.launch import gil_monitor
 from trainer.core.launch.lifetime import signals_to_handle, starting_workers
+from trainer.core.progress import count_heartbeats, heartbeat
 
 _TICK_SECONDS = 0.5
 _LONGEST_TICK_SECONDS = 2  # A longer one means that the process was suspended, which is no hang.
@@ -28,15 +29,8 @@ _REPORT_AFTER_SIGNAL_SECONDS = 20  # Slurm and torchrun follow SIGTERM with SIGK
 _SLOW_MODULES = {"bdb", "pdb", "torch.distributed", "torch._dynamo.convert_frame", "torch._inductor.compile_fx"}
 _ADVICE = "The same command resumes the run. If a step or a hook really takes that long, raise --hang-timeout."
 
-_progress = 0
 _pauses: list[object] = []
 _watchdogs: list["Watchdog"] = []
-
-
-def note_progress() -> None:
-    """Tell the watchdog that this process is not hanging. It is cheap enough to call for every batch."""
-    global _progress
-    _progress += 1
 
 
 @contextmanager
@@ -47,7 +41,7 @@ def paused() -> Iterator[None]:
         yield
     finally:
         _pauses.remove(pause)
-        note_progress()
+        heartbeat()
 
 
 def report_if_stalled() -> None:
@@ -59,11 +53,11 @@ def report_if_stalled() -> None:
 class Watchdog:
     """Watches the thread that enters `watching`.
 
-    After `timeout` seconds without progress it prints that thread's stack, calls `on_hang`, and ends the process. With
-    `warn_only` it prints the stack and lets the process go on, unless a stop signal has come.
+    After `timeout` seconds without progress it prints that thread's stack, calls each `on_hang`, and ends the process.
+    With `warn_only` it prints the stack and lets the process go on, unless a stop signal has come.
     """
 
-    def __init__(self, timeout: float, *, warn_only: bool, on_hang: Callable[[TrainerError], None] | None) -> None:
+    def __init__(self, timeout: float, *, warn_only: bool, on_hang: Sequence[Callable[[TrainerError], None]]) -> None:
         self._timeout = timeout
         self._warn_only = warn_only
         self._on_hang = on_hang
@@ -107,15 +101,15 @@ class Watchdog:
                 self._monitor.stdin.write(bytes([action]))
 
     def _watch(self) -> None:
-        seen = _progress
+        seen = count_heartbeats()
         warned = False
         ticked_at = time.monotonic()
         while not self._done.wait(_TICK_SECONDS):
             elapsed = time.monotonic() - ticked_at
             ticked_at += elapsed
-            excused = _has_ide_debugger() or (seen == _progress and _is_in_slow_module())
-            if excused or _pauses or seen != _progress:
-                seen = _progress
+            excused = _has_ide_debugger() or (seen == count_heartbeats() and _is_in_slow_module())
+            if excused or _pauses or seen != count_heartbeats():
+                seen = count_heartbeats()
                 warned = False
                 self._stalled_seconds = 0.0
             else:
@@ -147,8 +141,8 @@ class Watchdog:
             self._print(f"error: {error}", stack)
             if os.isatty(2):
                 write_or_drop(sys.__stderr__, "\x1b[?25h")  # The progress bar has hidden the cursor.
-            if self._on_hang:
-                self._on_hang(error)
+            for record in self._on_hang:
+                record(error)
 
         # The console or the run's folder may be the very thing that hangs.
         reporter = threading.Thread(target=report, daemon=True)

@@ -9,12 +9,38 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jsonargparse
 
 from trainer.core.errors import UsageError, flag
+
+# A field's metadata gives its setting roles. A user's Config writes them as plain dicts.
+MAY_CHANGE = {"may_change_on_resume": True}
+"""A run is resumed even if the setting has changed."""
+PER_NODE = {"may_differ_between_nodes": True}
+"""The ranks need not have been given the same value."""
+TRAINING_ONLY = {"training_only": True}
+"""`load` leaves the stored value out, as it was about the machine or about how training began."""
+NEW_RUN_ONLY = {"new_run_only": True}
+"""It chooses the initial weights, so giving it to a run that goes on from a checkpoint is refused."""
+CHANGES_SCORES = {"changes_scores": True}
+"""If it changes, earlier scores are no measure of later ones, and the best checkpoint is forgotten."""
+# With {"alternative_to": [names]}, a flag for either side drops a recipe's value for the other.
+# With {"belongs_to": name}, a flag that changes that setting drops a recipe's value for this one.
+# "read_by_optimizer" and "read_by_loss" mark a setting that has no effect on a task's own optimizer or loss.
+
+# Release 1.0 gave roles by name, and so also to these settings in a user's own Config.
+_ROLES_BY_NAME: dict[str, dict[str, Any]] = {
+    "data": MAY_CHANGE | PER_NODE,
+    "stage": MAY_CHANGE | PER_NODE | TRAINING_ONLY,
+    "skip_bad_images": MAY_CHANGE,
+    "pretrained": TRAINING_ONLY | NEW_RUN_ONLY,
+    "model_kwargs": {"belongs_to": "model"},
+    "image_column": {"belongs_to": "data"},
+    "label_column": {"belongs_to": "data"},
+}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -54,6 +80,34 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not holds(value):
                 raise UsageError(f"{flag(name)} is {value}, but must be {wording}.")
+
+
+def check_config(config: Any, expected: type) -> None:
+    """A Config of one's own may add settings; one that belongs to another task holds some that nobody would read."""
+    if not isinstance(config, Settings):
+        raise UsageError(f"Expected a {expected.__qualname__}, but got a {type(config).__name__}.")
+    if type(config).__qualname__.endswith(".Config") and not issubclass(expected, type(config)):
+        raise UsageError(f"This task reads a {expected.__qualname__}, not a {type(config).__qualname__}.")
+
+
+def settings_with(config: type, role: str) -> dict[str, Any]:
+    """The settings that have a role, each with its value there. A subclass that changes a default keeps the role."""
+    values = {name: _ROLES_BY_NAME.get(name, {}).get(role) for name in setting_types(config)}
+    for owner in reversed(config.__mro__):
+        fields = vars(owner).get("__dataclass_fields__", {})
+        values |= {name: field.metadata[role] for name, field in fields.items() if role in field.metadata}
+    return {name: value for name, value in values.items() if value}
+
+
+def superseded_settings(config: type, given: Collection[str]) -> set[str]:
+    """The settings that say in another way what one of the given ones says."""
+    pairs = [{name, other} for name, others in settings_with(config, "alternative_to").items() for other in others]
+    return {name for pair in pairs if not pair.isdisjoint(given) for name in pair}
+
+
+def details_of(config: type, choices: Collection[str]) -> set[str]:
+    """The settings that belong to those, as an optimizer's arguments belong to the choice of optimizer."""
+    return {name for name, choice in settings_with(config, "belongs_to").items() if choice in choices}
 
 
 def seconds(duration: float | str) -> float:

@@ -7,37 +7,45 @@ from typing import Any, Literal
 from timm.optim import get_optimizer_info, list_optimizers
 
 from trainer.core.errors import UsageError, flag
-from trainer.core.settings.base import Settings, seconds
+from trainer.core.settings.base import (
+    CHANGES_SCORES,
+    MAY_CHANGE,
+    NEW_RUN_ONLY,
+    PER_NODE,
+    TRAINING_ONLY,
+    Settings,
+    seconds,
+)
 
 
 @dataclass(kw_only=True)
 class RunSettings(Settings):
     """The run, its logs and its checkpoints"""
 
-    output: str | None = None
+    output: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
     """The run's folder; the same command again resumes it. Unset, a new one under runs/."""
     seed: int = 0
     """Decides the initial weights, the order of samples, augmentation and dropout."""
-    log_every: int = 50
+    log_every: int = field(default=50, metadata=MAY_CHANGE)
     """Steps between lines of training metrics."""
-    eval_every: int | None = None
+    eval_every: int | None = field(default=None, metadata=MAY_CHANGE)
     """Steps between evaluations, each of which is saved. Unset, once an epoch."""
-    save_every: int | None = None
+    save_every: int | None = field(default=None, metadata=MAY_CHANGE)
     """Steps between further checkpoints."""
-    keep: int = 3
+    keep: int = field(default=3, metadata=MAY_CHANGE)
     """How many of the newest checkpoints stay, beside the best. 0 keeps them all."""
-    eval_metric: str | None = None
-    """The logged figure that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
+    eval_metric: str | None = field(default=None, metadata=CHANGES_SCORES)
+    """The logged metric that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
     train/loss. Unset, the first that evaluation gives."""
-    lower_is_better: bool | None = None
+    lower_is_better: bool | None = field(default=None, metadata=CHANGES_SCORES)
     """Which way --eval-metric improves. Unset, down for names such as loss, error and mse. Start-up says which."""
     patience: int | None = None
     """Stop early, or end the phase, after this many evaluations in a row with no new best."""
-    tracker: list[str] | None = None
+    tracker: list[str] | None = field(default=None, metadata=MAY_CHANGE)
     """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to an open wandb run or sweep."""
-    project: str | None = None
+    project: str | None = field(default=None, metadata=MAY_CHANGE)
     """The tracker's project. Unset, WANDB_PROJECT or accel-trainer."""
-    report: bool = True
+    report: bool = field(default=True, metadata=MAY_CHANGE)
     """Keep report.html and curves.png up to date."""
 
     def __post_init__(self) -> None:
@@ -54,15 +62,19 @@ class RunSettings(Settings):
 class StartSettings(Settings):
     """Starting from earlier work"""
 
-    initial_checkpoint: str | None = None
+    initial_checkpoint: str | None = field(default=None, metadata=PER_NODE | TRAINING_ONLY | NEW_RUN_ONLY)
     """Weights for a new run's first model: a run, checkpoint or export, or a safetensors, .pth or HDF5 file."""
-    initial_weights: str | None = None
+    initial_weights: str | None = field(
+        default=None, metadata=TRAINING_ONLY | NEW_RUN_ONLY | {"belongs_to": "initial_checkpoint"}
+    )
     """Which of several sets to take: ema, a model's name, or a key of the file."""
-    initial_prefix: str | None = None
+    initial_prefix: str | None = field(
+        default=None, metadata=TRAINING_ONLY | NEW_RUN_ONLY | {"belongs_to": "initial_checkpoint"}
+    )
     """A prefix to remove from their keys, such as backbone."""
-    fork: str | None = None
+    fork: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
     """A checkpoint whose whole state a new run goes on from. With no RECIPE, its settings are the defaults."""
-    accept_changes: bool = False
+    accept_changes: bool = field(default=False, metadata=MAY_CHANGE)
     """Resume although the settings or the data have changed, and record that."""
 
     def __post_init__(self) -> None:
@@ -78,11 +90,11 @@ class StartSettings(Settings):
 class FaultSettings(Settings):
     """Preemption and faults, with times as 90s, 15m, 4h or HH:MM:SS"""
 
-    save_interval: float | str = "15m"
+    save_interval: float | str = field(default="15m", metadata=MAY_CHANGE)
     """Time between further checkpoints. 0 makes none."""
-    time_limit: float | str | None = None
+    time_limit: float | str | None = field(default=None, metadata=MAY_CHANGE)
     """Save and stop after this long, with the status "stopped" and exit status 0."""
-    hang_timeout: float | str = "10m"
+    hang_timeout: float | str = field(default="10m", metadata=MAY_CHANGE)
     """End the job when a rank has waited this long for another, or has made no progress. At the default, one process
     only warns. Finding, downloading and staging data do not count."""
 
@@ -98,15 +110,15 @@ class BatchSettings(Settings):
 
     epochs: int = 10
     """Passes over the training set, each of floor(samples / batch size) steps."""
-    steps: int | None = None
+    steps: int | None = field(default=None, metadata={"alternative_to": ["epochs"]})
     """Optimizer steps in all. Overrides --epochs."""
     batch_size: int = 128
     """Samples in one optimizer step, over all ranks together."""
-    micro_batch_size: int | None = None
+    micro_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass. With it, any number of ranks makes the same run."""
-    grad_accum_steps: int | None = None
+    grad_accum_steps: int | None = field(default=None, metadata=MAY_CHANGE | {"alternative_to": ["micro_batch_size"]})
     """The other way to cut the batch: this many micro-batches for each rank. Unset, 1."""
-    validation_batch_size: int | None = None
+    validation_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
 
     def __post_init__(self) -> None:
@@ -131,13 +143,13 @@ class OptimizerSettings(Settings):
     """Weight decay, which spares biases and norm layers."""
     momentum: float = 0.9
     """Momentum, for the optimizers that have it."""
-    opt_kwargs: dict[str, Any] = field(default_factory=dict)
+    opt_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "opt"})
     """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
     layer_decay: float | None = None
     """Each layer of a timm model learns at this share of the rate of the one after it."""
-    freeze: list[str] | None = None
+    freeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY)
     """Layers or parameters that do not learn, by names or patterns such as stem or 'blocks.[0-5]'."""
-    unfreeze: list[str] | None = None
+    unfreeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY | {"belongs_to": "freeze"})
     """Exceptions to --freeze, as in --freeze '*' --unfreeze fc."""
     clip_grad: float | None = None
     """Scale the global batch's gradient down to this norm."""
@@ -151,7 +163,7 @@ class OptimizerSettings(Settings):
     """Keep a moving average of the weights, evaluated as val_ema."""
     model_ema_decay: float = 0.9998
     """The decay that the average warms up to."""
-    max_skips: int = 10
+    max_skips: int = field(default=10, metadata=MAY_CHANGE)
     """Stop when this many steps in a row are skipped because a loss or gradient is not finite."""
 
     def __post_init__(self) -> None:
@@ -189,19 +201,21 @@ class ScheduleSettings(Settings):
     """What follows the warm-up."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""
-    warmup_steps: int | None = None
+    warmup_steps: int | None = field(default=None, metadata={"alternative_to": ["warmup_epochs"]})
     """The same in steps. Overrides --warmup-epochs."""
     warmup_lr: float = 0.0
     """The rate at which the warm-up begins."""
     min_lr: float = 0.0
     """The rate at which the cosine or the line ends, and a floor for the other schedules."""
-    decay_epochs: float | None = None
+    decay_epochs: float | None = field(default=None, metadata={"belongs_to": "sched"})
     """For step: the epochs between decays."""
-    decay_milestones: list[float] | None = None
+    decay_milestones: list[float] | None = field(default=None, metadata={"belongs_to": "sched"})
     """For multistep: the epochs after which the rate decays."""
-    milestone_steps: list[int] | None = None
+    milestone_steps: list[int] | None = field(
+        default=None, metadata={"alternative_to": ["decay_milestones"], "belongs_to": "sched"}
+    )
     """The same in steps. Overrides --decay-milestones."""
-    decay_rate: list[float] = field(default_factory=lambda: [0.1])
+    decay_rate: list[float] = field(default_factory=lambda: [0.1], metadata={"belongs_to": "sched"})
     """The factor of a decay; or, for multistep, one for each milestone."""
 
     def __post_init__(self) -> None:
@@ -236,27 +250,27 @@ class ScheduleSettings(Settings):
 class DeviceSettings(Settings):
     """Device and speed"""
 
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = field(default="auto", metadata=MAY_CHANGE | TRAINING_ONLY)
     """The kind of device. CUDA_VISIBLE_DEVICES chooses among GPUs."""
-    least_used_gpu: bool = False
+    least_used_gpu: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """For one process on a shared machine: take the GPU with the least memory in use."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None = None
     """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
-    channels_last: bool | None = None
+    channels_last: bool | None = field(default=None, metadata=MAY_CHANGE)
     """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
-    compile: bool = False
+    compile: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Run the training passes through torch.compile."""
-    grad_checkpointing: bool = False
+    grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Save memory in timm's models by computing activations again in the backward pass. The run stays the same."""
     tf32: bool = True
     """Let a GPU's float32 products and convolutions round their inputs to TF32."""
-    deterministic: bool = False
+    deterministic: bool = field(default=False, metadata=MAY_CHANGE)
     """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
-    sync_bn: bool = False
+    sync_bn: bool = field(default=False, metadata=TRAINING_ONLY)
     """Pool BatchNorm's statistics over the GPUs."""
-    sync_bn_group: int | None = None
+    sync_bn_group: int | None = field(default=None, metadata=TRAINING_ONLY)
     """Pool them only within groups of this many consecutive ranks."""
-    workers: int | None = None
+    workers: int | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
 
     def __post_init__(self) -> None:
@@ -272,37 +286,3 @@ class TrainerSettings(
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
-
-
-# Settings that say the same thing in two ways. A flag for one drops a recipe's value for the other.
-RIVALS = [
-    {"epochs", "steps"},
-    {"micro_batch_size", "grad_accum_steps"},
-    {"warmup_epochs", "warmup_steps"},
-    {"crop_padding", "scale"},
-    {"crop_padding", "ratio"},
-    {"crop_padding", "no_aug"},
-    {"aa", "no_aug"},
-    {"class_weights", "balanced_sampling"},
-    {"decay_milestones", "milestone_steps"},
-]
-
-# Settings that belong to one choice. A flag for another choice drops a recipe's values for them.
-DETAILS = {
-    "model": {"model_kwargs"},
-    "freeze": {"unfreeze"},
-    "data": {"image_column", "label_column"},
-    "initial_checkpoint": {"initial_weights", "initial_prefix"},
-    "opt": {"opt_kwargs"},
-    "sched": {"decay_epochs", "decay_milestones", "milestone_steps", "decay_rate"},
-}
-
-# Settings that may change when a run is resumed. The data and the number of micro-batches are compared
-# by what they come to, not by how they were asked for.
-FREE_ON_RESUME = {
-    *("output", "log_every", "eval_every", "save_every", "keep", "max_skips", "validation_batch_size"),
-    *("device", "least_used_gpu", "channels_last", "compile", "grad_checkpointing", "deterministic", "workers"),
-    *("save_interval", "time_limit", "hang_timeout", "accept_changes", "fork"),
-    *("tracker", "project", "report"),
-    *("data", "stage", "skip_bad_images", "micro_batch_size", "grad_accum_steps"),
-}

@@ -14,8 +14,15 @@ from docstring_parser.attrdoc import add_attribute_docstrings
 
 from trainer.core.errors import UsageError, flag, suggestion
 from trainer.core.launch.lifetime import is_main_rank
-from trainer.core.settings.base import alternatives, default_of, kinds, overlay, setting_types
-from trainer.core.settings.config import DETAILS, RIVALS
+from trainer.core.settings.base import (
+    alternatives,
+    default_of,
+    details_of,
+    kinds,
+    overlay,
+    setting_types,
+    superseded_settings,
+)
 from trainer.core.settings.references import is_reference
 from trainer.core.settings.yaml_values import for_setting, read_recipe, read_text, read_value
 from trainer.recipes import SHIPPED
@@ -187,10 +194,8 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     reasons = [f"The recipe has a key {key!r}, which is not a setting.{hint}" for key, hint in hints.items()]
     _refuse(reasons + _timms([flag(key) for key in strange]))
     values = {key: for_setting(value, known[key]) for key, value in values.items()}
-    overridden = set().union(*(rivals for rivals in RIVALS if rivals & given.keys()))
-    for choice, details in DETAILS.items():
-        if choice in given and choice in values and given[choice] != values[choice]:
-            overridden |= details
+    changed = [name for name in given if name in values and given[name] != values[name]]
+    overridden = superseded_settings(config, given) | details_of(config, changed)
     values = overlay({key: value for key, value in values.items() if key not in overridden}, given)
     for field in dataclasses.fields(config):
         if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:

@@ -1,7 +1,9 @@
 """Image classification, the default task."""
 
+import base64
 import copy
 import dataclasses
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, suppress
@@ -11,19 +13,18 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.contract import Loaders
-from trainer.core.distributed import agree, in_turn
+from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first
 from trainer.core.errors import UsageError, flag
 from trainer.core.introspection import Subclassing
-from trainer.core.settings.base import Settings, setting_types
-from trainer.core.settings.config import RIVALS
+from trainer.core.settings.base import Settings, setting_types, superseded_settings
 from trainer.core.settings.references import is_reference
-from trainer.data.loader import Loader, check_dataset, read_in_workers
+from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
 from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.models import freeze_statistics
@@ -31,12 +32,11 @@ from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import MOST_GUESSES, Predictions
 from trainer.run.checkpoints import newest_info
 from trainer.run.manifest import DamagedError, read_info
-from trainer.run.weights import WeightsReport
+from trainer.run.weights import WeightsReport, describe_layers
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
 from trainer.tasks.vision.loaders import (
     BadImages,
-    BalanceSettings,
     as_pairs,
     balancing_weights,
     default_workers,
@@ -51,11 +51,12 @@ from trainer.tasks.vision.models import (
     pretrained_classes,
     pretrained_names,
     speed_up_head,
+    write_timm_config,
 )
-from trainer.tasks.vision.settings import AugmentationSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, training_splits
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
-from trainer.trainer import Trainer
+from trainer.trainer import Origin, Trainer
 
 
 class Datasets(NamedTuple):
@@ -76,23 +77,11 @@ class ImageClassifier(Trainer):
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
-        usual = {} if config.pretrained else self._usual
-        config.img_size = config.img_size or config.model_kwargs.get("img_size") or usual.get("img_size")
-        if self.given_model is None and not is_reference(config.model or ""):
-            config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or usual.get("in_chans")
+        self._resolve_model_settings()
         model = self._own_module() if self.given_model is not None else self._named_model()
         if config.freeze_bn:
             freeze_statistics(model)
-        channels = config.model_kwargs.get("in_chans") or input_channels(model)
-        config.in_chans = config.in_chans or channels
-        config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **usual})
-        if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
-            config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
-        if (config.data or isinstance(self.train_data, ImageSet)) and type(
-            self
-        ).compute_loss is ImageClassifier.compute_loss:
-            for side in {config.img_size, *((self.trained_on is None and config.train_img_size) or ())}:
-                self._try_model(model, side)
+        self._resolve_settings_from_model(model)
         return {"model": model}
 
     def build_loaders(self) -> tuple[Loaders, Loaders]:
@@ -138,8 +127,7 @@ class ImageClassifier(Trainer):
         `[{}, {"aa": "rand-m9"}]`. Tensors are taken to be cropped already, and float tensors to be normalised too.
         """
         config = self.config
-        config.fill_preprocessing({})
-        config.workers = self._workers
+        self._resolve_loader_settings()
         if not training and is_hugging_face(images):
             raise UsageError(
                 "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
@@ -150,11 +138,11 @@ class ImageClassifier(Trainer):
         if training:
             options.setdefault("repeats", config.aug_repeats)
         if training and config.balanced_sampling and "weights" not in options:
-            options["weights"] = balancing_weights(labels := labels_of(images, config.workers))[labels]
+            options["weights"] = balancing_weights(labels := labels_of(images, self._workers))[labels]
         is_ours = isinstance(images, ImageSet) and not options.get("collate_fn")
         if isinstance(images, ImageSet) or not len(images) or self._gives_pictures(images):
             each = [self._view(changes) for changes in views]
-            config.fill_augmentation(self._usual)
+            config.fill_augmentation(self._dataset_defaults)
             how = {
                 "training": training,
                 "channels_last": bool(config.channels_last),
@@ -187,10 +175,13 @@ class ImageClassifier(Trainer):
         if not 1 <= topk <= MOST_GUESSES:
             raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
-        classes = self.classes or (pretrained_names(self.model) if self.trained_on == {} else None)
+        classes = self.classes or (
+            pretrained_names(self.model) if self._trainer_origin is Origin.LOADED_PRETRAINED else None
+        )
         self._share_models()  # It builds the model, which decides how images are prepared.
         with closing(self.image_loader(images, training=False)) as loader:
-            totals = self._evaluator.totals(self.eval_step, loader, self._eval_batch_size, self.config.seed)
+            batches = loader.whole_pass(self.accelerator, self._eval_batch_size, self.config.seed)
+            totals = self._evaluator.totals(self.eval_step, batches, self.config.seed)
         if not totals["samples"]:
             raise UsageError("None of the images can be read.")
         if not (predictions := Predictions.of(totals, classes, images)):
@@ -219,17 +210,18 @@ class ImageClassifier(Trainer):
             train = as_pairs(self.train_data, self.config)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
             return Datasets(train, as_pairs(self.val_data, self.config, classes))
-        if self.trained_on is None:
+        if not self._was_loaded:
             return Datasets(found.train, found.val, found.test)
         assert found.val
-        classes = self.classes or (found.val.classes if self.trained_on else pretrained_classes(self.model, found.val))
+        is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
+        classes = self.classes or (pretrained_classes(self.model, found.val) if is_pretrained else found.val.classes)
         return Datasets(None, *(split and split.numbered_as(classes, "the model") for split in (found.val, found.test)))
 
     @property
     def classes(self) -> list[str] | None:
         """The name of each output, if the data has names."""
-        if self.trained_on is not None:
-            return self.trained_on.get("classes")
+        if self._was_loaded:
+            return (self.trained_on or {}).get("classes")
         names = getattr(self.datasets.train, "classes", None)
         return None if names is None else [str(name) for name in names]
 
@@ -267,22 +259,75 @@ class ImageClassifier(Trainer):
         if weights == "ema" or "model" in settings:
             raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
         self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
+        self._trainer_origin = Origin.LOADED_PRETRAINED
         self.trained_on = {}
         self.model.eval()
         tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
 
+    # ---- Filling in the unset settings, in the order in which it happens ----
+
+    def _resolve_data_path(self) -> Path | None:
+        """When the data is found. Returns None for a dataset's name."""
+        path = local_path(self.config.data) if self.config.data else None
+        if path:
+            self.config.data = str(path)
+        return path
+
+    def _resolve_model_settings(self) -> None:
+        """Before the model is built."""
+        config, defaults = self.config, self._input_defaults
+        config.img_size = config.img_size or config.model_kwargs.get("img_size") or defaults.get("img_size")
+        if self.given_model is None and not is_reference(config.model or ""):
+            config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or defaults.get("in_chans")
+        if self.given_model is None and not self._was_loaded:
+            config.model = config.model or "resnet18"
+
+    def _resolve_settings_from_model(self, model: nn.Module) -> None:
+        config = self.config
+        config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or input_channels(model)
+        config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **self._input_defaults})
+        if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
+            config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
+        reads_our_images = bool(config.data) or isinstance(self.train_data, ImageSet)
+        if reads_our_images and type(self).compute_loss is ImageClassifier.compute_loss:
+            training_sides = () if self._was_loaded else config.train_img_size or ()
+            for side in {config.img_size, *training_sides}:
+                outputs = self._count_outputs(model, side)
+                if outputs > (self.num_classes or outputs):
+                    config.num_classes = outputs
+
+    def _resolve_loader_settings(self) -> None:
+        """When a loader is built. It then fills in the augmentation too, if its dataset gives pictures."""
+        self.config.fill_preprocessing({})
+        self.config.workers = self._workers
+
+    @property
+    def _dataset_defaults(self) -> Mapping[str, Any]:
+        """A named dataset's own size, statistics and augmentation."""
+        return self._splits.usual if self.config.data and not self._was_loaded and self._splits else {}
+
+    @property
+    def _input_defaults(self) -> Mapping[str, Any]:
+        """Pretrained weights need the inputs that they learned on, whatever is usual for the dataset."""
+        return {} if self.config.pretrained else self._dataset_defaults
+
+    # ---- Private ----
+
+    @property
+    def _was_loaded(self) -> bool:
+        return self._trainer_origin is not Origin.CONSTRUCTED
+
     @cached_property
     def _splits(self) -> Splits | None:
-        config, known = self.config, self.trained_on
+        config = self.config
         if self.train_data is not None or self.val_data is not None:
-            if config.data and known is None:
+            if config.data and not self._was_loaded:
                 raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
             return None
-        path = local_path(config.data) if config.data else None
-        config.data = str(path) if path else config.data
-        if known is None:
+        path = self._resolve_data_path()
+        if not self._was_loaded:
             found = training_splits(config, self.log.info, self._stored_classes())
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
@@ -290,7 +335,7 @@ class ImageClassifier(Trainer):
             assert found.train
             found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
         else:
-            found = evaluation_splits(config, known, self.log.info)
+            found = evaluation_splits(config, self.trained_on or {}, self.log.info)
         self.log.info(*found.notes)
         return found
 
@@ -304,9 +349,11 @@ class ImageClassifier(Trainer):
         return info.get("data", {}).get("classes") or []
 
     def _find_data(self) -> None:
-        found = in_turn(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
+        found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
         splits = found.named() if found else {}
-        agree(self.accelerator, {f"the {name} split's classes": images.classes for name, images in splits.items()})
+        check_same_on_all_ranks(
+            self.accelerator, {f"the {name} split's classes": images.classes for name, images in splits.items()}
+        )
 
     @property
     def _reads_data_flag(self) -> bool:
@@ -331,16 +378,14 @@ class ImageClassifier(Trainer):
         super()._check_task()
         config = self.config
         notes = [
-            *unsuited_to_the_models(config, self.models.values(), self._session.run.layout.largest(config.batch_size))
+            *unsuited_to_the_models(
+                config, self.models.values(), self._starting_point.layout.largest(config.batch_size)
+            )
         ]
         if self._reads_data_flag or self.train_data is not None:
-            notes += unsuited_to_the_data(config, self._advisor.given, self._splits, self._has_float_inputs)
+            notes += unsuited_to_the_data(config, self._pitfalls.given, self._splits, self._has_float_inputs)
         for note in notes:
             self.log.warning(note)
-
-    @property
-    def _usual(self) -> Mapping[str, Any]:
-        return self._splits.usual if self.config.data and self.trained_on is None and self._splits else {}
 
     def _load_initial_weights(self) -> WeightsReport:
         report, now = super()._load_initial_weights(), self.config.as_dict()
@@ -352,7 +397,20 @@ class ImageClassifier(Trainer):
     def _class_names(self) -> list[str] | None:
         return self.classes or getattr(self.datasets.val, "classes", None)
 
+    def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
+        if not (hasattr(loader.dataset, "thumbnail") and len(indices)):
+            return super()._thumbnails_of_samples(loader, indices)
+        workers = loader.workers if loader.runs_user_code else 0
+        return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
+
+    def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
+        card = self._model_card()
+        if obstacle := write_timm_config(folder, model, card):
+            describe_layers(model, folder, **card)
+        return obstacle
+
     def _model_card(self) -> dict[str, Any]:
+        """In the keys of timm's config.json."""
         config = self.config
         config.fill_preprocessing({})
         preprocessing = {name: getattr(config, name) for name in ("interpolation", "crop_pct", "crop_mode")}
@@ -363,16 +421,16 @@ class ImageClassifier(Trainer):
 
     def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()
-        rivals = {name: plain[name] for names in RIVALS if names & changes.keys() for name in names & plain.keys()}
+        superseded = {name: plain[name] for name in superseded_settings(type(self.config), changes) & plain.keys()}
         if "img_size" in changes:
-            rivals["train_img_size"] = None
-        view = dataclasses.replace(self.config, **{**rivals, **changes})
-        view.fill_augmentation(self._usual)
+            superseded["train_img_size"] = None
+        view = dataclasses.replace(self.config, **{**superseded, **changes})
+        view.fill_augmentation(self._dataset_defaults)
         return view
 
     def _own_module(self) -> nn.Module:
         for name in "model", "model_kwargs", "pretrained", "drop_path":
-            if getattr(self.config, name) and self.trained_on is None:
+            if getattr(self.config, name) and not self._was_loaded:
                 raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
         model = Trainer.build_models(self)["model"]
         if self.num_classes is None and (self.config.mixup or self.config.cutmix):
@@ -381,18 +439,17 @@ class ImageClassifier(Trainer):
 
     def _named_model(self) -> nn.Module:
         config = self.config
-        if config.model is None and self.trained_on is not None:
+        if config.model is None and self._was_loaded:
             raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
-        if self.num_classes is None and self.trained_on is None:
+        if self.num_classes is None and not self._was_loaded:
             raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
-        config.model = config.model or "resnet18"
         model = create_model(config, self.num_classes)
         original = getattr(model, "pretrained_cfg", {}).get("num_classes")
         if config.pretrained and self.num_classes not in (None, original):
             self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
         return model
 
-    def _try_model(self, model: nn.Module, side: int | None) -> None:
+    def _count_outputs(self, model: nn.Module, side: int | None) -> int:
         """Show the model one batch, so that a mismatch with the images or the classes is named."""
         config = self.config
         assert config.in_chans and side
@@ -408,8 +465,12 @@ class ImageClassifier(Trainer):
             raise UsageError(f"The model fails on images of shape {shape[1:]}: {error}. {advice}") from error
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
-        if outputs > (self.num_classes or outputs):
-            config.num_classes = outputs
+        return outputs
+
+
+def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str:
+    dataset.thumbnail(int(indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _kind_of_input(images: Any, index: int) -> str:

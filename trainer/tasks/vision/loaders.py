@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,15 +16,16 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from trainer.core.console import emit
-from trainer.core.distributed import in_turn
-from trainer.core.errors import BadImageError, UsageError
+from trainer.core.distributed import main_ranks_first
+from trainer.core.errors import UsageError
 from trainer.core.launch.accelerator import check_ranks, cores_per_rank
+from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed, keep_generators
-from trainer.core.settings.base import Settings
 from trainer.data.loader import Loader, read_in_workers
-from trainer.data.order import Job, Layout, Stream, whole_pass
+from trainer.data.order import Job, Stream, whole_pass
 from trainer.reporting.log import RunLog
 from trainer.tasks.vision.images.batches import ImageBatches
+from trainer.tasks.vision.images.decode import BadImageError
 from trainer.tasks.vision.images.normalize import Normalize
 from trainer.tasks.vision.settings import DataSettings, ImageSettings, SourceSettings
 from trainer.tasks.vision.sources.find import training_splits
@@ -102,7 +103,7 @@ def image_loaders(
     config = _Settings(data=os.fspath(data), img_size=img_size, val_fraction=val_fraction, **settings)
     config.require("train_img_size", lambda sides: len(sides) == 1, "one size here, where no run's length is known")
     log = RunLog(accelerator)
-    found = in_turn(accelerator, lambda: training_splits(config, log.info))
+    found = main_ranks_first(accelerator, lambda: training_splits(config, log.info))
     train, val = found.train, found.val
     assert train and val
     log.info(*found.notes)
@@ -148,23 +149,6 @@ class BadImages:
                 file.seek(0)
                 if line not in file.readlines():
                     file.write(line)
-
-
-@dataclass(kw_only=True)
-class BalanceSettings(Settings):
-    """Classes of unequal size"""
-
-    class_weights: Literal["balanced"] | list[float] | None = None
-    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals."""
-    balanced_sampling: bool = False
-    """Draw each class equally often, with replacement. An epoch keeps its length."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.class_weights, list):
-            self.require("class_weights", lambda weights: all(0 < each < np.inf for each in weights), "above 0")
-        if self.balanced_sampling and self.class_weights == "balanced":
-            raise UsageError("--balanced-sampling and --class-weights balanced would correct twice. Give one.")
 
 
 def labels_of(dataset: Any, workers: int) -> np.ndarray:

@@ -1,17 +1,24 @@
 """Building an image classifier's network: one of timm's, one of ours, or the user's own class."""
 
+import copy
 import inspect
+import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import DropPath
+from timm.models._hub import save_config_for_hf
 from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError, suggestion
+from trainer.core.files import replace_text, to_json
+from trainer.core.settings.base import NEW_RUN_ONLY, TRAINING_ONLY
 from trainer.core.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.settings import PreprocessingSettings
@@ -24,13 +31,13 @@ class ModelSettings(PreprocessingSettings):
 
     model: str | None = None
     """A timm name; fastnet, resnet20, wrn28, qa_repvgg or spiking_cnn; or file.py:Class. Unset, resnet18."""
-    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    model_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "model"})
     """Further arguments of the model."""
-    pretrained: bool = False
+    pretrained: bool = field(default=False, metadata=TRAINING_ONLY | NEW_RUN_ONLY)
     """Start from timm's weights, with a new head if the number of classes differs."""
     freeze_bn: bool = False
     """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
-    head_lr_scale: float = 1.0
+    head_lr_scale: float = field(default=1.0, metadata={"read_by_optimizer": True})
     """The head's learning rate as a multiple of --lr. A new head needs far more than pretrained layers bear."""
     num_classes: int | None = None
     """Outputs of the model. Unset, the number of classes in the data."""
@@ -137,3 +144,28 @@ def pretrained_classes(model: Any, images: ImageSet) -> list[str]:
             "ImageNet's synsets, such as n01440764. Fine-tune it first: trainer train finetune --data ..."
         )
     return images.classes
+
+
+def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
+    """Write timm's config.json for an export. Returns None if timm then builds this very model, and else why not."""
+    if "architecture" not in getattr(model, "pretrained_cfg", {}):
+        return "The model is not one of timm's"
+    channels, side, _ = card["pretrained_cfg"]["input_size"]
+    sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
+    try:
+        path: Any = folder / "config.json"  # timm declares a str, and its older releases need a Path.
+        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
+        config = json.loads((folder / "config.json").read_bytes())
+        # What is left of the pretrained model's own would override the run's preprocessing or classes.
+        stale = ("test_", "label_", "min_input_size", "pool_size")
+        usual = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
+        config |= {"pretrained_cfg": usual | card["pretrained_cfg"], "label_names": card["label_names"]}
+        replace_text(folder / "config.json", to_json(config, indent=2))
+        theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        with torch.no_grad():
+            outputs = [each.cpu().float().eval()(images) for each in (theirs, copy.deepcopy(model))]
+        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"
+    return None

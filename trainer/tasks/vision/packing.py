@@ -17,14 +17,14 @@ from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress
 
 from trainer.core.console import SafeStream, printable
-from trainer.core.errors import BadImageError, UsageError
+from trainer.core.errors import UsageError
 from trainer.core.files import check_room, new_folder, to_json
 from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.seeding import keep_generators
 from trainer.data.loader import Loader
 from trainer.data.order import whole_pass
 from trainer.tasks.vision.images.batches import tiny_shape
-from trainer.tasks.vision.images.decode import as_picture
+from trainer.tasks.vision.images.decode import BadImageError, as_picture
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged
 from trainer.tasks.vision.sources.find import find_splits, local_path

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_
 
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
-from trainer.core.settings.base import Settings
+from trainer.core.settings.base import MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
 from trainer.tasks.vision.images.decode import MAX_PIXELS
 
 _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
@@ -21,14 +21,14 @@ _LONGEST_SIDE = math.isqrt(MAX_PIXELS)
 class SourceSettings(Settings):
     """Data"""
 
-    data: str | None = None
+    data: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
     """A folder of class folders, tables, tars or parquet; a pack; a hub dataset as OWNER/NAME; or digits, mnist,
     fashion_mnist, svhn, cifar10 or cifar100."""
-    image_column: str | None = None
+    image_column: str | None = field(default=None, metadata={"belongs_to": "data"})
     """The column of a table or dataset that holds the images. Unset, it is found by its content."""
-    label_column: str | None = None
+    label_column: str | None = field(default=None, metadata={"belongs_to": "data"})
     """The column that holds the labels. Unset, it is found by its type or heading."""
-    skip_bad_images: bool = False
+    skip_bad_images: bool = field(default=False, metadata=MAY_CHANGE)
     """Leave out and list the images that cannot be read, rather than stop."""
 
 
@@ -38,7 +38,7 @@ class DataSettings(SourceSettings):
 
     val_fraction: float = 0.1
     """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
-    stage: str | None = None
+    stage: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """A folder on each node's own disk, to which the pack is copied once."""
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ class AugmentationSettings(Settings):
     """Least and greatest share of the image's area in the random crop. Unset, 0.08 and 1."""
     ratio: list[float] | None = None
     """Least and greatest aspect ratio of the random crop. Unset, 3/4 and 4/3."""
-    crop_padding: int | None = None
+    crop_padding: int | None = field(default=None, metadata={"alternative_to": ["scale", "ratio", "no_aug"]})
     """Instead of that crop, shift the image by up to this many pixels, as is usual for CIFAR."""
     hflip: float | None = None
     """Chance of a horizontal flip. Unset, 0.5, or 0 for the named datasets of digits."""
@@ -108,7 +108,7 @@ class AugmentationSettings(Settings):
     """Chance of a vertical flip."""
     color_jitter: float = 0.0
     """Strength of random brightness, contrast and saturation."""
-    aa: str | None = None
+    aa: str | None = field(default=None, metadata={"alternative_to": ["no_aug"]})
     """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
     aug_repeats: int = 1
     """Each drawn image comes this many times, augmented apart. An epoch keeps its length, so it sees fewer images."""
@@ -170,3 +170,20 @@ class ImageSettings(PreprocessingSettings, AugmentationSettings):
         if self.crop_padding is None:
             self.scale, self.ratio = self.scale or list(usual.get("scale", _SCALE)), self.ratio or _RATIO.copy()
         self.hflip = usual.get("hflip", 0.5) if self.hflip is None else self.hflip
+
+
+@dataclass(kw_only=True)
+class BalanceSettings(Settings):
+    """Classes of unequal size"""
+
+    class_weights: Literal["balanced"] | list[float] | None = field(default=None, metadata={"read_by_loss": True})
+    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals."""
+    balanced_sampling: bool = field(default=False, metadata={"alternative_to": ["class_weights"]})
+    """Draw each class equally often, with replacement. An epoch keeps its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.class_weights, list):
+            self.require("class_weights", lambda weights: all(0 < each < math.inf for each in weights), "above 0")
+        if self.balanced_sampling and self.class_weights == "balanced":
+            raise UsageError("--balanced-sampling and --class-weights balanced would correct twice. Give one.")

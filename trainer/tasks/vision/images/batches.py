@@ -17,11 +17,11 @@ from timm.data.transforms_factory import transforms_imagenet_eval, transforms_im
 from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
-from trainer.core.errors import BadImageError, UsageError
+from trainer.core.errors import UsageError
 from trainer.data.loader import Allocate, BatchDataset, Fetched
 from trainer.data.order import Job
 from trainer.tasks.vision.images.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
-from trainer.tasks.vision.images.decode import as_picture, as_pixels
+from trainer.tasks.vision.images.decode import BadImageError, as_picture, as_pixels
 from trainer.tasks.vision.settings import ImageSettings
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels, Store
 
@@ -59,13 +59,17 @@ class ImageBatches(BatchDataset):
     def __len__(self) -> int:
         return len(self.images)
 
+    def _empty_images(self, allocate: Allocate, count: int, side: int) -> torch.Tensor:
+        memory = allocate(count * self._channels * side * side)
+        if self._channels_last:
+            return memory.view(count, side, side, self._channels).permute(0, 3, 1, 2)
+        return memory.view(count, self._channels, side, side)
+
     def fetch(self, job: Job, allocate: Allocate) -> Fetched:
         step, length = job.position or (-1, 1)  # A pass outside training takes the last size.
         indices, views = job.indices, [stages[max(-1, len(stages) * step // length)] for stages in self._stages]
         sides = [view.least_side for view in views]
-        outputs = [
-            allocate((len(indices), self._channels, view.size, view.size), self._channels_last) for view in views
-        ]
+        outputs = [self._empty_images(allocate, len(indices), view.size) for view in views]
         slots = [output.numpy().transpose(0, 2, 3, 1) for output in outputs]
         puts = [view.putter(slot) for view, slot in zip(views, slots, strict=True)]
 

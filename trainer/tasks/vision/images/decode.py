@@ -12,6 +12,8 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
+from trainer.core.errors import UsageError
+
 HEIC = {".heic", ".heif"}
 EXTENSIONS = {
     ".avif",
@@ -34,6 +36,15 @@ _FRAMES, _SCAN, _EXIF_OR_XMP = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1  # JPEG'
 _WHITE_IS_ZERO, _YCBCR = 0, 6  # values of TIFF's PhotometricInterpretation
 _PNG_DEPTH_OFFSET = 24
 _SIGNATURES = {b"II*\0": "TIFF", b"MM\0*": "TIFF", b"\xff\xd8\xff": "JPEG"}
+
+
+class BadImageError(UsageError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name} cannot be read: {self.reason}. Repair it, or go on without it with --skip-bad-images."
 
 
 class DecodeError(Exception):

@@ -105,3 +105,21 @@ BUILTIN: dict[str, tuple[Callable[[bool], Arrays | None], dict[str, Any]]] = {
         _usual(32, [0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], crop_padding=4),
     ),
 }
+
+
+class _Noise(Pixels):
+    pass
+
+
+def synthetic_images(side: int | None, channels: int | None, classes: int | None, batch_size: int) -> ImageSet:
+    """For timing. They are cropped and augmented as real images are, but need no reading or decoding."""
+    side = side or 224
+    classes = classes or 1000
+    pixels = np.random.RandomState(0).randint(256, size=(16, side, side, channels or 3), dtype=np.uint8)
+    samples = np.arange(max(200_000, 16 * batch_size))
+    names = list(map(str, range(classes)))
+    return ImageSet(_Noise("synthetic", pixels), samples % classes, names, samples % len(pixels))
+
+
+def is_synthetic(images: object) -> bool:
+    return isinstance(images, ImageSet) and isinstance(images.store, _Noise)

@@ -14,8 +14,15 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import Dataset
 
-from trainer.core.errors import BadImageError, UsageError
-from trainer.tasks.vision.images.decode import DecodeError, as_picture, as_pixels, decode_picture, decode_pixels
+from trainer.core.errors import UsageError
+from trainer.tasks.vision.images.decode import (
+    BadImageError,
+    DecodeError,
+    as_picture,
+    as_pixels,
+    decode_picture,
+    decode_pixels,
+)
 from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.names import normalized
 

@@ -1,0 +1,64 @@
+"""How a global batch is cut into micro-batches, and which rank holds each one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trainer.core.errors import UsageError
+
+
+class MicroBatch(NamedTuple):
+    """One loaded batch of a step, or of a pass over a dataset."""
+
+    place: int
+    """Sorting by it puts the batches of all ranks in order."""
+    seed: int
+    samples: int
+    batch: Any
+    indices: Sequence[int] = ()
+    """Where its samples are in the dataset."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How every global batch is cut into micro-batches, and how the ranks share them."""
+
+    micro_batches: int
+    ranks: int
+    rank: int
+
+    @property
+    def held(self) -> range:
+        """The numbers of this rank's micro-batches. Micro-batch 0 is always rank 0's."""
+        return range(self.rank, self.micro_batches, self.ranks)
+
+    def span(self, batch_size: int, number: int) -> range:
+        """The places in the global batch of one micro-batch. Their sizes differ by at most one."""
+        size, extra = divmod(batch_size, self.micro_batches)
+        start = number * size + min(number, extra)
+        return range(start, start + size + (number < extra))
+
+    def largest(self, batch_size: int) -> int:
+        return len(self.span(batch_size, 0))
+
+
+def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulation: int | None, ranks: int) -> int:
+    by_ranks = ranks * (accumulation or 1)
+    if micro_batch_size is None:
+        return by_ranks
+    count = math.ceil(batch_size / micro_batch_size)
+    if accumulation is not None and count != by_ranks:
+        raise UsageError(
+            f"--micro-batch-size {micro_batch_size} cuts the batch of {batch_size} into {count}, but "
+            f"--grad-accum-steps {accumulation} on {ranks} rank(s) cuts it into {by_ranks}. Give only one of them."
+        )
+    return count
+
+
+def check_cut(batch_size: int, micro_batches: int, what: str) -> None:
+    if batch_size < micro_batches:
+        raise UsageError(
+            f"{what} of {batch_size} cannot be cut into {micro_batches} micro-batches. "
+            "Raise --batch-size, or use fewer ranks or --grad-accum-steps."
+        )
