@@ -291,7 +291,9 @@ class Trainer:
         changes = resuming.find_changes(stored, identity, config, self._given_settings)
         if self._precision.was_chosen_automatically:
             changes.excuse_precision(self.log.warning)
-        self._starting_point = resuming.StartingPoint(checkpoint, stored, stored.get("step", 0), layout, identity, changes)
+        self._starting_point = resuming.StartingPoint(
+            checkpoint, stored, stored.get("step", 0), layout, identity, changes
+        )
         self._starting_point.check(config, run.path)
         if self.progress.step and not checkpoint:
             raise UsageError(

@@ -12,8 +12,8 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError, check_names, suggestion
-from trainer.core.settings.config import OptimizerSettings, TrainerSettings
 from trainer.core.progress import warmup_length
+from trainer.core.settings.config import OptimizerSettings, TrainerSettings
 
 _FUSABLE = (SGD, Adam, AdamW)
 

@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 
 from trainer.core.launch.accelerator import cpu_ranks_were_asked_for
 from trainer.core.layout import Layout
-from trainer.core.progress import Phase, Progress
+from trainer.core.progress import Phase, Progress, warmup_length
 from trainer.core.settings.config import TrainerSettings
-from trainer.core.progress import warmup_length
 from trainer.reporting.log import RunLog, format_metrics
 
 _REDRAW_SECONDS = 0.25

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from processes import command, start
+from processes import ROOT, command, start
 from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_image
 from torchvision.transforms import InterpolationMode, Resize
@@ -135,7 +135,7 @@ def test_a_cut_or_newer_pack_is_refused():
 
 
 def test_a_version_1_pack_stays_readable():
-    images = found(Path(__file__).parent / "fixtures/pack_v1").train
+    images = found(ROOT / "tests/fixtures/pack_v1").train
     assert labelled(images) == {"0.png": "dark", "1.png": "light"}
     assert [(images[n][0].size, images[n][0].getpixel((0, 0))) for n in (0, 1)] == [((6, 4), (20,) * 3), ((4, 6), 230)]
 
@@ -184,7 +184,7 @@ def test_a_pack_that_left_images_out_is_not_scored_against_its_source():
     ids=["nested manifest", "splits in a list", "nested header"],
 )
 def test_a_pack_whose_json_has_another_shape_is_refused(file, content, message):
-    shutil.copytree(Path(__file__).parent / "fixtures/pack_v1", "pack")
+    shutil.copytree(ROOT / "tests/fixtures/pack_v1", "pack")
     Path("pack", file).write_bytes(content)
     with pytest.raises(UsageError, match=message):
         found("pack")

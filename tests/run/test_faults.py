@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from processes import command, start
+from processes import ROOT, command, start
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_summary, write_as_format_2
 
 from trainer import Trainer, UsageError
@@ -251,7 +251,7 @@ def test_every_file_of_a_run_follows_the_umask():
 
 
 def test_a_run_of_format_version_1_resumes():
-    shutil.copytree(Path(__file__).parent / "fixtures/run_v1", "run")
+    shutil.copytree(ROOT / "tests/fixtures/run_v1", "run")
     stored, recipe = Path("run/metrics.jsonl").read_text(), ["train", "run/config.yaml"]
     assert command("eval", "run", "--model", "toys:Stateful").statuses == [0]
     assert command(*recipe, "--output", "unbroken").statuses == [0]

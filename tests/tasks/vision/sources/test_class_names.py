@@ -6,7 +6,7 @@ from pathlib import Path
 
 import datasets
 import pytest
-from processes import command
+from processes import ROOT, command
 from test_sources import content, tar
 from toys import found, write_images
 
@@ -202,7 +202,7 @@ def test_a_released_run_finds_its_classes_and_fingerprints_again(monkeypatch, so
 
 @pytest.mark.parametrize(("classes", "note"), [([DECOMPOSED, COMPOSED], "separate"), (["n/a", "cat"], "missing")])
 def test_a_released_pack_keeps_its_classes_and_they_are_pointed_out(classes, note):
-    released = Path(__file__).parent / "fixtures/pack_v1"
+    released = ROOT / "tests/fixtures/pack_v1"
     manifest = json.loads((released / "pack.json").read_text())
     manifest["splits"]["train"]["classes"] = classes
     files = {
