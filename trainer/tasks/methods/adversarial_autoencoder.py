@@ -17,7 +17,7 @@ COMPONENTS = 10
 
 
 class AdversarialAutoencoder(ImageClassifier):
-    """Learns without labels, which only the evaluation reads."""
+    """Trains without labels. Only the evaluation reads them."""
 
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):
@@ -64,8 +64,8 @@ class AdversarialAutoencoder(ImageClassifier):
         return streams, eval_sets
 
     def build_optimizers(self) -> dict[str, Optimizer]:
-        both = nn.ModuleList([self.models["encoder"], self.models["decoder"]])
-        return {"autoencoder": self.optimizer(both), "discriminator": self.optimizer(self.models["discriminator"])}
+        autoencoder = self.optimizer(nn.ModuleList([self.models["encoder"], self.models["decoder"]]))
+        return {"autoencoder": autoencoder, "discriminator": self.optimizer(self.models["discriminator"])}
 
     def train_step(self, batches: list[Any]) -> None:
         batches = [{"views": views} for views, _ in batches]  # The first update leaves its codes here for the second.
@@ -73,11 +73,12 @@ class AdversarialAutoencoder(ImageClassifier):
         self.update("discriminator", self._discriminator_loss, batches)
 
     def _autoencoder_loss(self, batch: dict[str, Any]) -> Any:
-        config, images = self.config, torch.cat(batch["views"])
+        config = self.config
+        images = torch.cat(batch["views"])
         codes = self.models["encoder"](images)
         batch["codes"] = codes.detach()
         reconstruction = F.smooth_l1_loss(self.models["decoder"](codes), images)
-        adversarial = self._judge(codes, from_prior=True)
+        adversarial = self._adversarial_loss(codes, from_prior=True)
         cosine = 1 - F.cosine_similarity(*codes.chunk(2)).mean()
         loss = (
             config.reconstruction_weight * reconstruction
@@ -88,15 +89,16 @@ class AdversarialAutoencoder(ImageClassifier):
 
     def _discriminator_loss(self, batch: dict[str, Any]) -> Tensor:
         codes = batch["codes"]
-        return self._judge(self._sample_prior(len(codes)), from_prior=True) + self._judge(codes, from_prior=False)
+        prior = self._sample_prior(len(codes))
+        return self._adversarial_loss(prior, from_prior=True) + self._adversarial_loss(codes, from_prior=False)
 
-    def _judge(self, codes: Tensor, from_prior: bool) -> Tensor:
-        """The discriminator's loss, were that the truth about these codes."""
+    def _adversarial_loss(self, codes: Tensor, from_prior: bool) -> Tensor:
+        """The discriminator's cross-entropy on these codes, with `from_prior` as the target."""
         logits = self.models["discriminator"](codes)
         return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, from_prior))
 
     def _sample_prior(self, count: int) -> Tensor:
-        """From the mixture, with each coordinate brought to mean 0 and variance 1, as the encoder's are."""
+        """Sample the mixture, with each coordinate scaled to mean 0 and variance 1, like the encoder's codes."""
         size, spread = self.config.code_size, self.config.prior_spread
         means = torch.eye(COMPONENTS, size, device=self.device, dtype=self.dtype)
         noise = torch.randn(count, size, device=self.device, dtype=self.dtype)

@@ -13,7 +13,7 @@ from trainer.tasks.methods.networks import FULL, AnyWidth
 
 
 class ConstrainedQAT(ImageClassifier):
-    """Minimises the full-precision loss, such that each low width stays close to full precision."""
+    """Minimises the full-precision loss, subject to each low bit width staying close to full precision."""
 
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):
@@ -47,18 +47,17 @@ class ConstrainedQAT(ImageClassifier):
         return {"model": model}
 
     def start_phase(self, phase: Phase) -> None:
-        # A row for each low width, and a column for each constraint.
-        multipliers = torch.zeros(
-            len(self.config.bits) - 1, len(self._constraints), device=self.device, dtype=self.dtype
-        )
+        shape = len(self.config.bits) - 1, len(self._constraints)  # (low bit widths, constraints)
+        multipliers = torch.zeros(shape, device=self.device, dtype=self.dtype)
         multipliers[:, -1] = 1
         self.state["multipliers"] = multipliers
 
     def _run_all_widths(self, images: Tensor) -> tuple[dict[int, Tensor], Tensor]:
-        """Each width's logits, and the slacks in the shape of the multipliers."""
+        """The logits at each bit width, and the constraints' slacks, which have the shape of the multipliers."""
         config = self.config
         full, exact = self.model(images, FULL)
-        logits, slacks = {}, []
+        logits = {}
+        slacks = []
         for bits in config.bits[:-1]:
             logits[bits], rounded = self.model(images, bits)
             layers = [F.mse_loss(*pair) - config.layer_tolerance for pair in zip(rounded, exact, strict=True)]
@@ -70,7 +69,7 @@ class ConstrainedQAT(ImageClassifier):
         images, labels = batch
         logits, slacks = self._run_all_widths(images)
         loss = F.cross_entropy(logits[FULL], labels, label_smoothing=self.config.smoothing)
-        scores = {name: total / len(labels) for name, total in _scores(logits, labels).items()}
+        scores = {name: total / len(labels) for name, total in _score_sums(logits, labels).items()}
         return loss + (self.state["multipliers"] * slacks).sum(), scores
 
     def end_epoch(self) -> None:
@@ -79,19 +78,18 @@ class ConstrainedQAT(ImageClassifier):
         self.state["multipliers"] = multipliers
         for kind, table in ("slack", slacks), ("lambda", multipliers):
             for bits, row in zip(self.config.bits[:-1], table.tolist(), strict=True):
-                self.meters.update(
-                    {f"{kind}/{bits}bit/{name}": x for name, x in zip(self._constraints, row, strict=True)}
-                )
+                values = zip(self._constraints, row, strict=True)
+                self.meters.update({f"{kind}/{bits}bit/{name}": value for name, value in values})
         self.log.media.histogram("lambda", self.progress.step, multipliers)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         images, labels = batch
         logits = {bits: self.model(images, bits)[0] for bits in self.config.bits}
         lowest = classification_sums(logits[self.config.bits[0]], labels)
-        return _scores(logits, labels) | {"predictions": lowest["predictions"]}
+        return _score_sums(logits, labels) | {"predictions": lowest["predictions"]}
 
 
-def _scores(logits: dict[int, Tensor], labels: Tensor) -> dict[str, Tensor]:
-    """Sums under names such as 2bit_top1 and 2bit_loss."""
+def _score_sums(logits: dict[int, Tensor], labels: Tensor) -> dict[str, Tensor]:
+    """Top-1 and loss at each bit width, summed over the batch, under names such as 2bit_top1 and 2bit_loss."""
     sums = {bits: classification_sums(each.detach(), labels) for bits, each in logits.items()}
     return {f"{bits}bit_{name}": sums[bits][name] for bits in sums for name in ("top1", "loss")}

@@ -48,7 +48,7 @@ class LotteryTicket(ImageClassifier):
             state["masks"] = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in self._weights.items()}
             self._take_snapshot_if_due(step=0)
             return
-        if self.phases()[self.progress.phase - 1].name != CONTROL:  # which has pruned for the last round already
+        if self.phases()[self.progress.phase - 1].name != CONTROL:  # The control has pruned for the last round.
             state["masks"] = self._next_masks()
         state.pop("candidate", None)
         self.model.load_state_dict(self.new_model().state_dict() if phase.name == CONTROL else state["snapshot"])
@@ -61,23 +61,24 @@ class LotteryTicket(ImageClassifier):
         if self.progress.phase_step == 0:
             self.log.media.table("weights", self.progress.step + 1, self._sparsity_table())
         super().train_step(batches)
-        # Not every optimizer leaves a weight alone whose gradient is 0.
+        # Some optimizers change a weight even when its gradient is 0.
         self._apply_masks([weight.data for weight in self._weights.values()])
         self._take_snapshot_if_due(self.progress.step + 1)
 
     def end_epoch(self) -> None:
-        """Early-Bird: once the next mask has settled, training on would tell us nothing."""
+        """Early-Bird: end the round once the next pruning mask barely changes from one epoch to the next."""
         is_final = self.phase.name in (CONTROL, self.phases()[-1].name)
         if not self.config.early_bird or is_final or "snapshot" not in self.state:
             return
-        before, now = self.state.get("candidate"), _flat(self._next_masks())
-        self.state["candidate"] = now
-        to_prune = _flat(self.state["masks"]).sum() - now.sum()
-        if before is not None and (before & ~now).sum() < self.config.early_bird * to_prune:
+        previous = self.state.get("candidate")
+        current = _flatten(self._next_masks())
+        self.state["candidate"] = current
+        to_prune = _flatten(self.state["masks"]).sum() - current.sum()
+        if previous is not None and (previous & ~current).sum() < self.config.early_bird * to_prune:
             self.end_phase()
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
-        zeros = _flat({name: weight == 0 for name, weight in self._weights.items()})
+        zeros = _flatten({name: weight == 0 for name, weight in self._weights.items()})
         return {**super().compute_metrics(totals), "sparsity": 100 * int(zeros.sum()) / len(zeros)}
 
     def end_evaluation(self) -> None:
@@ -85,9 +86,9 @@ class LotteryTicket(ImageClassifier):
         for phase, best in self.progress.best.items():
             sparsity = next((value for name, value in best["metrics"].items() if name.endswith("/sparsity")), 0)
             lines.setdefault(CONTROL if phase == CONTROL else "ticket", []).append((sparsity, best["score"]))
-            figure = best["figure"]
+            metric = best["figure"]
         if lines:
-            self.log.media.plot("accuracy against sparsity", self.progress.step, lines, x="sparsity, %", y=figure)
+            self.log.media.plot("accuracy against sparsity", self.progress.step, lines, x="sparsity, %", y=metric)
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
@@ -101,8 +102,8 @@ class LotteryTicket(ImageClassifier):
 
     def _next_masks(self) -> dict[str, Tensor]:
         """The masks without the smallest of the remaining weights, across the whole network."""
-        alive = _flat(self.state["masks"])
-        sizes = _flat(self._weights).detach().abs().masked_fill(~alive, torch.inf)
+        alive = _flatten(self.state["masks"])
+        sizes = _flatten(self._weights).detach().abs().masked_fill(~alive, torch.inf)
         alive[sizes.argsort(stable=True)[: round(self.config.prune * int(alive.sum()))]] = False
         pieces = alive.split([weight.numel() for weight in self._weights.values()])
         return {name: piece.view(w.shape) for (name, w), piece in zip(self._weights.items(), pieces, strict=True)}
@@ -123,5 +124,5 @@ class LotteryTicket(ImageClassifier):
         ]
 
 
-def _flat(tensors: Mapping[str, Tensor]) -> Tensor:
+def _flatten(tensors: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors.values()])

@@ -17,7 +17,7 @@ MAIN, FINETUNE, SUPERVISED = "pseudo labels", "finetune", "supervised"
 
 
 class MetaPseudoLabels(ImageClassifier):
-    """Keeps the labels of a few training images, and uses all of them unlabelled. --batch-size counts the labelled."""
+    """Trains on a few labelled images, and on all images without labels. --batch-size counts the labelled ones."""
 
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):
@@ -60,7 +60,8 @@ class MetaPseudoLabels(ImageClassifier):
 
     def build_loaders(self) -> Any:
         streams, eval_sets = super().build_loaders()
-        config, images = self.config, self.datasets.train
+        config = self.config
+        images = self.datasets.train
         if streams:
             chosen = self._choose_labelled(images)
             labelled = images.subset(chosen) if hasattr(images, "subset") else Subset(images, chosen)
@@ -74,17 +75,17 @@ class MetaPseudoLabels(ImageClassifier):
     def _choose_labelled(self, images: Any) -> list[int]:
         labels = np.array(images.labels if hasattr(images, "labels") else self._read_labels(images))
         classes, counts = np.unique(labels, return_counts=True)
-        each, rest = divmod(self.config.labels, len(classes))
-        if rest or each > counts.min():
+        per_class, remainder = divmod(self.config.labels, len(classes))
+        if remainder or per_class > counts.min():
             raise UsageError(
                 f"--labels is {self.config.labels}, but must be a multiple of the {len(classes)} classes, "
                 f"and at most {counts.min() * len(classes)}."
             )
-        return [int(n) for label in classes for n in np.random.permutation(np.flatnonzero(labels == label))[:each]]
+        return [int(n) for label in classes for n in np.random.permutation(np.flatnonzero(labels == label))[:per_class]]
 
     def _read_labels(self, images: Any) -> list[int]:
-        """In the workers, if there are any: a file that the dataset opened here would be shared by all of them."""
-        state = np.random.get_state()  # The choice of images must not depend on who ran the transforms.
+        """Read in the workers, if there are any. A file that the dataset opened here would be shared by all workers."""
+        state = np.random.get_state()  # Restored below, so that the choice of images is the same without workers.
         workers = self.config.workers or 0
         labels = list(map(int, DataLoader(images, batch_size=None, num_workers=workers, collate_fn=itemgetter(1))))
         np.random.set_state(state)
@@ -130,18 +131,19 @@ class MetaPseudoLabels(ImageClassifier):
 
     def _labelled_loss(self, batch: dict[str, Any]) -> Tensor:
         images, labels = batch["labelled"]
-        with torch.autocast(self.device.type, enabled=False):  # One step changes this by less than bf16 rounds off.
+        with torch.autocast(self.device.type, enabled=False):  # One step changes this loss by less than bf16 resolves.
             return F.cross_entropy(self.model(images), labels)
 
     def _student_loss(self, batch: dict[str, Any]) -> Tensor:
         (weak, strong), _ = batch["unlabelled"]
         with torch.no_grad():
-            batch["taught"] = self.models["teacher"](weak)  # The teacher's update needs these too.
+            batch["taught"] = self.models["teacher"](weak)  # The teacher's update reuses these.
         return F.cross_entropy(self.model(strong), batch["taught"].argmax(1), label_smoothing=self.config.smoothing)
 
     def _teacher_loss(self, batch: dict[str, Any], feedback: Tensor) -> Any:
         config = self.config
-        (images, labels), ((_, strong), _) = batch["labelled"], batch["unlabelled"]
+        images, labels = batch["labelled"]
+        (_, strong), _ = batch["unlabelled"]
         on_labelled, on_strong = self.models["teacher"](torch.cat([images, strong])).split([len(images), len(strong)])
         sharpened = (batch["taught"] / config.temperature).softmax(1)
         confident = (sharpened.amax(1) >= config.threshold).to(self.dtype)

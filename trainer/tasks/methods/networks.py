@@ -1,4 +1,4 @@
-"""Making a convolutional network run at several bit widths with one set of weights."""
+"""The methods' networks: a wrapper that runs a CNN at several bit widths, and the adversarial autoencoder's parts."""
 
 import copy
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def quantize(values: Tensor, bits: int) -> Tensor:
 
 
 @dataclass
-class _Pass:
+class _ForwardState:
     """What the layers share during one forward pass."""
 
     bits: int = FULL
@@ -31,12 +31,15 @@ class _Pass:
 class _QuantizedConv(nn.Module):
     """DoReFa's scheme: inputs are clipped to 0 to 1, and weights squashed to -1 to 1, before rounding."""
 
-    def __init__(self, conv: nn.Conv2d, name: str, shared: _Pass) -> None:
+    def __init__(self, conv: nn.Conv2d, name: str, shared: _ForwardState) -> None:
         super().__init__()
-        self.conv, self.name, self.shared = conv, name, shared
+        self.conv = conv
+        self.name = name
+        self.shared = shared
 
     def forward(self, x: Tensor) -> Tensor:
-        bits, weight = self.shared.bits, self.conv.weight
+        bits = self.shared.bits
+        weight = self.conv.weight
         x = self.shared.activations[self.name] = quantize(x.clamp(0, 1), bits)
         squashed = weight.tanh()
         signed = 2 * quantize(squashed / (2 * squashed.abs().max()) + 0.5, bits) - 1
@@ -44,7 +47,7 @@ class _QuantizedConv(nn.Module):
 
 
 class _NormForEachWidth(nn.ModuleDict):
-    def __init__(self, norm: nn.Module, widths: Sequence[int], shared: _Pass) -> None:
+    def __init__(self, norm: nn.Module, widths: Sequence[int], shared: _ForwardState) -> None:
         super().__init__({str(bits): copy.deepcopy(norm) for bits in widths})
         self.shared = shared
 
@@ -57,7 +60,8 @@ class AnyWidth(nn.Module):
 
     def __init__(self, network: nn.Module, widths: Sequence[int]) -> None:
         super().__init__()
-        self.network, self._shared = network, _Pass()
+        self.network = network
+        self._shared = _ForwardState()
         layers = dict(network.named_modules())
         self.layer_names = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d)][1:]
         for name, layer in layers.items():
@@ -70,7 +74,7 @@ class AnyWidth(nn.Module):
         """The logits at that width, and the activation that enters each of `layer_names`."""
         self._shared.bits = bits
         logits = self.network(images)
-        unused = images.new_zeros(())  # for a layer that this pass left out
+        unused = images.new_zeros(())  # stands in for a layer that this forward pass did not run
         return logits, [self._shared.activations.pop(name, unused) for name in self.layer_names]
 
 
@@ -79,7 +83,7 @@ def encoder(channels: int, size: int, width: int, code_size: int) -> nn.Module:
         return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
     layers = [*down(channels, width, 1), *down(width, 2 * width, 2), *down(2 * width, 4 * width, 2)]
-    # Codes are centred: else one large offset would make every cosine 1, and all codes would gather in one Gaussian.
+    # Without centring, one large offset would make every cosine 1, and all codes would gather in one Gaussian.
     head = nn.Linear(4 * width * (size // 4) ** 2, code_size, bias=False), nn.BatchNorm1d(code_size, affine=False)
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
@@ -88,8 +92,8 @@ def decoder(channels: int, size: int, width: int, code_size: int) -> nn.Module:
     def up(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.ConvTranspose2d(inputs, outputs, 4, 2, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    seed = nn.Linear(code_size, 4 * width * (size // 4) ** 2), nn.Unflatten(1, (4 * width, size // 4, size // 4))
-    layers = [*seed, nn.ReLU(), *up(4 * width, 2 * width), *up(2 * width, width)]
+    stem = nn.Linear(code_size, 4 * width * (size // 4) ** 2), nn.Unflatten(1, (4 * width, size // 4, size // 4))
+    layers = [*stem, nn.ReLU(), *up(4 * width, 2 * width), *up(2 * width, width)]
     return nn.Sequential(*layers, nn.Conv2d(width, channels, 3, padding=1))
 
 

@@ -11,7 +11,7 @@ from trainer.tasks.vision.networks import RepVGGBlock
 
 
 class RepVGG(ImageClassifier):
-    """Trains qa_repvgg, and exports it folded."""
+    """Trains qa_repvgg, and exports it with each block's branches folded into one convolution."""
 
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):

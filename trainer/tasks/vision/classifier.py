@@ -1,4 +1,4 @@
-"""Image classification, the default task."""
+"""ImageClassifier, the default task, and the checks that warn of image settings which have no effect."""
 
 import base64
 import copy
@@ -50,7 +50,7 @@ from trainer.tasks.vision.models import (
     is_timm_name,
     pretrained_classes,
     pretrained_names,
-    speed_up_head,
+    scale_head_lr,
     write_timm_config,
 )
 from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
@@ -78,7 +78,7 @@ class ImageClassifier(Trainer):
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
         self._resolve_model_settings()
-        model = self._own_module() if self.given_model is not None else self._named_model()
+        model = self._build_given_model() if self.given_model is not None else self._build_named_model()
         if config.freeze_bn:
             freeze_statistics(model)
         self._resolve_settings_from_model(model)
@@ -91,7 +91,8 @@ class ImageClassifier(Trainer):
         if self.class_weights is not None:
             pairs = zip(self.classes or range(len(self.class_weights)), self.class_weights.tolist(), strict=False)
             self.log.info(f"Class weights: {shorten(', '.join(f'{name} {weight:.3g}' for name, weight in pairs), 100)}")
-        side, size = self._splits and self._splits.short_side, self.config.img_size
+        side = self._splits and self._splits.short_side
+        size = self.config.img_size
         if side and size and size > side:
             self.log.warning(
                 f"the pack's images are {side} px, and will be enlarged to {size}. Pack with a larger --size."
@@ -101,9 +102,8 @@ class ImageClassifier(Trainer):
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
         optimizer = super().optimizer(trained, **overrides)
         if self.config.head_lr_scale != 1:
-            speed_up_head(
-                optimizer, trained if isinstance(trained, nn.Module) else self.model, self.config.head_lr_scale
-            )
+            model = trained if isinstance(trained, nn.Module) else self.model
+            scale_head_lr(optimizer, model, self.config.head_lr_scale)
         return optimizer
 
     def compute_loss(self, batch: Any) -> Any:
@@ -138,32 +138,37 @@ class ImageClassifier(Trainer):
         if training:
             options.setdefault("repeats", config.aug_repeats)
         if training and config.balanced_sampling and "weights" not in options:
-            options["weights"] = balancing_weights(labels := labels_of(images, self._workers))[labels]
-        is_ours = isinstance(images, ImageSet) and not options.get("collate_fn")
-        if isinstance(images, ImageSet) or not len(images) or self._gives_pictures(images):
-            each = [self._view(changes) for changes in views]
+            labels = labels_of(images, self._workers)
+            options["weights"] = balancing_weights(labels)[labels]
+        runs_only_our_code = isinstance(images, ImageSet) and not options.get("collate_fn")
+        if isinstance(images, ImageSet) or not len(images) or self._gives_pillow_images(images):
+            per_view = [self._view_settings(changes) for changes in views]
             config.fill_augmentation(self._dataset_defaults)
-            how = {
-                "training": training,
-                "channels_last": bool(config.channels_last),
-                "skip_bad": config.skip_bad_images,
-            }
-            images = ImageBatches(images, each or config, **how)
+            channels_last = bool(config.channels_last)
+            images = ImageBatches(
+                images,
+                per_view or config,
+                training=training,
+                channels_last=channels_last,
+                skip_bad=config.skip_bad_images,
+            )
         elif views:
             raise UsageError("Several views need Pillow images, but the dataset gives tensors.")
         elif training:
-            (plain := ImageSettings()).fill_augmentation({})
+            defaults = ImageSettings()
+            defaults.fill_augmentation({})
             for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa", "train_img_size":
-                if getattr(config, name) not in (None, getattr(plain, name)):
+                if getattr(config, name) not in (None, getattr(defaults, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
-        finish = (
-            NormalizeViews(each, self.device, self.dtype, training=training)
+        normalize = (
+            NormalizeViews(per_view, self.device, self.dtype, training=training)
             if views
             else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
         )
-        on_device = Preview(finish, config, self.log.media) if training else finish
-        loader, bad_images = self.loader(images, on_device=on_device, **options), BadImages()
-        loader.runs_user_code &= not is_ours
+        on_device = Preview(normalize, config, self.log.media) if training else normalize
+        loader = self.loader(images, on_device=on_device, **options)
+        bad_images = BadImages()
+        loader.runs_user_code &= not runs_only_our_code
         loader.on_drop = lambda error: bad_images.add(error, config.output)
         return loader
 
@@ -175,10 +180,9 @@ class ImageClassifier(Trainer):
         if not 1 <= topk <= MOST_GUESSES:
             raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
-        classes = self.classes or (
-            pretrained_names(self.model) if self._trainer_origin is Origin.LOADED_PRETRAINED else None
-        )
-        self._share_models()  # It builds the model, which decides how images are prepared.
+        is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
+        classes = self.classes or (pretrained_names(self.model) if is_pretrained else None)
+        self._share_models()  # This builds the model, which decides how images are prepared.
         with closing(self.image_loader(images, training=False)) as loader:
             batches = loader.whole_pass(self.accelerator, self._eval_batch_size, self.config.seed)
             totals = self._evaluator.totals(self.eval_step, batches, self.config.seed)
@@ -202,7 +206,7 @@ class ImageClassifier(Trainer):
 
     @cached_property
     def datasets(self) -> Datasets:
-        """Those that were passed in, or those that `--data` names. A loaded run has no training set."""
+        """The datasets that were passed in, or those that `--data` names. A loaded run has no training set."""
         if (found := self._splits) is None:
             subclassing = self._subclassing
             if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
@@ -227,8 +231,9 @@ class ImageClassifier(Trainer):
 
     @cached_property
     def class_weights(self) -> torch.Tensor | None:
-        """What `--class-weights` comes to, for a loss."""
-        asked, classes = self.config.class_weights, self.num_classes
+        """The weight of each class that `--class-weights` asks for, as a tensor to pass to a loss."""
+        asked = self.config.class_weights
+        classes = self.num_classes
         if asked is None or self.datasets.train is None:
             return None
         weights = (
@@ -269,15 +274,16 @@ class ImageClassifier(Trainer):
     # ---- Filling in the unset settings, in the order in which it happens ----
 
     def _resolve_data_path(self) -> Path | None:
-        """When the data is found. Returns None for a dataset's name."""
+        """Runs when the data is looked up. Makes --data an absolute path, or returns None for a dataset's name."""
         path = local_path(self.config.data) if self.config.data else None
         if path:
             self.config.data = str(path)
         return path
 
     def _resolve_model_settings(self) -> None:
-        """Before the model is built."""
-        config, defaults = self.config, self._input_defaults
+        """Runs before the model is built."""
+        config = self.config
+        defaults = self._input_defaults
         config.img_size = config.img_size or config.model_kwargs.get("img_size") or defaults.get("img_size")
         if self.given_model is None and not is_reference(config.model or ""):
             config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or defaults.get("in_chans")
@@ -288,7 +294,7 @@ class ImageClassifier(Trainer):
         config = self.config
         config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or input_channels(model)
         config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **self._input_defaults})
-        if config.channels_last is None:  # A model of one's own may `view` its feature maps, which then fails.
+        if config.channels_last is None:  # A user's model may `view` its feature maps, which fails in channels-last.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         reads_our_images = bool(config.data) or isinstance(self.train_data, ImageSet)
         if reads_our_images and type(self).compute_loss is ImageClassifier.compute_loss:
@@ -299,7 +305,7 @@ class ImageClassifier(Trainer):
                     config.num_classes = outputs
 
     def _resolve_loader_settings(self) -> None:
-        """When a loader is built. It then fills in the augmentation too, if its dataset gives pictures."""
+        """Runs when a loader is built. For Pillow images, `image_loader` then fills in the augmentation too."""
         self.config.fill_preprocessing({})
         self.config.workers = self._workers
 
@@ -310,7 +316,7 @@ class ImageClassifier(Trainer):
 
     @property
     def _input_defaults(self) -> Mapping[str, Any]:
-        """Pretrained weights need the inputs that they learned on, whatever is usual for the dataset."""
+        """The dataset's defaults, or none for pretrained weights, which need the inputs that they were trained on."""
         return {} if self.config.pretrained else self._dataset_defaults
 
     # ---- Private ----
@@ -344,20 +350,19 @@ class ImageClassifier(Trainer):
         config = self.config
         info = newest_info(Path(config.output, "checkpoints").expanduser()) if config.output else {}
         if not info and config.fork:
-            with suppress(DamagedError):  # It is reported when the run is opened.
+            with suppress(DamagedError):  # The damage is reported when the run is opened.
                 info = read_info(Path(config.fork).expanduser())
         return info.get("data", {}).get("classes") or []
 
     def _find_data(self) -> None:
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
         splits = found.named() if found else {}
-        check_same_on_all_ranks(
-            self.accelerator, {f"the {name} split's classes": images.classes for name, images in splits.items()}
-        )
+        classes = {f"the {name} split's classes": images.classes for name, images in splits.items()}
+        check_same_on_all_ranks(self.accelerator, classes)
 
     @property
     def _reads_data_flag(self) -> bool:
-        """A task with its own models and loaders may give --data a meaning of its own."""
+        """Whether we should open --data. A task with its own models and loaders may give the flag another meaning."""
         subclassing = self._subclassing
         reads = subclassing.reaches_base("build_loaders") or subclassing.mentions("self.datasets", "self.classes")
         return bool(self.config.data) and reads and not subclassing.overrides("datasets")
@@ -366,7 +371,7 @@ class ImageClassifier(Trainer):
     def _workers(self) -> int:
         return default_workers(self.device) if self.config.workers is None else self.config.workers
 
-    def _gives_pictures(self, images: Any) -> bool:
+    def _gives_pillow_images(self, images: Any) -> bool:
         (kind,) = read_in_workers(partial(_kind_of_input, images), 1, self._workers)
         self._has_float_inputs |= kind == "floats"
         return kind == "picture"
@@ -377,21 +382,19 @@ class ImageClassifier(Trainer):
     def _check_task(self) -> None:
         super()._check_task()
         config = self.config
-        notes = [
-            *unsuited_to_the_models(
-                config, self.models.values(), self._starting_point.layout.largest(config.batch_size)
-            )
-        ]
+        micro_batch_size = self._starting_point.layout.largest(config.batch_size)
+        notes = list(warnings_about_models(config, self.models.values(), micro_batch_size))
         if self._reads_data_flag or self.train_data is not None:
-            notes += unsuited_to_the_data(config, self._pitfalls.given, self._splits, self._has_float_inputs)
+            notes += warnings_about_data(config, self._pitfalls.given, self._splits, self._has_float_inputs)
         for note in notes:
             self.log.warning(note)
 
     def _load_initial_weights(self) -> WeightsReport:
-        report, now = super()._load_initial_weights(), self.config.as_dict()
+        report = super()._load_initial_weights()
+        current = self.config.as_dict()
         for name in "mean", "std":
-            if (then := report.settings.get(name)) and then != now[name]:
-                self.log.warning(f"those weights learned with {flag(name)} {then}, and this run has {now[name]}.")
+            if (saved := report.settings.get(name)) and saved != current[name]:
+                self.log.warning(f"those weights learned with {flag(name)} {saved}, and this run has {current[name]}.")
         return report
 
     def _class_names(self) -> list[str] | None:
@@ -410,7 +413,7 @@ class ImageClassifier(Trainer):
         return obstacle
 
     def _model_card(self) -> dict[str, Any]:
-        """In the keys of timm's config.json."""
+        """The model's name, classes and preprocessing, under the keys of timm's config.json."""
         config = self.config
         config.fill_preprocessing({})
         preprocessing = {name: getattr(config, name) for name in ("interpolation", "crop_pct", "crop_mode")}
@@ -419,7 +422,7 @@ class ImageClassifier(Trainer):
         card = {"model": config.model, "model_args": config.model_kwargs, "num_classes": self.num_classes}
         return card | {"label_names": self.classes, "pretrained_cfg": preprocessing}
 
-    def _view(self, changes: Mapping[str, Any]) -> ImageSettings:
+    def _view_settings(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()
         superseded = {name: plain[name] for name in superseded_settings(type(self.config), changes) & plain.keys()}
         if "img_size" in changes:
@@ -428,7 +431,7 @@ class ImageClassifier(Trainer):
         view.fill_augmentation(self._dataset_defaults)
         return view
 
-    def _own_module(self) -> nn.Module:
+    def _build_given_model(self) -> nn.Module:
         for name in "model", "model_kwargs", "pretrained", "drop_path":
             if getattr(self.config, name) and not self._was_loaded:
                 raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
@@ -437,7 +440,7 @@ class ImageClassifier(Trainer):
             raise UsageError("Mixing needs the number of classes, which the dataset does not say. Set num_classes.")
         return model
 
-    def _named_model(self) -> nn.Module:
+    def _build_named_model(self) -> nn.Module:
         config = self.config
         if config.model is None and self._was_loaded:
             raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
@@ -450,7 +453,7 @@ class ImageClassifier(Trainer):
         return model
 
     def _count_outputs(self, model: nn.Module, side: int | None) -> int:
-        """Show the model one batch, so that a mismatch with the images or the classes is named."""
+        """Run the model on a dummy batch, so that a mismatch with the images or the classes gets a clear error."""
         config = self.config
         assert config.in_chans and side
         shape = (2, config.in_chans, side, side)
@@ -480,8 +483,9 @@ def _kind_of_input(images: Any, index: int) -> str:
             f"An ImageClassifier reads (image, label) pairs, but a sample is a {type(sample).__name__}. "
             "Wrap the dataset, or override build_loaders."
         )
-    is_floats = isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point()
-    return "picture" if isinstance(sample[0], Image.Image) else "floats" if is_floats else "other"
+    if isinstance(sample[0], Image.Image):
+        return "picture"
+    return "floats" if isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point() else "other"
 
 
 def bypassed_image_settings(subclassing: Subclassing) -> Bypassed:
@@ -494,14 +498,14 @@ def bypassed_image_settings(subclassing: Subclassing) -> Bypassed:
     return bypassed
 
 
-def unsuited_to_the_models(config: Settings, models: Iterable[nn.Module], micro_batch_size: int) -> Iterator[str]:
+def warnings_about_models(config: Settings, models: Iterable[nn.Module], micro_batch_size: int) -> Iterator[str]:
     layers = (layer for model in models for layer in model.modules())
     has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
     yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
     yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
 
 
-def unsuited_to_the_data(config: Settings, given: Set[str], splits: Splits | None, has_floats: bool) -> Iterator[str]:
+def warnings_about_data(config: Settings, given: Set[str], splits: Splits | None, has_floats: bool) -> Iterator[str]:
     """`splits` are None for datasets that were passed in."""
     if splits:
         is_held_out = splits.origin or not splits.val

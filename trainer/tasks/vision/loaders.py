@@ -1,4 +1,7 @@
-"""ImageNet-style loaders for a plain Accelerate loop."""
+"""Image loaders for a plain Accelerate loop, and the dataset helpers that they share with ImageClassifier.
+
+The helpers report unreadable images, count and balance classes, and adapt Hugging Face datasets.
+"""
 
 import os
 import sys
@@ -36,7 +39,7 @@ _IMAGE_KEYS = ("pixel_values", "image", "img")
 
 
 def default_workers(device: torch.device) -> int:
-    """Enough to feed an accelerator; on a CPU, few, as they take cores from the model."""
+    """Enough workers to feed an accelerator. On a CPU there are few, because they take cores from the model."""
     cores = cores_per_rank()
     return min(16, cores // 4 if device.type == "cpu" else max(1, cores - 1))
 
@@ -52,7 +55,9 @@ class ImageLoader:
     def __init__(self, loader: Loader, classes: list[str], plan: Stream | Sequence[Job]) -> None:
         self.dataset = loader.dataset
         self.classes = classes
-        self._loader, self._plan, self._epoch = loader, plan, 0
+        self._loader = loader
+        self._plan = plan
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration gives, as on resuming. Left alone, it counts up from 0."""
@@ -69,7 +74,7 @@ class ImageLoader:
     def _load(self, jobs: Iterable[Job]) -> Iterator[tuple[Tensor, Tensor]]:
         batches = self._loader.load(jobs)
         while True:
-            with keep_generators(self._loader.device):  # The loop's own dropout follows its own seed.
+            with keep_generators(self._loader.device):  # Loading must not disturb the loop's random numbers.
                 fetched = next(batches, None)
             if fetched is None:
                 return
@@ -109,14 +114,14 @@ def image_loaders(
     log.info(*found.notes)
     config.fill_preprocessing(found.usual)
     config.fill_augmentation(found.usual)
-    device, ranks, rank = accelerator.device, accelerator.num_processes, accelerator.process_index
+    device = accelerator.device
+    ranks, rank = accelerator.num_processes, accelerator.process_index
 
     def build(images: ImageSet, plan: Stream | Sequence[Job]) -> ImageLoader:
         training = isinstance(plan, Stream)
+        skip_bad = config.skip_bad_images
         loader = Loader(
-            ImageBatches(
-                images, config, training=training, channels_last=channels_last, skip_bad=config.skip_bad_images
-            ),
+            ImageBatches(images, config, training=training, channels_last=channels_last, skip_bad=skip_bad),
             device,
             workers=default_workers(device) if workers is None else workers,
             channels_last=channels_last,
@@ -132,19 +137,19 @@ def image_loaders(
 
 
 class BadImages:
-    """Each rank reports those that it meets, so no rank waits for another."""
+    """Reports the unreadable images that were skipped. Each rank reports its own, so no rank waits for another."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
 
     def add(self, error: BadImageError, run: str | None = None) -> None:
         line = f"{error.name}: {error.reason}\n"
-        if line not in self._said:
-            self._said.add(line)
+        if line not in self._reported:
+            self._reported.add(line)
             emit(f"warning: left out {line}", as_error=True)
         if run:
             path = Path(run, "bad_images.txt")
-            # A trial evaluation comes before the folder does, and the real one then meets the image again.
+            # The trial evaluation runs before the run's folder exists. The real evaluation meets the image again.
             with suppress(OSError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
                 file.seek(0)
                 if line not in file.readlines():
@@ -170,27 +175,27 @@ def _label(dataset: Any, index: int) -> Any:
 
 
 def balancing_weights(labels: np.ndarray, classes: int = 0) -> np.ndarray:
-    """For each class, what gives all an equal total and the samples a mean of 1. A class with no samples gets 0."""
+    """Class weights that give each class the same total, and the samples a mean of 1. An empty class gets 0."""
     counts = np.bincount(labels, minlength=classes)
     return np.where(counts, len(labels) / np.count_nonzero(counts) / counts.clip(min=1), 0)
 
 
-class Pairs(Dataset):
-    """Samples come through the dataset itself, so its selection, order, format and transform all apply."""
+class HuggingFacePairs(Dataset):
+    """A Hugging Face dataset as (image, label) pairs. Its own selection, order, format and transform all apply."""
 
     def __init__(self, dataset: Any, settings: SourceSettings, classes: list[str] | None) -> None:
-        """With `classes`, labels are numbered by their names' places there."""
-        self.dataset, features = dataset, dataset.features
+        """If `classes` is given, each label is the index of its name in that list."""
+        self.dataset = dataset
+        features = dataset.features
         keys = list(dataset[0]) if len(dataset) else list(features)
         images = [key for key in keys if type(features.get(key)).__name__ == "Image"]
-        named_so = [key for key in _IMAGE_KEYS if key in keys]
+        by_name = [key for key in _IMAGE_KEYS if key in keys]
         is_transformed = "pixel_values" in keys
-        self._image = _column(
-            settings.image_column, named_so[:1] if is_transformed else images or named_so, keys, "image"
-        )
+        likely_images = by_name[:1] if is_transformed else images or by_name
+        self._image = _choose_column(settings.image_column, likely_images, keys, "image")
         typed = [name for name, feature in features.items() if hasattr(feature, "names")]
-        usual = [name for name in LABEL_COLUMNS if name in features]
-        label = _column(settings.label_column, typed or usual[:1], list(features), "label")
+        named_like_labels = [name for name in LABEL_COLUMNS if name in features]
+        label = _choose_column(settings.label_column, typed or named_like_labels[:1], list(features), "label")
 
         values = dataset.with_format("arrow", columns=[label])[:].column(label).to_pylist()
         names = getattr(features[label], "names", None)
@@ -215,16 +220,16 @@ class Pairs(Dataset):
 
 
 def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:
-    """Any other kind of dataset stays as it is."""
-    return Pairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
+    """Wrap a Hugging Face dataset so that it gives (image, label). Any other dataset is returned as it is."""
+    return HuggingFacePairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
 
 
 def is_hugging_face(dataset: Any) -> bool:
-    """The library takes a second to import, and has been imported if the user has one of its datasets."""
+    """Avoids the slow import of `datasets`, which is imported already if the user has one of its datasets."""
     return isinstance(dataset, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
 
 
-def _column(asked: str | None, likely: list[str], possible: list[str], what: str) -> str:
+def _choose_column(asked: str | None, likely: list[str], possible: list[str], what: str) -> str:
     if asked in possible or (asked is None and len(likely) == 1):
         return asked or likely[0]
     raise UsageError(f"The dataset has the columns {', '.join(possible)}. Name that of the {what}s as {what}_column.")

@@ -1,4 +1,4 @@
-"""Building an image classifier's network: one of timm's, one of ours, or the user's own class."""
+"""An image classifier's network: building it (timm's, ours or the user's), naming its outputs and exporting it."""
 
 import copy
 import inspect
@@ -63,37 +63,37 @@ def create_model(settings: ModelSettings, classes: int | None) -> nn.Module:
     for name in known.keys() & settings.model_kwargs.keys():
         if known[name] != settings.model_kwargs[name]:
             raise UsageError(f"--model-kwargs has {name}={settings.model_kwargs[name]}, but the run has {known[name]}.")
-    asked = ({"drop_path_rate": settings.drop_path} if settings.drop_path else {}) | settings.model_kwargs
+    explicit = ({"drop_path_rate": settings.drop_path} if settings.drop_path else {}) | settings.model_kwargs
     create = _own_model if settings.model in NETWORKS or is_reference(settings.model) else _timm_model
-    return create(settings.model, settings.pretrained, known, asked)
+    return create(settings.model, settings.pretrained, known, explicit)
 
 
-def _timm_model(name: str, pretrained: bool, known: dict[str, Any], asked: dict[str, Any]) -> nn.Module:
+def _timm_model(name: str, pretrained: bool, known: dict[str, Any], explicit: dict[str, Any]) -> nn.Module:
     if not is_timm_name(name):
         raise UsageError(
             f"--model is {name}, which timm does not have.{suggestion(name, [*timm.list_models(), *NETWORKS])}"
         )
     try:
-        model = timm.create_model(name, pretrained=pretrained, **known | asked)
-    except Exception as error:  # timm and the hub raise a dozen kinds, for bad arguments and failed downloads
+        model = timm.create_model(name, pretrained=pretrained, **known | explicit)
+    except Exception as error:  # Bad arguments and failed downloads raise many kinds of exception.
         if isinstance(error, TypeError) and "img_size" in str(error) and "img_size" in known:
-            # Only models that are built for one size take it, and timm does not list which.
-            return _timm_model(name, pretrained, {key: known[key] for key in known.keys() - {"img_size"}}, asked)
+            # Only models that are built for one size take img_size, and timm does not list them.
+            return _timm_model(name, pretrained, {key: known[key] for key in known.keys() - {"img_size"}}, explicit)
         if isinstance(error, TypeError) and "drop_path_rate" in str(error):
             raise UsageError(f"{name} has no drop path. Remove --drop-path.") from error
         raise UsageError(f"--model {name} cannot be built: {type(error).__name__}: {error}") from error
     drops = (isinstance(layer, DropPath) or getattr(layer, "drop_path_rate", 0) for layer in model.modules())
-    if asked.get("drop_path_rate") and not any(drops):
+    if explicit.get("drop_path_rate") and not any(drops):
         raise UsageError(f"{name} accepts a drop path rate, but does nothing with it. Remove --drop-path.")
     return model
 
 
-def _own_model(reference: str, pretrained: bool, known: dict[str, Any], asked: dict[str, Any]) -> nn.Module:
+def _own_model(reference: str, pretrained: bool, known: dict[str, Any], explicit: dict[str, Any]) -> nn.Module:
     if pretrained:
         raise UsageError(f"--pretrained is for timm's models. Let {reference} load its own weights.")
     factory = NETWORKS.get(reference) or resolve(reference)
     signature = inspect.signature(factory)
-    arguments = {name: value for name, value in known.items() if name in signature.parameters} | asked
+    arguments = {name: value for name, value in known.items() if name in signature.parameters} | explicit
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -104,16 +104,16 @@ def _own_model(reference: str, pretrained: bool, known: dict[str, Any], asked: d
     return model
 
 
-def speed_up_head(optimizer: Optimizer, model: nn.Module, factor: float) -> None:
+def scale_head_lr(optimizer: Optimizer, model: nn.Module, factor: float) -> None:
     """Move the head's parameters to groups of their own, with that multiple of the learning rate."""
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     head = getattr(model, "get_classifier", lambda: linear[-1:])()
-    inside = {id(p) for p in nn.ModuleList([head] if isinstance(head, nn.Module) else head).parameters()}
-    if not inside:
+    head_ids = {id(p) for p in nn.ModuleList([head] if isinstance(head, nn.Module) else head).parameters()}
+    if not head_ids:
         raise UsageError("--head-lr-scale needs a model with get_classifier() or a last nn.Linear.")
     for group in list(optimizer.param_groups):
-        if moved := [parameter for parameter in group["params"] if id(parameter) in inside]:
-            group["params"] = [parameter for parameter in group["params"] if id(parameter) not in inside]
+        if moved := [parameter for parameter in group["params"] if id(parameter) in head_ids]:
+            group["params"] = [parameter for parameter in group["params"] if id(parameter) not in head_ids]
             optimizer.add_param_group(group | {"params": moved, "lr": factor * group["lr"]})
 
 
@@ -147,7 +147,7 @@ def pretrained_classes(model: Any, images: ImageSet) -> list[str]:
 
 
 def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
-    """Write timm's config.json for an export. Returns None if timm then builds this very model, and else why not."""
+    """Write timm's config.json for an export. Returns None if timm rebuilds the same model, or else the reason."""
     if "architecture" not in getattr(model, "pretrained_cfg", {}):
         return "The model is not one of timm's"
     channels, side, _ = card["pretrained_cfg"]["input_size"]
@@ -156,15 +156,15 @@ def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | N
         path: Any = folder / "config.json"  # timm declares a str, and its older releases need a Path.
         save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
         config = json.loads((folder / "config.json").read_bytes())
-        # What is left of the pretrained model's own would override the run's preprocessing or classes.
+        # These leftovers of the pretrained config would override the run's preprocessing or classes.
         stale = ("test_", "label_", "min_input_size", "pool_size")
-        usual = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
-        config |= {"pretrained_cfg": usual | card["pretrained_cfg"], "label_names": card["label_names"]}
+        kept = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
+        config |= {"pretrained_cfg": kept | card["pretrained_cfg"], "label_names": card["label_names"]}
         replace_text(folder / "config.json", to_json(config, indent=2))
-        theirs = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        rebuilt = timm.create_model(f"local-dir:{folder}", pretrained=True)
         images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         with torch.no_grad():
-            outputs = [each.cpu().float().eval()(images) for each in (theirs, copy.deepcopy(model))]
+            outputs = [each.cpu().float().eval()(images) for each in (rebuilt, copy.deepcopy(model))]
         torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"

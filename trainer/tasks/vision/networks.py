@@ -1,4 +1,4 @@
-"""Residual networks for small images: three stages, each half the size and twice the width of the last."""
+"""The networks that --model knows besides timm's: ResNet-20, WRN-28, FastNet, a spiking CNN and RepVGG."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 
 def _stages(block: Callable[[int, int, int], nn.Module], channels: int, width: int, depth: int) -> list[nn.Module]:
+    """Three stages of `depth` residual blocks, each at half the size and twice the width of the one before."""
     blocks = []
     for stage in range(3):
         for place in range(depth):
@@ -36,7 +37,7 @@ class _Block(nn.Module):
 
 
 class ResNet20(nn.Module):
-    """He and others' CIFAR network, of 6 × `blocks` + 2 layers."""
+    """The CIFAR ResNet of He et al., with 6 × `blocks` + 2 layers."""
 
     def __init__(self, num_classes: int, in_chans: int = 3, width: int = 16, blocks: int = 3) -> None:
         super().__init__()
@@ -119,14 +120,18 @@ class FastNet(nn.Module):
         mirror: bool = False,
     ) -> None:
         super().__init__()
-        self.whiten, layers, channels = _Whitening(in_chans), [], 8 * in_chans
+        self.whiten = _Whitening(in_chans)
+        layers = []
+        channels = 8 * in_chans
         for width in widths:
             layers += _layer(channels, width, pool=True)
             for _ in range(depth - 1):
                 layers += _layer(width, width)
             channels = width
-        self.layers, self.head = nn.Sequential(*layers), nn.Linear(channels, num_classes, bias=False)
-        self.scale, self.mirror = scale, mirror
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Linear(channels, num_classes, bias=False)
+        self.scale = scale
+        self.mirror = mirror
 
     def forward(self, images: Tensor) -> Tensor:
         if self.mirror and not self.training:
@@ -138,21 +143,24 @@ class FastNet(nn.Module):
 
 
 class LIF(nn.Module):
-    """Takes currents and gives spikes, with the time steps stacked along the batch.
+    """Leaky integrate-and-fire neurons. They turn currents into spikes, with the time steps stacked along the batch.
 
     The membrane starts at rest in every call, so no state passes from one batch to the next.
     """
 
     def __init__(self, time_steps: int, leak: float = 0.5, threshold: float = 1.0) -> None:
         super().__init__()
-        self.time_steps, self.leak, self.threshold = time_steps, leak, threshold
+        self.time_steps = time_steps
+        self.leak = leak
+        self.threshold = threshold
 
     def forward(self, currents: Tensor) -> Tensor:
-        spikes, membrane = [], currents.new_zeros(())
+        spikes = []
+        membrane = currents.new_zeros(())
         for current in currents.chunk(self.time_steps):
             membrane = self.leak * membrane + current
             fired = (membrane >= self.threshold).to(membrane.dtype)
-            surrogate = torch.sigmoid(4 * (membrane - self.threshold))  # lends its gradient to the step
+            surrogate = torch.sigmoid(4 * (membrane - self.threshold))  # gives the step function a gradient
             spikes.append(fired + (surrogate - surrogate.detach()))
             membrane = membrane * (1 - fired)
         return torch.cat(spikes)
@@ -165,7 +173,8 @@ class SpikingCNN(nn.Module):
         self, num_classes: int, in_chans: int = 3, widths: Sequence[int] = (32, 64, 128), time_steps: int = 4
     ) -> None:
         super().__init__()
-        self.time_steps, self.layers = time_steps, nn.Sequential()
+        self.time_steps = time_steps
+        self.layers = nn.Sequential()
         for place, width in enumerate(widths):
             convolution = nn.Conv2d(in_chans, width, 3, stride=2 if place else 1, padding=1, bias=False)
             self.layers.append(nn.Sequential(convolution, nn.BatchNorm2d(width), LIF(time_steps)))
@@ -201,15 +210,15 @@ class RepVGGBlock(nn.Module):
         side = self.pointwise.weight
         if self.has_identity:
             side = side + torch.eye(len(side)).to(side)[:, :, None, None]
-        kernel, bias = _through(self.dense_norm, self.dense.weight, side.new_zeros(len(side)))
-        kernel, bias = _through(self.norm, kernel + self.scale * F.pad(side, [1, 1, 1, 1]), bias)
+        kernel, bias = _fold_batchnorm(self.dense_norm, self.dense.weight, side.new_zeros(len(side)))
+        kernel, bias = _fold_batchnorm(self.norm, kernel + self.scale * F.pad(side, [1, 1, 1, 1]), bias)
         folded = copy.deepcopy(self.dense)
         folded.weight, folded.bias = nn.Parameter(kernel), nn.Parameter(bias)
         return nn.Sequential(folded, nn.ReLU(inplace=True))
 
 
-def _through(norm: nn.BatchNorm2d, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The kernel and bias of a convolution followed by this norm."""
+def _fold_batchnorm(norm: nn.BatchNorm2d, kernel: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernel and bias of one convolution that equals the given convolution followed by `norm`."""
     assert norm.running_mean is not None and norm.running_var is not None
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
     return kernel * gain[:, None, None, None], (bias - norm.running_mean) * gain + norm.bias

@@ -1,4 +1,4 @@
-"""Making a pack from any source."""
+"""Writing a pack from any source: its images resized and encoded into one safetensors file for each split."""
 
 import hashlib
 import io
@@ -31,7 +31,7 @@ from trainer.tasks.vision.sources.find import find_splits, local_path
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.packs import FORMAT_VERSION, MANIFEST
 
-_SAMPLE = 100  # images of each split from which the size is estimated
+_ESTIMATE_SAMPLES = 100  # images of each split from which the size is estimated
 _LONGEST_JPEG_SIDE = 65_500
 
 
@@ -62,8 +62,8 @@ class _Entry(NamedTuple):
 
 
 @dataclass
-class _Encoded:
-    """A dataset of a split's entries, with the error in place of one that cannot be read."""
+class _EncodedSplit:
+    """A dataset of a split's encoded images. For an image that cannot be read, it gives the error instead."""
 
     images: ImageSet
     settings: PackSettings
@@ -78,7 +78,7 @@ class _Encoded:
             image = as_picture(self.images.store.pixels(int(self.images.rows[index]), None, least_side=2 * size))
         except BadImageError as error:
             return error
-        if (short := min(image.size)) > size:  # as torchvision's Resize does, so that evaluation need not again
+        if (short := min(image.size)) > size:  # Rounds like torchvision's Resize, so evaluation need not resize.
             image = image.resize((image.width * size // short, image.height * size // short), Image.Resampling.BICUBIC)
         if self.raw:
             content = image.tobytes()
@@ -105,8 +105,9 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
     kind = settings.format or ("raw" if tiny_shape(first.store, 3) else "jpeg")
     if kind == "raw" and settings.quality != PackSettings.quality:
         raise UsageError("--quality is for --format jpeg, and this pack is raw.")
-    splits = {name: _Encoded(images, settings, kind == "raw") for name, images in found.named().items()}
-    size, count = sum(map(_estimate, splits.values())), sum(map(len, splits.values()))
+    splits = {name: _EncodedSplit(images, settings, kind == "raw") for name, images in found.named().items()}
+    size = sum(map(_estimate_bytes, splits.values()))
+    count = sum(map(len, splits.values()))
     console.print(
         f"Packing {count:,} images as {kind}, with a short side of at most {settings.size}: about {decimal(size)}."
     )
@@ -116,11 +117,11 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
                 raise UsageError(f"Another process has made {folder} meanwhile.")
             check_room(draft, size)
             facts = {name: _write_split(draft / f"{name}.safetensors", each, console) for name, each in splits.items()}
-            whole = not any(each["left_out"] for each in facts.values())
+            is_complete = not any(each["left_out"] for each in facts.values())
             manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "size": settings.size}
             manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.usual}
-            # With images left out, it holds out others than its source does.
-            suffix = "" if whole else f"-{next(iter(facts.values()))['digest'][:16]}"
+            # A pack that lacks images holds out different ones than its source, so its origin must differ.
+            suffix = "" if is_complete else f"-{next(iter(facts.values()))['digest'][:16]}"
             manifest |= {"origin": found.origin and found.origin + suffix, "splits": facts}
             (draft / MANIFEST).write_text(to_json(manifest, indent=2), encoding="utf-8")
     except OSError as error:
@@ -129,16 +130,18 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
     console.print(f"Wrote {written} to {folder}. Give it as --data.")
 
 
-def _estimate(encoded: _Encoded) -> int:
-    chosen = np.random.RandomState(0).permutation(len(encoded))[:_SAMPLE]
+def _estimate_bytes(encoded: _EncodedSplit) -> int:
+    chosen = np.random.RandomState(0).permutation(len(encoded))[:_ESTIMATE_SAMPLES]
     sizes = [len(entry.content) for index in chosen if isinstance(entry := encoded[index], _Entry)]
-    beside = 48 + len(_short_name(encoded.images, 0))  # two offsets, a shape, a label and a name
-    return round(len(encoded) * (beside + sum(sizes) / max(1, len(sizes))))
+    overhead = 48 + len(_short_name(encoded.images, 0))  # two offsets, a shape, a label and a name
+    return round(len(encoded) * (overhead + sum(sizes) / max(1, len(sizes))))
 
 
-def _write_split(file: Path, encoded: _Encoded, console: Console) -> dict[str, Any]:
-    images, digest = encoded.images, hashlib.sha256()
-    kept, shapes, offsets, left_out = [], [], [0], []
+def _write_split(file: Path, encoded: _EncodedSplit, console: Console) -> dict[str, Any]:
+    images = encoded.images
+    digest = hashlib.sha256()
+    kept, shapes, left_out = [], [], []
+    offsets = [0]
     with closing(ArrayWriter(file)) as writer, closing(_entries(encoded, file.stem, console)) as entries:
         for index, entry in enumerate(entries):
             if isinstance(entry, _Entry):
@@ -162,7 +165,7 @@ def _write_split(file: Path, encoded: _Encoded, console: Console) -> dict[str, A
     return {"images": len(kept), "digest": digest.hexdigest(), "left_out": left_out, "classes": images.classes}
 
 
-def _entries(encoded: _Encoded, split: str, console: Console) -> Generator[_Entry | BadImageError, None, None]:
+def _entries(encoded: _EncodedSplit, split: str, console: Console) -> Generator[_Entry | BadImageError, None, None]:
     workers = cores_per_rank() if encoded.settings.workers is None else encoded.settings.workers
     device = torch.device("cpu")
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -176,7 +179,7 @@ def _entries(encoded: _Encoded, split: str, console: Console) -> Generator[_Entr
 
 
 def _short_name(images: ImageSet, index: int) -> bytes:
-    """Without the folders above the data, which say nothing on another machine."""
+    """The sample's name without the folders above the data, which mean nothing on another machine."""
     name = images.sample_name(index)
     above = getattr(images.store, "root", os.path.dirname(images.store.place))
     return os.fsencode(name.removeprefix(f"{above}/"))

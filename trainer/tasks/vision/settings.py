@@ -1,4 +1,4 @@
-"""Where images come from, and how they are prepared and augmented."""
+"""The settings for where images come from, how they are preprocessed and augmented, and class balance."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -81,9 +81,9 @@ class PreprocessingSettings(Settings):
         self.interpolation = self.interpolation or pretrained_cfg.get("interpolation") or "bicubic"
         self.crop_pct = self.crop_pct or pretrained_cfg.get("crop_pct") or DEFAULT_CROP_PCT
         self.crop_mode = self.crop_mode or pretrained_cfg.get("crop_mode") or "center"
-        for name, usual in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
+        for name, imagenet_default in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
             if getattr(self, name) is None:
-                values = list(pretrained_cfg.get(name) or usual)
+                values = list(pretrained_cfg.get(name) or imagenet_default)
                 setattr(self, name, values if len(values) == self.in_chans else [fmean(values)])
         PreprocessingSettings.__post_init__(self)
 
@@ -160,16 +160,17 @@ class ImageSettings(PreprocessingSettings, AugmentationSettings):
                 "nearest, bilinear or bicubic with --aa",
             )
 
-    def fill_augmentation(self, usual: Mapping[str, Any]) -> None:
-        """Give each unset value the data's usual one, else ImageNet's."""
+    def fill_augmentation(self, defaults: Mapping[str, Any]) -> None:
+        """Fill each unset value from the dataset's defaults, or else with ImageNet's."""
         if self.no_aug:
             return
         # On an enlarged image, a shift of a few pixels would do nothing.
-        if self.scale is self.ratio is self.crop_padding is None and self.img_size == usual.get("img_size"):
-            self.crop_padding = usual.get("crop_padding")
+        if self.scale is self.ratio is self.crop_padding is None and self.img_size == defaults.get("img_size"):
+            self.crop_padding = defaults.get("crop_padding")
         if self.crop_padding is None:
-            self.scale, self.ratio = self.scale or list(usual.get("scale", _SCALE)), self.ratio or _RATIO.copy()
-        self.hflip = usual.get("hflip", 0.5) if self.hflip is None else self.hflip
+            self.scale = self.scale or list(defaults.get("scale", _SCALE))
+            self.ratio = self.ratio or _RATIO.copy()
+        self.hflip = defaults.get("hflip", 0.5) if self.hflip is None else self.hflip
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""A worker's part for images: from a micro-batch's indices to cropped and augmented uint8."""
+"""What a loader worker does for images: it turns a micro-batch's indices into cropped and augmented uint8 pixels."""
 
 import copy
 import math
@@ -25,12 +25,12 @@ from trainer.tasks.vision.images.decode import BadImageError, as_picture, as_pix
 from trainer.tasks.vision.settings import ImageSettings
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels, Store
 
-_THUMBNAIL = 160
+_THUMBNAIL_SIDE = 160
 
-Put = Callable[[np.ndarray, int], None]
-"""Crops images of one size into a micro-batch, from that place on."""
+CropWriter = Callable[[np.ndarray, int], None]
+"""Crops images of one size, and writes them into a micro-batch starting at the given position."""
 TINY_SIDE = 64
-_MOST_BYTES = 2 << 30
+_MAX_CACHE_BYTES = 2 << 30
 
 
 class ImageBatches(BatchDataset):
@@ -50,11 +50,13 @@ class ImageBatches(BatchDataset):
     ) -> None:
         self.images = images
         self.sample_name = getattr(images, "sample_name", str)
-        self._several, self._channels_last, self._skip_bad = isinstance(settings, list), channels_last, skip_bad
-        each = settings if isinstance(settings, list) else [settings]
-        self._stages = [_stages(view, training) for view in each]
-        self._channels = each[0].in_chans or 3
-        self._tiny = DecodedOnce.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
+        self._has_views = isinstance(settings, list)
+        self._channels_last = channels_last
+        self._skip_bad = skip_bad
+        view_settings = settings if isinstance(settings, list) else [settings]
+        self._views_by_size = [_views_by_size(view, training) for view in view_settings]
+        self._channels = view_settings[0].in_chans or 3
+        self._cache = PixelCache.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -67,18 +69,19 @@ class ImageBatches(BatchDataset):
 
     def fetch(self, job: Job, allocate: Allocate) -> Fetched:
         step, length = job.position or (-1, 1)  # A pass outside training takes the last size.
-        indices, views = job.indices, [stages[max(-1, len(stages) * step // length)] for stages in self._stages]
+        indices = job.indices
+        views = [by_size[max(-1, len(by_size) * step // length)] for by_size in self._views_by_size]
         sides = [view.least_side for view in views]
         outputs = [self._empty_images(allocate, len(indices), view.size) for view in views]
         slots = [output.numpy().transpose(0, 2, 3, 1) for output in outputs]
-        puts = [view.putter(slot) for view, slot in zip(views, slots, strict=True)]
+        writers = [view.crop_writer(slot) for view, slot in zip(views, slots, strict=True)]
 
-        # Both ways give the same pixels, so a batch does not depend on which of its images were kept.
+        # Both branches give the same pixels, so a batch does not depend on which of its images were cached.
         labels: list[Any] = []
         dropped: dict[int, BadImageError] = {}
-        if self._tiny and (together := self._tiny.take(self.images.rows[indices])) is not None:
-            for put in puts:
-                put(together, 0)
+        if self._cache and (cached := self._cache.take(self.images.rows[indices])) is not None:
+            for write in writers:
+                write(cached, 0)
             labels = self.images.labels[indices].tolist()
         else:
             for index in indices:
@@ -89,8 +92,8 @@ class ImageBatches(BatchDataset):
                         raise
                     dropped[index] = error
                     continue
-                for put in puts:
-                    put(pixels[None], len(labels))
+                for write in writers:
+                    write(pixels[None], len(labels))
                 labels.append(label)
 
         for view, slot in zip(views, slots, strict=True):
@@ -98,42 +101,46 @@ class ImageBatches(BatchDataset):
                 slot[place] = as_pixels(view.policy(as_picture(slot[place])), None)  # type: ignore[misc]
         kept = [output[: len(labels)] for output in outputs]
         targets = default_collate(labels) if labels else torch.empty(0, dtype=torch.long)
-        others = [index for index in indices if index not in dropped] if dropped else ()
-        return Fetched([kept if self._several else kept[0], targets], len(labels), list(dropped.values()), others)
+        survivors = [index for index in indices if index not in dropped] if dropped else ()
+        return Fetched([kept if self._has_views else kept[0], targets], len(labels), list(dropped.values()), survivors)
 
     def thumbnail(self, index: int) -> Image.Image:
-        (picture := as_picture(self._read(index, _THUMBNAIL)[0])).thumbnail((_THUMBNAIL, _THUMBNAIL))
+        picture = as_picture(self._read(index, _THUMBNAIL_SIDE)[0])
+        picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         return picture
 
     def _read(self, index: int, least_side: int | None) -> tuple[np.ndarray, Any]:
         images = self.images
         if isinstance(images, ImageSet):
-            least_side = None if self._tiny else least_side
+            least_side = None if self._cache else least_side
             return images.store.pixels(int(images.rows[index]), self._channels, least_side), int(images.labels[index])
         image, label = images[index]
         return as_pixels(image, self._channels), label
 
 
-def _stages(settings: ImageSettings, training: bool) -> list["_View"]:
-    """One view at each of its sizes."""
+def _views_by_size(settings: ImageSettings, training: bool) -> list["_View"]:
+    """One view for each image size that the run goes through, in order."""
     kind = _RandomView if training and not settings.no_aug else _CentreView
     return [kind(_resized(settings, side)) for side in (training and settings.train_img_size) or [0]]
 
 
 def _resized(settings: ImageSettings, side: int) -> ImageSettings:
-    (changed := copy.copy(settings)).img_size = side or settings.img_size
+    changed = copy.copy(settings)
+    changed.img_size = side or settings.img_size
     return changed
 
 
 class _View(ABC):
     least_side = 0
-    """A photo that is reduced to this short side still gives every crop at full detail. 0 for never."""
+    """A photo may be reduced to this short side and still give every crop at full detail. 0 means never reduce."""
     policy: Callable[[Image.Image], Image.Image] | None = None
 
     def __init__(self, settings: ImageSettings) -> None:
         assert settings.img_size and settings.mean and settings.in_chans and settings.interpolation
-        self.size, self._settings, self._interpolation = settings.img_size, settings, settings.interpolation
-        self._for_timm: dict[str, Any] = {
+        self.size = settings.img_size
+        self._settings = settings
+        self._interpolation = settings.interpolation
+        self._timm_options: dict[str, Any] = {
             "img_size": settings.img_size,
             "interpolation": settings.interpolation,
             "mean": settings.mean * (settings.in_chans // len(settings.mean)),  # the colour of any border
@@ -141,26 +148,26 @@ class _View(ABC):
         }
 
     @abstractmethod
-    def putter(self, batch: np.ndarray) -> Put:
-        """Draws what is random for that micro-batch."""
+    def crop_writer(self, batch: np.ndarray) -> CropWriter:
+        """Draw the micro-batch's random numbers, and return the function that writes crops into `batch`."""
 
 
 class _CentreView(_View):
-    """timm's own transform, so that figures equal timm's to the last digit."""
+    """Uses timm's own evaluation transform, so that metrics equal timm's to the last digit."""
 
     def __init__(self, settings: ImageSettings) -> None:
         super().__init__(settings)
         shape: dict[str, Any] = {"crop_pct": settings.crop_pct, "crop_mode": settings.crop_mode}
-        self._transform = transforms_imagenet_eval(**shape, **self._for_timm)
+        self._transform = transforms_imagenet_eval(**shape, **self._timm_options)
         self._resized_side = math.floor(self.size / (settings.crop_pct or DEFAULT_CROP_PCT))
 
-    def putter(self, batch: np.ndarray) -> Put:
-        def put(pixels: np.ndarray, first: int) -> None:
+    def crop_writer(self, batch: np.ndarray) -> CropWriter:
+        def write(pixels: np.ndarray, first: int) -> None:
             if self._settings.crop_pct != 1 or pixels.shape[1:] != batch.shape[1:]:
                 pixels = np.stack([self._crop(each) for each in pixels]).transpose(0, 2, 3, 1)
             batch[first : first + len(pixels)] = pixels
 
-        return put
+        return write
 
     def _crop(self, image: np.ndarray) -> torch.Tensor:
         crop_mode = self._settings.crop_mode or "center"
@@ -176,45 +183,43 @@ class _RandomView(_View):
             assert settings.scale and settings.ratio
             narrowest = settings.scale[0] * min(settings.ratio[0], 1 / settings.ratio[1])
             self.least_side = math.ceil(self.size / min(1, math.sqrt(narrowest)))
-        # timm drops the jitter beside a policy, even when it was asked for.
+        # Unless forced, timm drops colour jitter when a policy is set, even if jitter was asked for.
         colour: dict[str, Any] = {"color_jitter": settings.color_jitter or None, "force_color_jitter": True}
+        aa = None if settings.aa == "trivial" else settings.aa
         try:
-            _, policy, _ = transforms_imagenet_train(
-                auto_augment=None if settings.aa == "trivial" else settings.aa,
-                separate=True,
-                **colour,
-                **self._for_timm,
-            )
+            _, policy, _ = transforms_imagenet_train(auto_augment=aa, separate=True, **colour, **self._timm_options)
         except (AssertionError, ValueError) as error:
             raise UsageError(f"--aa is {settings.aa}, which is not one of timm's policies: {error}") from error
         if settings.aa == "trivial":
             policy.transforms.insert(0, TrivialAugmentWide(interpolation=InterpolationMode(self._interpolation)))
         self.policy = policy if policy.transforms else None
 
-    def putter(self, batch: np.ndarray) -> Put:
-        settings, size, boxes = self._settings, self.size, random.Random(random.getrandbits(64))
+    def crop_writer(self, batch: np.ndarray) -> CropWriter:
+        settings = self._settings
+        size = self.size
+        rng = random.Random(random.getrandbits(64))
         shifts = np.random.random_sample((len(batch), 2))
         flips = np.random.random_sample((len(batch), 2)) < np.array([settings.vflip, settings.hflip])
 
-        def put_resized_crops(pixels: np.ndarray, first: int) -> None:
+        def write_resized_crops(pixels: np.ndarray, first: int) -> None:
             assert settings.scale and settings.ratio
             for place, image in enumerate(pixels, first):
-                top, left, rows, columns = random_box(len(image), image.shape[1], settings.scale, settings.ratio, boxes)
+                top, left, rows, columns = random_box(len(image), image.shape[1], settings.scale, settings.ratio, rng)
                 crop = resize(image[None, top : top + rows, left : left + columns], size, size, self._interpolation)
                 copy_flipped(batch[place : place + 1], crop, *flips[place].tolist())
 
-        def put_shifted(pixels: np.ndarray, first: int) -> None:
+        def write_shifted(pixels: np.ndarray, first: int) -> None:
             places = slice(first, first + len(pixels))
             crops = shift(pixels, size, settings.crop_padding or 0, shifts[places], self._interpolation)
             for axis, chosen in enumerate(flips[places].T, 1):
                 crops[chosen] = np.flip(crops[chosen], axis)
             batch[places] = crops
 
-        return put_resized_crops if settings.crop_padding is None else put_shifted
+        return write_resized_crops if settings.crop_padding is None else write_shifted
 
 
 def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:
-    """The shape that a few images from across the store all have, if it is tiny."""
+    """The images' shape, if a few samples from across the store all share it and it is tiny. Otherwise None."""
     shapes = set()
     for row in range(0, len(store), max(1, len(store) // 4)):
         with suppress(BadImageError):
@@ -224,16 +229,18 @@ def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:
     return next(iter(shapes), None)
 
 
-class DecodedOnce:
-    """Keeps each image's pixels from its first reading, in memory that forked workers share."""
+class PixelCache:
+    """Caches each image's pixels when it is first decoded, in memory that forked workers share."""
 
     def __init__(self, store: Store, shape: tuple[int, ...]) -> None:
         self._store, self._shape = store, shape
         if isinstance(store, Pixels) and store.array.shape[1:] == shape:
-            self._known, self._pixels = np.ones(len(store), bool), store.array
+            self._is_cached = np.ones(len(store), bool)
+            self._pixels = store.array
             return
         memory = np.frombuffer(mmap.mmap(-1, len(store) * (1 + math.prod(shape))), np.uint8)
-        self._known, self._pixels = memory[: len(store)].view(bool), memory[len(store) :].reshape(-1, *shape)
+        self._is_cached = memory[: len(store)].view(bool)
+        self._pixels = memory[len(store) :].reshape(-1, *shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self._shape)
@@ -241,11 +248,11 @@ class DecodedOnce:
     @classmethod
     def if_tiny(cls, store: Store, channels: int) -> Self | None:
         shape = tiny_shape(store, channels)
-        return cls(store, shape) if shape and len(store) * math.prod(shape) <= _MOST_BYTES else None
+        return cls(store, shape) if shape and len(store) * math.prod(shape) <= _MAX_CACHE_BYTES else None
 
     def take(self, rows: Sequence[int] | np.ndarray) -> np.ndarray | None:
         """Those images as one array; or None, if any is unreadable or of another size."""
-        for row in np.asarray(rows)[~self._known[rows]].tolist():
+        for row in np.asarray(rows)[~self._is_cached[rows]].tolist():
             try:
                 pixels = self._store.pixels(row, self._shape[-1])
             except BadImageError:
@@ -253,5 +260,5 @@ class DecodedOnce:
             if pixels.shape != self._shape:
                 return None
             self._pixels[row] = pixels
-            self._known[row] = True
+            self._is_cached[row] = True
         return self._pixels[rows]

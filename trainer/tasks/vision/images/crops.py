@@ -35,7 +35,7 @@ def random_box(
 
 
 def resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    """With antialiasing."""
+    """Resize a batch of images, with antialiasing."""
     if pixels.shape[1:3] == (height, width):
         return pixels
     if interpolation not in ("bilinear", "bicubic"):
@@ -45,7 +45,7 @@ def resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> n
 
 
 def shift(pixels: np.ndarray, size: int, padding: int, draws: np.ndarray, interpolation: str) -> np.ndarray:
-    """Squares from the images with a mirrored border. `draws` holds two numbers from 0 to 1 for each."""
+    """Crop a square from each image after reflect padding. `draws` places it, by two numbers from 0 to 1 an image."""
     height, width = (side * size // min(pixels.shape[1:3]) for side in pixels.shape[1:3])
     if _is_elongated(*pixels.shape[1:3]) and height > pixels.shape[1]:
         corners = (draws * (np.array([height, width]) + 2 * padding - size + 1)).astype(int) - padding
@@ -84,7 +84,7 @@ def shorten_for_evaluation(image: np.ndarray, side: int, size: int, crop_mode: s
 
 
 def copy_flipped(target: np.ndarray, pixels: np.ndarray, vertical: bool, horizontal: bool) -> None:
-    """Into planes, numpy flips for free as it copies. Into channels-last, it would move three bytes at a time."""
+    """Copy with flips. numpy flips for free into channels-first memory, but into channels-last 3 bytes at a time."""
     if horizontal and target.flags.c_contiguous:
         pixels = _as_array(_as_tensor(np.require(pixels, requirements="W")).flip(3))
     elif horizontal:

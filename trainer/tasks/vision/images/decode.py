@@ -1,4 +1,4 @@
-"""From an image file's bytes to the picture that a viewer would show."""
+"""Decoding an image file's bytes into the picture that a viewer would show."""
 
 import functools
 import importlib.util
@@ -15,21 +15,8 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 from trainer.core.errors import UsageError
 
 HEIC = {".heic", ".heif"}
-EXTENSIONS = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    *HEIC,
-}
+EXTENSIONS = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+EXTENSIONS |= HEIC
 NEEDS_HEIC = 'HEIC photos need the heic extra: pip install "accel-trainer[heic]"'
 MAX_PIXELS = 500_000_000
 _FRAMES, _SCAN, _EXIF_OR_XMP = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1  # JPEG's markers
@@ -48,7 +35,7 @@ class BadImageError(UsageError):
 
 
 class DecodeError(Exception):
-    """Says why, but not which image."""
+    """An image cannot be decoded. The message gives the reason, and `BadImageError` adds the image's name."""
 
 
 @functools.cache
@@ -59,18 +46,18 @@ def can_read_heic() -> bool:
 
 
 def decode_picture(content: bytes) -> Image.Image:
-    """Upright, of 8 bits a channel, grey or RGB, with anything transparent laid over white."""
+    """Decode to an upright grey or RGB image of 8 bits a channel, with anything transparent laid over white."""
     with _opened(content) as image:
         return _as_viewed(image, content)
 
 
 def decode_pixels(content: bytes, channels: int | None, least_side: int | None = None) -> np.ndarray:
-    """The same as a (height, width, channels) array.
+    """Like `decode_picture`, but returns a (height, width, channels) array.
 
     A JPEG whose sides are several times `least_side` is decoded at a half, a quarter or an eighth of its size.
     """
-    if channels == 3 and (size := _plain_size(content)) and min(size) < 2 * (least_side or math.inf):
-        with suppress(DecodeError):  # Pillow has the last word, as it does in evaluation.
+    if channels == 3 and (size := _plain_jpeg_size(content)) and min(size) < 2 * (least_side or math.inf):
+        with suppress(DecodeError):  # On failure, Pillow decides if the file is readable, as in evaluation.
             return decode_plain_jpeg(content)
     with _opened(content) as image:
         size = image.size
@@ -84,7 +71,7 @@ def decode_pixels(content: bytes, channels: int | None, least_side: int | None =
 
 
 def decode_plain_jpeg(content: bytes | np.ndarray) -> np.ndarray:
-    """RGB, with the very values that Pillow gives, but without its two copies."""
+    """Decode to RGB, with exactly the values that Pillow gives, but without Pillow's two copies."""
     try:
         # The fast options would change the pixels. Without `strict`, a truncated file would be filled with grey.
         return simplejpeg.decode_jpeg(content, "RGB", fastdct=False, fastupsample=False, strict=True)
@@ -101,19 +88,20 @@ def as_picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
-def _plain_size(content: bytes) -> tuple[int, int] | None:
-    """The size of a colour JPEG with no EXIF or XMP segment. Pillow's look at a header costs a tenth of a decode."""
-    at, size = 2, None
+def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
+    """The size of a colour JPEG with no EXIF or XMP segment. Pillow would take a tenth of a decode to find it."""
+    offset = 2
+    size = None
     with suppress(struct.error):
         while content.startswith(b"\xff\xd8"):
-            marker, length, bits, height, width, components = struct.unpack_from(">HHBHHB", content, at)
+            marker, length, bits, height, width, components = struct.unpack_from(">HHBHHB", content, offset)
             if marker == _SCAN:
                 return size
             if marker < 0xFFC0 or marker == _EXIF_OR_XMP:
                 break
             if marker in _FRAMES and (bits, components) == (8, 3) and height * width <= MAX_PIXELS:
                 size = width, height
-            at += 2 + length
+            offset += 2 + length
     return None
 
 
@@ -123,7 +111,8 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
     if is_heic and not can_read_heic():
         raise DecodeError(NEEDS_HEIC)
     # Pillow's own limit is below the 200 megapixels of some phones.
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
     try:
         with _open(content) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -131,7 +120,7 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
             yield image
     except Image.UnidentifiedImageError as error:
         raise DecodeError(_why_unidentified(content)) from error
-    except Exception as error:  # On damaged files Pillow's plugins raise a dozen kinds.
+    except Exception as error:  # On damaged files, Pillow's plugins raise many kinds of exception.
         raise DecodeError(str(error)) from error
     finally:
         Image.MAX_IMAGE_PIXELS = limit
@@ -148,7 +137,8 @@ def _open(content: bytes) -> Image.Image:
     if not in_planes and tags.get(ExifTags.Base.PhotometricInterpretation) != _YCBCR:
         return image
     # Pillow reads uncompressed TIFFs without libtiff. It then takes every plane for 8 bits, and may take YCbCr for RGB.
-    before, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, True
+    before = TiffImagePlugin.READ_LIBTIFF
+    TiffImagePlugin.READ_LIBTIFF = True
     try:
         return Image.open(io.BytesIO(content))
     finally:

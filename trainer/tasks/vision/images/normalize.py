@@ -1,4 +1,4 @@
-"""The device's part for images, which stay uint8 through the workers and the copy."""
+"""Normalising, erasing and mixing on the device. Images stay uint8 in the workers and during the copy."""
 
 import math
 import weakref
@@ -17,8 +17,9 @@ from trainer.core.errors import UsageError
 from trainer.reporting.media import Media
 from trainer.tasks.vision.settings import ImageSettings, PreprocessingSettings
 
-_CACHED_VALUES = 1 << 17  # what a core's own cache holds, as floats
-_IMAGES, _LARGEST_SIDE = 32, 112
+_CACHED_VALUES = 1 << 17  # the number of floats that fit in one core's cache
+_PREVIEW_IMAGES = 32
+_PREVIEW_SIDE = 112
 
 
 class Normalize:
@@ -31,7 +32,7 @@ class Normalize:
             255 * torch.tensor(values, device=device, dtype=dtype).view(-1, 1, 1)
             for values in (settings.mean, settings.std)
         )
-        self._memory = _Recycled(dtype)
+        self._memory = _MemoryPool(dtype)
         self._cutout = settings.cutout if training else 0
         self._erase = self._mix = None
         if training and settings.reprob:
@@ -51,14 +52,15 @@ class Normalize:
         return self._mix(images, labels) if self._mix else (images, labels)
 
     def _on_cpu(self, images: Tensor) -> Tensor:
-        """The cost is in touching memory, so each part is done while it is cached.
+        """Normalise in chunks that fit in the CPU's cache, because memory traffic is the main cost.
 
-        numpy keeps to one thread. torch's would wait for each other on cores that the workers are using.
+        It uses numpy, which keeps to one thread. torch's threads would wait for cores that the workers are using.
         """
         result = self._memory.like(images)
-        # Laid out as an image, they let the arithmetic be vectorised for channels-last too.
+        # With the statistics laid out like an image, the arithmetic is vectorised for channels-last too.
         mean, factor = (torch.empty_like(result[:1]).copy_(each).numpy() for each in (self._mean, 1 / self._std))
-        source, target, count = images.numpy(), result.numpy(), max(1, _CACHED_VALUES // math.prod(images.shape[1:]))
+        source, target = images.numpy(), result.numpy()
+        count = max(1, _CACHED_VALUES // math.prod(images.shape[1:]))
         for first in range(0, len(images), count):
             part = target[first : first + count]
             part[...] = source[first : first + count]
@@ -67,19 +69,20 @@ class Normalize:
         return result
 
 
-class _Recycled:
-    """Memory for batches, taken again once nothing refers to it. The system clears each fresh page, which is slow."""
+class _MemoryPool:
+    """Reuses a batch's memory once nothing refers to it. Fresh memory is slow, as the system clears each page."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._free = dtype, deque[Tensor](maxlen=2)
+        self._dtype = dtype
+        self._free = deque[Tensor](maxlen=2)
 
     def like(self, images: Tensor) -> Tensor:
         memory = self._free.pop() if self._free else None
         if memory is None or len(memory) < images.numel():
             memory = torch.empty(images.numel(), dtype=self._dtype)
-        loan = memory[: images.numel()].numpy()  # It lives as long as any tensor that is made from it.
-        weakref.finalize(loan, self._free.append, memory)
-        return torch.from_numpy(loan).as_strided(images.shape, torch.empty_like(images, device="meta").stride())
+        array = memory[: images.numel()].numpy()  # The array lives as long as any tensor that is made from it.
+        weakref.finalize(array, self._free.append, memory)
+        return torch.from_numpy(array).as_strided(images.shape, torch.empty_like(images, device="meta").stride())
 
 
 def _cut_out(images: Tensor, side: int) -> Tensor:
@@ -92,20 +95,20 @@ def _cut_out(images: Tensor, side: int) -> Tensor:
 
 
 class NormalizeViews:
-    """The same for a batch of (views, labels)."""
+    """Applies `Normalize` to each view in a batch of (views, labels)."""
 
     def __init__(self, views: list[ImageSettings], device: torch.device, dtype: torch.dtype, *, training: bool) -> None:
         if training and any(view.mixup or view.cutmix for view in views):
             raise UsageError("--mixup and --cutmix do not apply to several views of a sample. Unset them.")
-        self._each = [Normalize(view, 0, device, dtype, training=training) for view in views]
+        self._normalizers = [Normalize(view, 0, device, dtype, training=training) for view in views]
 
     def __call__(self, batch: list[Any]) -> tuple[list[Tensor], Tensor]:
         views, labels = batch
-        return [finish([view, labels])[0] for finish, view in zip(self._each, views, strict=True)], labels
+        return [normalize([view, labels])[0] for normalize, view in zip(self._normalizers, views, strict=True)], labels
 
 
 class _AnySizeMixup(Mixup):
-    """timm insists on an even batch, though the middle image of an odd one simply mixes with itself."""
+    """Mixup for any batch size. timm insists on an even one, but the middle image can simply mix with itself."""
 
     def __call__(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         share = self._mix_batch(x)
@@ -113,25 +116,28 @@ class _AnySizeMixup(Mixup):
 
 
 class Preview:
-    """Stands in for a loader's `on_device`, and logs a grid of the first batch that passes in a run."""
+    """Wraps a loader's `on_device` function, and logs an image grid of the run's first batch."""
 
-    def __init__(self, finish: Callable[[Any], Any], settings: PreprocessingSettings, media: Media) -> None:
-        self._finish, self._settings, self._media, self._shown = finish, settings, media, False
+    def __init__(self, normalize: Callable[[Any], Any], settings: PreprocessingSettings, media: Media) -> None:
+        self._normalize = normalize
+        self._settings = settings
+        self._media = media
+        self._shown = False
 
     def __call__(self, batch: Any) -> Any:
-        batch = self._finish(batch)
+        batch = self._normalize(batch)
         if not self._shown and self._media.folder:
-            self._shown, has_views = True, isinstance(batch[0], list)
+            self._shown = True
+            has_views = isinstance(batch[0], list)
             name = "augmented training views" if has_views else "augmented training images"
-            if not any(self._media.folder.glob(f"{name}/step-*")):  # A resumed run has it.
+            if not any(self._media.folder.glob(f"{name}/step-*")):  # A resumed run has logged it already.
                 self._show(name, batch[0] if has_views else [batch[0]])
         return batch
 
     def _show(self, name: str, views: list[torch.Tensor]) -> None:
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self._settings.mean, self._settings.std))
         if views[0].ndim == 4 and len(views[0]) and {view.shape[1] for view in views} <= {len(mean), 3}:
-            side = min(_LARGEST_SIDE, views[0].shape[-1])
-            small = [
-                F.interpolate(view[: _IMAGES // len(views)].float().cpu(), (side, side), mode="area") for view in views
-            ]
+            side = min(_PREVIEW_SIDE, views[0].shape[-1])
+            count = _PREVIEW_IMAGES // len(views)
+            small = [F.interpolate(view[:count].float().cpu(), (side, side), mode="area") for view in views]
             self._media.images(name, 0, (torch.stack(small, dim=1).flatten(0, 1) * std + mean).clamp(0, 1))

@@ -1,1 +1,1 @@
-"""From what `--data` names to labelled splits."""
+"""Reading the data that `--data` names into labelled splits."""

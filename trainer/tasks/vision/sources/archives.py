@@ -1,4 +1,4 @@
-"""Images inside tars, read where they lie: ImageNet's own, WebDataset shards, and tars of class folders."""
+"""Images inside tars, read in place: ImageNet's own, WebDataset shards, and tars of class folders."""
 
 import json
 import os
@@ -29,8 +29,9 @@ from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS
 
 
 def read_archives(outer: Listing, archives: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
-    """`outer` lists the folder that holds them, and becomes the listing of their content."""
-    outer.images, outer.folders, outer.archives = [], [], archives
+    """Index the tars. `outer` lists the folder that holds them, and is changed into a listing of their content."""
+    outer.images, outer.folders = [], []
+    outer.archives = archives
     outer.others = [name for name in outer.others if name not in archives]
     sidecars: dict[tuple[int, str], str] = {}
     tables = []
@@ -42,9 +43,9 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings,
                     if extension(name) in EXTENSIONS:
                         outer.images.append(name)
                         outer.spans.append((number, offset, size))
-                    elif label := _label(file, f"{path}/{name}", offset, size, settings.label_column):
-                        if extension(name) != ".json" or (number, _key(name)) not in sidecars:
-                            sidecars[number, _key(name)] = label
+                    elif label := _read_label(file, f"{path}/{name}", offset, size, settings.label_column):
+                        if extension(name) != ".json" or (number, _sample_key(name)) not in sidecars:
+                            sidecars[number, _sample_key(name)] = label
                     elif extension(name) in TABLE_EXTENSIONS - {".txt"}:
                         tables.append(f"{path}/{name} is not read inside its tar. If it has labels, copy it beside it.")
         except tarfile.TarError as error:
@@ -60,7 +61,7 @@ def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int,
     archive = tarfile.open(fileobj=file, mode="r:")  # noqa: SIM115 (The file is the caller's.)
     members = {member.name: member for member in archive.getmembers()}
     file.seek(archive.offset)
-    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut between members for the end.
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile misses a truncation between members.
         raise tarfile.ReadError("it is cut short")
     for member in members.values():
         name = PurePosixPath(member.name)
@@ -75,8 +76,8 @@ def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int,
             yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), content.offset_data, content.size
 
 
-def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
-    """From a WebDataset sample's .cls, or from a field of its .json."""
+def _read_label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
+    """The label in a WebDataset sample's .cls file, or in a field of its .json. None for any other file."""
     if extension(name) not in (".json", f".{field or 'cls'}"):
         return None
     file.seek(offset)
@@ -94,8 +95,8 @@ def _label(file: IO[bytes], name: str, offset: int, size: int, field: str | None
     return None if label is None else str(label).strip()
 
 
-def _key(name: str) -> str:
-    """WebDataset's files belong together if they agree up to the first dot of their last part."""
+def _sample_key(name: str) -> str:
+    """WebDataset files belong to one sample if their paths agree up to the first dot of the file name."""
     folder, _, file = name.rpartition("/")
     return f"{folder}/{file.partition('.')[0]}"
 
@@ -104,7 +105,7 @@ def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str], rules: L
     splits = _splits_of(listing)
     labels: dict[str, dict[int, str]] = defaultdict(dict)
     for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
-        label = sidecars.pop((archive, _key(name)), "")
+        label = sidecars.pop((archive, _sample_key(name)), "")
         if not rules.is_missing(label):
             labels[splits[archive]][at] = label
         elif splits[archive] != "test":
@@ -122,7 +123,7 @@ def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str], rules: L
 
 
 def _splits_of(listing: Listing) -> list[str]:
-    """Shards that name no split are the training set, unless others are."""
+    """The split of each shard. A shard whose name gives no split is train, unless other shards are named train."""
     named = [split_in(archive) for archive in listing.archives]
     if None in named and "train" in named:
         unnamed = listing.root / listing.archives[named.index(None)]
@@ -136,13 +137,13 @@ def _as_folders(listing: Listing) -> Listing:
     for at, (archive, _, _) in enumerate(listing.spans):
         by_archive[archive].append(at)
     folders: set[str] = set()
-    for archive, places in by_archive.items():
-        parents = {listing.images[at].rpartition("/")[0] for at in places}
+    for archive, indices in by_archive.items():
+        parents = {listing.images[at].rpartition("/")[0] for at in indices}
         shared = Path(os.path.commonpath(parents)).parts  # the folder that was packed, unless it is a class
         shared = shared[:-1] if len(parents) == 1 and shared and shared[-1].lower() not in SPLITS else shared
         has_splits = len(split_folders({[*Path(parent).parts, ""][len(shared)] for parent in parents})) > 1
         split = None if has_splits else split_in("/".join([listing.archives[archive], *shared]))
-        for at in places:
+        for at in indices:
             parts = [*([split] if split else []), *listing.images[at].split("/")[len(shared) :]]
             listing.images[at] = "/".join(parts)
             folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))

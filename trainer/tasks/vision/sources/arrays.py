@@ -1,4 +1,4 @@
-"""Arrays that forked workers share, and that map from a safetensors file without being read."""
+"""Arrays that forked workers share, and safetensors files that are memory-mapped instead of read."""
 
 import array
 import json
@@ -14,7 +14,7 @@ _HEADER_BYTES = 4096
 
 
 class Ragged(NamedTuple):
-    """Byte strings laid end to end. Reading a list would touch its reference counts, and so copy it in each worker."""
+    """Byte strings laid end to end. Each worker would copy a list, since reading it changes reference counts."""
 
     content: np.ndarray
     offsets: np.ndarray
@@ -33,7 +33,7 @@ class Ragged(NamedTuple):
 
 
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Raises ValueError if the file is cut short. The library's own mapping is private, and so counts as memory."""
+    """Map a safetensors file, or raise ValueError if it is truncated. The library's private mapping counts as RAM."""
     file = np.memmap(path, mode="r").view(np.ndarray)
     start = 8 + int(file[:8].view("<u8")[0])
     arrays = {}
@@ -53,7 +53,7 @@ class ArrayWriter:
         self._size = 0
 
     def append(self, name: str, content: bytes) -> None:
-        """Lengthen the newest array of bytes, or begin one."""
+        """Append to the most recent byte array, or start a new array if the name is new."""
         first = self._entries[name]["data_offsets"][0] if name in self._entries else self._size
         self._size += self._file.write(content)
         self._entries[name] = {"dtype": "U8", "shape": [self._size - first], "data_offsets": [first, self._size]}

@@ -23,12 +23,12 @@ Arrays = tuple[np.ndarray, Any, list[str]]  # pixels, labels and classes
 
 
 def read_builtin(name: str) -> Splits:
-    read, usual = BUILTIN[name]
+    read, defaults = BUILTIN[name]
     train, val = (
         arrays and ImageSet.whole(Pixels(f"{name}:{split}", arrays[0]), arrays[1], arrays[2])
         for split, arrays in (("train", read(True)), ("test", read(False)))
     )
-    return Splits(train, val, usual={"in_chans": len(usual["mean"]), "crop_pct": 1.0, **usual})
+    return Splits(train, val, usual={"in_chans": len(defaults["mean"]), "crop_pct": 1.0, **defaults})
 
 
 def _digits(train: bool) -> Arrays | None:
@@ -87,39 +87,39 @@ def _read_idx(file: Path) -> np.ndarray:
         raise UsageError(f"{file} cannot be read as an IDX file: {error}") from error
 
 
-def _usual(size: int, mean: list[float], std: list[float], **augmentation: Any) -> dict[str, Any]:
+def _defaults(size: int, mean: list[float], std: list[float], **augmentation: Any) -> dict[str, Any]:
     return {"img_size": size, "mean": mean, "std": std, **augmentation}
 
 
 BUILTIN: dict[str, tuple[Callable[[bool], Arrays | None], dict[str, Any]]] = {
-    "digits": (_digits, _usual(32, [0.31], [0.38], scale=[0.8, 1.0], hflip=0.0)),
-    "mnist": (_mnist, _usual(28, [0.1307], [0.3081], crop_padding=2, hflip=0.0)),
-    "fashion_mnist": (_fashion_mnist, _usual(28, [0.2860], [0.3530], crop_padding=2)),
-    "svhn": (_svhn, _usual(32, [0.4377, 0.4438, 0.4728], [0.1980, 0.2010, 0.1970], crop_padding=4, hflip=0.0)),
+    "digits": (_digits, _defaults(32, [0.31], [0.38], scale=[0.8, 1.0], hflip=0.0)),
+    "mnist": (_mnist, _defaults(28, [0.1307], [0.3081], crop_padding=2, hflip=0.0)),
+    "fashion_mnist": (_fashion_mnist, _defaults(28, [0.2860], [0.3530], crop_padding=2)),
+    "svhn": (_svhn, _defaults(32, [0.4377, 0.4438, 0.4728], [0.1980, 0.2010, 0.1970], crop_padding=4, hflip=0.0)),
     "cifar10": (
         partial(_cifar, datasets.CIFAR10),
-        _usual(32, [0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616], crop_padding=4),
+        _defaults(32, [0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616], crop_padding=4),
     ),
     "cifar100": (
         partial(_cifar, datasets.CIFAR100),
-        _usual(32, [0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], crop_padding=4),
+        _defaults(32, [0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], crop_padding=4),
     ),
 }
 
 
-class _Noise(Pixels):
+class _SyntheticPixels(Pixels):
     pass
 
 
 def synthetic_images(side: int | None, channels: int | None, classes: int | None, batch_size: int) -> ImageSet:
-    """For timing. They are cropped and augmented as real images are, but need no reading or decoding."""
+    """Random images for timing. They are cropped and augmented like real ones, but need no reading or decoding."""
     side = side or 224
     classes = classes or 1000
     pixels = np.random.RandomState(0).randint(256, size=(16, side, side, channels or 3), dtype=np.uint8)
     samples = np.arange(max(200_000, 16 * batch_size))
     names = list(map(str, range(classes)))
-    return ImageSet(_Noise("synthetic", pixels), samples % classes, names, samples % len(pixels))
+    return ImageSet(_SyntheticPixels("synthetic", pixels), samples % classes, names, samples % len(pixels))
 
 
 def is_synthetic(images: object) -> bool:
-    return isinstance(images, ImageSet) and isinstance(images.store, _Noise)
+    return isinstance(images, ImageSet) and isinstance(images.store, _SyntheticPixels)

@@ -1,4 +1,4 @@
-"""Telling what kind of data `--data` names, and choosing its splits."""
+"""Detecting what kind of data `--data` names, choosing its splits, and listing images to predict on."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ Say = Callable[[str], None]
 
 
 def local_path(data: str) -> Path | None:
-    """None for a dataset's name. A folder of the same name wins, unless it is a run's."""
+    """The path that --data names, or None for a dataset's name. A folder of that name wins, unless it is a run."""
     path = Path(data).expanduser()
     if data in BUILTIN:
         return path.resolve() if path.is_dir() and not (path / "summary.json").exists() else None
@@ -38,9 +38,10 @@ def local_path(data: str) -> Path | None:
 def find_splits(
     settings: SourceSettings, say: Say = print, stage_in: str | None = None, stored_classes: Sequence[str] = ()
 ) -> Splits:
-    """The splits as they are stored. `say` is told of anything slow.
+    """The splits as they are stored. `say` is called with a message about any slow work.
 
-    `stored_classes` are those of a run that is resumed or evaluated. None of them is merged, or taken for a gap.
+    `stored_classes` are the classes of a run that is resumed or evaluated. They are never merged with each other,
+    or treated as missing labels.
     """
     if not (data := settings.data):
         raise UsageError(f"--data is required: {KINDS}.")
@@ -61,12 +62,14 @@ def find_splits(
 
 
 def training_splits(settings: DataSettings, say: Say = print, stored_classes: Sequence[str] = ()) -> Splits:
-    """The splits in train's numbering, with validation held out of it if none is stored."""
+    """The splits, all with train's class numbers. If there is no validation split, one is held out of train."""
     found = find_splits(settings, say, settings.stage, stored_classes)
-    data, fraction = settings.data, settings.val_fraction
+    data = settings.data
+    fraction = settings.val_fraction
     if found.train is None:
         raise UsageError(f"{data} has a validation split but no train split.")
-    classes, owner = found.train.classes, found.train.store.place
+    classes = found.train.classes
+    owner = found.train.store.place
     if len(classes) < 2:
         raise UsageError(
             f'{owner} has only the class "{classes[0]}". Give each class a folder, or add a table of labels.'
@@ -85,13 +88,14 @@ def training_splits(settings: DataSettings, say: Say = print, stored_classes: Se
 
 
 def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print) -> Splits:
-    """The validation and test splits; or the hold-out, if a run was trained on this very data; or else all of it."""
+    """The validation and test splits. Without them, the hold-out if this is the run's own data, or else all images."""
     found = find_splits(settings, say, settings.stage, trained_on.get("classes") or ())
     data = settings.data
     if found.val is not None:
         return dataclasses.replace(found, train=None)
     assert found.train is not None and data
-    val, note = found.train, f"{data} has no validation split: scoring all {len(found.train):,} images."
+    val = found.train
+    note = f"{data} has no validation split: scoring all {len(found.train):,} images."
     if found.origin == trained_on.get("origin"):
         if not settings.val_fraction:
             raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
@@ -114,7 +118,7 @@ def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRu
     if path is None and data in BUILTIN:
         return read_builtin(data)
     if path is None or any((path / name).is_file() for name in ("dataset_dict.json", "dataset_info.json")):
-        from trainer.tasks.vision.sources import hugging_face  # It takes a second to import.
+        from trainer.tasks.vision.sources import hugging_face  # This import takes a second.
 
         return hugging_face.from_disk(path, settings, rules) if path else hugging_face.from_hub(data, settings, rules)
     if not path.exists():
@@ -175,10 +179,11 @@ def loose_images(paths: Iterable[str | os.PathLike[str]]) -> ImageSet:
 
 
 def _images_under(folder: Path) -> list[str]:
-    listing, left = Listing(folder), [""]
+    listing = Listing(folder)
+    pending = [""]
     try:
-        while left:
-            left += [f"{name}/" for name in listing.add(left.pop())]
+        while pending:
+            pending += [f"{name}/" for name in listing.add(pending.pop())]
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
     if not listing.images:

@@ -28,16 +28,18 @@ from trainer.tasks.vision.sources.names import (
     split_in,
 )
 
-_MOST_OPEN_ZIPS = 64
+_MAX_OPEN_ZIPS = 64
 
 
-class _Column(Store):
-    """The encoded images of a memory-mapped dataset. We decode them, so they look as they do from any source."""
+class _ImageColumn(Store):
+    """The encoded images of a memory-mapped dataset. We decode them ourselves, to match every other source."""
 
     def __init__(self, place: str, dataset: datasets.Dataset, column: str) -> None:
-        self.place, self._dataset, self._column = place, dataset, column
+        self.place = place
+        self._dataset = dataset
+        self._column = column
         # `xopen` would read a zip's whole directory again for each image.
-        self._open_zip = lru_cache(_MOST_OPEN_ZIPS)(_open_zip)
+        self._open_zip = lru_cache(_MAX_OPEN_ZIPS)(_open_zip)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.place, self._dataset, self._column)  # A dataset pickles as its files' names.
@@ -82,7 +84,7 @@ def from_hub(name: str, settings: SourceSettings, rules: LabelRules) -> Splits:
     repository, _, subset = name.partition(":")
     try:
         found = datasets.load_dataset(repository, subset or None)
-    except Exception as error:  # The hub's clients raise a dozen kinds.
+    except Exception as error:  # The hub's clients raise many kinds of exception.
         raise UsageError(
             f"--data is {name}, which is not a folder here, and cannot be had from the Hugging Face hub: {error}"
         ) from error
@@ -149,21 +151,18 @@ def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceS
 
 
 def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
-    """Those of the images and of the labels; None for a test split that has no labels."""
+    """The names of the image column and the label column, or None for a test split that has no labels."""
     features, schema = dataset.features, dataset.data.schema
     images = [name for name in features if _holds_images(schema.field(name).type)]
-    image = _one_of(place, images, settings.image_column, images, "image")
-    # A list of classes counts, so that it is refused as what it is.
+    image = _choose_column(place, images, settings.image_column, images, "image")
+    # A list of ClassLabel counts too, so that it is later refused for holding several labels.
     typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
     others = [name for name in features if name not in images]
-    if (
-        split == "test"
-        and not typed
-        and not {*map(plain, others)} & {*LABEL_COLUMNS, plain(settings.label_column or "")}
-    ):
+    label_headings = {*LABEL_COLUMNS, plain(settings.label_column or "")}
+    if split == "test" and not typed and label_headings.isdisjoint(map(plain, others)):
         return None
     likely = typed or [name for name in others if plain(name) in LABEL_COLUMNS]
-    return image, _one_of(place, likely, settings.label_column, others, "label")
+    return image, _choose_column(place, likely, settings.label_column, others, "label")
 
 
 def _image_set(
@@ -184,7 +183,7 @@ def _image_set(
     declared = getattr(dataset.features[label], "names", None)
     classes, numbers = _declared_classes(declared, rules) if declared else _found_classes(values, rules)
     labels = [numbers.get(value, -1) for value in values]
-    images = ImageSet.whole(_Column(place, dataset, image), labels, classes)
+    images = ImageSet.whole(_ImageColumn(place, dataset, image), labels, classes)
     images = images if rows is None else images.subset(rows)
     if split != "train" and (images.labels < 0).all():
         return None
@@ -210,7 +209,7 @@ def _declared_classes(names: list[str], rules: LabelRules) -> tuple[list[str], d
 
 
 def _found_classes(values: list[Any], rules: LabelRules) -> tuple[list[str], dict[Any, int]]:
-    """The same for a column of plain strings or numbers."""
+    """Like `_declared_classes`, for a column of plain strings or numbers."""
     labels = {value: str(value) for value in {*values} - {None, -1} if not rules.is_missing(str(value))}
     class_names = rules.class_names(labels.values())
     classes = in_class_order(class_names.values())
@@ -224,7 +223,7 @@ def _holds_images(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def _one_of(place: str, likely: list[str], asked: str | None, possible: list[str], what: str) -> str:
+def _choose_column(place: str, likely: list[str], asked: str | None, possible: list[str], what: str) -> str:
     if asked in possible or (not asked and len(likely) == 1):
         return asked or likely[0]
     if not possible:

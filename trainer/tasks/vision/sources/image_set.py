@@ -1,4 +1,4 @@
-"""A labelled set of images, and the splits of a source."""
+"""Stores that read images by row, the labelled ImageSet built on a store, and the splits of a source."""
 
 import dataclasses
 import hashlib
@@ -29,7 +29,7 @@ from trainer.tasks.vision.sources.names import normalized
 
 class Store(ABC):
     place: str
-    """How a message names the split."""
+    """The split's name in messages."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -42,12 +42,12 @@ class Store(ABC):
         return f"{self.place}[{row}]"
 
     def identity(self) -> bytes:
-        """Enough to tell it from other data, quickly, and the same wherever it is moved."""
+        """Bytes that tell this store from other data. They are quick to read, and do not change if the data moves."""
         sample = []
         for row in range(0, len(self), max(1, len(self) // 16)):
             try:
                 sample.append(bytes(self.read(row)))
-            except (OSError, DecodeError):  # It is reported when its turn comes.
+            except (OSError, DecodeError):  # A bad image is reported when it is loaded.
                 continue
         return b"".join(sample)
 
@@ -57,7 +57,7 @@ class Store(ABC):
             return decode_picture(content) if isinstance(content, bytes) else as_picture(content)
 
     def pixels(self, row: int, channels: int | None, least_side: int | None = None) -> np.ndarray:
-        """As (height, width, channels). It may be read-only, and a large photo may be reduced to `least_side`."""
+        """Pixels as (height, width, channels), possibly read-only. A large photo may be reduced to `least_side`."""
         with self._reading(row):
             content = self.read(row)
             if isinstance(content, bytes):
@@ -95,7 +95,7 @@ class Files(Store):
     place: str
     root: str
     names: Ragged
-    """From `root`; inside a tar, the member's own."""
+    """Each image's path relative to `root`, or its member name if it is inside a tar."""
     archives: Sequence[str]
     spans: np.ndarray
     """With `archives`, a row for each image: its archive's number, its offset there, and its size."""
@@ -129,7 +129,7 @@ class ImageSet(Dataset):
     labels: np.ndarray
     classes: list[str]
     rows: np.ndarray
-    """Each sample's place in the store."""
+    """Each sample's row in the store."""
 
     @classmethod
     def whole(cls, store: Store, labels: ArrayLike, classes: list[str]) -> Self:
@@ -157,7 +157,7 @@ class ImageSet(Dataset):
         return self.subset(~held), self.subset(held)
 
     def numbered_as(self, classes: list[str], owner: str) -> Self:
-        """The same images, labelled by their class's place among `owner`'s classes."""
+        """The same images, with each label as an index into `classes`. `owner` names their source in errors."""
         if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
             return self
         by_spelling = {name: number for number, name in enumerate(classes)}
@@ -176,7 +176,7 @@ class ImageSet(Dataset):
         return self._digest(self.store.identity())
 
     def origin(self) -> str:
-        """The same without the names, which differ between `--data photos` and `--data photos/train`."""
+        """Like `fingerprint`, but without the names, which differ between `--data photos` and `--data photos/train`."""
         return self._digest(Store.identity(self.store))
 
     def _digest(self, identity: bytes) -> str:
@@ -191,15 +191,15 @@ class Splits:
     """The training split; or everything, when the data is not split."""
     val: ImageSet | None = None
     test: ImageSet | None = None
-    """A labelled test split that stands beside a validation split."""
+    """A labelled test split, if there is also a validation split. Otherwise the test split becomes `val`."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told about what was found."""
     usual: dict[str, Any] = field(default_factory=dict)
-    """The preprocessing and augmentation that this data is usually given, by the names of their settings."""
+    """The dataset's default preprocessing and augmentation, by setting name."""
     origin: str | None = None
-    """That of `train` before anything was held out of it. A pack has its source's, with a suffix if it lacks images."""
+    """`train.origin()` before any hold-out. A pack keeps its source's origin, with a suffix if it left images out."""
     short_side: int | None = None
-    """For a pack, what its images were reduced to."""
+    """For a pack, the short side that its images were reduced to."""
 
     def __post_init__(self) -> None:
         if self.val is None:

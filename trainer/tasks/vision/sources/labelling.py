@@ -39,31 +39,32 @@ from trainer.tasks.vision.sources.tables import (
     read_table,
 )
 
-_PORTION = re.compile(r"(part|batch|shard|chunk|fold|images?|imgs?)[\W_]*\d+$", re.IGNORECASE)
+_SHARD_FOLDER = re.compile(r"(part|batch|shard|chunk|fold|images?|imgs?)[\W_]*\d+$", re.IGNORECASE)
 KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 VAL_PREFIX = "ILSVRC2012_val_"
-_KAGGLE_LABELS, DEVKIT = "LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz"
+_KAGGLE_LABELS = "LOC_val_solution.csv"
+DEVKIT = "ILSVRC2012_devkit_t12.tar.gz"
 MISSING_LABELS = (
     f"ImageNet's flat validation folder needs its labels beside it: {_KAGGLE_LABELS}, {DEVKIT}, or a val.txt of \"file "
     'label" lines.'
 )
 
 
-class Part(NamedTuple):
-    """A split's folder, or the whole of data that has none."""
+class SplitGroup(NamedTuple):
+    """The images in one split's folder, or all images if the data has no split folders."""
 
     prefix: str
     split: str
     classes: list[str]
-    places: Sequence[int]
+    indices: Sequence[int]
 
     @property
     def has_classes(self) -> bool:
-        """Whether its folders may be preferred to a table. A lone images/ may not, nor part_1/ and part_2/."""
-        return len(self.classes) > 1 and not all(map(_PORTION.search, self.classes))
+        """Whether the subfolders look like classes, and so may beat a table. A lone images/, or part_1/, does not."""
+        return len(self.classes) > 1 and not all(map(_SHARD_FOLDER.search, self.classes))
 
 
-def find_parts(listing: Listing) -> list[Part]:
+def find_split_groups(listing: Listing) -> list[SplitGroup]:
     inside = defaultdict(list)
     for name in listing.folders:
         parent, _, child = name.rpartition("/")
@@ -72,20 +73,20 @@ def find_parts(listing: Listing) -> list[Part]:
     others = [name for name in inside[""] if not split_in(name) and name.lower() != "meta"]
     # Among "bus" and "car", a "train" that holds images and no folders is a class.
     if not folders or (others and not any(inside[name] for name in folders.values())):
-        return [Part("", "train", inside[""], range(len(listing.images)))]
+        return [SplitGroup("", "train", inside[""], range(len(listing.images)))]
     for first, second in combinations((listing.root / name for name in folders.values()), 2):
         if first.resolve() == second.resolve():
             raise UsageError(f"{first} and {second} are the same folder, so nothing is held out. Remove the link.")
-    parts = []
+    groups = []
     for split, name in folders.items():
-        name = f"{name}/{name}" if inside[name] == [name] else name  # as an archive unpacks into its own name
-        places = array("i", (at for at, image in enumerate(listing.images) if image.startswith(f"{name}/")))
-        parts.append(Part(f"{name}/", split, inside[name], places))
-    return parts
+        name = f"{name}/{name}" if inside[name] == [name] else name  # An archive may unpack to train/train/.
+        indices = array("i", (at for at, image in enumerate(listing.images) if image.startswith(f"{name}/")))
+        groups.append(SplitGroup(f"{name}/", split, inside[name], indices))
+    return groups
 
 
-class _Claim(NamedTuple):
-    """What a table says of an image. All the rows that say the same share one."""
+class _Annotation(NamedTuple):
+    """The label and split that a table gives an image. Rows that say the same share one instance, to save memory."""
 
     label: str
     split: str | None
@@ -95,7 +96,7 @@ class _Claim(NamedTuple):
 def image_set(
     listing: Listing, place: str, labels: Mapping[int, str], rules: LabelRules, classes: Sequence[str] = ()
 ) -> ImageSet:
-    """The listed images at those places. Their order depends on their classes and names alone."""
+    """An ImageSet of the images whose listing indices are the keys of `labels`, sorted by class and then name."""
     class_names = rules.class_names([*classes, *set(labels.values())])
     classes = in_class_order(class_names.values())
     class_numbers = {name: number for number, name in enumerate(classes)}
@@ -109,55 +110,59 @@ def image_set(
 
 
 class Labelling:
+    """Builds a listing's splits. Labels come from tables if any apply, and otherwise from class folders."""
+
     def __init__(
         self,
         listing: Listing,
         settings: SourceSettings,
         rules: LabelRules,
         only_table: Path | None = None,
-        passed_over: Sequence[str] = (),
+        skip_reasons: Sequence[str] = (),
     ) -> None:
-        self._listing, self._settings, self._only_table = listing, settings, only_table
+        self._listing = listing
+        self._settings = settings
+        self._only_table = only_table
         self._rules = rules
         self._notes: list[str] = []
-        self._passed_over = list(passed_over)
+        self._skip_reasons = list(skip_reasons)
         """Why each table that was not used gave no labels."""
-        self._parts = find_parts(listing)
-        self._claims: list[_Claim | None] = [None] * len(listing.images)
-        self._claim_lines = array("q", [0]) * len(listing.images)
-        """For each image that has a claim, the row of its table that made the claim."""
+        self._groups = find_split_groups(listing)
+        self._annotations: list[_Annotation | None] = [None] * len(listing.images)
+        self._annotation_lines = array("q", [0]) * len(listing.images)
+        """For each annotated image, the table row that annotated it."""
         self._tables: dict[Path, str | None] = {}
-        """Those that were used, each with the heading of its labels."""
+        """The tables that were used, each with the heading of its label column."""
 
     def splits(self) -> Splits:
         self._read_tables()
         labels: dict[str, dict[int, str]] = defaultdict(dict)
         classes: dict[str, list[str]] = defaultdict(list)
-        for part in self._parts:
-            claimed = 0
-            for at in part.places:
-                if claim := self._claims[at]:
-                    labels[claim.split or part.split][at] = claim.label
-                    claimed += 1
-            if claimed or self._only_table:
-                if left := len(part.places) - claimed:
-                    self._notes.append(f"{left:,} images in {self._folder(part)} are in no table, and are not used.")
+        for group in self._groups:
+            annotated = 0
+            for at in group.indices:
+                if annotation := self._annotations[at]:
+                    labels[annotation.split or group.split][at] = annotation.label
+                    annotated += 1
+            if annotated or self._only_table:
+                if left := len(group.indices) - annotated:
+                    self._notes.append(f"{left:,} images in {self._folder(group)} are in no table, and are not used.")
             elif (
-                part.split != "test"
+                group.split != "test"
                 or not labels
-                or self._share_a_class(part.classes, {*classes["train"], *labels["train"].values()})
+                or self._share_a_class(group.classes, {*classes["train"], *labels["train"].values()})
             ):
-                labels[part.split] |= self._by_folder(part)
-                classes[part.split] = part.classes
+                labels[group.split] |= self._by_folder(group)
+                classes[group.split] = group.classes
             else:
-                self._notes.append(f"{self._folder(part)} has no class folders like train's, so it is not used.")
+                self._notes.append(f"{self._folder(group)} has no class folders like train's, so it is not used.")
         unread = Counter(extension(name) for name in self._listing.others if self._path(name) not in self._tables)
         if unread:
-            self._notes.append(f"Files in {self._listing.root} that are not read: {_counted(unread)}.")
-        used = {"meta", *(part.prefix.partition("/")[0] for part in self._parts)}
+            self._notes.append(f"Files in {self._listing.root} that are not read: {_format_counts(unread)}.")
+        used = {"meta", *(group.prefix.partition("/")[0] for group in self._groups)}
         if "" not in used and (beside := [n for n in self._listing.folders if "/" not in n and n not in used]):
             self._notes.append(f"Folders beside the splits that are not read: {', '.join(beside)}.")
-        places = {part.split: str(self._folder(part)) for part in self._parts if part.prefix or len(labels) == 1}
+        places = {group.split: str(self._folder(group)) for group in self._groups if group.prefix or len(labels) == 1}
         found = {
             split: image_set(
                 self._listing, places.get(split, f"The {split} split"), labels[split], self._rules, classes[split]
@@ -166,128 +171,126 @@ class Labelling:
             if labels[split]
         }
         if not found:
-            raise NoLabelsError(" ".join([f"{self._listing.root} has no labelled images.", *self._passed_over]))
-        return Splits(found.get("train"), found.get("val"), found.get("test"), self._notes + self._passed_over)
+            raise NoLabelsError(" ".join([f"{self._listing.root} has no labelled images.", *self._skip_reasons]))
+        return Splits(found.get("train"), found.get("val"), found.get("test"), self._notes + self._skip_reasons)
 
     def _share_a_class(self, first: Collection[str], second: Collection[str]) -> bool:
         return not set(map(self._rules.key, first)).isdisjoint(map(self._rules.key, second))
 
-    def _by_folder(self, part: Part) -> dict[int, str]:
-        folder, start, names = self._folder(part), len(part.prefix), self._listing.images
-        labels = {at: names[at][start:cut] for at in part.places if (cut := names[at].find("/", start)) > 0}
+    def _by_folder(self, group: SplitGroup) -> dict[int, str]:
+        folder = self._folder(group)
+        start = len(group.prefix)
+        names = self._listing.images
+        labels = {at: names[at][start:cut] for at in group.indices if (cut := names[at].find("/", start)) > 0}
         if not labels:
-            files = [
-                *(names[at] for at in part.places),
-                *(n for n in self._listing.others if n.startswith(part.prefix)),
-            ]
-            held = f" (its files: {_counted(Counter(map(extension, files)))})" if files else ""
+            files = [names[at] for at in group.indices]
+            files += [name for name in self._listing.others if name.startswith(group.prefix)]
+            held = f" (its files: {_format_counts(Counter(map(extension, files)))})" if files else ""
             advice = f"Lay it out as {folder.name}/CLASS/IMAGE.jpg, or add a table of files and labels."
-            advice = MISSING_LABELS if self._is_imagenet_val(part) else advice
+            advice = MISSING_LABELS if self._is_imagenet_val(group) else advice
             problem = f"{folder} has no class folders with images in them{held}."
-            raise NoLabelsError(" ".join([problem, advice, *self._passed_over]))
-        if not part.has_classes and part.split == "train" and self._passed_over:
-            problem = f"The folders in {folder} do not look like classes: {', '.join(part.classes[:3])}."
-            raise NoLabelsError(" ".join([problem, *self._passed_over]))
+            raise NoLabelsError(" ".join([problem, advice, *self._skip_reasons]))
+        if not group.has_classes and group.split == "train" and self._skip_reasons:
+            problem = f"The folders in {folder} do not look like classes: {', '.join(group.classes[:3])}."
+            raise NoLabelsError(" ".join([problem, *self._skip_reasons]))
         for name in filter(self._rules.is_missing_class, in_class_order(labels.values())):
             raise UsageError(
                 f'{folder / name} holds images with no label: "{name}" stands for a missing value. '
                 "Move the images to their classes, or out of the data. If it is a class, rename the folder."
             )
-        if loose := len(part.places) - len(labels):
+        if loose := len(group.indices) - len(labels):
             self._notes.append(f"{loose:,} images in {folder} are in no class folder, and are not used.")
-        for name in in_class_order({*part.classes} - {*labels.values()}):
+        for name in in_class_order({*group.classes} - {*labels.values()}):
             self._notes.append(f"{folder / name} holds no images. It keeps its class number.")
         return labels
 
     def _read_tables(self) -> None:
         listing = self._listing
-        # Folders that are named for synsets are certain, which spares ImageNet a search of 1.3 million names.
-        open_parts = [part for part in self._parts if self._only_table or not _are_synsets(part.classes)]
-        paths = (
-            [self._only_table] if self._only_table else list(map(self._path, filter(self._may_label, listing.others)))
-        )
-        if not self._only_table and any(map(self._is_imagenet_val, open_parts)):
-            paths = list(dict.fromkeys([*paths, *label_files(listing)]))
-        if paths and open_parts:
-            lookup = Lookup(listing.images, (at for part in open_parts for at in part.places))
+        # Folders named for synsets need no table, which spares ImageNet a search of 1.3 million names.
+        uncertain = [group for group in self._groups if self._only_table or not _are_synsets(group.classes)]
+        candidates = map(self._path, filter(self._may_label, listing.others))
+        paths = [self._only_table] if self._only_table else list(candidates)
+        if not self._only_table and any(map(self._is_imagenet_val, uncertain)):
+            paths = list(dict.fromkeys([*paths, *_imagenet_label_files(listing)]))
+        if paths and uncertain:
+            lookup = Lookup(listing.images, (at for group in uncertain for at in group.indices))
             for path in map(listing.watch, sorted(paths, key=lambda path: self._split_of(path) == "test")):
                 try:
-                    is_devkit = path.name == DEVKIT
-                    table = (
-                        read_devkit(path)
-                        if is_devkit
-                        else read_table(path, lookup.__contains__, self._settings, self._rules)
-                    )
-                    self._use(table, lookup)
+                    if path.name == DEVKIT:
+                        table = read_devkit(path)
+                    else:
+                        table = read_table(path, lookup.__contains__, self._settings, self._rules)
+                    self._apply_table(table, lookup)
                 except NoLabelsError as reason:
-                    self._passed_over.append(str(reason))
+                    self._skip_reasons.append(str(reason))
                 except UnreadableTableError as reason:
-                    if self._only_table or self._split_of(path) or not all(part.has_classes for part in open_parts):
+                    if self._only_table or self._split_of(path) or not all(group.has_classes for group in uncertain):
                         raise
-                    self._passed_over.append(f"The class folders give the labels. {reason}")
+                    self._skip_reasons.append(f"The class folders give the labels. {reason}")
         if not self._tables and (self._settings.image_column or self._settings.label_column):
             problem = f"--image-column or --label-column is set, but no table in {listing.root} gives labels."
-            raise NoLabelsError(" ".join([problem, *self._passed_over]))
+            raise NoLabelsError(" ".join([problem, *self._skip_reasons]))
 
-    def _use(self, table: Table, lookup: Lookup) -> None:
-        path, split = table.path, self._split_of(table.path)
-        if not self._only_table and not self._settings.label_column and self._folders_win(table, split):
+    def _apply_table(self, table: Table, lookup: Lookup) -> None:
+        path = table.path
+        split = self._split_of(path)
+        if not self._only_table and not self._settings.label_column and self._prefers_folders(table, split):
             raise NoLabelsError(f"The class folders give the labels, not {path}. To use that, give it as --data.")
         if split == "test" and self._tables and _holds_placeholders(table, self._tables.values()):
             raise NoLabelsError(f'The column "{table.column}" of {path} does not look like labels, and is not used.')
         check_labels(table)
         names = self._class_names(table, split)
-        shared_claims: dict[_Claim, _Claim] = {}
+        interned: dict[_Annotation, _Annotation] = {}
         for row in table.rows:
-            where, own_split = f"{path}, row {row.line},", row.split or split
+            where = f"{path}, row {row.line},"
+            own_split = row.split or split
             if not row.label and own_split == "test":
                 continue
             at = self._locate(lookup, row.image, own_split, where)
             if not row.label:
                 raise UsageError(f"{where} has no label for {row.image}. Add one, or remove the row.")
-            claim = _Claim(names.get(row.label, row.label), own_split, path)
-            if earlier := self._claims[at]:
-                self._check_agreement(
-                    row.image, earlier, f"{earlier.table}, row {self._claim_lines[at]},", claim, where
-                )
+            annotation = _Annotation(names.get(row.label, row.label), own_split, path)
+            if earlier := self._annotations[at]:
+                earlier_where = f"{earlier.table}, row {self._annotation_lines[at]},"
+                self._check_agreement(row.image, earlier, earlier_where, annotation, where)
             if not earlier or not earlier.split:
-                self._claims[at] = shared_claims.setdefault(claim, claim)
-                self._claim_lines[at] = row.line
+                self._annotations[at] = interned.setdefault(annotation, annotation)
+                self._annotation_lines[at] = row.line
         self._tables[path] = table.column
         columns = f' "{table.column}" of the images "{table.image_column}"' if table.column else ""
         self._notes.append(f"The labels{columns} come from {path}{', as numbers of classes from 0' if names else ''}.")
 
-    def _check_agreement(self, image: str, earlier: _Claim, earlier_where: str, claim: _Claim, where: str) -> None:
-        if self._rules.key(earlier.label) != self._rules.key(claim.label):
+    def _check_agreement(self, image: str, earlier: _Annotation, earlier_at: str, new: _Annotation, where: str) -> None:
+        if self._rules.key(earlier.label) != self._rules.key(new.label):
             raise UsageError(
-                f'{image} has several labels: {earlier_where} says "{earlier.label}", and {where} says '
-                f'"{claim.label}". {SEVERAL_LABELS}'
+                f'{image} has several labels: {earlier_at} says "{earlier.label}", and {where} says '
+                f'"{new.label}". {SEVERAL_LABELS}'
             )
-        if earlier.split and claim.split and earlier.split != claim.split:
-            raise UsageError(f"{image} is in two splits: {earlier_where} and {where} name it. Remove one.")
+        if earlier.split and new.split and earlier.split != new.split:
+            raise UsageError(f"{image} is in two splits: {earlier_at} and {where} name it. Remove one.")
 
     def _split_of(self, table: Path) -> str | None:
         root = self._listing.root
         return split_in(table.relative_to(root).as_posix() if table.is_relative_to(root) else table.name)
 
-    def _folders_win(self, table: Table, split: str | None) -> bool:
-        """Whether this is a list about class folders, such as an inventory, rather than their labels."""
+    def _prefers_folders(self, table: Table, split: str | None) -> bool:
+        """Whether the class folders give the labels, because the table only describes them, as an inventory does."""
         if table.rows.has_splits:
             return False
         if split:
-            return table.guessed and any(
-                part.prefix and part.has_classes for part in self._parts if part.split == split
-            )
-        classes = {name for part in self._parts if part.has_classes for name in part.classes}
+            groups = (group for group in self._groups if group.split == split)
+            return table.guessed and any(group.prefix and group.has_classes for group in groups)
+        classes = {name for group in self._groups if group.has_classes for name in group.classes}
         return bool(classes) and (table.guessed or not classes.isdisjoint(table.rows.first_lines))
 
     def _class_names(self, table: Table, split: str | None) -> dict[str, str]:
-        """For a validation list that numbers the classes which train names by folders."""
-        labels, train = set(table.rows.first_lines), self._parts[0]
+        """Map class numbers to names, for a validation table that numbers the classes which train has as folders."""
+        labels = set(table.rows.first_lines)
+        train = self._groups[0]
         if split not in ("val", "test") or not all(label.isdecimal() for label in labels):
             return {}
         classes = train.classes if train.split == "train" and train.prefix else []
-        if any(self._claims[at] for at in train.places[:1]) or labels & {*classes}:
+        if any(self._annotations[at] for at in train.indices[:1]) or labels & {*classes}:
             return {}
         if not classes and VAL_PREFIX in table.rows[0].image:
             classes = ImageNetInfo().label_names()
@@ -300,7 +303,8 @@ class Labelling:
         return {label: classes[int(label)] for label in labels} if len(classes) > 1 else {}
 
     def _locate(self, lookup: Lookup, cell: str, split: str | None, where: str) -> int:
-        names, found = self._listing.images, lookup.find(cell)
+        names = self._listing.images
+        found = lookup.find(cell)
         if len(found) > 1:  # Each split's folder may have its own 1.jpg.
             found = [at for at in found if split_in(names[at].rpartition("/")[0]) == (split or "train")] or found
         if not found:
@@ -313,14 +317,14 @@ class Labelling:
         folder, _, file = name.lower().rpartition("/")
         if extension(file) not in TABLE_EXTENSIONS or re.search("submission|predict", file):
             return False
-        named_so = extension(file) != ".txt" or split_in(file) or "label" in file
-        return bool(named_so) and folder in ("", "meta", *(part.prefix[:-1].lower() for part in self._parts))
+        has_likely_name = extension(file) != ".txt" or split_in(file) or "label" in file
+        return bool(has_likely_name) and folder in ("", "meta", *(group.prefix[:-1].lower() for group in self._groups))
 
-    def _is_imagenet_val(self, part: Part) -> bool:
-        return any(VAL_PREFIX in self._listing.images[at] for at in part.places[:1])
+    def _is_imagenet_val(self, group: SplitGroup) -> bool:
+        return any(VAL_PREFIX in self._listing.images[at] for at in group.indices[:1])
 
-    def _folder(self, part: Part) -> Path:
-        return self._path(part.prefix)
+    def _folder(self, group: SplitGroup) -> Path:
+        return self._path(group.prefix)
 
     def _path(self, name: str) -> Path:
         return self._listing.root / name
@@ -336,12 +340,12 @@ def _are_synsets(names: list[str]) -> bool:
     return bool(names) and all(map(SYNSET.fullmatch, names))
 
 
-def _counted(extensions: Counter[str]) -> str:
+def _format_counts(extensions: Counter[str]) -> str:
     return ", ".join(f"{count:,} {kind or 'with no extension'}" for kind, count in extensions.most_common())
 
 
-def label_files(listing: Listing) -> list[Path]:
-    """Kaggle's lies three folders above the splits."""
+def _imagenet_label_files(listing: Listing) -> list[Path]:
+    """Look for ImageNet's validation labels in and above the root. Kaggle's file is three folders above the splits."""
     for folder in [listing.root, *listing.root.parents][:5]:
         for name in _KAGGLE_LABELS, DEVKIT, "val.txt":
             if (folder / name).is_file():
@@ -350,7 +354,7 @@ def label_files(listing: Listing) -> list[Path]:
 
 
 def read_devkit(path: Path) -> Table:
-    """Its list counts classes from 1, in an order of its own that a MATLAB file gives."""
+    """ImageNet's validation labels from the devkit, which numbers classes from 1 in an order given by a MATLAB file."""
     from scipy.io import loadmat
 
     try:

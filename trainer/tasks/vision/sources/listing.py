@@ -1,4 +1,4 @@
-"""The files under a folder, with a record by which any change to them is noticed."""
+"""Listing the files under a folder, and caching its splits in an index that is valid until the files change."""
 
 import hashlib
 import json
@@ -31,28 +31,28 @@ def stamp(path: str | Path) -> list[int]:
 
 @dataclass
 class Listing:
-    """All names are from `root`, with forward slashes."""
+    """The files and folders under `root`. All names are relative to it, with forward slashes."""
 
     root: Path
     images: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     stamps: dict[str, list[int]] = field(default_factory=dict)
-    """Of everything that was listed or read."""
-    settled: bool = True
-    """False if something is so new that a further change might leave its stamp as it is."""
+    """The `stamp` of every folder that was listed and every file that was read."""
+    is_cacheable: bool = True
+    """False if something changed so recently that a further change might leave its stamp the same."""
     archives: list[str] = field(default_factory=list)
     spans: list[tuple[int, int, int]] = field(default_factory=list)
     """For images inside `archives`: the archive's number, the offset and the size."""
 
     def watch(self, path: Path) -> Path:
-        """Call this before reading."""
+        """Record the path's stamp. Call this before reading the path."""
         self.stamps[str(path)] = stamp(path)
-        self.settled &= abs(time.time_ns() - self.stamps[str(path)][0]) > _COARSEST_CLOCK_NS
+        self.is_cacheable &= abs(time.time_ns() - self.stamps[str(path)][0]) > _COARSEST_CLOCK_NS
         return path
 
     def add(self, folder: str) -> list[str]:
-        """List a folder, named with a closing slash or as "". Returns the folders in it."""
+        """List a folder, whose name ends in a slash or is "" for the root. Returns its subfolders."""
         with os.scandir(self.watch(self.root / folder)) as entries:
             found = sorted((entry.name, entry.is_dir()) for entry in entries if visible(entry.name))
         inner = []
@@ -60,14 +60,15 @@ class Listing:
             if not is_folder:
                 (self.images if extension(name) in EXTENSIONS else self.others).append(folder + name)
             elif not (self.root / folder).resolve().is_relative_to((self.root / folder / name).resolve()):
-                inner.append(folder + name)  # It is not a link back up.
+                inner.append(folder + name)  # A link back to a parent folder is left out.
         self.folders += inner
         return inner
 
 
 def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
-    """Beside split folders that hold folders, others are not entered: they may be large, or hold runs."""
-    listing, say_at = Listing(root), time.monotonic() + 3
+    """List recursively. If split folders have subfolders, their siblings are skipped: they may be large, or runs."""
+    listing = Listing(root)
+    say_at = time.monotonic() + 3
 
     def enter(folders: list[str]) -> None:
         nonlocal say_at
@@ -87,21 +88,22 @@ def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
 
 
 def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
+    """The splits from the cached index if it is still valid, and otherwise from `scan`."""
     file = cache_folder() / "index" / f"{hashlib.sha256(json.dumps([_RULES, key]).encode()).hexdigest()}.safetensors"
-    with suppress(OSError, ValueError, KeyError, RecursionError):  # absent, damaged, or about something that is gone
-        if known := _read(file):
+    with suppress(OSError, ValueError, KeyError, RecursionError):  # The index is absent, damaged or stale.
+        if known := _read_index(file):
             return known
     splits, listing = scan()
     stores = [images.store for images in splits.named().values()]
-    if listing.settled and sum(map(len, stores)) >= _LEAST_IMAGES and isinstance(stores[0], Files):
+    if listing.is_cacheable and sum(map(len, stores)) >= _LEAST_IMAGES and isinstance(stores[0], Files):
         try:
-            _write(file, splits, listing)
+            _write_index(file, splits, listing)
         except OSError as error:
             splits.notes.append(f"The index cannot be kept in {file.parent}: {error.strerror}. See XDG_CACHE_HOME.")
     return splits
 
 
-def _read(file: Path) -> Splits | None:
+def _read_index(file: Path) -> Splits | None:
     arrays = map_arrays(file)
     facts = json.loads(arrays["facts"].tobytes())
     if any(stamp(path) != known for path, known in facts["stamps"].items()):
@@ -114,7 +116,7 @@ def _read(file: Path) -> Splits | None:
     return Splits(splits.get("train"), splits.get("val"), splits.get("test"), facts["notes"])
 
 
-def _write(file: Path, splits: Splits, listing: Listing) -> None:
+def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
     arrays: dict[str, np.ndarray] = {}
     about = {}
     for name, images in splits.named().items():

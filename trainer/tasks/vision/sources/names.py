@@ -1,4 +1,4 @@
-"""What the names of files, folders and splits say."""
+"""Recognising splits from file and folder names, and turning labels into class names."""
 
 import os
 import re
@@ -14,10 +14,10 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-"""In order of preference."""
+"""The split that each word stands for, in order of preference."""
 SYNSET = re.compile(r"n\d{8}")
 LABEL_COLUMNS = ("label", "labels", "classname", "class", "classes", "category", "target", "tags", "species", "breed")
-"""In order of preference, as `plain` writes them."""
+"""Headings of label columns, in order of preference and in the form that `plain` returns."""
 SEVERAL_LABELS = 'A classifier takes one. For several, see "Several labels" in docs/data.md.'
 _MISSING = re.compile(
     r"""
@@ -32,7 +32,7 @@ _PERHAPS_MISSING = {"-", "--", "?", "–", "—"}
 
 
 def split_in(path: str) -> str | None:
-    """train, val or test, if a part of the path says so: the last, as in train_data/val.csv. train_val says neither."""
+    """The split named by the last path component that names any: val for train_data/val.csv, None for train_val."""
     for part in reversed(path.lower().split("/")):
         if said := {SPLITS[word] for word in re.findall("[a-z]+", part) if word in SPLITS}:
             return said.pop() if len(said) == 1 else None
@@ -42,7 +42,7 @@ def split_in(path: str) -> str | None:
 def split_folders(names: Iterable[str]) -> dict[str, str]:
     """The folder of each split: by its bare name, or in a set such as seg_train and seg_test.
 
-    Alone, bullet_train or test_tube is a class.
+    A name such as bullet_train or test_tube that has no counterpart for another split is a class.
     """
     sets: dict[str, dict[str, str]] = defaultdict(dict)
     for word, name in product(SPLITS, sorted(names, key=len)):
@@ -64,7 +64,7 @@ def visible(name: str) -> bool:
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
-    """As timm sorts them, with 2 before 10."""
+    """The distinct names in timm's natural order, with 2 before 10."""
     return sorted(sorted(set(names)), key=natural_key)
 
 
@@ -86,15 +86,15 @@ class LabelRules:
         return _is_missing(label) and label not in self.exceptions
 
     def is_missing_class(self, name: str) -> bool:
-        """For a name that was declared a class, as a folder's is. There a word such as NA or nan may be meant."""
+        """Like `is_missing`, for a declared class such as a folder's name, where a word like NA or nan may be real."""
         return self.is_missing(name) and not name.isalpha()
 
     def key(self, label: str) -> tuple[str, bool]:
-        """Equal for the labels of one class."""
+        """A key that is equal for all the labels of one class."""
         return (label, True) if label in self.exceptions else (normalized(label), False)
 
     def class_names(self, labels: Iterable[str]) -> dict[str, str]:
-        """Each label's class. A class keeps the data's spelling, and of several spellings the normalized one."""
+        """Each label's class. It keeps the data's spelling, and prefers the normalized one if there are several."""
         distinct = sorted(set(labels), key=lambda label: (label != normalized(label), label))
         names: dict[tuple[str, bool], str] = {}
         return {label: names.setdefault(self.key(label), label) for label in distinct}

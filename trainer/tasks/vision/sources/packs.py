@@ -21,13 +21,16 @@ FORMAT_VERSION = 1
 MANIFEST = "pack.json"
 
 
-class _Packed(Store):
+class _PackStore(Store):
     def __init__(self, file: Path, raw: bool, digest: str) -> None:
-        self.place, self._raw, self._digest = str(file), raw, digest
+        self.place = str(file)
+        self._raw = raw
+        self._digest = digest
         arrays = map_arrays(file)
         self._images = Ragged(arrays["images"], arrays["image_offsets"])
         self._names = Ragged(arrays["names"], arrays["name_offsets"])
-        self._shapes, self.labels = arrays["shapes"], arrays["labels"]
+        self._shapes = arrays["shapes"]
+        self.labels = arrays["labels"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (Path(self.place), self._raw, self._digest)  # A spawned worker maps the file again.
@@ -42,7 +45,7 @@ class _Packed(Store):
     def pixels(self, row: int, channels: int | None, least_side: int | None = None) -> np.ndarray:
         if self._raw or channels != 3:
             return super().pixels(row, channels)
-        with self._reading(row):  # We wrote it, so its header needs no look.
+        with self._reading(row):  # We encoded this JPEG, so its header needs no check.
             return decode_plain_jpeg(self._images.at(row))
 
     def name(self, row: int) -> str:
@@ -77,11 +80,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_pack(folder: Path) -> Splits:
-    manifest, found = read_manifest(folder), {}
+    manifest = read_manifest(folder)
+    found = {}
     for split, facts in manifest["splits"].items():
         file = folder / f"{split}.safetensors"
         try:
-            store = _Packed(file, manifest["format"] == "raw", facts["digest"])
+            store = _PackStore(file, manifest["format"] == "raw", facts["digest"])
             found[split] = ImageSet.whole(store, store.labels, facts["classes"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
@@ -90,7 +94,7 @@ def read_pack(folder: Path) -> Splits:
 
 
 def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
-    """The copy, which is made only if it is not there. Its name follows from the pack's content."""
+    """Copy a pack to `disk` unless it is there already, and return the copy, which is named after its content."""
     files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in read_manifest(pack)["splits"])]
     copy = disk / f"pack-{hashlib.sha256(files[0].read_bytes()).hexdigest()[:16]}"
     size = sum(file.stat().st_size for file in files)

@@ -1,4 +1,4 @@
-"""From a table's file to its headings and cells. Each pass reads the file again, so it is never all in memory."""
+"""Parsing a table's file into headings and cells. Each pass reads the file again, so it is never all in memory."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ from trainer.core.errors import UsageError
 from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.sources.names import extension, plain
 
-HEAD = 200  # the rows from which a table's form is told
+SNIFF_ROWS = 200  # the number of rows that are read to detect a table's format
 _FILE_FIRST = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))\s+(.*)", re.IGNORECASE)
 _QUOTE_ADVICE = 'Close the quote or remove it. Inside a quoted cell, a quote is written as "".'
 
@@ -20,7 +20,7 @@ Line = tuple[int, list[str]]
 
 
 class UnreadableTableError(UsageError):
-    """It cannot be told whether the file gives labels."""
+    """The file cannot be parsed, so it is unknown whether it gives labels."""
 
 
 class JsonLines:
@@ -51,19 +51,19 @@ class JsonLines:
 
 class _Record(NamedTuple):
     number: int
-    """That of its first line."""
+    """The number of the record's first line."""
     cells: list[str]
     lines: Sequence[str] = ()
-    """Its text, which is several lines if a quoted cell spans them."""
+    """The record's text, which is several lines if a quoted cell spans them."""
 
 
 class Delimited:
-    """Iterates over the number and cells of each row under the headings. What lies above them is a title."""
+    """Iterates over the line number and cells of each row under the headings. Lines above them are a title."""
 
-    def __init__(self, path: Path, is_image: Callable[[str], bool], usual_headings: Collection[str]) -> None:
+    def __init__(self, path: Path, is_image: Callable[[str], bool], known_headings: Collection[str]) -> None:
         self._path = path
         self._is_image = is_image
-        self._delimiter = max("\t,;| ", key=self._images_named)
+        self._delimiter = max("\t,;| ", key=self._count_image_rows)
         first = next((record.number for record in self._records() if any(map(self._names_image, record.cells))), 0)
         self.header: list[str] = []
         self._start = first
@@ -71,7 +71,7 @@ class Delimited:
         for number, cells, _ in self._records():
             if number >= first:
                 break
-            score = sum(heading in usual_headings for heading in set(map(plain, cells)))
+            score = sum(heading in known_headings for heading in set(map(plain, cells)))
             if sum(map(bool, cells)) > 1 and score >= best_score:
                 best_score = score
                 self.header = cells
@@ -130,10 +130,11 @@ class Delimited:
     def _names_image(self, cell: str) -> bool:
         return self._is_image(cell) or extension(cell) in EXTENSIONS
 
-    def _images_named(self, delimiter: str) -> int:
+    def _count_image_rows(self, delimiter: str) -> int:
         """Each line is split alone, so that a stray quote cannot make the right delimiter lose."""
         rows = (_split_line(line, delimiter) for line in _text_lines(self._path))
-        return sum(len(cells) > 1 and any(map(self._is_image, cells)) for cells in islice(filter(any, rows), HEAD))
+        first_rows = islice(filter(any, rows), SNIFF_ROWS)
+        return sum(len(cells) > 1 and any(map(self._is_image, cells)) for cells in first_rows)
 
     def _records(self) -> Iterator[_Record]:
         lines = _text_lines(self._path)

@@ -1,4 +1,4 @@
-"""Reading a table of labels as people save it."""
+"""Reading a table of labels in the forms that people save, and matching its cells to image files."""
 
 import os
 import re
@@ -24,18 +24,18 @@ from trainer.tasks.vision.sources.names import (
     extension,
     plain,
 )
-from trainer.tasks.vision.sources.table_files import HEAD, Delimited, JsonLines, Line
+from trainer.tasks.vision.sources.table_files import SNIFF_ROWS, Delimited, JsonLines, Line
 
 TABLE_EXTENSIONS = {".csv", ".tsv", ".jsonl", ".ndjson", ".txt"}
 _IMAGE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imageid", "img", "id")
 _SPLIT_COLUMNS = ("split", "subset", "set", "dataset", "partition")
 _KAGGLE_BOXES = "predictionstring"  # a synset and four coordinates for each object
-_MARKS = {"0", "1", "-1", "0.0", "1.0"}  # the cells of a table with a column for each class
-_END = "\0"  # No file name holds it.
+_ONE_HOT_CELLS = {"0", "1", "-1", "0.0", "1.0"}  # the cells of a table with a column for each class
+_END = "\0"  # ends a name in a Lookup key, as no file name contains it
 
 
 class NoLabelsError(UsageError):
-    """What was looked at gives no labels, though something else may."""
+    """This table or folder gives no labels, though another source may."""
 
 
 class Row(NamedTuple):
@@ -84,7 +84,7 @@ class Table:
     column: str | None = None
     """The heading of the labels."""
     guessed: bool = False
-    """That heading is not a usual one for labels, but there was no other."""
+    """True if the label column was chosen only because there was no other, and not by its heading."""
     image_column: str | None = None
 
 
@@ -92,13 +92,13 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
     is_json = extension(path.name) in (".jsonl", ".ndjson")
     file = JsonLines(path) if is_json else Delimited(path, is_image, {*_IMAGE_COLUMNS, *LABEL_COLUMNS})
     header = file.header
-    width, used = _measure(file)
+    width, used = _width_and_used_columns(file)
     width = max(width, len(header))
 
     def lines() -> Iterator[Line]:
         return ((number, cells + [""] * (width - len(cells))) for number, cells in file)
 
-    image = _image_column(path, header, list(islice(lines(), HEAD)), is_image, settings.image_column)
+    image = _image_column(path, header, list(islice(lines(), SNIFF_ROWS)), is_image, settings.image_column)
     if isinstance(file, Delimited):
         file.check_quotes(image)
     split = _split_column(header, lines)
@@ -115,7 +115,7 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
         label = label_of(cells)
         if label == column:  # The table's first row was taken for headings.
             raise UsageError(f'{path} begins with "{header[image]}", and there is no such image.')
-        own_split = None if split is None else _split(path, number, cells[split])
+        own_split = None if split is None else _parse_split(path, number, cells[split])
         return Row(number, cells[image], "" if rules.is_missing(label) else label, own_split)
 
     rows = Rows(starmap(read_row, lines()))
@@ -142,14 +142,14 @@ def check_labels(table: Table) -> None:
             recur = any(uses[part] > 1 for part in each) and (separator or plural)
             recur = recur and (plural or all(uses[part] > 1 for part in each))
             if re.search(r"[|;]|^\[.*,.*\]$", label) or (len(each) > 1 and (are_labels or recur)):
-                way_out = ' If that is one class, head the column "label".' if plural else ""
-                way_out = " If that is one class, remove its comma." if separator and len(each) > 1 else way_out
-                raise UsageError(f"{where}, which is several labels. {SEVERAL_LABELS}{way_out}")
+                advice = ' If that is one class, head the column "label".' if plural else ""
+                advice = " If that is one class, remove its comma." if separator and len(each) > 1 else advice
+                raise UsageError(f"{where}, which is several labels. {SEVERAL_LABELS}{advice}")
             if re.fullmatch(r"-?\d*\.\d+", label):
                 raise UsageError(f"{where}, which is a measurement, not a class. See --label-column.")
 
 
-def _measure(lines: Iterable[Line]) -> tuple[int, list[int]]:
+def _width_and_used_columns(lines: Iterable[Line]) -> tuple[int, list[int]]:
     """The length of the longest row, and the columns that are not empty."""
     width = 0
     used: set[int] = set()
@@ -160,14 +160,14 @@ def _measure(lines: Iterable[Line]) -> tuple[int, list[int]]:
     return width, sorted(used)
 
 
-def _named(header: Sequence[str], names: Sequence[str]) -> int | None:
+def _find_column(header: Sequence[str], names: Sequence[str]) -> int | None:
     headings = list(map(plain, header))
     return next((headings.index(plain(name)) for name in names if plain(name) in headings), None)
 
 
 def _split_column(header: Sequence[str], lines: Callable[[], Iterator[Line]]) -> int | None:
-    """One that is headed "set" or "dataset" may say where an image came from instead."""
-    for place in (_named(header, [name]) for name in _SPLIT_COLUMNS):
+    """The split column's index. One headed "set" or "dataset" counts only if it names splits, not image sources."""
+    for place in (_find_column(header, [name]) for name in _SPLIT_COLUMNS):
         if place is None:
             continue
         if plain(header[place]) == "split" or any(cells[place].lower() in SPLITS for _, cells in lines()):
@@ -175,8 +175,8 @@ def _split_column(header: Sequence[str], lines: Callable[[], Iterator[Line]]) ->
     return None
 
 
-def _chosen(path: Path, header: Sequence[str], name: str, flag: str) -> int:
-    if (place := _named(header, [name])) is None:
+def _require_column(path: Path, header: Sequence[str], name: str, flag: str) -> int:
+    if (place := _find_column(header, [name])) is None:
         raise NoLabelsError(f"{flag} is {name}, but {path} has {', '.join(header) or 'no headings'}.")
     return place
 
@@ -189,11 +189,11 @@ def _image_column(
         heading = plain("".join(header[place : place + 1]))
         # Row numbers and numeric labels may happen to be the names of images, without their extension.
         possible = bool(found) and (not header or heading not in ("", "unnamed0", *LABEL_COLUMNS))
-        named_so = bool(re.search("file|path|image|img|photo", heading))
-        return possible, any(extension(cell) in EXTENSIONS for cell in found), named_so, heading == "id", len(found)
+        by_name = bool(re.search("file|path|image|img|photo", heading))
+        return possible, any(extension(cell) in EXTENSIONS for cell in found), by_name, heading == "id", len(found)
 
     if asked:
-        return _chosen(path, header, asked, "--image-column")
+        return _require_column(path, header, asked, "--image-column")
     best = max(range(len(lines[0][1])), key=rank) if lines else None
     if best is None or not rank(best)[0]:
         raise NoLabelsError(f"{path} names none of the images here.")
@@ -206,12 +206,13 @@ def _label_column(
     """The label column's heading, and a function from a row's cells to its label. `rest` are the possible columns."""
     if not rest:
         raise NoLabelsError(f"{path} has no labels.")
-    place = _chosen(path, header, asked, "--label-column") if asked else _named(header, (*LABEL_COLUMNS, _KAGGLE_BOXES))
+    headings = (*LABEL_COLUMNS, _KAGGLE_BOXES)
+    place = _require_column(path, header, asked, "--label-column") if asked else _find_column(header, headings)
     # Tiny-ImageNet has no headings, and a box after each synset.
     if place is None and (len(rest) == 1 or (not header and SYNSET.fullmatch(next(lines())[1][rest[0]]))):
         place = rest[0]
     if place is None:
-        if header and all(cells[other] in _MARKS for _, cells in lines() for other in rest):
+        if header and all(cells[other] in _ONE_HOT_CELLS for _, cells in lines() for other in rest):
             return None, lambda cells: "|".join(header[at] for at in rest if float(cells[at]) == 1)
         if not header:
             raise UsageError(f'{path} has several columns that may be labels. Head one "label". {SEVERAL_LABELS}')
@@ -223,22 +224,23 @@ def _label_column(
     return column, lambda cells: re.sub(r"^(-?\d+)\.0+$", r"\1", cells[place])
 
 
-def _split(path: Path, number: int, cell: str) -> str:
+def _parse_split(path: Path, number: int, cell: str) -> str:
     if cell.lower() not in SPLITS:
         raise UsageError(f'{path}, row {number}, has the split "{cell}". Write train, val or test.')
     return SPLITS[cell.lower()]
 
 
 class Lookup:
-    """A cell may give an image's whole name, its end, or a longer path from another machine, with no extension.
+    """Finds the image that a table's cell names.
 
+    A cell may give the whole name, its end, or a longer path from another machine, and may leave out the extension.
     Each image has one key: its name reversed, and then its extension. The keys are sorted, so the names that end
     alike are neighbours. A dict of every form of every name would take a kilobyte for each image.
     """
 
     def __init__(self, names: Sequence[str], places: Iterable[int]) -> None:
         unsorted = array("i", places)
-        keys = [_key(*os.path.splitext(_tidy(names[place]))) for place in unsorted]
+        keys = [_key(*os.path.splitext(_normalize_path(names[place]))) for place in unsorted]
         order = sorted(range(len(keys)), key=keys.__getitem__)
         self._keys = [keys[number] for number in order]
         self._places = array("i", map(unsorted.__getitem__, order))
@@ -251,8 +253,8 @@ class Lookup:
         return sorted(self._best_matches(cell))
 
     def _best_matches(self, cell: str) -> Iterator[int]:
-        cell = _tidy(cell)
-        attempts = [(cell, _END), (cell, "/"), *((end, _END) for end in _ends(cell))]
+        cell = _normalize_path(cell)
+        attempts = [(cell, _END), (cell, "/"), *((end, _END) for end in _path_suffixes(cell))]
         for name, boundary in attempts:
             matches = self._matches(name, boundary)
             if (first := next(matches, None)) is not None:
@@ -279,12 +281,12 @@ def _key(stem: str, extension: str) -> str:
     return f"{stem[::-1]}{_END}{extension}"
 
 
-def _tidy(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
+def _normalize_path(name: str) -> str:
+    """Normalise slashes and Unicode. macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
 
 
-def _ends(name: str) -> list[str]:
+def _path_suffixes(name: str) -> list[str]:
     """a/b/c gives b/c and c."""
     parts = name.split("/")
     return ["/".join(parts[start:]) for start in range(1, len(parts))]
