@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
 
     follow_launcher()  # before the imports, which take seconds
-    gc.disable()  # They make a million objects that all stay, and the collector would go through them again and again.
+    gc.disable()  # The imports create a million objects that all stay, which the collector would scan repeatedly.
     body = importlib.import_module(f"trainer.cli.{command}").main
     gc.freeze()
     gc.enable()

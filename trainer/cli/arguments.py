@@ -1,4 +1,4 @@
-"""What several commands take: a task, and a trained model to load."""
+"""Arguments that several commands share: a task, and a trained model to load."""
 
 import argparse
 from collections.abc import Sequence
@@ -22,22 +22,22 @@ PREDICT_SETTINGS = {
 _SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images")
 
 
-def parse_use(
+def parse_model_arguments(
     parser: Parser, arguments: Sequence[str], settings: set[str], paths: bool = False
 ) -> tuple[type[Trainer], dict[str, Any]]:
-    """For a command that runs a trained model: its task, and the flags, most of which are arguments of `load`."""
+    """Parse a command that runs a trained model. Returns its task and the flags, most of which go to `load`."""
     parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
     if paths:
         parser.add_argument("paths", metavar="PATH", nargs="+", help="an image, or a folder with images at any depth")
     sizes: dict[str, Any] = {"dest": "validation_batch_size", "default": argparse.SUPPRESS, "metavar": "N"}
     parser.add_argument("--batch-size", "--validation-batch-size", help="samples in one forward pass", **sizes)
     parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
-    task = add_loading(parser, arguments, settings)
+    task = add_loading_flags(parser, arguments, settings)
     return task, {name: value for name, value in parser.parse(arguments).items() if name != "task"}
 
 
-def add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) -> type[Trainer]:
-    """Add the flags by which a run is loaded. Returns its task, which has flags of its own."""
+def add_loading_flags(parser: Parser, arguments: Sequence[str], settings: set[str]) -> type[Trainer]:
+    """Add the flags for loading a run, including its task's own settings. Returns the task."""
     parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
     parser.add_argument(
         "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
@@ -50,11 +50,11 @@ def add_loading(parser: Parser, arguments: Sequence[str], settings: set[str]) ->
 
 def _task_to_load(arguments: Sequence[str]) -> str:
     """The task that `--task` names; else the run's, if it is one that we ship."""
-    early = Parser("trainer eval", "", "", add_help=False)
-    early.add_argument("--task")
-    if named := early.parse_known_args(arguments)[0].task:
+    early_parser = Parser("trainer eval", "", "", add_help=False)
+    early_parser.add_argument("--task")
+    if named := early_parser.parse_known_args(arguments)[0].task:
         return named
-    # MODEL is the first word that is no flag's value.
+    # MODEL is the first word that is neither a flag nor a flag's value.
     words = zip(["--json", *arguments], arguments, strict=False)
     source = next((word for before, word in words if not word.startswith("-") and not _takes_value(before)), "")
     if not source or not Path(source).expanduser().exists():

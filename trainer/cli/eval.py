@@ -1,11 +1,11 @@
-"""`trainer eval`."""
+"""`trainer eval`: score a run, a checkpoint or a timm model."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from trainer.cli.arguments import PREDICT_SETTINGS, parse_use
+from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments
 from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import replace_text, to_json, writing
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--per-class", action="store_true", help="also each class's precision, recall and F1")
     parser.add_argument("--predictions", metavar="FILE", type=Path, help="write each sample's, as .csv or .json")
-    task, settings = parse_use(parser, arguments, _EVAL_SETTINGS)
+    task, settings = parse_model_arguments(parser, arguments, _EVAL_SETTINGS)
     as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
     if file and (file.suffix not in (".csv", ".json") or not file.expanduser().parent.is_dir()):
         raise UsageError(f"--predictions is {file}, but must be a .csv or .json file in a folder that exists.")
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         loaded = task.load(**settings)
         metrics = loaded.evaluate()
     first_set = next(iter(metrics)).partition("/")[0]
-    figures = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
+    shown = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
     if (per_class or file) and first_set not in loaded.predictions:
         raise UsageError(
             f"--per-class and --predictions are for a classifier, and {task.__name__} predicts no classes."
@@ -41,11 +41,10 @@ def main(arguments: Sequence[str]) -> None:
         return
     classes = loaded.predictions[first_set].per_class() if per_class else []
     if as_json:
-        emit(to_json(figures | ({"classes": classes} if per_class else {})))
+        emit(to_json(shown | ({"classes": classes} if per_class else {})))
     else:
-        emit(f"{as_text(classes)}\n{format_metrics(figures)}".lstrip("\n"))
+        emit(f"{as_text(classes)}\n{format_metrics(shown)}".lstrip("\n"))
     if file:
+        format_rows = as_csv if file.suffix == ".csv" else to_json
         with writing(file):
-            replace_text(
-                file.expanduser(), (as_csv if file.suffix == ".csv" else to_json)(loaded.predictions[first_set].rows())
-            )
+            replace_text(file.expanduser(), format_rows(loaded.predictions[first_set].rows()))

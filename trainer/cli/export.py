@@ -1,8 +1,8 @@
-"""`trainer export`."""
+"""`trainer export`: write a run's weights for use without this package."""
 
 from collections.abc import Sequence
 
-from trainer.cli.arguments import add_loading
+from trainer.cli.arguments import add_loading_flags
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
 from trainer.core.settings.flags import Parser
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("trainer export", "RUN DIR [flags]", about)
     parser.add_argument("source", metavar="RUN", help="a run (its best checkpoint) or a checkpoint")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    task = add_loading(parser, arguments, {"model", "model_kwargs", "device"})
+    task = add_loading_flags(parser, arguments, {"model", "model_kwargs", "device"})
     settings = parser.parse(arguments)
     source, folder, _ = (settings.pop(name) for name in ("source", "folder", "task"))
     if not local_path(source, "RUN").exists():

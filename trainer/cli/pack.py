@@ -1,4 +1,4 @@
-"""`trainer pack`."""
+"""`trainer pack`: resize a dataset once, for fast reading."""
 
 from collections.abc import Sequence
 
@@ -16,5 +16,5 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_settings(PackSettings, setting_types(PackSettings).keys() - {"data"})
     settings = parser.parse(arguments)
     folder = local_path(settings.pop("folder"), "DIR").resolve()
-    if is_main_rank():  # It has workers of its own.
+    if is_main_rank():  # Packing starts worker processes of its own.
         write_pack(PackSettings(**settings), folder)

@@ -1,10 +1,10 @@
-"""`trainer predict`."""
+"""`trainer predict`: label image files."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from trainer.cli.arguments import PREDICT_SETTINGS, parse_use
+from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments
 from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("trainer predict", "MODEL PATH... [flags]", about)
     parser.add_argument("--csv", action="store_true", help="write CSV alone to standard output")
     parser.add_argument("--topk", metavar="N", type=int, default=1, help="labels for each image, up to 5")
-    task, settings = parse_use(parser, arguments, PREDICT_SETTINGS, paths=True)
+    task, settings = parse_model_arguments(parser, arguments, PREDICT_SETTINGS, paths=True)
     paths, topk, wants_json, wants_csv = (settings.pop(name) for name in ("paths", "topk", "json", "csv"))
     if wants_json and wants_csv:
         raise UsageError("Give --json or --csv, not both.")
@@ -27,4 +27,5 @@ def main(arguments: Sequence[str]) -> None:
         loaded = task.load(**settings)
         rows = loaded.predict(paths, topk)
     if loaded.accelerator.is_main_process:
-        emit((to_json if wants_json else as_csv if wants_csv else as_text)(rows))
+        format_rows = as_csv if wants_csv else as_text
+        emit(to_json(rows) if wants_json else format_rows(rows))

@@ -1,4 +1,4 @@
-"""`trainer recipes`."""
+"""`trainer recipes`: list the shipped recipes, or print one."""
 
 import argparse
 import shutil

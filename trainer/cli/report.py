@@ -1,4 +1,4 @@
-"""`trainer report`."""
+"""`trainer report`: write a run's report page, or compare several runs."""
 
 import argparse
 from collections.abc import Sequence
@@ -24,7 +24,8 @@ def main(arguments: Sequence[str]) -> None:
         raise UsageError(f"--output is {page}, but must end in .html.")
     records = write_report([local_path(run, "RUN") for run in given.runs], local_path(page, "--output"))
     if records[1:]:
-        differences, rows = differing_settings(records), []
+        differences = differing_settings(records)
+        rows = []
         for number, run in enumerate(records):
             best = run.summary["best"] or {}
             row = {

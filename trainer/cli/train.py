@@ -1,4 +1,4 @@
-"""`trainer train`."""
+"""`trainer train`: train a recipe, or resume its run."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Printing that cannot end a run, whatever the text and whatever has become of the console."""
+"""Console output that cannot crash a run, and tables formatted as text or CSV."""
 
 import csv
 import io
@@ -18,13 +18,13 @@ Table = Sequence[Mapping[str, Any]]
 
 
 class SafeStream:
-    """Writes to a stream, with escapes for what its encoding lacks. If it is closed or full, the text is dropped."""
+    """Wraps a stream, escaping characters that it cannot encode. Text is dropped if the stream is closed or full."""
 
-    _given: Any = None
+    _target: Any = None
 
     def __init__(self, stream: Any = None) -> None:
         """With no stream, it writes to whatever `sys.stdout` is at that moment."""
-        self._given = stream
+        self._target = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -33,26 +33,26 @@ class SafeStream:
         if not isinstance(text, str):  # This is how click tells a text stream from a binary one.
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        with self._dropping():
+        with self._ignoring_write_errors():
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
-        with self._dropping():
+        with self._ignoring_write_errors():
             self._stream.flush()
 
     @property
     def _stream(self) -> Any:
         # A progress bar routes `sys.stdout` back to its console.
-        return self._given or getattr(sys.stdout, "rich_proxied_file", sys.stdout)
+        return self._target or getattr(sys.stdout, "rich_proxied_file", sys.stdout)
 
     rich_proxied_file = property(lambda self: self, doc="Keeps Rich from writing past this wrapper.")
 
     @contextmanager
-    def _dropping(self) -> Iterator[None]:
+    def _ignoring_write_errors(self) -> Iterator[None]:
         try:
             yield
-        except (BlockingIOError, ValueError, AttributeError):  # It is busy, has been closed, or is None.
+        except (BlockingIOError, ValueError, AttributeError):  # The stream is busy, has been closed, or is None.
             pass
         except OSError:
             # Python flushes once more as it exits, and a failure there would change the exit status.
@@ -62,19 +62,19 @@ class SafeStream:
 
 @contextmanager
 def safe_printing() -> Iterator[None]:
-    """Extends that to the `print` calls of a task and of libraries."""
+    """Wrap `sys.stdout` and `sys.stderr` in SafeStreams, which covers the `print` calls of tasks and libraries."""
     output, errors = (stream and SafeStream(stream) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(output), redirect_stderr(errors):
         yield
 
 
 def printable(text: str) -> str:
-    """With control characters as escapes, so that a name from the data cannot command the terminal."""
+    """Escape control characters, so that a name from the data cannot send commands to the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def write_or_drop(stream: Any, text: str) -> None:
-    """The stream is None if its descriptor was closed before Python started."""
+    """Write the text if possible. `stream` is None if its descriptor was closed before Python started."""
     if stream is not None:
         print(text, end="", file=SafeStream(stream), flush=True)
 
@@ -97,20 +97,21 @@ def announcing_wait(message: str) -> Iterator[None]:
 
 
 def as_csv(rows: Table) -> str:
-    """Text is quoted, and where a spreadsheet would run it as a formula, it begins with an apostrophe."""
+    """Format rows as CSV. Text is quoted, and gets a leading apostrophe if a spreadsheet would run it as a formula."""
 
     def cell(value: Any) -> Any:
         value = value.item() if hasattr(value, "item") else value
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
-    text, columns = io.StringIO(), _columns(rows)
+    text = io.StringIO()
+    columns = _columns(rows)
     lines: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, line) for line in lines)
-    return _encodable(text.getvalue())
+    return text.getvalue().encode(errors="backslashreplace").decode()  # A file name may hold non-UTF-8 bytes.
 
 
 def as_text(rows: Table) -> str:
-    """Nothing is cut or wrapped, so that a line can be searched for and a path copied."""
+    """Format rows as aligned columns. Nothing is cut or wrapped, so that lines can be searched and paths copied."""
 
     def cell(value: Any) -> str:
         if isinstance(value, float):
@@ -120,7 +121,8 @@ def as_text(rows: Table) -> str:
 
     def aligned(name: str) -> list[str]:
         cells = [name, *(cell(row.get(name)) for row in rows)]
-        width, is_text = max(map(cell_len, cells)), any(isinstance(row.get(name), str) for row in rows)
+        width = max(map(cell_len, cells))
+        is_text = any(isinstance(row.get(name), str) for row in rows)
         gaps = [" " * (width - cell_len(text)) for text in cells]
         return [text + gap if is_text else gap + text for text, gap in zip(cells, gaps, strict=True)]
 
@@ -129,8 +131,3 @@ def as_text(rows: Table) -> str:
 
 def _columns(rows: Table) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def _encodable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Reaching the tensors inside any container, such as a batch or a task's state."""
+"""Finding and replacing the tensors inside any container, such as a batch or a task's state."""
 
 import copy
 import dataclasses
@@ -16,11 +16,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
 
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType, nn.Module, Dataset)
-_ITEMS_SEEN = 16
+_ITEMS_INSPECTED = 16
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None) -> Any:
-    """The same containers, with their types and attributes, around `function` of each tensor.
+    """Apply `function` to each tensor inside `value`. Containers keep their types and attributes.
 
     A container is copied only if something in it is replaced. With a `device`, an object that has a `to` method
     is moved there by that method, and `function` sees only the tensors that the method has moved.
@@ -28,8 +28,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.
     return _map(function, value, device, {})
 
 
-def _map(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None, objects: dict[int, Any]) -> Any:
-    """`objects` are those met so far with their results, as the nodes of a tree or graph refer to each other."""
+def _map(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None, visited: dict[int, Any]) -> Any:
+    """`visited` maps the id of each object seen so far to its result, because objects may refer to each other."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, _OPAQUE):
@@ -44,33 +44,33 @@ def _map(function: Callable[[Tensor], Tensor], value: Any, device: torch.device 
         return map_tensors(lambda tensor: function(tensor) if tensor.device.type == device.type else tensor, moved)
 
     def changes_in(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-        results = ((key, item, _map(function, item, device, objects)) for key, item in entries)
+        results = ((key, item, _map(function, item, device, visited)) for key, item in entries)
         return {key: result for key, item, result in results if result is not item}
 
     if is_plain or isinstance(value, Mapping):
         changes = changes_in(value.items() if isinstance(value, Mapping) else enumerate(value))
         return _with_items(value, changes) if changes else value
-    if id(value) not in objects:
-        objects[id(value)] = value
+    if id(value) not in visited:
+        visited[id(value)] = value
         if changes := changes_in(_tensor_attributes(value).items()):
-            objects[id(value)] = copy.copy(value)
+            visited[id(value)] = copy.copy(value)
             for name, item in changes.items():
-                object.__setattr__(objects[id(value)], name, item)  # A dataclass may be frozen.
-    return objects[id(value)]
+                object.__setattr__(visited[id(value)], name, item)  # A dataclass may be frozen.
+    return visited[id(value)]
 
 
-def named_leaves(value: Any, name: str, _objects: set[int] | None = None) -> Iterator[tuple[str, Any]]:
-    """Everything that is not itself a container, each under the expression that reaches it."""
-    objects = set() if _objects is None else _objects
+def named_leaves(value: Any, name: str, _visited: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """Yield each value that is not itself a container, with the Python expression that reaches it."""
+    visited = set() if _visited is None else _visited
     if isinstance(value, Mapping | list | tuple | deque):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_leaves(item, f"{name}[{key!r}]", objects)
+            yield from named_leaves(item, f"{name}[{key!r}]", visited)
     elif isinstance(value, (Tensor, *_OPAQUE)) or not (attributes := _tensor_attributes(value)):
         yield name, value
-    elif id(value) not in objects:
-        objects.add(id(value))
+    elif id(value) not in visited:
+        visited.add(id(value))
         for key, item in attributes.items():
-            yield from named_leaves(item, f"{name}.{key}", objects)
+            yield from named_leaves(item, f"{name}.{key}", visited)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -81,16 +81,16 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _tensor_attributes(value: Any) -> dict[str, Any]:
-    """Empty for an object that does not look like a container, as a tokenizer or a Pillow image does not.
+    """The attributes to search for tensors. Empty for a non-container, such as a tokenizer or a Pillow image.
 
-    Of a plain object, only tensors and lists or dicts of them are taken: its other attributes may lead anywhere.
+    Of a plain object, only tensors and lists or dicts of tensors are taken: other attributes may refer to anything.
     """
     attributes = attributes_of(value)
     is_dataclass = dataclasses.is_dataclass(value)
 
     def holds_tensors(item: Any, depth: int) -> bool:
-        if isinstance(item, Mapping | list | tuple):  # A long table is judged by its beginning.
-            items = islice(item.values() if isinstance(item, Mapping) else item, _ITEMS_SEEN)
+        if isinstance(item, Mapping | list | tuple):  # Only the first items of a long container are inspected.
+            items = islice(item.values() if isinstance(item, Mapping) else item, _ITEMS_INSPECTED)
             return depth > 0 and any(holds_tensors(each, depth - 1) for each in items)
         return isinstance(item, Tensor)
 
@@ -99,8 +99,8 @@ def _tensor_attributes(value: Any) -> dict[str, Any]:
 
 def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
-        items = [changes.get(place, item) for place, item in enumerate(container)]
-        with suppress(TypeError):  # which torch's own result types raise
+        items = [changes.get(index, item) for index, item in enumerate(container)]
+        with suppress(TypeError):  # torch's own result types raise it.
             result = tuple.__new__(type(container), items)
             getattr(result, "__dict__", {}).update(getattr(container, "__dict__", {}))
             return result
@@ -114,10 +114,6 @@ def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def in_double_precision(tensor: Tensor) -> Tensor:
-    return (
-        tensor.to(torch.complex128)
-        if tensor.is_complex()
-        else tensor.double()
-        if tensor.is_floating_point()
-        else tensor
-    )
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor

@@ -25,7 +25,7 @@ _OPERATIONS = {
 
 
 def reduce(accelerator: Accelerator, values: Any, op: Literal["mean", "sum", "min", "max"] = "mean") -> Any:
-    """Combine a tensor, a number or a nest of them over the ranks. Every rank gets the result.
+    """Reduce a tensor, a number, or a nested container of them over all ranks. Every rank gets the result.
 
     Ranks count equally in a mean; for one that is weighted by samples, use `Meters`.
     """
@@ -36,8 +36,9 @@ def reduce(accelerator: Accelerator, values: Any, op: Literal["mean", "sum", "mi
     def combine(value: Tensor | float) -> Tensor | float:
         if not isinstance(value, Tensor):
             numbers = gather_objects(accelerator, value)
-            total = min(numbers) if op == "min" else max(numbers) if op == "max" else sum(numbers)
-            return total / len(numbers) if op == "mean" else total
+            if op in ("min", "max"):
+                return min(numbers) if op == "min" else max(numbers)
+            return sum(numbers) / len(numbers) if op == "mean" else sum(numbers)
         result = value.detach().to(accelerator.device, memory_format=torch.contiguous_format, copy=True)
         if accelerator.num_processes > 1:
             dist.all_reduce(result, _OPERATIONS[op])
@@ -49,28 +50,28 @@ def reduce(accelerator: Accelerator, values: Any, op: Literal["mean", "sum", "mi
 
 
 def gather(accelerator: Accelerator, rows: Any) -> Any:
-    """Join each rank's rows in rank order, for a tensor or a nest of them.
+    """Concatenate all ranks' rows in rank order, for a tensor or a nested container of tensors.
 
     Ranks may hold different numbers of rows, or none. Gradients flow back to the rank that gave the rows.
     """
 
-    def join(mine: Tensor) -> Tensor:
-        mine = torch.atleast_1d(mine).to(accelerator.device)
+    def join(local_rows: Tensor) -> Tensor:
+        local_rows = torch.atleast_1d(local_rows).to(accelerator.device)
         if accelerator.num_processes == 1:
-            return mine
-        return _Gather.apply(mine, gather_objects(accelerator, len(mine)), accelerator.process_index)
+            return local_rows
+        return _Gather.apply(local_rows, gather_objects(accelerator, len(local_rows)), accelerator.process_index)
 
     return recursively_apply(join, rows, error_on_other_type=True)
 
 
 class _Gather(torch.autograd.Function):
-    """`accelerator.gather` drops gradients, and hangs on unequal lengths."""
+    """A differentiable all-gather. `accelerator.gather` drops gradients, and hangs on unequal lengths."""
 
     @staticmethod
-    def forward(ctx: Any, mine: Tensor, lengths: list[int], rank: int) -> Tensor:
+    def forward(ctx: Any, local_rows: Tensor, lengths: list[int], rank: int) -> Tensor:
         ctx.lengths, ctx.rank = lengths, rank
-        padded = mine.new_zeros(max(lengths), *mine.shape[1:])
-        padded[: len(mine)] = mine
+        padded = local_rows.new_zeros(max(lengths), *local_rows.shape[1:])
+        padded[: len(local_rows)] = local_rows
         parts = [torch.empty_like(padded) for _ in lengths]
         dist.all_gather(parts, padded)
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
@@ -83,7 +84,7 @@ class _Gather(torch.autograd.Function):
 
 
 def rank_group(accelerator: Accelerator, size: int) -> dist.ProcessGroup | None:
-    """This rank's group of `size` consecutive ranks; None, which torch takes for all, if that is all of them."""
+    """This rank's group of `size` consecutive ranks. If that is every rank, None, which is torch's default group."""
     if accelerator.num_processes % size:
         raise UsageError(f"{accelerator.num_processes} rank(s) cannot be split into groups of {size}.")
     return None if size == accelerator.num_processes else dist.new_subgroups(size)[0]
@@ -95,30 +96,30 @@ def gather_objects(accelerator: Accelerator, value: T) -> list[T]:
 
 
 def barrier(accelerator: Accelerator) -> None:
-    """Before 1.16, Accelerate's own names a device, which CPU ranks on a Mac do not have."""
+    """Wait for all ranks. Before 1.16, Accelerate's barrier names a device, which CPU ranks on a Mac do not have."""
     gather_objects(accelerator, None)
 
 
-def gather_on_main(accelerator: Accelerator, parcels: list[T]) -> list[T]:
-    """All ranks' parcels on the main rank, and none on the others. The list that is given is emptied.
+def gather_on_main(accelerator: Accelerator, items: list[T]) -> list[T]:
+    """Return all ranks' items on rank 0, and an empty list on the others. With several ranks, `items` is emptied.
 
-    They travel one from each rank at a time, so pickling never holds more than that.
+    Each round sends one item from each rank, which limits the memory that pickling takes.
     """
     if accelerator.num_processes == 1:
-        return parcels
+        return items
     is_main = accelerator.is_main_process
-    received = parcels.copy() if is_main else []
+    received = items.copy() if is_main else []
     if is_main:
-        parcels.clear()
-    for _ in range(max(gather_objects(accelerator, len(parcels)))):
+        items.clear()
+    for _ in range(max(gather_objects(accelerator, len(items)))):
         arrivals: list[Any] | None = [None] * accelerator.num_processes if is_main else None
-        dist.gather_object([parcels.pop()] if parcels else [], arrivals, dst=0)
-        received += [parcel for arrival in arrivals or () for parcel in arrival]
+        dist.gather_object([items.pop()] if items else [], arrivals, dst=0)
+        received += [item for arrival in arrivals or () for item in arrival]
     return received
 
 
 def copy_from_main(accelerator: Accelerator, tensors: Iterable[Tensor]) -> None:
-    """Overwrite the tensors, in place, with the main rank's."""
+    """Overwrite the tensors, in place, with those of rank 0."""
     if accelerator.num_processes > 1:
         for tensor in tensors:
             dense = tensor.detach().contiguous()
@@ -127,7 +128,7 @@ def copy_from_main(accelerator: Accelerator, tensors: Iterable[Tensor]) -> None:
 
 
 def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
-    """Do the work on the main rank while the others wait. All get its result, or its refusal."""
+    """Run `work` on rank 0 while the others wait. Every rank returns its result, or raises its TrainerError."""
     outcome: list[Any] = [None]
     if accelerator.is_main_process:
         try:
@@ -142,27 +143,28 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
 
 
 def main_ranks_first(accelerator: Accelerator, work: Callable[[], T]) -> T:
-    """Do the work on the main rank, then on each other node's first, then on the rest, which find what those cached.
+    """Run `work` on rank 0, then on each other node's first rank, then on the rest, which can use what those cached.
 
-    Each rank gets its own result; all get the first refusal.
+    Each rank returns its own result. If any rank raises a TrainerError, every rank raises the first one.
     """
-    mine = 0 if accelerator.is_main_process else 1 if accelerator.is_local_main_process else 2
+    later_turn = 1 if accelerator.is_local_main_process else 2
+    own_turn = 0 if accelerator.is_main_process else later_turn
     for turn in range(3):
-        refusal = None
+        failure = None
         try:
-            if turn == mine:
+            if turn == own_turn:
                 result = work()
         except TrainerError as error:
-            refusal = error
+            failure = error
         with announcing_wait(f"Rank {accelerator.process_index} is waiting for another to find the data."):
-            refusals = gather_objects(accelerator, refusal)
-        for theirs in filter(None, refusals):
-            raise theirs
+            failures = gather_objects(accelerator, failure)
+        for first_failure in filter(None, failures):
+            raise first_failure
     return result
 
 
 def check_same_on_all_ranks(accelerator: Accelerator, facts: Mapping[str, Any]) -> None:
-    """Refuse to go on if any rank has other facts than the main one."""
+    """Raise a UsageError if any rank's `facts` differ from those of rank 0."""
     (main_host, main), *others = gather_objects(accelerator, (socket.gethostname(), facts))
     for rank, (host, theirs) in enumerate(others, 1):
         differences = [

@@ -32,7 +32,7 @@ class DivergedError(TrainerError, ArithmeticError):
     def __init__(self, message: str, samples: dict[str, list[str]] | None = None) -> None:
         super().__init__(message)
         self.samples = samples or {}
-        """Those of the last step that was skipped, for each stream."""
+        """The samples of the last skipped step, for each stream."""
 
 
 def flag(setting: str) -> str:
@@ -40,13 +40,13 @@ def flag(setting: str) -> str:
 
 
 def suggestion(mistyped: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that names the nearest known word; empty if none is near."""
+    """A " Did you mean ...?" sentence that names the closest known word. Empty if no word is close."""
     nearest = difflib.get_close_matches(mistyped, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def check_names(method: str, built: Any, kind: type) -> None:
-    """Check that one of a task's methods has returned a dict of that kind, with names that can be files' names."""
+    """Check that a task's method has returned a dict of `kind` objects, whose keys can be used as file names."""
     if not isinstance(built, Mapping) or not built or not all(isinstance(item, kind) for item in built.values()):
         raise UsageError(
             f"{method} must return a dict of at least one {kind.__name__} by name, but gave {built!r:.80}."
@@ -75,16 +75,16 @@ def explaining_failures(timeout: object) -> Iterator[None]:
 
 @contextmanager
 def explaining_dead_workers() -> Iterator[None]:
-    """torch raises this from a signal handler, and so in whatever the main thread is doing."""
+    """Explain a dead loader worker. torch raises that error from a signal handler, so it can appear anywhere."""
     try:
         yield
     except RuntimeError as error:
-        story = f"{error} {error.__cause__}"
-        if not re.search(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)", story):
+        messages = f"{error} {error.__cause__}"
+        if not re.search(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)", messages):
             raise
-        if "shared memory" in story:
+        if "shared memory" in messages:
             raise UsageError(NO_SHARED_MEMORY) from error
-        how = re.search(r"killed by signal: [\w ]+", story)
+        how = re.search(r"killed by signal: [\w ]+", messages)
         raise TrainerError(
             f"A data loader worker has died{f' ({how[0]})' if how else ''}. Most often the system has run out of "
             "memory: lower --workers or --micro-batch-size. If the dataset's own code crashes, --workers 0 shows "
@@ -93,8 +93,8 @@ def explaining_dead_workers() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
-    return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(words, str(error)))
+    pattern = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
+    return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(pattern, str(error)))
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def explaining_size_errors(what: str, samples: int, settings: str) -> Iterator[N
 
 
 def explain_size_error(error: Exception, what: str, samples: int, settings: str) -> None:
-    """If the error comes from loading or computing on too many or too few samples, raise one that says so."""
+    """Raise a clearer error if this one was caused by a batch that is too large or too small."""
     if isinstance(error, TrainerError):
         return
     if is_out_of_memory(error):

@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
+"""File system operations. Writes are atomic: a kill or a power cut leaves the old content or the new, never a mix."""
 
 import errno
 import json
@@ -22,12 +22,12 @@ METRICS = "metrics.jsonl"
 TIMINGS = "timings.jsonl"
 EVALUATION = "evaluation.json"  # in a best checkpoint, with the per-class scores, confusions and mistakes
 
-# How Windows, and SMB, FUSE and object-store mounts, answer a call that they do not offer.
-_NOT_OFFERED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
+# The errors that Windows, and SMB, FUSE and object-store mounts, give for a call that they do not support.
+_UNSUPPORTED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
 
 
 def local_path(path: str | os.PathLike[str], what: str) -> Path:
-    """With `~` expanded. A URL is refused: pathlib would take s3://bucket for a folder named s3:."""
+    """The path with `~` expanded. A URL is refused, because pathlib would take s3://bucket for a folder named s3:."""
     if re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", os.fspath(path)):
         raise UsageError(
             f"{what} is {path}, and URLs are not supported. Give a local path, or one on which the store is mounted."
@@ -36,7 +36,7 @@ def local_path(path: str | os.PathLike[str], what: str) -> Path:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Make a file's bytes, or a folder's list of names, durable, as far as its file system is able to."""
+    """Call fsync on a file or a folder, if its file system supports that."""
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -44,22 +44,22 @@ def flush_to_disk(path: Path) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        if error.errno not in _NOT_OFFERED:
+        if error.errno not in _UNSUPPORTED:
             raise
 
 
 def apply_umask(file: Path) -> None:
-    """Give a file the mode of its folder, less the search bits. A mount with fixed modes keeps its own."""
+    """Give a file its folder's permissions, without the execute bits. Mounts with fixed permissions are left alone."""
     try:
         file.chmod(file.parent.stat().st_mode & 0o666)
     except OSError as error:
-        if error.errno not in _NOT_OFFERED:
+        if error.errno not in _UNSUPPORTED:
             raise
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
+    """Yield a temporary file to write, which then replaces `path` atomically."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield draft
@@ -75,7 +75,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a kill left of `replacing`."""
+    """Remove the temporary files that `replacing` left behind in a process that was killed."""
     for draft in folder.glob(".*." + "[0-9a-f]" * 32):
         draft.unlink(missing_ok=True)
 
@@ -90,9 +90,9 @@ def writing(what: object) -> Iterator[None]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path | None]:
-    """A folder to fill, which then becomes `path`; or None if that is filled already.
+    """Yield a temporary folder to fill, which is then renamed to `path`. Yields None if `path` already has content.
 
-    Processes that want the same folder take turns, and each clears away what a killed one left.
+    Processes that want the same folder take turns under a lock. Each removes what a killed process left behind.
     """
     draft, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("unfinished", "lock"))
     with nullcontext() if any(path.glob("*")) else FileLock(lock):
@@ -110,7 +110,7 @@ def new_folder(path: Path) -> Iterator[Path | None]:
             draft.rename(path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-    lock.unlink(missing_ok=True)  # Whoever still waits for it will find the folder filled.
+    lock.unlink(missing_ok=True)  # A process that is still waiting for the lock will find the folder filled.
 
 
 def check_room(folder: Path, size: int) -> None:

@@ -23,7 +23,7 @@ def is_users(definition: Any) -> bool:
 
 @functools.cache
 def names_in(code: CodeType) -> tuple[str, ...]:
-    """The global variables and attributes that it reads, also in its lambdas. Those of `self` come as self.NAME."""
+    """The globals and attributes that the code and its lambdas read. Attributes of `self` are given as self.NAME."""
     names: list[str] = []
     previous: Any = None
     for instruction in dis.get_instructions(code):
@@ -46,7 +46,7 @@ class Subclassing:
     """How a task's own classes differ from the base classes that we ship."""
 
     def __init__(self, task_class: type, attributes: Mapping[str, Any], bases: Collection[type]) -> None:
-        """`attributes` are the instance's own, among which a method may be overridden too."""
+        """`attributes` are those of the task instance, because assigning one can also override a method."""
         self._classes = [cls for cls in task_class.__mro__ if cls is not object]
         self._callables = {name: value for name, value in attributes.items() if callable(value)}
         self._bases = bases
@@ -59,30 +59,32 @@ class Subclassing:
         return self.overrides(method) or sum(method in vars(base) for base in self._bases) > 1
 
     def reaches_base(self, method: str) -> bool:
-        """Whether our implementation may run: each override, if there is any, calls a method of that name."""
-        return all(method in _names(override) for override in self._overrides(method))
+        """Whether the base implementation may run: every override of the method calls a method of the same name."""
+        return all(method in _names_read(override) for override in self._overrides(method))
 
     def mentions(self, *names: str, within: Iterable[str] | None = None) -> bool:
         """Whether the task's own methods, or the functions that they call, read any of those names."""
         if within is not None:
-            return any(not _names(each).isdisjoint(names) for method in within for each in self._overrides(method))
+            overrides = (each for method in within for each in self._overrides(method))
+            return any(not _names_read(each).isdisjoint(names) for each in overrides)
         return not self._all_names.isdisjoint(names)
 
     def may_read(self, setting: str) -> bool:
-        """It errs towards yes: a task that hands its whole Config to a library may read any setting."""
+        """Whether the task may read the setting. If it hands its whole Config to a library, it may read any."""
         spellings = {"lr": ["peak_lr"], "class_weights": ["self.class_weights"]}.get(setting, [])
         return self.mentions(setting, *spellings, "as_dict", "asdict", "vars", "optimizer_kwargs", "scheduler_kwargs")
 
     def holds(self, value: Any, *attributes: str) -> bool:
         """Whether the task, or its code, has a callable, such as a criterion, with that value as an attribute."""
-        objects = [*self._callables.values(), *(each for function in self._functions for each in _variables(function))]
+        used = (each for function in self._functions for each in _values_used(function))
+        objects = [*self._callables.values(), *used]
         layers = (each for each in objects if callable(each) and not isinstance(each, type))
         return any(getattr(each, "__dict__", {}).get(name) == value for each in layers for name in attributes)
 
     @functools.cached_property
     def _functions(self) -> set[FunctionType]:
-        own = (cls for cls in self._classes if cls not in self._bases and not _is_harness(cls))
-        return {function for cls in own for member in vars(cls).values() for function in _reached(member)}
+        own = (cls for cls in self._classes if cls not in self._bases and not _is_cli_wrapper(cls))
+        return {function for cls in own for member in vars(cls).values() for function in _reachable_functions(member)}
 
     @property
     def _all_names(self) -> set[str]:
@@ -90,41 +92,42 @@ class Subclassing:
 
     def _overrides(self, method: str) -> list[Any]:
         found = [self._callables[method]] if method in self._callables else []
-        for cls in (cls for cls in self._classes if method in vars(cls) and not _is_harness(cls)):
+        for cls in (cls for cls in self._classes if method in vars(cls) and not _is_cli_wrapper(cls)):
             if cls in self._bases:
                 break
             found.append(vars(cls)[method])
         return found
 
 
-def _is_harness(cls: type) -> bool:
-    """`trainer check` wraps a task in a subclass of its own."""
+def _is_cli_wrapper(cls: type) -> bool:
+    """Whether this is the subclass in which `trainer check` wraps a task."""
     return cls.__module__.startswith("trainer.cli.")
 
 
-def _names(member: Any) -> set[str]:
-    return {name for function in _reached(member) for name in names_in(function.__code__)}
+def _names_read(member: Any) -> set[str]:
+    return {name for function in _reachable_functions(member) for name in names_in(function.__code__)}
 
 
-def _reached(member: Any) -> set[FunctionType]:
+def _reachable_functions(member: Any) -> set[FunctionType]:
     """A method or property, and the user's functions and classes that it refers to, directly or through a module."""
-    waiting, reached = [member], set[FunctionType]()
-    while waiting:
-        function = _function_of(waiting.pop())
+    pending = [member]
+    reached: set[FunctionType] = set()
+    while pending:
+        function = _function_of(pending.pop())
         if function is None or function in reached:
             continue
         reached.add(function)
-        for each in _variables(function):
+        for each in _values_used(function):
             if isinstance(each, FunctionType | type) and is_users(each):
-                waiting += vars(each).values() if isinstance(each, type) else [each]
+                pending += vars(each).values() if isinstance(each, type) else [each]
     return reached
 
 
-def _variables(function: FunctionType) -> list[Any]:
-    # `super()` encloses the class, which is not meant.
+def _values_used(function: FunctionType) -> list[Any]:
+    # Calling `super()` puts the class itself in the closure. That does not count as a reference.
     enclosed = [value for name, value in enclosing_variables(function) if name != "__class__"]
     values = [*global_variables(function).values(), *enclosed]
-    for value in values:  # It grows meanwhile, so that package.module.function is found too.
+    for value in values:  # The list grows during the loop, so that package.module.function is found too.
         if isinstance(value, ModuleType) and is_users(value):
             named = (vars(value)[name] for name in names_in(function.__code__) if name in vars(value))
             values += [each for each in named if not any(each is known for known in values)]
@@ -135,7 +138,7 @@ def enclosing_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield name, cell.cell_contents
-        except ValueError:  # It has not been assigned yet.
+        except ValueError:  # The variable has not been assigned yet.
             continue
 
 

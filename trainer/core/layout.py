@@ -12,12 +12,12 @@ class MicroBatch(NamedTuple):
     """One loaded batch of a step, or of a pass over a dataset."""
 
     place: int
-    """Sorting by it puts the batches of all ranks in order."""
+    """The sort key that puts the batches of all ranks in order."""
     seed: int
     samples: int
     batch: Any
     indices: Sequence[int] = ()
-    """Where its samples are in the dataset."""
+    """The dataset indices of its samples."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
         return range(self.rank, self.micro_batches, self.ranks)
 
     def span(self, batch_size: int, number: int) -> range:
-        """The places in the global batch of one micro-batch. Their sizes differ by at most one."""
+        """The positions of one micro-batch's samples in the global batch. Micro-batch sizes differ by at most one."""
         size, extra = divmod(batch_size, self.micro_batches)
         start = number * size + min(number, extra)
         return range(start, start + size + (number < extra))

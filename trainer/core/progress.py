@@ -1,4 +1,4 @@
-"""Where a run is, the best that it has done, and whether it is still moving."""
+"""A run's phases and progress, the metric that picks its best checkpoint, and the heartbeat for the watchdog."""
 
 import math
 import re
@@ -19,12 +19,12 @@ class Phase:
     name: str
     epochs: int | None = None
     steps: int | None = None
-    """With neither length, the phase takes the Config's."""
+    """If neither `epochs` nor `steps` is set, the phase takes its length from the Config."""
     streams: Sequence[str] | None = None
-    """The training streams that it reads; unset, all. The first decides the length of an epoch."""
+    """The training streams that the phase reads; all if unset. The first one decides the length of an epoch."""
 
     def length(self, settings: BatchSettings, steps_per_epoch: int) -> int:
-        """In steps."""
+        """The phase's length in steps."""
         lengths = self if self.steps or self.epochs else settings
         return lengths.steps or (lengths.epochs or 0) * steps_per_epoch
 
@@ -51,7 +51,7 @@ def check_phases(phases: list[Phase], streams: Mapping[str, object]) -> None:
 
 @dataclass
 class Progress:
-    """Stored in each checkpoint. Tasks may read it."""
+    """How far a run has come. It is stored in each checkpoint, and tasks may read it."""
 
     step: int = 0
     """Steps done, over all phases."""
@@ -60,15 +60,15 @@ class Progress:
     """The names of the phases that have begun."""
     phase_start: int = 0
     phase_length: int = 0
-    """As planned, in steps."""
+    """The planned length of the phase, in steps."""
     ended_early: bool = False
     steps_per_epoch: int = 1
     metrics: dict[str, Any] = field(default_factory=dict)
     """This step's line of metrics.jsonl, if it has one."""
     evaluation_due: bool = False
-    """A step is saved before it is evaluated, so a resumed run may have that left to do."""
+    """A step is saved before it is evaluated, so a resumed run may still have to evaluate it."""
     best: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each phase by name: the "step", its "metrics", the "score", and the "figure" and "weights" behind it."""
+    """For each phase by name: the best "step", its "metrics", "score" and "weights", and the metric as "figure"."""
     evaluations_since_best: int = 0
     patience: int | None = None
 
@@ -115,7 +115,7 @@ class Progress:
             )
 
     def replan_phase(self, length: int, steps_per_epoch: int, by_epochs: bool) -> None:
-        """After a change of settings. If an epoch now has other steps, the phase keeps its place in epochs."""
+        """Apply changed settings. With `by_epochs`, the phase stays at the same epoch even if epochs change length."""
         if by_epochs:
             self.phase_start = self.step - round(self.epoch * steps_per_epoch)
         self.phase_length = length
@@ -135,12 +135,12 @@ class Criterion:
     """The metric that picks the best checkpoint."""
 
     metric: str
-    """Its whole name, such as val/top1. The EMA competes with its own metric on that set."""
+    """The full name, such as val/top1. The EMA competes with the same metric on that set, as val_ema/top1."""
     lower_is_better: bool
 
     @classmethod
     def choose(cls, trial_metrics: Mapping[str, Any], has_ema: bool, settings: RunSettings) -> Self | None:
-        """From the metrics that a trial evaluation gave. Returns None if nothing is scored."""
+        """Choose among the metrics of a trial evaluation. Returns None if there is nothing to score."""
         names = [*trial_metrics, *(name.replace("/", "_ema/", 1) for name in trial_metrics if has_ema)]
         asked = settings.eval_metric or next(iter(names), None)
         if asked is None:
@@ -161,15 +161,17 @@ class Criterion:
         return f"the {'lowest' if self.lower_is_better else 'highest'} {self.metric}"
 
     def update_best(self, progress: Progress) -> str | None:
-        """Compare this step's metrics with the phase's best. If they beat it, returns the set that did, as val_ema."""
-        metrics, phase = progress.metrics, progress.phase_names[-1]
+        """Update the phase's best from this step's metrics. Returns the set that beat it, such as val_ema, or None."""
+        metrics = progress.metrics
+        phase = progress.phase_names[-1]
         if self.metric not in metrics and phase not in progress.best and not metrics["train/skipped"]:
             raise UsageError(f"--eval-metric is {self.metric}, which is not logged.{suggestion(self.metric, metrics)}")
         candidates = [name for name in self._sets(metrics) if not self._not_finite(metrics, name)]
         best_set = None
         for name in candidates:
             metric = self._on_set(name)
-            score, best = metrics[metric], progress.best.get(phase)
+            score = metrics[metric]
+            best = progress.best.get(phase)
             if best is None or (score < best["score"] if self.lower_is_better else score > best["score"]):
                 best_set = name
                 weights = "ema" if name.endswith("_ema") else "model"
@@ -180,7 +182,7 @@ class Criterion:
         return best_set
 
     def not_finite(self, metrics: Mapping[str, Any]) -> list[str]:
-        """The metrics that keep the model, or its EMA, from being compared with the best."""
+        """The names of non-finite metrics that keep the model, or its EMA, from being compared with the best."""
         return [metric for name in self._sets(metrics) for metric in self._not_finite(metrics, name)]
 
     def _on_set(self, name: str) -> str:

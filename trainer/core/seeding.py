@@ -1,4 +1,4 @@
-"""Randomness as a function of where the run is, so that no generator's state needs saving."""
+"""Seeds derived from the position in the run, so that no generator's state needs saving."""
 
 import hashlib
 import random
@@ -29,7 +29,7 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
 
 @contextmanager
 def keep_generators(device: torch.device) -> Iterator[None]:
-    """Put the global generators back afterwards, so that our seeding never reaches the caller."""
+    """Restore the global generators' states after the block, so that our seeding never affects the caller."""
     python_state, numpy_state, cpu_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     device_state = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     try:

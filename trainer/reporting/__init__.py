@@ -1,1 +1,1 @@
-"""What a run says: the console, its log files, trackers and the report page."""
+"""A run's output: the console, log files, trackers and the report page."""

@@ -30,11 +30,11 @@ _TITLES = {
     "samples_per_second": "Samples a second",
     "data_wait": "Time spent waiting for data, %",
 }
-_LAST = ("lr", "grad_norm", "skipped", "samples_per_second", "data_wait")
+_SHOWN_LAST = ("lr", "grad_norm", "skipped", "samples_per_second", "data_wait")
 _COLOURS = [str(colour) for colour in TABLEAU_COLORS.values()]
 _SETS = ["train", "val", "val_ema", "test", "test_ema"]
 _DASHES = {"train": "dotted", "val_ema": "dashed", "test": "dashdot", "test_ema": "dashdot"}
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 _STYLE = {
     "font.size": 9,
     "svg.fonttype": "none",
@@ -68,9 +68,10 @@ class Chart:
     histogram: Mapping[str, list[float]] | None = None
 
     def svg(self) -> str:
-        """Only the axes: the page sets the title and legend as text that can wrap."""
-        with _styled():
-            figure, text = Figure((4.2, 2.6)), io.StringIO()
+        """Draw only the axes, because the page shows the title and legend as text that can wrap."""
+        with _report_style():
+            figure = Figure((4.2, 2.6))
+            text = io.StringIO()
             self.draw(figure.add_axes((0.15, 0.17, 0.82, 0.76)))
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return "<svg" + text.getvalue().partition("<svg")[2]
@@ -91,36 +92,34 @@ class Chart:
 
 
 def curves(records: Sequence[Record]) -> list[Chart]:
-    """A chart for each logged figure, with a line for each set and run; the one that picks the best comes first."""
+    """A chart for each logged metric, with a line for each set and run. The metric that picks the best comes first."""
     charts: dict[str, Chart] = {}
     for number, record in enumerate(records):
         for name, points in record.series.items():
-            key, label = _place(name)
+            key, label = _chart_and_line(name)
             if key == "samples" or (key == "skipped" and not points[-1][1]) or ("/" in key and len(records) > 1):
                 continue
             chart = charts.setdefault(key, Chart(_TITLES.get(key, key)))
             if len(records) == 1:
                 taken = [line.colour for line in chart.lines]
-                usual = [_COLOURS[_SETS.index(label)]] if label in _SETS else []
-                colour = next((each for each in usual + _COLOURS if each not in taken), colour_of(len(taken)))
+                preferred = [_COLOURS[_SETS.index(label)]] if label in _SETS else []
+                colour = next((each for each in preferred + _COLOURS if each not in taken), colour_of(len(taken)))
                 chart.lines.append(Line(label, points, colour))
             else:
-                dashes = "solid" if key in _LAST else _DASHES.get(label, "solid")
-                whose = (
-                    record.name
-                    if label == "speed" or (key in _LAST and label == "train")
-                    else f"{record.name}: {label}"
-                )
-                chart.lines.append(Line(whose, points, colour_of(number), dashes))
-    deciding = _place((records[0].summary["best"] or {}).get("figure", "val/top1"))[0]
-    order = sorted(
-        charts, key=lambda key: (key != deciding, key != "loss", "/" in key, key in _LAST and 1 + _LAST.index(key))
-    )
-    return [charts[key] for key in order]
+                dashes = "solid" if key in _SHOWN_LAST else _DASHES.get(label, "solid")
+                has_one_line = label == "speed" or (key in _SHOWN_LAST and label == "train")
+                legend = record.name if has_one_line else f"{record.name}: {label}"
+                chart.lines.append(Line(legend, points, colour_of(number), dashes))
+    deciding = _chart_and_line((records[0].summary["best"] or {}).get("figure", "val/top1"))[0]
+
+    def order(key: str) -> tuple[int, ...]:
+        return key != deciding, key != "loss", "/" in key, key in _SHOWN_LAST and 1 + _SHOWN_LAST.index(key)
+
+    return [charts[key] for key in sorted(charts, key=order)]
 
 
 def task_chart(title: str, stored: Mapping[str, Any]) -> Chart:
-    """From what `Media.plot` or `Media.histogram` wrote."""
+    """Build a chart from the JSON that `Media.plot` or `Media.histogram` wrote."""
     if "counts" in stored:
         return Chart(title, x="", y="count", histogram=stored)
     lines = [Line(name, xy, colour_of(number)) for number, (name, xy) in enumerate(stored["lines"].items()) if xy]
@@ -134,7 +133,7 @@ def colour_of(number: int) -> str:
 def save_png(charts: Sequence[Chart], file: Path) -> None:
     """The first two charts and the learning rate, side by side."""
     chosen = [chart for at, chart in enumerate(charts) if at < 2 or chart.title == _TITLES["lr"]]
-    with _styled():
+    with _report_style():
         figure = Figure((4.2 * len(chosen), 3.2))
         figure.subplots_adjust(0.15 / len(chosen), 0.15, 0.98, 0.9, wspace=0.25)
         for chart, axes in zip(chosen, figure.subplots(1, len(chosen), squeeze=False)[0], strict=True):
@@ -144,27 +143,27 @@ def save_png(charts: Sequence[Chart], file: Path) -> None:
         figure.savefig(file, format="png", dpi=110)
 
 
-def _place(name: str) -> tuple[str, str]:
+def _chart_and_line(name: str) -> tuple[str, str]:
     """The chart and the line: loss and val for val/loss, but train/slack and conv1 for train/slack/conv1."""
-    owner, _, figure = name.partition("/")
-    if "/" in figure:
+    owner, _, metric = name.partition("/")
+    if "/" in metric:
         return name.rpartition("/")[0], name.rpartition("/")[2]
     for family in "lr", "grad_norm":  # one for each optimizer
-        if owner == "train" and figure.startswith(f"{family}_"):
-            return family, figure.removeprefix(f"{family}_")
-    return figure, owner
+        if owner == "train" and metric.startswith(f"{family}_"):
+            return family, metric.removeprefix(f"{family}_")
+    return metric, owner
 
 
 def _thinned(points: Points) -> np.ndarray:
-    """Means of neighbours, if there are more points than pixels. A figure that was not finite leaves a gap."""
+    """Average neighbouring points if there are more points than pixels. A value that was not finite leaves a gap."""
     values = np.asarray(points, dtype=float)
-    starts = np.arange(0, len(values), math.ceil(len(values) / _MOST_POINTS))
+    starts = np.arange(0, len(values), math.ceil(len(values) / _MAX_POINTS))
     return np.add.reduceat(values, starts) / np.diff([*starts, len(values)])[:, None]
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
-    """Whatever style the user's own plots have."""
+def _report_style() -> Iterator[None]:
+    """Draw in the report's style, whatever style the user's own plots have."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield

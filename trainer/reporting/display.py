@@ -1,4 +1,4 @@
-"""What a person sees of a run: its summary at the start, its progress, and how it ended."""
+"""A run's console output: the summary at the start, the progress bar and metrics, and the closing lines."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _REDRAW_SECONDS = 0.25
 
 
 class Display:
-    """Times the steps of one phase, and says how they go."""
+    """Times the steps of one phase, and shows their progress and metrics."""
 
     def __init__(self, log: RunLog, progress: Progress, batch_size: int, device: torch.device) -> None:
         self._log = log
@@ -31,8 +31,10 @@ class Display:
         self._batch_size = batch_size
         self._device = device
         self._last_step = progress.phase_start + progress.phase_length
-        self._began = self._window = progress.step, perf_counter()
-        self._waited = self._drawn = 0.0
+        # The ETA is measured from the start, and the rate over the window since the last line of metrics.
+        self._start_step = self._window_step = progress.step
+        self._start_time = self._window_time = perf_counter()
+        self._seconds_waited = self._drawn_at = 0.0
         self._warming_up = True
         self._loss = ""
         self._live = log.console.is_interactive and not log.console.quiet
@@ -57,56 +59,61 @@ class Display:
             self._bar.stop()
 
     def advance(self) -> None:
-        step, now = self._progress.step, perf_counter()
+        step = self._progress.step
+        now = perf_counter()
         if self._warming_up:  # The first step starts workers and compiles, which would spoil the ETA.
-            self._began = step, now
+            self._start_step = step
+            self._start_time = now
             self._warming_up = False
-        elif self._live and now - self._drawn > _REDRAW_SECONDS:
-            self._drawn = now
-            self._bar.update(self._task, completed=step, description=self._loss + self._pace(), refresh=True)
+        elif self._live and now - self._drawn_at > _REDRAW_SECONDS:
+            self._drawn_at = now
+            self._bar.update(self._task, completed=step, description=self._loss + self._rate_and_eta(), refresh=True)
 
     def warn_of_skips(self, steps: list[int]) -> None:
         if steps:
             self._log.warning(f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite.")
 
     def show_training_metrics(self, seconds_waited: float, is_milestone: bool) -> None:
-        """On a terminal the bar stands in for the line, except at the end of an epoch or phase, or an evaluation."""
+        """On a terminal, the bar replaces the line, except at an evaluation or at the end of an epoch or phase."""
         metrics = dict(self._progress.metrics)
         if not metrics["train/skipped"]:
             del metrics["train/skipped"]
         self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
-        steps, seconds = self._progress.step - self._window[0], perf_counter() - self._window[1]
-        waiting = (seconds_waited - self._waited) / seconds
+        steps = self._progress.step - self._window_step
+        seconds = perf_counter() - self._window_time
+        waiting = (seconds_waited - self._seconds_waited) / seconds
         timings = {"speed/samples_per_second": steps * self._batch_size / seconds, "speed/data_wait": 100 * waiting}
         self._log.record_timings(self._progress.step, {name: round(value, 2) for name, value in timings.items()})
         cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
             cost += f"  peak {torch.cuda.max_memory_allocated(self._device) / 2**30:.1f} GiB"
         values = format_metrics(metrics).replace("train/", "")
-        line = f"step {self._progress.step}/{self._last_step}  {values}  {cost}  {self._pace()}"
-        self._waited = seconds_waited
+        line = f"step {self._progress.step}/{self._last_step}  {values}  {cost}  {self._rate_and_eta()}"
+        self._seconds_waited = seconds_waited
         if self._live and is_milestone:  # The whole line would wrap in 80 columns.
-            self._log.show(f"step {self._progress.step}  {format_metrics(_brief(metrics))}")
+            self._log.show(f"step {self._progress.step}  {format_metrics(_main_metrics(metrics))}")
         (self._log.note if self._live else self._log.info)(line)
-        self._window = self._progress.step, perf_counter()
+        self._window_step = self._progress.step
+        self._window_time = perf_counter()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Keep saving and evaluating out of the rate. They do count towards the time left."""
+        """Leave the time for saving and evaluating out of the rate. That time still counts towards the ETA."""
         began = perf_counter()
         yield
-        self._window = self._window[0], self._window[1] + perf_counter() - began
+        self._window_time = self._window_time + perf_counter() - began
 
-    def _pace(self) -> str:
-        step, now = self._progress.step, perf_counter()
-        rate = (step - self._window[0]) * self._batch_size / (now - self._window[1])
-        if step == self._began[0]:
+    def _rate_and_eta(self) -> str:
+        step = self._progress.step
+        now = perf_counter()
+        rate = (step - self._window_step) * self._batch_size / (now - self._window_time)
+        if step == self._start_step:
             return f"{rate:,.0f} samples/s"
-        left = (self._last_step - step) * (now - self._began[1]) / (step - self._began[0])
+        left = (self._last_step - step) * (now - self._start_time) / (step - self._start_step)
         return f"{rate:,.0f} samples/s  ETA {timedelta(seconds=round(left))}"
 
 
-def _brief(metrics: dict[str, float]) -> dict[str, float]:
+def _main_metrics(metrics: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if re.match("epoch|train/(loss|lr$|skipped)", name)}
 
 
@@ -124,10 +131,10 @@ def announce_run(
     log.info(
         f"Run        {run}",
         *([f"Changes    {changes}"] if changes else []),
-        f"Devices    {_device(config, device, layout.ranks)}",
-        f"Batch      {_batch(config.batch_size, layout)}",
+        f"Devices    {_describe_devices(config, device, layout.ranks)}",
+        f"Batch      {_describe_batch(config.batch_size, layout)}",
         f"Data       {sizes} samples; {_count(config.workers or 0, 'worker')} a rank",
-        f"Model      {_models(models, config.model_ema_decay if config.model_ema else None)}",
+        f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
     for warning in config.without_effect():
         log.warning(warning)
@@ -142,9 +149,9 @@ def announce_phase(
 ) -> None:
     if len(phases) > 1:
         log.info(f"Phase      {progress.phase + 1} of {len(phases)}: {phases[progress.phase].name}")
-    log.info(f"Optimizer  {_optimizers(optimizers)}", f"Schedule   {_schedule(config, progress)}")
+    log.info(f"Optimizer  {_describe_optimizers(optimizers)}", f"Schedule   {_describe_schedule(config, progress)}")
     if progress.phase == 0:
-        for warning in _past_the_end(config, progress):
+        for warning in _schedule_warnings(config, progress):
             log.warning(warning)
 
 
@@ -159,7 +166,7 @@ def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_r
         log.info(f"Best: {best['score']:.4g}, by the {weights} of step {best['step']}.")
 
 
-def _past_the_end(config: TrainerSettings, progress: Progress) -> Iterator[str]:
+def _schedule_warnings(config: TrainerSettings, progress: Progress) -> Iterator[str]:
     length, per_epoch = progress.phase_length, progress.steps_per_epoch
     decays: dict[str, dict[Any, float]] = {
         "--decay-epochs": {config.decay_epochs: config.decay_epochs * per_epoch} if config.decay_epochs else {},
@@ -173,29 +180,26 @@ def _past_the_end(config: TrainerSettings, progress: Progress) -> Iterator[str]:
         yield "the warm-up does not end before the run does, so --lr is never reached."
 
 
-def _device(config: TrainerSettings, device: torch.device, ranks: int) -> str:
+def _describe_devices(config: TrainerSettings, device: torch.device, ranks: int) -> str:
     name = device.type
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     elif device.type == "cpu":
         name = f"CPU ({_count(torch.get_num_threads(), 'thread')})"
-    switches = [
-        key
-        for key in ("channels_last", "compile", "grad_checkpointing", "deterministic", "sync_bn")
-        if getattr(config, key)
-    ]
+    names = "channels_last", "compile", "grad_checkpointing", "deterministic", "sync_bn"
+    switches = [key for key in names if getattr(config, key)]
     return ", ".join([f"{ranks} × {name}", str(config.precision), *(key.replace("_", "-") for key in switches)])
 
 
-def _batch(batch_size: int, layout: Layout) -> str:
+def _describe_batch(batch_size: int, layout: Layout) -> str:
     count, ranks = layout.micro_batches, layout.ranks
     return (
-        f"{batch_size} = {_count(ranks, 'rank')} × {_share(count, ranks)} "
-        f"micro-batch{'es' if count > ranks else ''} × {_share(batch_size, count)} samples"
+        f"{batch_size} = {_count(ranks, 'rank')} × {_size_range(count, ranks)} "
+        f"micro-batch{'es' if count > ranks else ''} × {_size_range(batch_size, count)} samples"
     )
 
 
-def _models(models: Mapping[str, nn.Module], ema_decay: float | None) -> str:
+def _describe_models(models: Mapping[str, nn.Module], ema_decay: float | None) -> str:
     def describe(name: str, model: nn.Module) -> str:
         total = sum(parameter.numel() for parameter in model.parameters())
         frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
@@ -207,11 +211,10 @@ def _models(models: Mapping[str, nn.Module], ema_decay: float | None) -> str:
     return "; ".join(lines + ([] if ema_decay is None else [f"EMA with decay {ema_decay}"]))
 
 
-def _optimizers(optimizers: Mapping[str, Optimizer]) -> str:
+def _describe_optimizers(optimizers: Mapping[str, Optimizer]) -> str:
     def describe(name: str, optimizer: Optimizer) -> str:
-        peak, decay = (
-            max(group.get(key, 0) for group in optimizer.param_groups) for key in ("initial_lr", "weight_decay")
-        )
+        peak = max(group.get("initial_lr", 0) for group in optimizer.param_groups)
+        decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         kind = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}"
         return f"{kind if len(optimizers) == 1 else f'{name}: {kind}'}, lr {peak:g}, weight decay {decay:g}"
@@ -219,7 +222,7 @@ def _optimizers(optimizers: Mapping[str, Optimizer]) -> str:
     return "; ".join(describe(name, optimizer) for name, optimizer in optimizers.items())
 
 
-def _schedule(config: TrainerSettings, progress: Progress) -> str:
+def _describe_schedule(config: TrainerSettings, progress: Progress) -> str:
     length, per_epoch = progress.phase_length, progress.steps_per_epoch
     warmup = warmup_length(config, per_epoch)
     shape = f"{_count(warmup, 'step')} of warm-up, then {config.sched}" if warmup else config.sched
@@ -230,6 +233,6 @@ def _count(number: float, noun: str) -> str:
     return f"{round(number, 2):,.12g} {noun}{'' if number == 1 else 's'}"
 
 
-def _share(total: int, parts: int) -> str:
+def _size_range(total: int, parts: int) -> str:
     least, most = total // parts, math.ceil(total / parts)
     return str(most) if least == most else f"{least}–{most}"

@@ -1,4 +1,4 @@
-"""Reading back what a run has logged. Nothing here imports torch."""
+"""Reading back what a run has logged, and rewinding its logs. Nothing here imports torch."""
 
 import json
 import math
@@ -30,7 +30,7 @@ class MediaFile(NamedTuple):
 
 
 def read_chunks(file: Path) -> Iterator[list[dict[str, Any]]]:
-    """A log's records, a few thousand at a time. Lines that are blank, damaged or cut short are passed over."""
+    """Yield a log's records, a few thousand at a time. Lines that are blank, damaged or cut short are skipped."""
     with suppress(OSError), file.open("rb") as content:
         while lines := content.readlines(_CHUNK_BYTES):
             try:
@@ -45,7 +45,7 @@ def read_lines(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:
-    """Each line of the metrics, with that step's timings."""
+    """Yield each line of metrics.jsonl, merged with that step's timings."""
     timings = read_lines(folder / TIMINGS)
     timing = next(timings, None)
     for line in read_lines(folder / METRICS):
@@ -57,14 +57,15 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def rewind_log(file: Path, last_step: int) -> int:
-    """Remove the lines of later steps, and those that cannot be read. Returns how many of the latter held text."""
+    """Remove unreadable lines, and the lines after `last_step`. Returns how many unreadable lines held text."""
     damaged = 0
     with replacing(file) as draft, file.open("rb") as old, draft.open("wb") as new:
         for line in old:
-            if plain := _PLAIN_LINE.fullmatch(line):  # It is kept unparsed, which is most of the speed.
+            if plain := _PLAIN_LINE.fullmatch(line):  # Most lines match, and skipping the JSON parser is much faster.
                 step = int(plain[1])
             elif _is_record(record := _parse(line)):
-                step, line = record["step"], line.strip() + b"\n"
+                step = record["step"]
+                line = line.strip() + b"\n"
             else:
                 damaged += line.endswith(b"\n") and not line.isspace()  # A kill may cut the last line short.
                 continue
@@ -100,7 +101,7 @@ class Record:
     media: dict[str, tuple[int, Path]]
     """The newest file of each name, with its step."""
     evaluation: dict[str, Any] | None
-    """Of the best checkpoint."""
+    """The evaluation.json of the best checkpoint."""
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
@@ -111,7 +112,7 @@ class Record:
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"{folder} is not a run's folder, or is damaged: {error}") from error
         evaluation = None
-        with suppress(OSError, ValueError):  # It is damaged, or a better checkpoint is taking its place.
+        with suppress(OSError, ValueError):  # The file is damaged, or a better checkpoint is replacing it.
             evaluation = best and json.loads((folder / best["checkpoint"] / EVALUATION).read_bytes())
         series = _read_series(folder / METRICS) | _read_series(folder / TIMINGS)
         starts = list(read_lines(folder / "provenance.jsonl"))
@@ -134,7 +135,7 @@ def _read_series(file: Path) -> dict[str, np.ndarray]:
 
 
 def _as_numbers(values: Sequence[Any]) -> array:
-    """With NaN for null, which stands for a value that was not finite, and for text."""
+    """Convert to doubles. Text becomes NaN, and so does null, which stands for a value that was not finite."""
     try:
         return array("d", values)
     except TypeError:
@@ -142,7 +143,7 @@ def _as_numbers(values: Sequence[Any]) -> array:
 
 
 def read_records(folders: Sequence[Path]) -> list[Record]:
-    """Each is named by the end of its path that tells it from the others."""
+    """Read several runs. Each is named by the end of its path that distinguishes it from the others."""
     paths = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
     common = os.path.commonpath([path.parent for path in paths])
     return [Record.read(path, os.path.relpath(path, common)) for path in paths]

@@ -1,4 +1,4 @@
-"""The console, log.txt, metrics.jsonl and the trackers, written by the main rank alone."""
+"""A run's log: the console, log.txt, metrics.jsonl and the trackers. Only rank 0 writes to them."""
 
 import os
 import time
@@ -22,11 +22,11 @@ from trainer.reporting.media import Media
 from trainer.reporting.trackers import RunFacts, Trackers
 
 _FIRST_SECONDS = 20
-_PAUSE = 200  # The pause is this many times what the last report took, so that reports cost half a percent.
+_REPORT_PAUSE_FACTOR = 200  # Wait this many times as long as the last report took, so reports cost half a percent.
 
 
 class RunLog:
-    """Prints lines and, given a folder, keeps them and the metrics there. Any rank may call it.
+    """Prints lines and, given a folder, also writes the lines and the metrics there. Any rank may call it.
 
     Neither the console nor a log file can end a run: a file that cannot be written gets one warning.
     """
@@ -48,7 +48,7 @@ class RunLog:
             self.open(local_path(folder, "The log's folder"))
 
     def open(self, folder: Path, before_writing: Callable[[], None] = lambda: None) -> None:
-        """Keep files in this folder from now on, with the lines that came before. `before_writing` may raise."""
+        """Write to this folder from now on, starting with the lines logged so far. `before_writing` may raise."""
         if self._is_main:
             self._folder = folder
             self._before_writing = self.media.before_writing = before_writing
@@ -122,12 +122,12 @@ class RunLog:
         if self._folder:
             self.append(METRICS, to_json(line := {"step": step, **metrics}))
             timings = self._timings if self._timings.get("step") == step else {}
-            self.trackers.send([line | timings], self.media.take_fresh())
+            self.trackers.send([line | timings], self.media.take_new_files())
         if show:
             self.info(f"step {step}  {format_metrics(metrics)}")
 
     def show_evaluation(self, progress: Progress, metrics: Mapping[str, float], criterion: Criterion | None) -> None:
-        """A line for each set, without the metrics that few read unless one of those picks the best checkpoint."""
+        """Print a line for each evaluation set. Minor metrics are left out, unless one picks the best checkpoint."""
         minor = {"samples", "balanced_accuracy", "macro_f1"} - {criterion and criterion.metric.partition("/")[2]}
         sets: dict[str, dict[str, Any]] = {}
         for name, value in metrics.items():
@@ -145,13 +145,13 @@ class RunLog:
             self.info(f"Stopping early: {progress.patience} evaluation(s) have not beaten the best.")
 
     def record_timings(self, step: int, timings: Mapping[str, float]) -> None:
-        """Before that step's `record`. They have a file of their own, so that the same run has the same metrics."""
+        """Call before that step's `record`. Timings have their own file, so that equal runs log equal metrics."""
         if self._folder:
             self._timings = {"step": step, **timings}
             self.append(TIMINGS, to_json(self._timings))
 
     def rewind(self, step: int, *, repeat: bool = False) -> None:
-        """Drop what was logged after this step; and with `repeat` its own metrics, which will be recorded again."""
+        """Drop what was logged after this step. With `repeat`, also drop its own metrics, to be recorded again."""
         self.media.rewind(step)
         for name, last in (METRICS, step - repeat), (TIMINGS, step):
             if self._folder and (self._folder / name).exists():
@@ -179,7 +179,7 @@ class RunLog:
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
-    """For a line of text. A name with two slashes, such as train/slack/conv1, is detail for the files alone."""
+    """Format metrics as one line. Names with two slashes, such as train/slack/conv1, are details and are left out."""
     shown = {name: value for name, value in metrics.items() if name.count("/") < 2}
     return "  ".join(f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in shown.items())
 
@@ -200,7 +200,7 @@ class _ReportRefresher:
 
             began = monotonic()
             write_report([self._folder], self._folder / "report.html")
-            self.due = monotonic() + _PAUSE * (monotonic() - began)
+            self.due = monotonic() + _REPORT_PAUSE_FACTOR * (monotonic() - began)
         except Exception as error:
             self._folder = None
             self._warn(f"the report cannot be made, and the run goes on without it: {type(error).__name__}: {error}")

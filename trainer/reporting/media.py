@@ -18,7 +18,7 @@ class Media:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.before_writing: Callable[[], None] = lambda: None
-        self._fresh: set[MediaFile] = set()
+        self._new_files: set[MediaFile] = set()
 
     def images(self, name: str, step: int, images: Tensor, per_row: int = 8) -> None:
         """A batch of images as one PNG. Values outside 0 to 1 are scaled, the least to black and the most to white."""
@@ -32,21 +32,21 @@ class Media:
             self._write(name, step, "csv", as_csv(rows))
 
     def histogram(self, name: str, step: int, values: Tensor, bins: int = 20) -> None:
-        """JSON with the "counts" and "edges" of the finite values."""
+        """Write JSON with the "counts" and "edges" of the finite values."""
         if self.folder:
             numbers = values.detach().cpu().double().numpy()
             counts, edges = np.histogram(numbers[np.isfinite(numbers)], bins)
             self._write(name, step, "json", to_json({"counts": counts.tolist(), "edges": edges.tolist()}))
 
     def plot(self, name: str, step: int, lines: Mapping[str, Iterable[Iterable[float]]], x: str, y: str) -> None:
-        """Lines of (x, y) points by their labels, and what the axes show."""
+        """Write a line plot. `lines` maps each label to its (x, y) points, and `x` and `y` are the axis labels."""
         points = {label: [[float(value) for value in point] for point in line] for label, line in lines.items()}
         self._write(name, step, "json", to_json({"x": x, "y": y, "lines": points}))
 
-    def take_fresh(self) -> list[MediaFile]:
-        """Those written since the last call."""
-        fresh, self._fresh = self._fresh, set()
-        return sorted(fresh)
+    def take_new_files(self) -> list[MediaFile]:
+        """The files written since the last call."""
+        files, self._new_files = self._new_files, set()
+        return sorted(files)
 
     def rewind(self, step: int) -> None:
         """Remove what was logged after this step."""
@@ -66,5 +66,5 @@ class Media:
         file = self.folder / name / f"step-{step:08d}.{extension}"
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-        self._fresh.add(MediaFile(step, name, file))
+        self._new_files.add(MediaFile(step, name, file))
         return file

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Writing report.html, a single file with no scripts and nothing to fetch."""
 
 import base64
 import csv
@@ -17,7 +17,7 @@ from trainer.reporting.history import Record, differing_settings, read_records
 
 
 def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
-    """Of one run, or of several overlaid. The curves also go to curves.png beside report.html, or to NAME.png."""
+    """Report on one run, or overlay several. The curves go to curves.png for report.html, and else to NAME.png."""
     records = read_records(folders)
     charts = curves(records)
     if len(records) == 1:
@@ -48,10 +48,16 @@ def _media(run: Record) -> dict[str, list[Any]]:
     return found
 
 
+def _format_number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if isinstance(value, float) else f"{value:,}"
+
+
 @functools.cache
 def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = lambda x: "–" if x is None else f"{x:.4g}" if isinstance(x, float) else f"{x:,}"
+    environment.filters["number"] = _format_number
     environment.filters["setting"] = lambda x: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
     return environment.get_template("template.html")

@@ -1,7 +1,7 @@
 """Accelerate's trackers as mirrors of a run's files.
 
-The files are the record. At each start a tracker is sent whatever it lacks of them, so it holds each step once,
-however the run was killed and whenever the tracker was added.
+The files are the source of truth. At each start, a tracker is sent whatever it lacks of them. It therefore holds each
+step once, however the run was killed and whenever the tracker was added.
 """
 
 import csv
@@ -34,19 +34,19 @@ class RunFacts(NamedTuple):
     folder: Path
     settings: dict[str, Any]
     step: int
-    """The step that this start goes on from."""
+    """The step from which this start continues."""
     resumed: bool
     has_changed: bool
     """Whether the settings have changed, so that what was logged earlier for later steps no longer holds."""
 
 
 class Mirror:
-    """For any of Accelerate's trackers: the settings and scalars, in a new run of the tracker's at each start."""
+    """Sends the settings and scalars to any of Accelerate's trackers. Each start opens a new run in the tracker."""
 
     last_step = -1
-    """What the tracker held already."""
+    """The last step that the tracker already held when it was opened."""
 
-    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
         kind = LOGGER_TYPE_TO_CLASS[name]
         place = [run.folder / name] if kind.requires_logging_directory else []
         self.tracker = kind(run.settings["project"] or DEFAULT_PROJECT, *place)
@@ -63,13 +63,14 @@ class Mirror:
 
 
 class Trackers:
-    """A tracker that fails is dropped with a warning, and training goes on."""
+    """All of a run's trackers. One that fails is dropped with a warning, and training goes on."""
 
     def __init__(self, names: Iterable[str] | None, warn: Callable[[str], None]) -> None:
-        is_awaited = os.environ.get("WANDB_SWEEP_ID") or getattr(sys.modules.get("wandb"), "run", None)
-        self._names, self._warn = list(dict.fromkeys(["wandb"] if names is None and is_awaited else names or ())), warn
+        wandb_expected = os.environ.get("WANDB_SWEEP_ID") or getattr(sys.modules.get("wandb"), "run", None)
+        self._names = list(dict.fromkeys(["wandb"] if names is None and wandb_expected else names or ()))
+        self._warn = warn
         self._mirrors: dict[str, Mirror] = {}
-        self._waiting: dict[int, set[MediaFile]] = defaultdict(set)
+        self._pending_media: dict[int, set[MediaFile]] = defaultdict(set)
         for name in self._names:
             if name not in LOGGER_TYPE_TO_CLASS:
                 known = ", ".join(LOGGER_TYPE_TO_CLASS)
@@ -77,11 +78,11 @@ class Trackers:
             if not filter_trackers([name], logging_dir="."):
                 raise UsageError(f"--tracker has {name}, which is not installed: pip install {name}")
 
-    def start(self, run: RunFacts, say: Callable[[str], None]) -> None:
+    def start(self, run: RunFacts, log_info: Callable[[str], None]) -> None:
         kinds = {"wandb": WandbMirror, "tensorboard": _TensorBoardMirror}
         for name in self._names:
-            with self._guarded(name):
-                self._mirrors[name] = kinds.get(name, Mirror)(name, run, say)
+            with self._dropping_on_failure(name):
+                self._mirrors[name] = kinds.get(name, Mirror)(name, run, log_info)
         if self._mirrors:
             self.send([], list_media(run.folder / "media"))
             history = read_history(run.folder)
@@ -89,40 +90,40 @@ class Trackers:
                 self.send(lines, [])
 
     def send(self, lines: Iterable[Mapping[str, Any]], media: Iterable[MediaFile]) -> None:
-        """Media later than the last line wait for their own, so that a step goes out whole."""
+        """Media for a step after the last line wait for that step's line, so that each step is sent all at once."""
         if not self._mirrors:
             return
         by_step = {line["step"]: line for line in lines}
         for file in media:
-            self._waiting[file.step].add(file)
+            self._pending_media[file.step].add(file)
         last = max(by_step, default=0)
-        for step in sorted(by_step.keys() | {step for step in self._waiting if step < last}):
+        for step in sorted(by_step.keys() | {step for step in self._pending_media if step < last}):
             scalars = {name: value for name, value in by_step.get(step, {}).items() if name != "step"}
-            files = sorted(self._waiting.pop(step, ()))
+            files = sorted(self._pending_media.pop(step, ()))
             for name, mirror in list(self._mirrors.items()):
                 if step > mirror.last_step:
-                    with self._guarded(name):
+                    with self._dropping_on_failure(name):
                         mirror.send(step, {key: np.nan if x is None else x for key, x in scalars.items()}, files)
 
     def finish(self, failed: bool) -> None:
         for name in list(self._mirrors):
-            with self._guarded(name):
+            with self._dropping_on_failure(name):
                 self._mirrors.pop(name).finish(failed)
 
     @contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._warn(f"{name} has failed, and the run goes on without it: {type(error).__name__}: {error}")
             if mirror := self._mirrors.pop(name, None):
-                with self._guarded(name):
+                with self._dropping_on_failure(name):
                     mirror.finish(failed=True)
 
 
 class _TensorBoardMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
-        # TensorBoard drops all that earlier files hold from the `purge_step` on.
+    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
+        # TensorBoard discards the events in earlier files from `purge_step` on.
         self.tracker = LOGGER_TYPE_TO_CLASS[name](name, run.folder, purge_step=0)
         self.tracker.start()
         # Accelerate's own way of storing settings would add a run to the list at each start.
@@ -140,15 +141,17 @@ class _TensorBoardMirror(Mirror):
 
 
 class WandbMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts, say: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
         import wandb
 
-        self._wandb, self._joined, self._defined = wandb, wandb.run is not None, set[str]()
+        self._wandb = wandb
+        self._joined = wandb.run is not None  # The user has opened a wandb run already.
+        self._defined: set[str] = set()
         self.tracker = WandBTracker(DEFAULT_PROJECT)
         if self._joined:
             self.tracker.run = wandb.run
         else:
-            self._open(run, say)
+            self._open(run, log_info)
         opened = self.tracker.run
         # A sweep's own values are locked, and setting one again draws a warning.
         settings = {key: x for key, x in run.settings.items() if opened.config.get(key, ...) != x}
@@ -156,10 +159,10 @@ class WandbMirror(Mirror):
         id_file = run.folder / "wandb/run-id"
         if run.resumed and id_file.exists() and id_file.read_text() == opened.id:
             self.last_step = (
-                _last_on_disk(id_file.parent, opened.id) if opened.offline else opened.summary.get("step", -1)
+                _last_offline_step(id_file.parent, opened.id) if opened.offline else opened.summary.get("step", -1)
             )
         if run.has_changed and self.last_step > run.step:
-            say(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
+            log_info(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
             self.last_step = run.step
         id_file.parent.mkdir(exist_ok=True)
         replace_text(id_file, opened.id)
@@ -176,8 +179,9 @@ class WandbMirror(Mirror):
         if not self._joined:
             self.tracker.run.finish(exit_code=int(failed))
 
-    def _open(self, run: RunFacts, say: Callable[[str], None]) -> None:
-        wandb, folder = self._wandb, run.folder / "wandb"
+    def _open(self, run: RunFacts, log_info: Callable[[str], None]) -> None:
+        wandb = self._wandb
+        folder = run.folder / "wandb"
         options: dict[str, Any] = {"dir": run.folder, "resume": "allow"}
         project = None  # A sweep sets this, and the run's id and name.
         if not os.environ.get("WANDB_SWEEP_ID"):
@@ -193,9 +197,8 @@ class WandbMirror(Mirror):
 
         cause = ""
         try:
-            if wandb.setup().settings.mode in ("offline", "dryrun", "disabled") or wandb.login(
-                prompt=False, verify=False
-            ):
+            is_offline = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
+            if is_offline or wandb.login(prompt=False, verify=False):
                 start()
             else:
                 cause = "has no API key, and "
@@ -205,7 +208,7 @@ class WandbMirror(Mirror):
         if cause:
             start(mode="offline")
         if self.tracker.run.offline:
-            say(f"wandb {cause}records offline. To upload: wandb sync {shlex.quote(str(folder))}/offline-run-*")
+            log_info(f"wandb {cause}records offline. To upload: wandb sync {shlex.quote(str(folder))}/offline-run-*")
 
     def _convert(self, file: MediaFile) -> Any:
         wandb = self._wandb
@@ -222,11 +225,11 @@ class WandbMirror(Mirror):
         return wandb.Table(["line", stored["x"], stored["y"]], rows)
 
 
-def _last_on_disk(folder: Path, run_id: str) -> int:
-    """wandb buffers what it is sent, so after a kill only its own files can tell."""
+def _last_offline_step(folder: Path, run_id: str) -> int:
+    """The last step that wandb recorded. It buffers what it is sent, so after a kill only its own files can tell."""
     for file in sorted(folder.glob(f"*run-*-*/run-{run_id}.wandb"), key=os.path.getmtime, reverse=True):
-        ask = [sys.executable, "-m", "wandb", "leet", "history", str(file), "--keys", "step", "--last", "1"]
-        answer = subprocess.run(ask, capture_output=True, timeout=120, check=False)
-        if not answer.returncode and (rows := json.loads(answer.stdout)["rows"]):
+        command = [sys.executable, "-m", "wandb", "leet", "history", str(file), "--keys", "step", "--last", "1"]
+        result = subprocess.run(command, capture_output=True, timeout=120, check=False)
+        if not result.returncode and (rows := json.loads(result.stdout)["rows"]):
             return rows[-1]["step"]
     return -1

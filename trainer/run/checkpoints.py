@@ -1,4 +1,4 @@
-"""A folder of checkpoints, each whole or absent."""
+"""A folder of checkpoints. Each is written atomically, so it is either complete or absent."""
 
 import json
 import os
@@ -31,17 +31,16 @@ from trainer.run.tensors import Snapshot, load_nest
 
 _UNFINISHED = ".unfinished-"
 AFTER_EVALUATION = "after_evaluation."
-"""Begins the file name of an object that was changed after its checkpoint had been written and evaluated."""
+"""The file name prefix for an object that changed after its checkpoint was written, during the evaluation."""
 
 
 class Checkpoints:
     """Saves named objects under `folder/step-N/`, a safetensors file each, beside a `state.json`.
 
     An object is a model (bare or prepared), an optimizer, anything else with `state_dict` and
-    `load_state_dict`, or a dict of tensors and plain values. Every rank calls every method; the main
-    rank writes.
+    `load_state_dict`, or a dict of tensors and plain values. Every rank calls every method, and rank 0 writes.
 
-    With `background`, `save` returns once it has a copy, and the files are written meanwhile. A failure is then
+    With `background`, `save` returns once it has copied the objects, and a thread writes the files. A failure is then
     raised by the next `save`, `load` or `wait`.
     """
 
@@ -50,35 +49,35 @@ class Checkpoints:
         self._in_background = background
         self.folder = local_path(folder, "The folder for checkpoints")
         self.before_writing: Callable[[], None] = lambda: None
-        """Called before anything in the folder is changed, which it may prevent by raising."""
+        """Called before anything in the folder is changed. It may raise to prevent the change."""
         self.failure: Exception | None = None
-        """On rank 0, what has gone wrong in the background, until it is raised."""
+        """On rank 0, the error of the background thread, until it is raised."""
         self._thread: ThreadPoolExecutor | None = None
         self._snapshots: dict[str, Snapshot] = {}
-        self._sound: set[Path] = set()
+        self._known_intact: set[Path] = set()
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
 
     def latest(self, warn: Callable[[str], object] = warnings.warn) -> Path | None:
-        """The newest checkpoint that is whole, if there is any. Damaged ones after it become damaged-step-N."""
+        """The newest intact checkpoint, if there is any. Newer, damaged ones are renamed to damaged-step-N."""
 
         def find() -> Path | None:
             self._join_thread()
-            sound, damaged = newest_sound(self.folder)
+            intact, damaged = newest_intact(self.folder)
             for path, error in damaged.items():
                 with _writing(path):
                     aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
-                warn(f"{error} That checkpoint is now {aside.name}, and {sound} is used instead.")
-            self._sound |= {sound} if sound else set()
-            return sound
+                warn(f"{error} That checkpoint is now {aside.name}, and {intact} is used instead.")
+            self._known_intact |= {intact} if intact else set()
+            return intact
 
         return on_main(self._accelerator, find)
 
     def save(
         self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, *, flush: Path | None = None
     ) -> Path:
-        """Save the objects, and `info` as JSON. `flush` is a log that must survive any power cut that they do."""
+        """Save the objects, and `info` as JSON. `flush` is a log file to sync first, so it survives if they do."""
         states = _states(objects)
         final = self.path(step)
 
@@ -90,10 +89,10 @@ class Checkpoints:
             self._snapshots = {name: Snapshot(name, state, self._snapshots.get(name)) for name, state in states.items()}
 
         on_main(self._accelerator, copy)
-        frozen = json.loads(to_json({**(info or {}), "step": step, "files": None}))
+        info_copy = json.loads(to_json({**(info or {}), "step": step, "files": None}))
         if flush:
             self.after_writing(lambda: _flush_log(flush))
-        self.after_writing(lambda: self._write(final, frozen))
+        self.after_writing(lambda: self._write(final, info_copy))
         return final
 
     def load(self, checkpoint: str | os.PathLike[str], objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,15 +104,15 @@ class Checkpoints:
         return info
 
     def remember(self, objects: Mapping[str, Any]) -> None:
-        """After `load`: take the copies that `save` would have, for `amend` to compare with."""
+        """Call after `load` to take the snapshots that `save` would have taken, for `amend` to compare with."""
         states = _states(objects)
         if self._accelerator.is_main_process:
             self._snapshots = {name: Snapshot(name, state) for name, state in states.items()}
 
     def amend(self, step: int, objects: Mapping[str, Any], change_info: Callable[[Path, dict[str, Any]], None]) -> None:
-        """Add to the last checkpoint those of the objects that have changed since, and let `change_info` edit its info.
+        """Add to the last checkpoint the objects that have changed since, and let `change_info` edit its info.
 
-        The files that it has stay as they are, and state.json is replaced last, so it is whole at every moment.
+        Existing files are not touched, and state.json is replaced last, so the checkpoint is intact at every moment.
         """
         states = _states(objects)
         folder = self.path(step)
@@ -145,18 +144,18 @@ class Checkpoints:
         spared = set(map(self.path, spare))
 
         def remove() -> None:
-            present = listed(self.folder)
-            newest_whole = next((path for path in reversed(present) if self._is_sound(path)), None)
-            for path in (path for path in present[:-keep] if path != newest_whole and path not in spared):
-                # Renamed first, so that a kill leaves no part of it under a checkpoint's name.
+            present = step_folders(self.folder)
+            newest_valid = next((path for path in reversed(present) if self._is_intact(path)), None)
+            for path in (path for path in present[:-keep] if path != newest_valid and path not in spared):
+                # Rename first, so that a kill cannot leave a partly deleted folder under a checkpoint's name.
                 shutil.rmtree(path.rename(self.folder / f"{_UNFINISHED}old-{path.name}"))
 
         self.after_writing(remove)
 
     def after_writing(self, job: Callable[[], object]) -> None:
-        """Have rank 0 do something once all that came before is on disk, and never if that fails."""
+        """Run the job on rank 0 once all earlier writes are on disk. It is skipped if one of them fails."""
 
-        def explained() -> None:
+        def run_job() -> None:
             self.before_writing()
             with _writing(self.folder):
                 job()
@@ -165,12 +164,12 @@ class Checkpoints:
         def in_background() -> None:
             try:
                 if self.failure is None:
-                    explained()
+                    run_job()
             except Exception as error:
                 self.failure = error
 
         if not self._in_background:
-            on_main(self._accelerator, explained)
+            on_main(self._accelerator, run_job)
         elif self._accelerator.is_main_process:
             self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
             self._thread.submit(in_background)
@@ -180,7 +179,7 @@ class Checkpoints:
         on_main(self._accelerator, self._join_thread)
 
     def abandon(self) -> None:
-        """After an error, let the writing end, without waiting for other ranks or raising."""
+        """After an error, wait for the background writes to end, without waiting for other ranks or raising."""
         with suppress(Exception):
             self._join_thread()
 
@@ -206,12 +205,12 @@ class Checkpoints:
                 draft.rename(final)
                 flush_to_disk(self.folder)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)  # which leaves a full disk room for the summary
-        self._sound.add(final)
+            shutil.rmtree(draft, ignore_errors=True)  # On a full disk, this frees room for the summary.
+        self._known_intact.add(final)
 
-    def _is_sound(self, path: Path) -> bool:
+    def _is_intact(self, path: Path) -> bool:
         with suppress(DamagedError):
-            return path in self._sound or bool(verify(path))
+            return path in self._known_intact or bool(verify(path))
         return False
 
 
@@ -219,18 +218,18 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def listed(folder: Path) -> list[Path]:
+def step_folders(folder: Path) -> list[Path]:
     """The checkpoints, oldest first."""
     found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
-def newest_sound(
+def newest_intact(
     folder: Path, check: Callable[[Path], object] = verify
 ) -> tuple[Path | None, dict[Path, DamagedError]]:
-    """The newest checkpoint that passes the check, and what is wrong with each one after it."""
+    """The newest checkpoint that passes the check, and the error of each newer one."""
     damaged: dict[Path, DamagedError] = {}
-    for path in reversed(listed(folder)):
+    for path in reversed(step_folders(folder)):
         try:
             check(path)
             return path, damaged
@@ -244,7 +243,7 @@ def newest_sound(
 
 def newest_info(folder: Path) -> dict[str, Any]:
     """The newest state.json that can be read; empty if there is no checkpoint."""
-    newest, _ = newest_sound(folder, read_info)
+    newest, _ = newest_intact(folder, read_info)
     return read_info(newest) if newest else {}
 
 
@@ -263,7 +262,7 @@ def _flush_log(file: Path) -> None:
 
 
 def check_savable(objects: Mapping[str, Any]) -> None:
-    """Refuse now what the first save would."""
+    """Raise now the error that the first save would raise."""
     for name, state in _states(objects).items():
         Snapshot(name, state, copy=False)
 
@@ -287,7 +286,7 @@ def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> N
 
 
 def with_versions(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
-    """A file lacks the layers' version numbers. Without them, some layers take its keys for an old format's."""
+    """Add the layers' version numbers, which a file lacks. Without them, some layers assume an old format."""
     versioned: Any = OrderedDict(state)
     versioned._metadata = getattr(model.state_dict(), "_metadata", None)
     return versioned
@@ -302,7 +301,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def unwrapped(item: Any) -> Any:
-    """Without wrappers' prefixes in its keys. `unwrap_model` would alter the live wrapper."""
+    """The object inside DDP, compile and optimizer wrappers. Accelerate's `unwrap_model` would alter the wrapper."""
     if isinstance(item, nn.parallel.DistributedDataParallel):
         return unwrapped(item.module)
     if isinstance(item, AcceleratedOptimizer):

@@ -1,4 +1,4 @@
-"""A run's folder, from opening it to its closing status."""
+"""A run's folder: locking it, finding the checkpoint to resume, saving checkpoints, and keeping summary.json."""
 
 import dataclasses
 import errno
@@ -21,13 +21,20 @@ from trainer.core.files import EVALUATION, METRICS, local_path, remove_drafts, r
 from trainer.core.launch import watchdog
 from trainer.core.progress import Progress
 from trainer.core.settings.config import TrainerSettings
-from trainer.run.checkpoints import AFTER_EVALUATION, Checkpoints, listed, newest_info, remove_unfinished, step_name
+from trainer.run.checkpoints import (
+    AFTER_EVALUATION,
+    Checkpoints,
+    newest_info,
+    remove_unfinished,
+    step_folders,
+    step_name,
+)
 from trainer.run.manifest import read_info
 from trainer.run.provenance import describe_start
 from trainer.run.resuming import DEFAULT_TASK, StartingPoint, copy_parent, data_facts, is_fork_of, read_parent
 from trainer.run.saved import read_progress
 
-_OUR_NAMES = (
+_RUN_FILES = (
     *("config.yaml", "log.txt", "metrics.jsonl", "timings.jsonl", "provenance.jsonl", "summary.json"),
     *("report.html", "curves.png"),
     *("checkpoints", "media", "diverged"),
@@ -36,7 +43,7 @@ _LOCK_TIMEOUT_SECONDS = 5  # The job that holds the lock may be on its way out.
 
 
 class RunFolder:
-    """Nothing on disk changes before `open`, but that a damaged checkpoint is renamed."""
+    """The folder of one run. Nothing on disk changes before `open`, except that a damaged checkpoint is renamed."""
 
     _start: StartingPoint
 
@@ -68,7 +75,7 @@ class RunFolder:
             self._lock.release()
 
     def find_checkpoint(self, data: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:
-        """The newest whole checkpoint, or else the one to fork, with its state.json. All ranks must see the same."""
+        """The newest intact checkpoint, or else the one to fork, with its state.json. All ranks must see the same."""
         checkpoint = self.checkpoints.latest(self._warn)
         newest = {"the newest checkpoint in --output": self._newest_on_this_node()}
         check_same_on_all_ranks(self._accelerator, data_facts(data) | newest)
@@ -84,7 +91,7 @@ class RunFolder:
         return checkpoint, stored
 
     def start_from(self, start: StartingPoint) -> Progress:
-        """Returns the progress there, which the checkpoints and the summary record from now on."""
+        """Return the Progress at the starting point. Checkpoints and the summary record that object from now on."""
         self._start = start
         if start.checkpoint:
             self._progress = read_progress(start.stored)
@@ -103,13 +110,13 @@ class RunFolder:
         for name, item in objects.items():
             if f"{AFTER_EVALUATION}{name}" in saved:
                 by_file[f"{AFTER_EVALUATION}{name}"] = item
-            elif name in saved or name != "loop.layers":  # Release 1.0 did not save that one.
+            elif name in saved or name != "loop.layers":  # Checkpoints of release 1.0 have no loop.layers.
                 by_file[name] = item
         self.checkpoints.load(self._start.checkpoint, by_file)
 
     @property
     def was_resumed(self) -> bool:
-        """Whether the run goes on from a checkpoint of its own."""
+        """Whether the run continues from a checkpoint of its own, and not from a parent's."""
         return self._start.checkpoint is not None and self._start.checkpoint.parent == self.checkpoints.folder
 
     def open(self) -> dict[str, Any]:
@@ -177,12 +184,12 @@ class RunFolder:
             raise
 
     def record_failure(self, error: BaseException) -> None:
-        """Any rank may write this, because the launcher may kill rank 0 before it knows."""
+        """Record the failure in summary.json. Any rank may, because the launcher may kill rank 0 before it knows."""
         self.checkpoints.abandon()
         status = "stopped" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
         with suppress(OSError, UsageError):
             self.check_ownership()
-            if on_disk := read_summary(self.path):  # It names only checkpoints that were written.
+            if on_disk := read_summary(self.path):  # The summary on disk names only checkpoints that were written.
                 _write_summary(self.path, on_disk | {"status": status, "step": self._progress.step})
 
     def summary(self, status: str | None = None) -> dict[str, Any]:
@@ -204,7 +211,7 @@ class RunFolder:
         return json.loads(to_json(summary))
 
     def _newest_on_this_node(self) -> str | None:
-        """Each rank looks under its own --output."""
+        """Describe the newest checkpoint that this rank sees under its own --output."""
         info = newest_info(Path(self._output_as_given or self.path, "checkpoints").expanduser())
         return f"step {info['step']} ({info['checksum'][:8]})" if info else None
 
@@ -214,7 +221,7 @@ class RunFolder:
         with writing(f"--output {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.take()
-            if not self.was_resumed and listed(self.checkpoints.folder):
+            if not self.was_resumed and step_folders(self.checkpoints.folder):
                 raise UsageError(f"Another job has trained in {self.path} meanwhile. Start again to resume it.")
             self._ownership.claim()
             remove_unfinished(self.checkpoints.folder)
@@ -238,7 +245,7 @@ def _choose_folder(output: str | None) -> Path:
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
     name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     folder = local_path(output or name, "--output").resolve()
-    taken = [name for name in _OUR_NAMES if (folder / name).exists()]
+    taken = [name for name in _RUN_FILES if (folder / name).exists()]
     if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
     return folder
@@ -249,7 +256,7 @@ def _write_summary(folder: Path, summary: dict[str, Any]) -> None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty unless the folder has a summary.json of ours."""
+    """The content of summary.json. Empty if there is none, or if a Trainer did not write it."""
     with suppress(OSError, ValueError, AttributeError):
         summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
         return summary if summary.keys() >= {"status", "last", "best"} else {}
@@ -274,7 +281,8 @@ class RunLock:
         except Timeout:
             raise UsageError(f"Another job is running in {self._folder}. End it, or give another --output.") from None
         except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EROFS):  # Nor can the run be written, which is said if it is.
+            # On a read-only folder no warning is needed: any later attempt to write the run reports its own error.
+            if error.errno not in (errno.EACCES, errno.EROFS):
                 self._warn(f"{self._folder} cannot be locked ({error.strerror}), so a second job would not be refused.")
 
     def release(self) -> None:
@@ -285,7 +293,7 @@ class Ownership:
     """Tells a job that its folder has been removed, moved, or given to another job, none of which a lock prevents."""
 
     def __init__(self, folder: Path, token: str) -> None:
-        """Every rank has the job's `token`."""
+        """`token` identifies the job, and is the same on every rank."""
         self._file = folder / ".job"
         self._token = token
         self.is_watched = False
@@ -303,5 +311,5 @@ class Ownership:
     def _is_ours(self) -> bool:
         try:
             return self._file.read_text(encoding="utf-8") == self._token
-        except OSError as error:  # Any other failure may be a passing one, and says nothing about the folder.
+        except OSError as error:  # Any other error may be temporary, and says nothing about who owns the folder.
             return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)

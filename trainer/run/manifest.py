@@ -1,4 +1,4 @@
-"""A checkpoint's state.json, with the checksums by which damage is found."""
+"""Reading and writing a checkpoint's state.json, whose checksums detect damage."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ class DamagedError(UsageError):
 
 
 def write_info(folder: Path, info: Mapping[str, Any]) -> None:
-    """Unless `info` has the "files" already, their checksums are taken now."""
+    """Write state.json. The checksums of the files are computed now, unless `info` already has them as "files"."""
     files = info.get("files") or {file.name: sha256(file) for file in sorted(folder.glob("*.safetensors"))}
     content = json.loads(to_json({**info, "format_version": FORMAT_VERSION, "files": files}))
     replace_text(folder / MANIFEST, to_json(content | {"checksum": _checksum(content)}, indent=2))
@@ -35,7 +35,7 @@ def read_info(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{folder / MANIFEST} cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
-    # If the checksum holds with a version that we know in its place, the number itself is what has been damaged.
+    # If the checksum matches with a known version number put back, the file is not newer: its version is damaged.
     known_versions = range(1, FORMAT_VERSION + 1)
     if is_newer and all(info.get("checksum") != _checksum(info | {"format_version": n}) for n in known_versions):
         raise UsageError(
@@ -48,7 +48,7 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 
 def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
-    """state.json's content, once the files of the named objects, or all files, have matched their checksums."""
+    """Check the files of the named objects, or all files, against their checksums. Returns state.json's content."""
     info = read_info(folder)
     for name in info["files"] if names is None else (f"{name}.safetensors" for name in names):
         if name not in info["files"]:
@@ -57,18 +57,18 @@ def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
         try:
             status = (folder / name).stat()
             version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if _remembered_sha256((folder / name).absolute(), version) != info["files"][name]:
+            if _cached_sha256((folder / name).absolute(), version) != info["files"][name]:
                 raise DamagedError(f"{folder / name} is damaged: it does not match its checksum.")
         except FileNotFoundError:
             raise DamagedError(f"{folder / name} is missing.") from None
-        except OSError as error:  # The disk may be back in a minute, so this is not taken for damage.
+        except OSError as error:  # The disk may be back in a minute, so this does not count as damage.
             raise UsageError(f"{folder / name} cannot be read: {error.strerror}.") from error
     return info
 
 
 @functools.lru_cache(maxsize=64)
-def _remembered_sha256(file: Path, version: tuple[int, ...]) -> str:
-    """Finding a checkpoint, choosing its task and loading it each verify it. A file is hashed again once it changes."""
+def _cached_sha256(file: Path, version: tuple[int, ...]) -> str:
+    """Cached, because a checkpoint is verified several times as it is loaded. `version` changes when the file does."""
     return sha256(file)
 
 

@@ -1,4 +1,4 @@
-"""What each start of a run was made with. The environment is left out, as it holds secrets."""
+"""The command, versions and hardware of each start of a run. The environment is left out, as it holds secrets."""
 
 import platform
 import socket
@@ -30,7 +30,7 @@ _PACKAGES = (
 
 
 def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
-    """Every rank calls it. The answer is the main rank's."""
+    """Every rank must call this. Rank 0 gets the description, and the others an empty dict."""
     machines = gather_objects(accelerator, describe_machine(accelerator.device))
     if not accelerator.is_main_process:
         return {}
@@ -40,7 +40,7 @@ def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
         "folder": str(Path.cwd()),
-        "git": _git(source.parent if source.suffix == ".py" else Path.cwd()),
+        "git": _git_state(source.parent if source.suffix == ".py" else Path.cwd()),
         "versions": {"python": platform.python_version(), **versions, "cuda": torch.version.cuda},
         "hardware": [each | {"ranks": machines.count(each)} for each in {str(m): m for m in machines}.values()],
     }
@@ -58,13 +58,13 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _git(folder: Path) -> dict[str, Any] | None:
+def _git_state(folder: Path) -> dict[str, Any] | None:
     """Files that git does not track, such as the run itself, do not make a tree dirty."""
 
-    def ask(*words: str) -> str:
+    def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", *words]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=30).stdout
 
     with suppress(OSError, subprocess.SubprocessError):
-        return {"commit": ask("rev-parse", "HEAD").strip(), "dirty": bool(ask("status", "--porcelain", "-uno"))}
+        return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain", "-uno"))}
     return None

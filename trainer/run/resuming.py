@@ -1,7 +1,7 @@
-"""Whether a checkpoint is one of this very run, and where the run goes on from.
+"""Resuming and forking: whether a checkpoint belongs to this run, what has changed, and where the run continues.
 
-A run's identity is its task, its settings, its data and its number of micro-batches. A fork begins with a copy of
-another run up to a checkpoint, and then resumes that copy.
+A run's identity is its task, its settings, its data and its number of micro-batches. A fork copies another run, its
+parent, up to a checkpoint, and then resumes that copy.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from trainer.core.layout import Layout, check_cut, count_micro_batches
 from trainer.core.progress import Phase, Progress
 from trainer.core.settings.base import default_of, settings_with
 from trainer.core.settings.config import TrainerSettings
-from trainer.run.checkpoints import listed, newest_info, step_name
+from trainer.run.checkpoints import newest_info, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
-from trainer.run.saved import own_settings, read_progress
+from trainer.run.saved import read_progress, stored_settings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
 
@@ -35,9 +35,9 @@ class Changes:
     """How this start differs from the stored run."""
 
     before_and_now: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
-    """Each under the words that the user reads, such as --lr. provenance.jsonl keeps them so."""
+    """Old and new values, under the name that the user sees, such as --lr. provenance.jsonl stores them this way."""
     affect_scores: bool = False
-    """Whether earlier scores are no measure of later ones."""
+    """Whether earlier scores can no longer be compared with later ones."""
 
     def __bool__(self) -> bool:
         return bool(self.before_and_now)
@@ -47,7 +47,7 @@ class Changes:
         return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes)
 
     def excuse_precision(self, warn: Callable[[str], None]) -> None:
-        """--precision auto may choose another on another machine, but never chooses fp64."""
+        """Only warn of a changed precision, as --precision auto depends on the machine. It never chooses fp64."""
         before, now = self.before_and_now.get("--precision", ["fp64", None])
         if before != "fp64":
             del self.before_and_now["--precision"]
@@ -57,7 +57,7 @@ class Changes:
 @dataclasses.dataclass(frozen=True)
 class StartingPoint:
     checkpoint: Path | None
-    """None for a new run. For a new fork, it is the parent's."""
+    """None for a new run. For a new fork, the parent's checkpoint."""
     stored: dict[str, Any]
     """That checkpoint's state.json."""
     step: int
@@ -76,7 +76,7 @@ class StartingPoint:
         return f"{folder}, resumed at step {self.step}" if self.checkpoint else str(folder)
 
     def check(self, config: TrainerSettings, folder: Path) -> None:
-        """Refuse to go on from another run's checkpoint, unless the user has accepted the changes."""
+        """Refuse to continue from another run's checkpoint, unless the user has accepted the changes."""
         if self.changes and not (config.accept_changes or self.is_forking):
             raise UsageError(
                 f"{folder} holds another run: {self.changes}. Give the same settings to "
@@ -92,7 +92,7 @@ class StartingPoint:
     def replan(
         self, progress: Progress, phase: Phase, config: TrainerSettings, steps_per_epoch: int, is_last_phase: bool
     ) -> None:
-        """Fit a run that goes on with other settings to its new length."""
+        """Adjust the progress of a resumed run to the phase length that the current settings give."""
         if self.changes:  # An evaluation would score the new settings, and the checkpoint holds the old ones.
             progress.evaluation_due = False
         length = phase.length(config, steps_per_epoch)
@@ -124,13 +124,13 @@ def identify(
     layout: Layout,
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """What each checkpoint's state.json says of its run."""
+    """The run's identity, as each checkpoint's state.json records it."""
     count = layout.micro_batches
     largest = layout.largest(config.batch_size)
     settings = config.as_dict()
     del settings["output"]
     settings["accept_changes"] = False  # Otherwise config.yaml would accept every later change too.
-    if math.ceil(config.batch_size / largest) == count:  # Then config.yaml is this run on any number of ranks.
+    if math.ceil(config.batch_size / largest) == count:  # config.yaml then gives the same run on any number of ranks.
         settings |= {"micro_batch_size": largest, "grad_accum_steps": None}
     is_cut_as_stored = stored.get("micro_batches") == count
     return {
@@ -147,18 +147,18 @@ def identify(
 def find_changes(
     stored: Mapping[str, Any], identity: Mapping[str, Any], config: TrainerSettings, given: Mapping[str, Any]
 ) -> Changes:
-    """`given` are the settings before any unset one was filled in."""
+    """Compare this start with the stored run. `given` holds the settings before unset ones were filled in."""
     if not stored:
         return Changes()
     may_change = settings_with(type(config), "may_change_on_resume")
-    if config.patience and stored["settings"].get("patience"):  # It counts evaluations.
+    if config.patience and stored["settings"].get("patience"):  # --patience counts evaluations.
         may_change.pop("eval_every", None)
     settings = _differences(stored["settings"], identity["settings"])
     settings |= _changes_in_new_settings(stored["settings"], type(config), given)
     settings = {name: change for name, change in settings.items() if name not in may_change}
     data = _differences(_compared_data(stored["data"]), _compared_data(identity["data"]))
     tasks = [each["task"].rpartition(":")[2] for each in (stored, identity)]
-    in_words = {
+    by_label = {
         "the task": tasks,
         **{flag(name): change for name, change in settings.items()},
         **{f"the data's {name}": change for name, change in data.items()},
@@ -167,18 +167,18 @@ def find_changes(
     changes_metric = not settings.keys().isdisjoint(settings_with(type(config), "changes_scores"))
     changes_evaluation_data = any(not name.startswith("train") for name in data)
     return Changes(
-        {name: [before, now] for name, (before, now) in in_words.items() if before != now},
+        {name: [before, now] for name, (before, now) in by_label.items() if before != now},
         affect_scores=changes_metric or changes_evaluation_data,
     )
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """A name that only one side has is left out."""
+    """The old and new value of each name that has changed. A name that only one side has is left out."""
     return {name: [before[name], value] for name, value in now.items() if before.get(name, value) != value}
 
 
 def _changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """A setting that the Config has gained since the run was stored was, for that run, at its default."""
+    """Compare settings that were added to the Config after the run was stored with their defaults."""
     new = [field for field in dataclasses.fields(config) if field.name not in (*stored, "output")]
     defaults = {field.name: default_of(field) for field in new}
     if new:
@@ -200,7 +200,7 @@ def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shared_settings(config: TrainerSettings) -> dict[str, Any]:
-    """The settings that every rank must have been given alike."""
+    """The settings that must be the same on every rank."""
     per_node = settings_with(type(config), "may_differ_between_nodes")
     return {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
 
@@ -208,7 +208,7 @@ def shared_settings(config: TrainerSettings) -> dict[str, Any]:
 def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, checkpoints: Path) -> None:
     """Refuse too many ranks before any data is indexed, as far as the settings alone can tell."""
     ranks = accelerator.num_processes
-    resumed = on_main(accelerator, lambda: bool(listed(checkpoints)))
+    resumed = on_main(accelerator, lambda: bool(step_folders(checkpoints)))
     if config.micro_batch_size:
         _check_layout(choose_layout(accelerator, config, {}), config, resumed)
     elif not resumed and not config.fork:
@@ -235,7 +235,7 @@ def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> Non
 
 def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
     if not (checkpoint / MANIFEST).exists():
-        choices = ", ".join(map(str, listed(checkpoint / "checkpoints")))
+        choices = ", ".join(map(str, step_folders(checkpoint / "checkpoints")))
         advice = f"Give one of {choices}." if choices else "Give one as RUN/checkpoints/step-N."
         raise UsageError(f"--fork is {checkpoint}, which is not a checkpoint. {advice}")
     info = read_info(checkpoint)
@@ -245,7 +245,7 @@ def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
 
 
 def read_parent(checkpoint: Path) -> dict[str, Any]:
-    """Its state.json as the fork's copy will have it, once its files have been verified."""
+    """Verify the parent's checkpoint, and return its state.json as the fork's copy will have it."""
     info = _read_parent_info(checkpoint)
     verify(checkpoint)
     best = read_progress(info).best
@@ -253,13 +253,13 @@ def read_parent(checkpoint: Path) -> dict[str, Any]:
         try:
             if record["step"] != info["step"]:
                 verify(checkpoint.with_name(step_name(record["step"])))
-        except DamagedError:  # It was pruned when the parent did better.
+        except DamagedError:  # That checkpoint was pruned when the parent found a better one.
             del best[phase]
     return info | {"parent": {"checkpoint": str(checkpoint), "step": info["step"], "checksum": info["checksum"]}}
 
 
 def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
-    """The checkpoints come last, and all at once: until then, the next start forks again."""
+    """Copy the parent's logs, then its checkpoints in one rename. Until that rename, a new start forks again."""
     run = checkpoint.parent.parent
     for name in METRICS, TIMINGS:
         with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
@@ -282,24 +282,23 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
 
 
 def is_fork_of(stored: dict[str, Any], checkpoint: Path) -> bool:
-    """Either run may have moved since."""
+    """Whether the stored run was forked from this checkpoint. Either run may have been moved since."""
     parent = stored.get("parent") or {}
     if (checkpoint / MANIFEST).exists():
-        return (
-            parent.get("checkpoint") == str(checkpoint) or parent.get("checksum") == read_info(checkpoint)["checksum"]
-        )
+        has_same_path = parent.get("checkpoint") == str(checkpoint)
+        return has_same_path or parent.get("checksum") == read_info(checkpoint)["checksum"]
     return Path(parent.get("checkpoint", "")).name == checkpoint.name
 
 
 def inherit_from_fork(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dict[str, Any], str | None]:
-    """The recipe, or for a fork that was given none, its parent's settings; and then also the parent's task."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    """For a fork with no recipe, return its parent's settings and task. Otherwise return the recipe and None."""
+    early_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in "--fork", "--output", "--model":
-        early.add_argument(name, nargs="?")
-    given = early.parse_known_args(flags)[0]
+        early_parser.add_argument(name, nargs="?")
+    given = early_parser.parse_known_args(flags)[0]
     if not given.fork or recipe.keys() - {"task"}:
         return recipe, None
-    # Once the fork has checkpoints of its own, it must resume though its parent is gone.
+    # Once the fork has checkpoints of its own, it must resume even if its parent is gone.
     info = newest_info(Path(given.output, "checkpoints").expanduser()) if given.output else {}
     info = info or _read_parent_info(local_path(given.fork, "--fork").resolve())
-    return own_settings(info, has_model=given.model is not None) | {"time_limit": None} | recipe, info["task"]
+    return stored_settings(info, has_model=given.model is not None) | {"time_limit": None} | recipe, info["task"]

@@ -1,4 +1,4 @@
-"""What a run, checkpoint or export folder stands for when it is loaded."""
+"""Choosing the checkpoint, weights and settings to load from a run, checkpoint or export folder."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from trainer.core.files import local_path
 from trainer.core.progress import Progress
 from trainer.core.settings.base import details_of, overlay, setting_types, settings_with
 from trainer.core.settings.references import is_reference
-from trainer.run.checkpoints import newest_sound, restore, step_name
+from trainer.run.checkpoints import newest_intact, restore, step_name
 from trainer.run.manifest import MANIFEST, read_info, verify
 
 
@@ -44,7 +44,7 @@ class Saved:
             known -= details_of(config_class, ["data"])
         if has_model:
             known -= {"model", *details_of(config_class, ["model"])}
-        stored = own_settings(self.info, has_model or "model" in overrides)
+        stored = stored_settings(self.info, has_model or "model" in overrides)
         return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
 
     def restore(self, models: Mapping[str, nn.Module], state: dict[str, Any], device: torch.device) -> None:
@@ -56,7 +56,7 @@ class Saved:
         restore(self.checkpoint, objects, device)
 
 
-def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
+def stored_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
     read_progress(info)
     if is_reference(model := info["settings"].get("model") or "") and not has_model:
         raise UsageError(f"The run's model is your code, which a run never imports by itself. Add --model {model}")
@@ -64,12 +64,12 @@ def own_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
 
 
 def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Saved:
-    """A checkpoint's model; or a run's best checkpoint (else its last), and the weights that scored best."""
+    """Given a checkpoint, choose its model. Given a run, choose its best checkpoint and weights, or else its last."""
     checkpoint = local_path(source, "The run")
     best_weights = "model"
     warnings: list[str] = []
     if not (checkpoint / MANIFEST).exists():
-        newest, damaged = newest_sound(checkpoint / "checkpoints")
+        newest, damaged = newest_intact(checkpoint / "checkpoints")
         if not newest:
             raise UsageError(f"{source} is not a checkpoint, an export, or a run that has saved a checkpoint.")
         checkpoint = newest

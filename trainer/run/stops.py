@@ -1,4 +1,4 @@
-"""Signals and clocks, which each rank meets at its own moment, turned into decisions that all ranks share."""
+"""Turning signals and timers, which each rank sees at a different moment, into shared decisions to save or stop."""
 
 import math
 import signal
@@ -32,8 +32,8 @@ class StopRequests:
         self._settings = settings
         limit = settings.time_limit
         self._deadline = monotonic() + seconds(limit) - seconds_since_launch() if limit else math.inf
-        self._interval = seconds(settings.save_interval) or math.inf
-        self._received = 0
+        self._save_interval = seconds(settings.save_interval) or math.inf
+        self._received_signal = 0
         self._received_at = self._saved_at = 0.0
         self._group: Any = None
         self._watchdog: Watchdog | None = None
@@ -41,19 +41,19 @@ class StopRequests:
     @contextmanager
     def listening(self, on_hang: Sequence[Callable[[TrainerError], None]]) -> Iterator[None]:
         """Handle the stop signals, and watch for hangs."""
-        if self._accelerator.num_processes > 1:  # Over the CPU, so that no rank waits for its GPU.
+        if self._accelerator.num_processes > 1:  # The ranks vote over gloo, so that no rank waits for its GPU.
             # The main group may be one that the user made, for which no interface has been chosen.
             choose_gloo_interface(gather_objects(self._accelerator, master_address()))
             timeout = timedelta(seconds=seconds(self._settings.hang_timeout))
             self._group = dist.new_group(backend="gloo", timeout=timeout)
         may_handle = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._receive) for number in signals_to_handle() if may_handle}
+        previous = {number: signal.signal(number, self._on_signal) for number in signals_to_handle() if may_handle}
         self._saved_at = monotonic()
         try:
             with self.watching_for_hangs(on_hang):
                 yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
         if self._group:
             dist.destroy_process_group(self._group)
@@ -64,7 +64,7 @@ class StopRequests:
     ) -> AbstractContextManager[None]:
         """End the process if it makes no progress for --hang-timeout. Another thread first calls each `on_hang`."""
         timeout = self._settings.hang_timeout
-        # One process keeps no other waiting, and may be in a long hook, so the default timeout only warns.
+        # A single process keeps no other waiting, and may be in a long hook, so the default timeout only warns.
         warn_only = self._accelerator.num_processes == 1 and timeout == FaultSettings.hang_timeout
         self._watchdog = Watchdog(seconds(timeout), warn_only=warn_only, on_hang=on_hang)
         return self._watchdog.watching()
@@ -73,7 +73,8 @@ class StopRequests:
         """Agree on `reason`, and return whether to save now. Every rank calls it after every step."""
         heartbeat()
         now = monotonic()
-        votes = [self._received, now >= self._deadline, wants_save or now - self._saved_at >= self._interval]
+        save_is_due = wants_save or now - self._saved_at >= self._save_interval
+        votes = [self._received_signal, now >= self._deadline, save_is_due]
         if self._group:
             shared = torch.tensor(votes, device="cpu")
             dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
@@ -93,11 +94,12 @@ class StopRequests:
         if self._agreed_signal:
             raise KeyboardInterrupt if self._agreed_signal == signal.SIGINT else SystemExit(128 + self._agreed_signal)
 
-    def _receive(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         if self._watchdog:
             self._watchdog.note_stop_signal()
-        if not self._received:
-            self._received = int(number)
+        if not self._received_signal:
+            self._received_signal = int(number)
             self._received_at = monotonic()
-        elif number == signal.SIGINT and monotonic() - self._received_at > 1:  # A launcher repeats the first at once.
+        elif number == signal.SIGINT and monotonic() - self._received_at > 1:
+            # A second Ctrl-C stops at once. One within a second is only the launcher passing on the first.
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Any nest of tensors and plain values as one safetensors file."""
+"""Saving any nested structure of tensors and plain values as one safetensors file, and loading it back."""
 
 import json
 import warnings
@@ -16,7 +16,7 @@ from torch import Tensor
 from trainer.core.errors import UsageError
 from trainer.core.files import apply_umask, flush_to_disk
 
-_NEST = "nest"  # the metadata key of the JSON that says how the tensors and values fit together
+_SKELETON_KEY = "nest"  # the metadata key of the JSON that says how the tensors and values fit together
 _TYPES: dict[str, Any] = {
     kind.__name__: kind for kind in (Counter, OrderedDict, torch.Size, dict, float, frozenset, int, list, set, str)
 }
@@ -25,48 +25,48 @@ _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 
 
 class Snapshot:
-    """A copy in the host's memory, which stays as it is while training goes on.
+    """A copy in CPU memory of a nested structure, which stays unchanged while training goes on.
 
     A model's tensors keep their keys, and need no metadata to be read.
     """
 
     def __init__(self, name: str, nest: Any, earlier: "Snapshot | None" = None, *, copy: bool = True) -> None:
-        """It takes over the memory of `earlier`: touching fresh memory costs several times the copy.
+        """Reuses the memory of the `earlier` snapshot, because touching fresh memory costs several times the copy.
 
-        Without `copy`, it only refers to the tensors, which is enough to compare them or to see that they can be saved.
+        Without `copy`, the snapshot only refers to the tensors, which is enough to compare them or check them.
         """
         self._name = name
         self._tensors: dict[str, Tensor] = {}
         self._skeleton = json.dumps(self._encode(nest, ""))
-        # safetensors sorts its keys, which matters to anything but a module.
+        # safetensors sorts its keys. Only a module's state dict can do without the skeleton that keeps their order.
         is_module_state = hasattr(nest, "_metadata")
         self._is_flat = is_module_state and all(self._tensors.get(key) is value for key, value in nest.items())
         if copy:
-            spare = earlier._tensors if earlier else {}
-            self._tensors = {key: _dense_copy(tensor, spare.get(key)) for key, tensor in self._tensors.items()}
+            reusable = earlier._tensors if earlier else {}
+            self._tensors = {key: _dense_copy(tensor, reusable.get(key)) for key, tensor in self._tensors.items()}
 
     def write(self, path: Path) -> None:
-        save_file(self._tensors, path, metadata=None if self._is_flat else {_NEST: self._skeleton})
+        save_file(self._tensors, path, metadata=None if self._is_flat else {_SKELETON_KEY: self._skeleton})
         apply_umask(path)  # safetensors writes 0600.
         flush_to_disk(path)
 
     def matches(self, nest: Any) -> bool:
-        """Whether the nest is, bit for bit, what this is a copy of."""
+        """Whether `nest` equals this snapshot, bit for bit."""
         now = Snapshot(self._name, nest, copy=False)
         return now._skeleton == self._skeleton and all(
             _same_bits(tensor, self._tensors[key]) for key, tensor in now._tensors.items()
         )
 
     def _encode(self, value: Any, key: str) -> Any:
-        inside = f"{key}/" if key else ""
+        prefix = f"{key}/" if key else ""
         if isinstance(value, Tensor):
             return self._encode_tensor(value, key)
         if isinstance(value, Mapping):
-            pairs = [[self._encode(name, key), self._encode(item, f"{inside}{name}")] for name, item in value.items()]
+            pairs = [[self._encode(name, key), self._encode(item, f"{prefix}{name}")] for name, item in value.items()]
             return {"dict": pairs, **self._describe_type(value, dict, key)}
         if isinstance(value, list | tuple | deque | set | frozenset):
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            items = [self._encode(item, f"{inside}{place}") for place, item in enumerate(ordered)]
+            items = [self._encode(item, f"{prefix}{index}") for index, item in enumerate(ordered)]
             if isinstance(value, tuple):
                 return {"tuple": items, **self._describe_type(value, tuple, key)}
             kind = self._describe_type(value, list, key)
@@ -97,7 +97,7 @@ class Snapshot:
         return {"tensor": key}
 
     def _describe_type(self, value: Any, plain: type, key: str) -> dict[str, Any]:
-        """What turns a plain dict, list or tuple back into this kind of container."""
+        """The JSON fields that are needed to turn a plain dict, list or tuple back into this type of container."""
         kind = type(value)
         if kind is plain:
             return {}
@@ -125,7 +125,7 @@ def _sparse_parts(tensor: Tensor) -> list[Any]:
 
 
 def _dense_copy(tensor: Tensor, memory: Tensor | None) -> Tensor:
-    """safetensors refuses tensors that are tied or channels-last."""
+    """Copy to contiguous CPU memory, because safetensors refuses tensors that are tied or channels-last."""
     if memory is None or (memory.shape, memory.dtype) != (tensor.shape, tensor.dtype):
         memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     return memory.copy_(tensor.detach())
@@ -138,11 +138,11 @@ def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def load_nest(path: Path) -> Any:
-    """What a `Snapshot` was made of, with its tensors on the CPU."""
+    """Load the structure that a `Snapshot` wrote, with its tensors on the CPU."""
     with safe_open(path, framework="pt") as file:
         # Without a copy, a tensor would stay mapped to a file that is later deleted.
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        skeleton = (file.metadata() or {}).get(_NEST)
+        skeleton = (file.metadata() or {}).get(_SKELETON_KEY)
 
     def decode(value: Any) -> Any:
         match value:

@@ -1,4 +1,4 @@
-"""Weights in and out: loading whatever fits of someone's file into a model, and writing an export."""
+"""Loading the matching tensors of any weights file into a model, and writing an export."""
 
 import argparse
 import os
@@ -22,20 +22,20 @@ from trainer.run.manifest import MANIFEST, read_info, verify, write_info
 from trainer.run.saved import Saved, find_saved
 from trainer.run.tensors import Snapshot, load_nest
 
-_LEAST_SHARE = 0.2
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
-_USUAL_PLACES = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
+_MIN_MATCHING_SHARE = 0.2
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+_COMMON_LOCATIONS = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
 Weights = dict[str, Any]
 """Tensors, and layers' extra state."""
 
 _SCALAR = np.float64(0).__reduce__()[0]
-_HARMLESS: list[Any] = [
+_SAFE_GLOBALS: list[Any] = [
     argparse.Namespace,
     *((_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),  # before numpy 2, and since
     np.dtype,
     *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
 ]
-_KEPT = ("task", "settings", "data", "step", "progress", "models")
+_EXPORTED_KEYS = ("task", "settings", "data", "step", "progress", "models")
 
 
 @dataclass
@@ -47,9 +47,9 @@ class WeightsReport:
     unexpected: list[str]
     """In the file, and not in the model."""
     misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
-    """The shape in the file, and in the model. These were left as they were."""
+    """The shape in the file, and the shape in the model. These tensors were not loaded."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that the weights were trained with, if they are from a run."""
+    """The settings that the weights were trained with, if they come from a run."""
 
     def __str__(self) -> str:
         shapes = [f"{key} {list(theirs)} for {list(ours)}" for key, (theirs, ours) in self.misshapen.items()]
@@ -71,21 +71,22 @@ def load_weights(
     `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
     """
-    path, model = local_path(source, "The source of the weights"), unwrapped(model)
+    path = local_path(source, "The source of the weights")
+    model = unwrapped(model)
     if not path.exists():
         raise UsageError(f"There are no weights at {path}.")
     own = weights_in(model.state_dict())
     tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
-    file, settings = _file_in(path, weights) if path.is_dir() else (path, {})
-    found = {place: _renamed(state, prefix, own) for place, state in read_weights(file).items()}
-    place = _choose(file, found, own, None if path.is_dir() else weights)
-    theirs = found[place]
-    fitting = _fitting(theirs, own)
-    filled = {_storage(own[key]) for key in fitting}  # safetensors stores a tied weight once.
+    file, settings = _weights_file_in(path, weights) if path.is_dir() else (path, {})
+    found = {location: _strip_prefixes(state, prefix, own) for location, state in read_weights(file).items()}
+    location = _choose_state_dict(file, found, own, None if path.is_dir() else weights)
+    theirs = found[location]
+    matching = _matching_keys(theirs, own)
+    filled = {_storage_id(own[key]) for key in matching}  # safetensors stores a tied weight once.
     report = WeightsReport(
-        source=f"{file} ({place})" if place else str(file),
-        loaded=fitting,
-        missing=[key for key in own if key not in theirs and _storage(own[key]) not in filled],
+        source=f"{file} ({location})" if location else str(file),
+        loaded=matching,
+        missing=[key for key in own if key not in theirs and _storage_id(own[key]) not in filled],
         unexpected=[key for key in theirs if key not in own],
         misshapen={
             key: (tuple(theirs[key].shape), tuple(own[key].shape))
@@ -94,99 +95,100 @@ def load_weights(
         },
         settings=settings,
     )
-    # BatchNorm's counter has the same shape in any network.
-    telling = {key for key, tensor in tensors.items() if tensor.ndim}
-    if len(telling.intersection(fitting)) < _LEAST_SHARE * len(telling):
-        raise UsageError(f"Only {report}\n{_advice(theirs, own)}")
-    model.load_state_dict(with_versions({key: theirs[key] for key in fitting}, model), strict=False)
+    # Scalars do not count: BatchNorm's counter has the same shape in any network.
+    non_scalar = {key for key, tensor in tensors.items() if tensor.ndim}
+    if len(non_scalar.intersection(matching)) < _MIN_MATCHING_SHARE * len(non_scalar):
+        raise UsageError(f"Only {report}\n{_mismatch_advice(theirs, own)}")
+    model.load_state_dict(with_versions({key: theirs[key] for key in matching}, model), strict=False)
     return report
 
 
-def _storage(value: Any) -> int:
-    """The same number for tensors that are tied."""
+def _storage_id(value: Any) -> int:
+    """A number that is the same for tied tensors."""
     return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)
 
 
-def _file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
+def _weights_file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
     has_manifest = (folder / MANIFEST).exists()
     if "progress" not in read_info(folder) if has_manifest else (folder / "model.safetensors").exists():
-        file = folder / f"{weights or 'model'}.safetensors"  # of timm's, or of someone's own loop
+        file = folder / f"{weights or 'model'}.safetensors"  # The folder is timm's, or from a user's own loop.
         if has_manifest:
             verify(folder, [file.stem])
         return file, {}
-    whole = weights in (None, "model", "ema")
-    saved = find_saved(folder, weights if whole else None)
-    name = next(iter(saved.files.values())) if whole else saved.info.get("exported", {}).get(weights, weights)
+    wants_first = weights in (None, "model", "ema")
+    saved = find_saved(folder, weights if wants_first else None)
+    name = next(iter(saved.files.values())) if wants_first else saved.info.get("exported", {}).get(weights, weights)
     verify(saved.checkpoint, [name])
     return saved.checkpoint / f"{name}.safetensors", saved.info["settings"]
 
 
-def _renamed(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> Weights:
-    """Where a key with the prefix and one without come to the same, the first wins."""
-    prefix, renamed = _WRAPPERS.sub("", prefix or ""), {}
-    for key in sorted(state, key=lambda key: _WRAPPERS.sub("", key).startswith(prefix)):
-        short = key if key in own else _WRAPPERS.sub("", key)
+def _strip_prefixes(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> Weights:
+    """Remove `prefix` and wrappers' prefixes from the keys. If two keys collide, the one that had `prefix` wins."""
+    prefix = _WRAPPER_PREFIXES.sub("", prefix or "")
+    renamed = {}
+    for key in sorted(state, key=lambda key: _WRAPPER_PREFIXES.sub("", key).startswith(prefix)):
+        short = key if key in own else _WRAPPER_PREFIXES.sub("", key)
         short = short.removeprefix(prefix).lstrip("./")
-        for spelling in _WRAPPERS.sub("", short), short.replace("/", "."):
+        for spelling in _WRAPPER_PREFIXES.sub("", short), short.replace("/", "."):
             short = spelling if short not in own and spelling in own else short
         renamed[short] = state[key]
     return renamed
 
 
-def _fitting(theirs: Weights, own: Mapping[str, Tensor]) -> list[str]:
+def _matching_keys(theirs: Weights, own: Mapping[str, Tensor]) -> list[str]:
     return [key for key in own if key in theirs and (is_extra_state(key) or theirs[key].shape == own[key].shape)]
 
 
-def _choose(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], asked: str | None) -> str:
-    places = [place for place in found if not asked or place == asked]
-    places = places or [place for place in found if asked in re.split("[_/]", place)]
-    if not places:
+def _choose_state_dict(file: Path, found: dict[str, Weights], own: Mapping[str, Tensor], asked: str | None) -> str:
+    locations = [location for location in found if not asked or location == asked]
+    locations = locations or [location for location in found if asked in re.split("[_/]", location)]
+    if not locations:
         raise UsageError(
             f"{file} has no weights named {asked}. It holds {', '.join(filter(None, found)) or 'one set'}."
         )
-    ranks = {
-        place: (
-            len(_fitting(found[place], own)),
-            "ema" not in re.split("[_/]", place),
-            place in _USUAL_PLACES,
-            len(found[place]),
+    scores = {
+        location: (
+            len(_matching_keys(found[location], own)),
+            "ema" not in re.split("[_/]", location),
+            location in _COMMON_LOCATIONS,
+            len(found[location]),
         )
-        for place in places
+        for location in locations
     }
-    best = [place for place in places if ranks[place] == max(ranks.values())]
-    if len(best) > 1 and ranks[best[0]][0]:
+    best = [location for location in locations if scores[location] == max(scores.values())]
+    if len(best) > 1 and scores[best[0]][0]:
         raise UsageError(f"{file} holds {' and '.join(best)}, which both fit. Choose with --initial-weights.")
     return best[0]
 
 
-def _advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
+def _mismatch_advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
     starts = Counter(key[: dot.end()] for key in theirs for dot in re.finditer(r"[./]", key) if key[dot.end() :] in own)
     for prefix, count in starts.most_common(1):
-        if count >= _LEAST_SHARE * len(own):
+        if count >= _MIN_MATCHING_SHARE * len(own):
             return f"Try --initial-prefix {prefix}"
     return "They seem to be another model's."
 
 
 def read_weights(file: Path) -> dict[str, Weights]:
-    """Each state dict in the file, by where it lies: "" at the top, else as state_dict or models/student."""
+    """Each state dict in the file, by its location: "" for the top level, else such as state_dict or models/student."""
     readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nest, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
     try:
         found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
     except UsageError:
         raise
-    except Exception as error:  # On a file of another kind, the readers raise a dozen kinds.
+    except Exception as error:  # Given a file of another format, the readers raise many types of exception.
         raise UsageError(f"{file} cannot be read as weights: {type(error).__name__}: {error!s:.200}") from error
     if not found:
         raise UsageError(f"{file} holds no tensors by name.")
     return found
 
 
-def _state_dicts(nest: Any, place: str) -> Iterator[tuple[str, Weights]]:
+def _state_dicts(nest: Any, location: str) -> Iterator[tuple[str, Weights]]:
     entries = {key: value for key, value in nest.items() if isinstance(key, str)} if isinstance(nest, Mapping) else {}
     if weights := weights_in(entries):
-        yield place, weights
+        yield location, weights
     for key in (key for key in entries if key not in weights):
-        yield from _state_dicts(entries[key], f"{place}/{key}" if place else key)
+        yield from _state_dicts(entries[key], f"{location}/{key}" if location else key)
 
 
 def weights_in(state: Mapping[str, Any]) -> Weights:
@@ -200,7 +202,7 @@ def is_extra_state(key: str) -> bool:
 
 def _unpickle(file: Path) -> Any:
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
+        with torch.serialization.safe_globals(_SAFE_GLOBALS):
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         # torch's own message advises switching the check off.
@@ -223,7 +225,7 @@ def _read_hdf5(file: Path) -> Weights:
 
     def visit(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.dtype.kind in "biuf":
-            # A slash opens a group in HDF5, so a key's own is written as a plus.
+            # A slash opens a group in HDF5, so a slash within a key is written as a plus.
             weights[name.replace("/", ".").replace("+", "/")] = torch.as_tensor(item[()])
 
     with h5py.File(file) as opened:
@@ -246,7 +248,8 @@ def write_export(
                 raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
             for name, model in models.items():
                 Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
-            write_info(draft, {key: saved.info[key] for key in _KEPT} | {"weights": saved.weights, "exported": files})
+            info = {key: saved.info[key] for key in _EXPORTED_KEYS}
+            write_info(draft, info | {"weights": saved.weights, "exported": files})
             obstacle = describe(models[first], draft)
     except SafetensorError as error:
         raise UsageError(f"{folder} cannot be written: {error}.") from error

@@ -30,11 +30,13 @@ _ABOUT = (
     "--model resnet18 resnet50 --precision fp32,bf16, and each combination is a row. With no --data, images are "
     "synthetic. --steps is the number of steps to time, in place of --seconds."
 )
-_PATHS = ("data", "output", "stage", "initial_checkpoint")  # in which a comma is part of the name
-_SIZES_TRIED, _SMALLEST = 4, 4
-WAYS = {"loader": "loader alone", "step": "step alone", "together": "both together"}
-_SHOWN = ("img_size", "batch_size", "precision", "compile", "channels_last", "workers")
-_MATTERS, _BEYOND_NOISE = 0.15, 1.1
+_PATH_SETTINGS = ("data", "output", "stage", "initial_checkpoint")  # A comma in these is part of the path.
+_SIZES_TRIED = 4
+_SMALLEST_SIZE = 4
+_MODES = {"loader": "loader alone", "step": "step alone", "together": "both together"}
+_ROW_SETTINGS = ("img_size", "batch_size", "precision", "compile", "channels_last", "workers")
+_BOTTLENECK_SHARE = 0.15  # The loader or communication limits a run if it takes more than this share of the time.
+_MIN_SPEEDUP = 1.1  # A smaller gain may be noise.
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str]) -> None:
     results = []
     with redirect_stdout(sys.stderr):
         for number, config in enumerate(configs, 1):
-            _say(f"Timing {number} of {len(configs)}")
+            _print_status(f"Timing {number} of {len(configs)}")
             trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
             plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
             trial = run_trial(task, config.as_dict(), plan)
@@ -70,40 +72,45 @@ def main(arguments: Sequence[str]) -> None:
             rates = {each["micro_batch_size"]: each["step_samples_per_second"] for each in alike}
             if not swept:
                 rates = _try_sizes(task, trial, Plan(seconds / 2, plan.steps, step_only=True), rates)
-            row |= {"fastest_micro_batch_size": fastest(rates) if not swept or len(alike) > 1 else None}
+            row |= {"fastest_micro_batch_size": _fastest_size(rates) if not swept or len(alike) > 1 else None}
             row |= {"verdict": verdict(row, trial.device, rates)}
     rows = [row for _, row in results]
     if is_main_rank():
-        emit(to_json(rows, indent=2) if as_json else _as_table(rows, swept) if swept else _in_full(rows[0], rates))
-        _say(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
+        if as_json:
+            emit(to_json(rows, indent=2))
+        else:
+            emit(_as_table(rows, swept) if swept else _as_detailed_text(rows[0], rates))
+        _print_status(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
 
 
 def _choices(name: str, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
-    return [part for word in value for part in ([word] if name in _PATHS else word.split(","))] or [True]
+    return [part for word in value for part in ([word] if name in _PATH_SETTINGS else word.split(","))] or [True]
 
 
 def _micro_batch_size(trial: Trial) -> int:
-    batch, size, accumulation = (
-        trial.settings[name] for name in ("batch_size", "micro_batch_size", "grad_accum_steps")
-    )
+    batch = trial.settings["batch_size"]
+    size, accumulation = trial.settings["micro_batch_size"], trial.settings["grad_accum_steps"]
     return math.ceil(batch / count_micro_batches(batch, size, accumulation, trial.ranks))
 
 
 def _try_sizes(task: type[Trainer], trial: Trial, plan: Plan, known: dict[int, Any]) -> dict[int, float | None]:
-    """Halve a rank's share of the batch until a few sizes have fitted."""
-    rates, batch = dict(known), trial.settings["batch_size"]
-    size, fitted = math.ceil(batch / trial.ranks), 0
-    while fitted < _SIZES_TRIED and size >= (_SMALLEST if any(rates.values()) else 1):
+    """Time ever smaller micro-batches, halving a rank's share of the batch until a few sizes have fitted in memory."""
+    rates = dict(known)
+    batch = trial.settings["batch_size"]
+    size = math.ceil(batch / trial.ranks)
+    fitted = 0
+    while fitted < _SIZES_TRIED and size >= (_SMALLEST_SIZE if any(rates.values()) else 1):
         if size not in rates:
-            _say(f"Timing micro-batches of {size}")
+            _print_status(f"Timing micro-batches of {size}")
             try:
                 other = run_trial(task, trial.settings | {"micro_batch_size": size, "grad_accum_steps": None}, plan)
             except UsageError:  # The task does not take that size, as when it gathers the batch.
                 break
             rates[size] = None if other.out_of_memory else batch / other.timings["step"].seconds
-        size, fitted = size // 2 if size < 3 else math.ceil(size / 2), fitted + bool(rates[size])
+        fitted += bool(rates[size])
+        size = size // 2 if size < 3 else math.ceil(size / 2)
     return dict(sorted(rates.items(), reverse=True))
 
 
@@ -112,17 +119,17 @@ def _hardware(row: dict[str, Any]) -> str:
     return f"{row['ranks']} × {row['device']}, {row['threads']} thread(s) each, torch {row['torch']}.{data}"
 
 
-def _in_full(row: dict[str, Any], rates: dict[int, float | None]) -> str:
+def _as_detailed_text(row: dict[str, Any], rates: dict[int, float | None]) -> str:
     size = f" at {row['img_size']} px" if row["img_size"] else ""
     batch = f"batch {row['batch_size']} in micro-batches of {row['micro_batch_size']}"
     lines = [_hardware(row), f"{row['model']}{size}, {row['precision']}, {batch}, {row['workers']} worker(s).", ""]
     if row["status"] == "ok":
-        ways = [
-            {"": words, "samples/s": row[f"{way}_samples_per_second"], "ms/step": row[f"{way}_ms"]}
-            | {"spread": f"{row[f'{way}_spread']:6.0%}"}
-            for way, words in WAYS.items()
+        modes = [
+            {"": words, "samples/s": row[f"{mode}_samples_per_second"], "ms/step": row[f"{mode}_ms"]}
+            | {"spread": f"{row[f'{mode}_spread']:6.0%}"}
+            for mode, words in _MODES.items()
         ]
-        lines += [as_text(ways), ""]
+        lines += [as_text(modes), ""]
         if row["peak_memory_bytes"]:
             lines.append(f"Peak memory    {row['peak_memory_bytes'] / 2**30:.2f} GiB a rank")
         if row["flops_per_second"]:
@@ -138,45 +145,44 @@ def _in_full(row: dict[str, Any], rates: dict[int, float | None]) -> str:
 
 def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
     def brief(row: dict[str, Any]) -> dict[str, Any]:
-        figures = {way: row[f"{way}_samples_per_second"] for way in WAYS}
-        figures["spread %"] = row["together_spread"] and round(100 * row["together_spread"])
-        figures["GiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**30
-        figures["GFLOP/s"] = row["flops_per_second"] and row["flops_per_second"] / 1e9
-        figures |= {"comm ms": row["communication_ms"]} if row["ranks"] > 1 else {}
+        columns = {mode: row[f"{mode}_samples_per_second"] for mode in _MODES}
+        columns["spread %"] = row["together_spread"] and round(100 * row["together_spread"])
+        columns["GiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**30
+        columns["GFLOP/s"] = row["flops_per_second"] and row["flops_per_second"] / 1e9
+        columns |= {"comm ms": row["communication_ms"]} if row["ranks"] > 1 else {}
         is_fastest = row["status"] == "ok" and row["micro_batch_size"] == row["fastest_micro_batch_size"]
-        return (
-            {name: row[name] for name in swept} | figures | {"status": "fastest size" if is_fastest else row["status"]}
-        )
+        columns["status"] = "fastest size" if is_fastest else row["status"]
+        return {name: row[name] for name in swept} | columns
 
     best = max(rows, key=lambda row: row["together_samples_per_second"] or 0)
     which = ", ".join(f"{name} {best[name]}" for name in swept)
     ending = f"The fastest row has {which}. {best['verdict']}" if best["status"] == "ok" else best["verdict"]
-    return "\n".join(
-        [_hardware(best), "Rates are in samples a second.", "", as_text(list(map(brief, rows))), "", ending]
-    )
+    table = as_text(list(map(brief, rows)))
+    return "\n".join([_hardware(best), "Rates are in samples a second.", "", table, "", ending])
 
 
-def _say(line: str) -> None:
+def _print_status(line: str) -> None:
     if line and is_main_rank():
         emit(line, as_error=True)
 
 
 def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dict[str, Any]:
     """Every row has the same keys. What was not measured is None."""
-    settings, timings, machine = trial.settings, trial.timings, describe_machine(trial.device)
+    settings, timings = trial.settings, trial.timings
+    machine = describe_machine(trial.device)
     row = {
         "model": settings.get("model") or trial.model,
         "data": "synthetic" if trial.synthetic else settings.get("data"),
     }
-    row |= {name: settings.get(name) for name in (*_SHOWN, *swept) if name not in row}
+    row |= {name: settings.get(name) for name in (*_ROW_SETTINGS, *swept) if name not in row}
     if sides := settings.get("train_img_size"):
         row["img_size"] = sides[0]
     row |= {"micro_batch_size": micro_batch_size, "status": "out of memory" if trial.out_of_memory else "ok"}
-    for way in WAYS:
-        timing = timings.get(way)
-        row[f"{way}_samples_per_second"] = timing and settings["batch_size"] / timing.seconds
-        row[f"{way}_ms"] = timing and 1000 * timing.seconds
-        row[f"{way}_spread"] = timing and timing.spread
+    for mode in _MODES:
+        timing = timings.get(mode)
+        row[f"{mode}_samples_per_second"] = timing and settings["batch_size"] / timing.seconds
+        row[f"{mode}_ms"] = timing and 1000 * timing.seconds
+        row[f"{mode}_spread"] = timing and timing.spread
     row["peak_memory_bytes"] = trial.peak_memory
     row["flops_per_second"] = trial.flops / timings["together"].seconds if trial.flops else None
     unsynced = timings.get("unsynced")
@@ -186,20 +192,19 @@ def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dic
 
 
 def verdict(row: Mapping[str, Any], device: torch.device, step_rates: Mapping[int, float | None]) -> str:
-    """`step_rates` are those of the micro-batch sizes that were tried, with None for out of memory."""
-    best = fastest(step_rates)
+    """Say what limits the run. `step_rates` maps each micro-batch size tried to its rate, or None if out of memory."""
+    best = _fastest_size(step_rates)
     if row["status"] != "ok":
-        return (
-            f"Memory limits this run: try {f'--micro-batch-size {best}' if best else 'a smaller --micro-batch-size'}."
-        )
+        advice = f"--micro-batch-size {best}" if best else "a smaller --micro-batch-size"
+        return f"Memory limits this run: try {advice}."
     waiting = 1 - row["step_ms"] / row["together_ms"]
-    if min(waiting, row["loader_ms"] / row["together_ms"]) > _MATTERS:
-        return f"The loader limits this run, adding {waiting:.0%} of its time: try {_for_the_loader(row, device)}."
-    if (share := (row["communication_ms"] or 0) / row["step_ms"]) > _MATTERS:
+    if min(waiting, row["loader_ms"] / row["together_ms"]) > _BOTTLENECK_SHARE:
+        return f"The loader limits this run, adding {waiting:.0%} of its time: try {_loader_advice(row, device)}."
+    if (share := (row["communication_ms"] or 0) / row["step_ms"]) > _BOTTLENECK_SHARE:
         return f"Communication limits this run, at {share:.0%} of a step: try a larger --batch-size."
     if row["precision"] in ("fp32", "fp64") and fastest_precision(device) != row["precision"]:
         advice = f"--precision {fastest_precision(device)}"
-    elif best and (step_rates[best] or 0) > _BEYOND_NOISE * row["step_samples_per_second"]:
+    elif best and (step_rates[best] or 0) > _MIN_SPEEDUP * row["step_samples_per_second"]:
         advice = f"--micro-batch-size {best}"
     elif row["img_size"] and not row["channels_last"]:
         advice = "--channels-last"
@@ -210,13 +215,12 @@ def verdict(row: Mapping[str, Any], device: torch.device, step_rates: Mapping[in
     return f"The model's step limits this run: try {advice}."
 
 
-def fastest(step_rates: Mapping[int, float | None]) -> int | None:
-    return max(
-        (size for size, rate in step_rates.items() if rate), key=lambda size: step_rates[size] or 0, default=None
-    )
+def _fastest_size(step_rates: Mapping[int, float | None]) -> int | None:
+    rates = {size: rate for size, rate in step_rates.items() if rate}
+    return max(rates, key=lambda size: rates[size], default=None)
 
 
-def _for_the_loader(row: Mapping[str, Any], device: torch.device) -> str:
+def _loader_advice(row: Mapping[str, Any], device: torch.device) -> str:
     idle = cores_per_rank() - (row["threads"] if device.type == "cpu" else 1)
     if row["workers"] < idle:
         return f"--workers {idle}"

@@ -1,4 +1,4 @@
-"""Measuring time, arithmetic and memory."""
+"""Measuring time, FLOPs and peak memory."""
 
 import gc
 import math
@@ -19,34 +19,34 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 from trainer.core.distributed import reduce
 from trainer.core.launch.command import release_free_memory
 
-_WINDOWS, _FEWEST_WINDOWS = 7, 3
+_MAX_WINDOWS, _MIN_WINDOWS = 7, 3
 
 
 class Timing(NamedTuple):
     seconds: float
-    """The median for one step."""
+    """The median time of one step."""
     spread: float
-    """The range of the windows, as a share of the median."""
+    """The range of the windows' times, as a share of the median."""
 
 
 class Clock(NamedTuple):
     accelerator: Accelerator
     seconds: float
     steps: int | None
-    """If set, how many to time, whatever that takes."""
+    """If set, the number of steps to time, however long that takes."""
 
     def time(self, step: Callable[[], object], warm_up: int, burst: int = 1) -> Timing:
         """Time windows of steps. The device is waited for only between windows.
 
-        Workers deliver in bursts, so a window is a whole number of them.
+        Loader workers deliver batches in bursts of `burst` steps, so a window is a whole number of bursts.
         """
         self._window(step, warm_up)
         if self.steps:
-            windows = min(_WINDOWS, self.steps)
+            windows = min(_MAX_WINDOWS, self.steps)
             length = math.ceil(self.steps / windows)
         else:
             estimate = self._window(step, burst)
-            windows = min(_WINDOWS, max(_FEWEST_WINDOWS, int(self.seconds / estimate / burst)))
+            windows = min(_MAX_WINDOWS, max(_MIN_WINDOWS, int(self.seconds / estimate / burst)))
             length = max(1, int(self.seconds / windows / estimate))
         times = [self._window(step, burst * math.ceil(length / burst)) for _ in range(windows)]
         median = statistics.median(times)
@@ -65,7 +65,7 @@ class Clock(NamedTuple):
 
 
 def flop_counter() -> FlopCounterMode:
-    """torch's own misses a CPU's attention, and takes a grouped convolution's backward pass for a dense one's."""
+    """torch's counter with two fixes: it misses CPU attention, and counts a grouped convolution's backward as dense."""
 
     def convolution_backward(out: Any, inputs: Any, weight: Any, *rest: Any, **_: Any) -> int:
         transposed, wanted = rest[4], rest[-1]
@@ -84,7 +84,7 @@ def flop_counter() -> FlopCounterMode:
 
 @contextmanager
 def watching_memory(device: torch.device, local_ranks: int) -> Iterator[Callable[[], int | None]]:
-    """Gives a function for the peak so far, in bytes: a GPU's allocated memory, or on Linux the process's."""
+    """Yield a function that gives the peak so far, in bytes: a GPU's allocated memory, or on Linux the process's."""
     gc.collect()
     release_free_memory()
     if device.type == "cuda":
@@ -94,8 +94,9 @@ def watching_memory(device: torch.device, local_ranks: int) -> Iterator[Callable
     elif device.type == "cpu" and sys.platform == "linux":
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-        # With a limit, asking for too much is an error that can be reported, and not a kill.
-        process, share = psutil.Process(), psutil.virtual_memory().available // local_ranks
+        # With a limit, allocating too much raises an error that can be reported, instead of getting the process killed.
+        process = psutil.Process()
+        share = psutil.virtual_memory().available // local_ranks
         limits = process.rlimit(psutil.RLIMIT_DATA)
         if limits[0] == psutil.RLIM_INFINITY:
             process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + share, limits[1]))

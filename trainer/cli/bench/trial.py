@@ -24,7 +24,7 @@ from trainer.trainer import Trainer
 _ENDLESS = 10**9
 _WARM_UP_STEPS = 2
 _PROFILED_STEPS = 3
-_NOTHING_BUT_STEPS: dict[str, Any] = {
+_BENCH_SETTINGS: dict[str, Any] = {
     "eval_every": _ENDLESS,
     "max_skips": _ENDLESS,
     "save_interval": 0,
@@ -53,20 +53,20 @@ class Trial:
     synthetic: bool = False
     out_of_memory: bool = False
     was_timed: bool = False
-    """Counting the arithmetic afterwards, which is never compiled, may yet need more memory."""
+    """Whether the timings are complete. Counting FLOPs comes later, is never compiled, and may need more memory."""
     timings: dict[str, Timing] = field(default_factory=dict)
     flops: int = 0
-    """Of a step, over all ranks."""
+    """The FLOPs of one step, summed over all ranks."""
     peak_memory: int | None = None
 
 
 def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Trial:
-    if sides := settings.get("train_img_size"):  # An endless run would never leave the first.
+    if sides := settings.get("train_img_size"):  # An endless run would stay at the first size, so time the largest.
         settings = settings | {"train_img_size": [max(sides)]}
     if settings.get("compile"):  # An earlier trial's shapes would make these dynamic, or use up the recompilations.
         torch.compiler.reset()
     with tempfile.TemporaryDirectory() as folder:
-        trainer = task(task.Config(**{**settings, **_NOTHING_BUT_STEPS, "output": folder}))
+        trainer = task(task.Config(**{**settings, **_BENCH_SETTINGS, "output": folder}))
         trainer.log.console.quiet = True
         keep_freed_memory(trainer.device)
         trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
@@ -93,11 +93,13 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
 
 
 class _StoppedError(Exception):
-    """A signal has come, which the Trainer passes on once the run is closed."""
+    """A stop signal has arrived. The Trainer passes it on once the run is closed."""
 
 
 def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[], int | None]) -> None:
-    accelerator, streams, timings = trainer.accelerator, trainer._phase_streams, trial.timings
+    accelerator = trainer.accelerator
+    streams = trainer._phase_streams
+    timings = trial.timings
     clock = Clock(accelerator, plan.seconds, plan.steps)
     display = Display(trainer.log, trainer.progress, trainer.config.batch_size, trainer.device)
     loader = next(iter(trainer.loaders.values()))
@@ -119,7 +121,7 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
         timings["step"] = clock.time(step_on_held_batch, _WARM_UP_STEPS)
         if plan.step_only:
             return
-        # Each warm-up uses up what the workers have prepared meanwhile.
+        # Each warm-up uses up the batches that the workers have prefetched.
         timings["loader"] = clock.time(partial(next, source), 3 * burst, burst)
         if timings["loader"].seconds <= timings["step"].seconds / 2:
             burst = 1

@@ -1,4 +1,4 @@
-"""`trainer check`."""
+"""`trainer check`: test that a task keeps the promises, such as an exact resume."""
 
 import dataclasses
 import sys
@@ -27,11 +27,11 @@ def main(arguments: Sequence[str]) -> None:
     if not recipe:
         raise UsageError("trainer check needs a RECIPE: a shipped name, a YAML file, or a task as file.py:Class.")
     as_json = given.pop("json")
-    verdicts = check_task(reference, combine(task.Config, recipe | SHORT_RUN, given).as_dict())
-    passed = all(verdict.status != "failed" for verdict in verdicts)
-    report = {"passed": passed, "checks": [dataclasses.asdict(verdict) for verdict in verdicts]}
-    counts = Counter(verdict.status for verdict in verdicts)
+    results = check_task(reference, combine(task.Config, recipe | SHORT_RUN, given).as_dict())
+    passed = all(result.status != "failed" for result in results)
+    report = {"passed": passed, "checks": [dataclasses.asdict(result) for result in results]}
+    counts = Counter(result.status for result in results)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
-    emit(to_json(report, indent=2) if as_json else "\n".join([*map(str, verdicts), tally]))
+    emit(to_json(report, indent=2) if as_json else "\n".join([*map(str, results), tally]))
     if not passed:
         sys.exit(1)

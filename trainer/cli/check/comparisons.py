@@ -21,9 +21,9 @@ from trainer.core.errors import TrainerError, UsageError
 TOLERANCE = 1e-9
 
 SHORT_RUN = {"batch_size": 16, "steps": 6, "warmup_epochs": 0, "warmup_steps": None}
-"""Put over the recipe, and under the flags."""
+"""These settings override the recipe, and flags override them."""
 
-_FORCED = {
+_FORCED_SETTINGS = {
     "device": "cpu",
     "least_used_gpu": False,
     "precision": "fp64",
@@ -43,17 +43,19 @@ _FORCED = {
     "report": False,
     "tracker": [],
 }
-_LAYOUT, _RESUME, _EVALUATION = "any layout, the same run", "resume is exact", "evaluation is exact"
+_LAYOUT = "any layout, the same run"
+_RESUME = "resume is exact"
+_EVALUATION = "evaluation is exact"
 _NO_SILENCE = "no silent fallback"
-_USE_GLOBAL = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."
-_FOR_WORKERS = (
+_RNG_ADVICE = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."
+_WORKER_ADVICE = (
     "Open files on first use, not in __init__, and do not change the dataset during the run, as workers have their own "
     "copies. If you will never use workers, give --workers 0."
 )
 
 
 @dataclass
-class Verdict:
+class CheckResult:
     check: str
     promise: str
     status: Literal["passed", "failed", "skipped"] = "passed"
@@ -74,65 +76,69 @@ class _Difference(NamedTuple):
     name: str
     distance: float
 
-    def verdict(self, check: str, promise: str, between: str, cause: str) -> Verdict:
+    def as_failure(self, check: str, promise: str, between: str, cause: str) -> CheckResult:
         size = f" by {self.distance:.2g}" if 0 < self.distance < math.inf else ""
         detail = f"after step {self.step}, {self.name} differs{size} between {between}."
-        return Verdict(check, promise, "failed", detail, self.name, self.step, cause)
+        return CheckResult(check, promise, "failed", detail, self.name, self.step, cause)
 
 
-def check_task(reference: str, settings: dict[str, Any]) -> list[Verdict]:
+def check_task(reference: str, settings: dict[str, Any]) -> list[CheckResult]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("trainer check starts its own ranks. Run it without a launcher.")
     tries_workers = settings["workers"] != 0
-    settings = settings | _FORCED | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
+    settings = settings | _FORCED_SETTINGS | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
     settings["steps"] = settings["steps"] or SHORT_RUN["steps"]
     with tempfile.TemporaryDirectory() as folder:
-        return list(_Checker(reference, settings, Path(folder)).verdicts(tries_workers))
+        return list(_Checker(reference, settings, Path(folder)).results(tries_workers))
 
 
 class _Checker:
     def __init__(self, reference: str, settings: dict[str, Any], folder: Path) -> None:
-        self._reference, self._settings, self._folder = reference, settings, folder
+        self._reference = reference
+        self._settings = settings
+        self._folder = folder
         self._timeout: float | None = None
         self._traces: dict[str, list[Trace]] = {}
         began = time.monotonic()
         try:
-            self._ranks, self._first = 1, self._run("first", ranks=1)[0]
+            self._ranks = 1
+            self._first = self._run("first", self._ranks)[0]
             self._timeout = 60 + 10 * (time.monotonic() - began)
-            if self._first.gathers:  # It needs a rank for each micro-batch, so all its runs are on two.
+            if self._first.gathers:  # The task needs a rank for each micro-batch, so all its runs use two ranks.
                 self._timeout *= 10
-                self._ranks, self._first = 2, self._run("first", ranks=2)[0]
+                self._ranks = 2
+                self._first = self._run("first", self._ranks)[0]
         except RanksFailedError as error:
             hint = "\nThe check runs in float64: write .to(self.dtype) for .float()." if "Double" in str(error) else ""
             raise RanksFailedError(f"The task does not run.\n{error}{hint}") from None
 
-    def verdicts(self, tries_workers: bool) -> Iterator[Verdict]:
-        yield (repeats := self._guarded("the same run twice", _RESUME, self._repeat))
-        yield (agree := self._guarded("ranks agree", _LAYOUT, self._ranks_agree))
+    def results(self, tries_workers: bool) -> Iterator[CheckResult]:
+        yield (repeats := self._attempt("the same run twice", _RESUME, self._check_repeatable))
+        yield (agree := self._attempt("ranks agree", _LAYOUT, self._check_ranks_agree))
         unrepeatable = "the run does not even repeat" if repeats.status == "failed" else ""
         gathers = "self.gather pools over the ranks, which is outside this promise" if self._ranks == 2 else ""
         no_pair = "" if "pair" in self._traces else "two ranks did not run"
         no_workers = "" if tries_workers else "--workers is 0"
-        for check, promise, body, obstacle in (
-            ("one rank and two", _LAYOUT, partial(self._layouts, agree), gathers or unrepeatable or no_pair),
-            ("with and without workers", _LAYOUT, self._workers, unrepeatable or no_workers),
-            ("a batch whole and cut", _LAYOUT, self._cuts, gathers or unrepeatable),
-            ("stopped and resumed", _RESUME, self._resumes, unrepeatable),
-            ("the saved file's figures", _EVALUATION, self._saved_figures, unrepeatable),
-            ("evaluation in other batches", _EVALUATION, self._other_batches, gathers or unrepeatable),
-            ("nothing is ignored", _NO_SILENCE, self._no_warnings, ""),
+        for check, promise, body, why_skip in (
+            ("one rank and two", _LAYOUT, partial(self._check_layouts, agree), gathers or unrepeatable or no_pair),
+            ("with and without workers", _LAYOUT, self._check_workers, unrepeatable or no_workers),
+            ("a batch whole and cut", _LAYOUT, self._check_batch_halves, gathers or unrepeatable),
+            ("stopped and resumed", _RESUME, self._check_resume, unrepeatable),
+            ("the saved file's figures", _EVALUATION, self._check_saved_metrics, unrepeatable),
+            ("evaluation in other batches", _EVALUATION, self._check_eval_batch_size, gathers or unrepeatable),
+            ("nothing is ignored", _NO_SILENCE, self._check_no_warnings, ""),
         ):
-            yield Verdict(check, promise, "skipped", obstacle) if obstacle else self._guarded(check, promise, body)
+            yield CheckResult(check, promise, "skipped", why_skip) if why_skip else self._attempt(check, promise, body)
 
-    def _guarded(self, check: str, promise: str, body: Callable[[str, str], Verdict]) -> Verdict:
-        """The first run went well, so an error in this one is the task breaking the promise."""
+    def _attempt(self, check: str, promise: str, body: Callable[[str, str], CheckResult]) -> CheckResult:
+        """Run one check. The first run succeeded, so an error here means that the task breaks the promise."""
         try:
             return body(check, promise)
         except TrainerError as error:
             if check in ("ranks agree", "one rank and two"):
                 cause = "the ranks do not all make the same calls, in the same order."
             elif check == "with and without workers":
-                cause = f"the dataset cannot be read by workers. {_FOR_WORKERS}"
+                cause = f"the dataset cannot be read by workers. {_WORKER_ADVICE}"
             elif check == "evaluation in other batches":
                 cause = "eval_step needs batches of one size, and an evaluation's may be smaller."
             else:
@@ -140,28 +146,28 @@ class _Checker:
                     "something is set in a plain attribute, which only a run from the start has. Keep it in self.state."
                 )
             end = "\n".join(str(error).strip().splitlines()[-6:])
-            return Verdict(check, promise, "failed", f"it fails:\n{end}", cause=cause)
+            return CheckResult(check, promise, "failed", f"it fails:\n{end}", cause=cause)
 
-    def _repeat(self, check: str, promise: str) -> Verdict:
+    def _check_repeatable(self, check: str, promise: str) -> CheckResult:
         if difference := _first_difference(self._first, self._run("again", self._ranks)[0], exact=True):
-            cause = self._private_generator() or f"randomness from a private generator, or the clock. {_USE_GLOBAL}"
-            return difference.verdict(check, promise, "two runs with the same seed", cause)
-        return Verdict(check, promise)
+            cause = self._private_generator() or f"randomness from a private generator, or the clock. {_RNG_ADVICE}"
+            return difference.as_failure(check, promise, "two runs with the same seed", cause)
+        return CheckResult(check, promise)
 
-    def _ranks_agree(self, check: str, promise: str) -> Verdict:
+    def _check_ranks_agree(self, check: str, promise: str) -> CheckResult:
         pair = self._run("pair", ranks=2)
         if difference := _earliest(pair[0].saved, pair[1].saved, exact=True):
             cause = (
                 "the ranks drift apart, as each changes this from its own micro-batches. Take the value from "
                 "self.measure, or from what self.update returns: those are the same on every rank."
             )
-            return difference.verdict(check, promise, "rank 0 and rank 1", cause)
-        return Verdict(check, promise)
+            return difference.as_failure(check, promise, "rank 0 and rank 1", cause)
+        return CheckResult(check, promise)
 
-    def _layouts(self, agree: Verdict, check: str, promise: str) -> Verdict:
+    def _check_layouts(self, agree: CheckResult, check: str, promise: str) -> CheckResult:
         pair = self._traces["pair"]
         if not (difference := _first_difference(self._first, pair[0], exact=False)):
-            return Verdict(check, promise, detail=f"within {TOLERANCE:g} for {max(self._first.saved)} steps")
+            return CheckResult(check, promise, detail=f"within {TOLERANCE:g} for {max(self._first.saved)} steps")
         names = _differing(self._first.unsaved, pair[0].unsaved, difference.step, exact=False)
         cause = self._private_generator() or (not names and self._hidden_randomness()) or agree.cause
         if not cause and names:
@@ -169,43 +175,42 @@ class _Checker:
         fallback = (
             "something depends on which micro-batches a rank holds. Read them through self.update and self.measure."
         )
-        return difference.verdict(check, promise, "one rank and two", cause or fallback)
+        return difference.as_failure(check, promise, "one rank and two", cause or fallback)
 
-    def _workers(self, check: str, promise: str) -> Verdict:
+    def _check_workers(self, check: str, promise: str) -> CheckResult:
         if difference := _first_difference(self._first, self._run("workers", self._ranks, workers=2)[0], exact=True):
-            cause = f"a batch depends on the process that loads it. {_FOR_WORKERS}"
-            return difference.verdict(check, promise, "0 workers and 2", cause)
-        return Verdict(check, promise)
+            cause = f"a batch depends on the process that loads it. {_WORKER_ADVICE}"
+            return difference.as_failure(check, promise, "0 workers and 2", cause)
+        return CheckResult(check, promise)
 
-    def _cuts(self, check: str, promise: str) -> Verdict:
+    def _check_batch_halves(self, check: str, promise: str) -> CheckResult:
         cuts = self._cut_results
         for step, names, result in cuts:
-            if not isinstance(result, str) and not math.isclose(
-                *result, rel_tol=1e-5, abs_tol=1e-7
-            ):  # A loss may call `.float()`.
+            # The tolerance is that of float32, because a loss may call `.float()`.
+            if not isinstance(result, str) and not math.isclose(*result, rel_tol=1e-5, abs_tol=1e-7):
                 whole, halves = result
                 detail = f"in step {step}, the loss for {names} is {whole:.6g} whole and {halves:.6g} in two halves."
                 cause = (
                     "the loss depends on how the batch is cut. Return a mean over samples; for a mean over tokens, "
                     "pixels or class weights, give their count as Loss(weight=); to compare samples, use self.gather."
                 )
-                return Verdict(check, promise, "failed", detail, f"the loss for {names}", step, cause)
+                return CheckResult(check, promise, "failed", detail, f"the loss for {names}", step, cause)
         reasons = {f"not for {names}, as {result}" for _, names, result in cuts if isinstance(result, str)}
         tried = any(not isinstance(result, str) for _, _, result in cuts)
-        return Verdict(check, promise, "passed" if tried else "skipped", "; ".join(sorted(reasons)))
+        return CheckResult(check, promise, "passed" if tried else "skipped", "; ".join(sorted(reasons)))
 
-    def _resumes(self, check: str, promise: str) -> Verdict:
+    def _check_resume(self, check: str, promise: str) -> CheckResult:
         checkpoints = self._checkpoints()[:-1]
         if not checkpoints:
-            return Verdict(check, promise, "skipped", "the run is too short; raise --steps")
+            return CheckResult(check, promise, "skipped", "the run is too short; raise --steps")
         steps = [int(checkpoint.name.removeprefix("step-")) for checkpoint in checkpoints]
         for checkpoint, step in zip(checkpoints, steps, strict=True):
             later = {each.name for each in self._checkpoints() if each > checkpoint}
             shutil.copytree(self._folder / "first", self._folder / "resumed", ignore=shutil.ignore_patterns(*later))
             resumed = self._run("resumed", self._ranks)[0]
             shutil.rmtree(self._folder / "resumed")
-            # What differs even after a step of its own is state that was lost, whether or not it has told yet.
-            # Lists and dicts are blamed only once it has, as they are often caches.
+            # An attribute that still differs one step after resuming is lost state, even if the results agree so far.
+            # Lists and dicts are often caches, so they are blamed only if the results differ too.
             lost = _differing(self._first.unsaved, resumed.unsaved, step + 1, exact=True, in_both=True)
             lost = [name for name in lost if name not in self._first.set_by_evaluation | self._unrepeatable()]
             difference = _first_difference(self._first, resumed, exact=True)
@@ -217,51 +222,52 @@ class _Checker:
                 cause = f"state in {where} which no checkpoint holds. Keep it in self.state, or in a model's buffer."
                 between = f"the unbroken run and one resumed from step {step}"
                 found = difference or _Difference(step + 1, lost[0], math.inf)
-                random = self._private_generator() or (not names and self._hidden_randomness())
-                return found.verdict(check, promise, between, random or cause)
-        return Verdict(check, promise, detail=f"bit for bit, from step {', '.join(map(str, steps))}")
+                randomness = self._private_generator() or (not names and self._hidden_randomness())
+                return found.as_failure(check, promise, between, randomness or cause)
+        return CheckResult(check, promise, detail=f"bit for bit, from step {', '.join(map(str, steps))}")
 
-    def _saved_figures(self, check: str, promise: str) -> Verdict:
+    def _check_saved_metrics(self, check: str, promise: str) -> CheckResult:
         step = max(self._first.logged)
         logged = self._first.logged[step]
         if not self._evaluates:
-            return Verdict(check, promise, "skipped", "the task has no evaluation set")
+            return CheckResult(check, promise, "skipped", "the task has no evaluation set")
         for weights, suffix in [("model", "/"), ("ema", "_ema/")][: 1 + self._settings["model_ema"]]:
             work = partial(evaluate_saved, self._reference, self._settings, self._checkpoints()[-1], weights)
-            figures = run_ranks(1, work, self._timeout)[0]
+            metrics = run_ranks(1, work, self._timeout)[0]
             found = {
-                name.replace("/", suffix, 1): digest(x if math.isfinite(x) else None) for name, x in figures.items()
+                name.replace("/", suffix, 1): digest(x if math.isfinite(x) else None) for name, x in metrics.items()
             }
             if difference := _earliest({step: found}, {step: logged}, exact=False):
                 cause = "evaluation reads state that is in a plain attribute. Keep it in self.state, or in a buffer."
-                random = self._private_generator() or self._hidden_randomness()
-                return difference.verdict(check, promise, "the log and the loaded checkpoint", random or cause)
-        return Verdict(check, promise)
+                randomness = self._private_generator() or self._hidden_randomness()
+                return difference.as_failure(check, promise, "the log and the loaded checkpoint", randomness or cause)
+        return CheckResult(check, promise)
 
-    def _other_batches(self, check: str, promise: str) -> Verdict:
+    def _check_eval_batch_size(self, check: str, promise: str) -> CheckResult:
         if not self._evaluates:
-            return Verdict(check, promise, "skipped", "the task has no evaluation set")
+            return CheckResult(check, promise, "skipped", "the task has no evaluation set")
         work = partial(evaluate_in_other_batches, self._reference, self._settings, self._checkpoints()[-1])
-        usual, in_threes, reseeded = run_ranks(1, work, self._timeout)[0]
+        baseline, in_threes, reseeded = run_ranks(1, work, self._timeout)[0]
 
         def differing(one: dict[str, float], other: dict[str, float]) -> list[str]:
             return [name for name in one if not np.isclose(one[name], other[name], 1e-5, 1e-7, equal_nan=True)]
 
-        random = differing(in_threes, reseeded)
-        for name in (name for name in differing(usual, in_threes) if name not in random):
-            detail = f"{name} is {usual[name]:.6g}, and {in_threes[name]:.6g} in batches of 3."
+        random_metrics = differing(in_threes, reseeded)
+        for name in (name for name in differing(baseline, in_threes) if name not in random_metrics):
+            detail = f"{name} is {baseline[name]:.6g}, and {in_threes[name]:.6g} in batches of 3."
             cause = (
                 "it is a mean of the batches' means, or compares the samples of a batch. Have eval_step return sums "
                 "and their count as weight, or Rows(...) that compute_metrics reduces."
             )
-            return Verdict(check, promise, "failed", detail, name, cause=cause)
-        return Verdict(check, promise, detail=f"not for {', '.join(random)}, as it is random" if random else "")
+            return CheckResult(check, promise, "failed", detail, name, cause=cause)
+        detail = f"not for {', '.join(random_metrics)}, as it is random" if random_metrics else ""
+        return CheckResult(check, promise, detail=detail)
 
-    def _no_warnings(self, check: str, promise: str) -> Verdict:
+    def _check_no_warnings(self, check: str, promise: str) -> CheckResult:
         if problems := self._first.problems:
             detail = "\n        ".join(["training warns that:", *problems])
-            return Verdict(check, promise, "failed", detail, cause="what each of those warnings names.")
-        return Verdict(check, promise)
+            return CheckResult(check, promise, "failed", detail, cause="what each of those warnings names.")
+        return CheckResult(check, promise)
 
     @property
     def _evaluates(self) -> bool:
@@ -287,19 +293,19 @@ class _Checker:
 
     def _hidden_randomness(self) -> str | None:
         if any(result == UNSTEADY for _, _, result in self._cut_results):
-            return f"randomness from a private generator, or other hidden state: {UNSTEADY}. {_USE_GLOBAL}"
+            return f"randomness from a private generator, or other hidden state: {UNSTEADY}. {_RNG_ADVICE}"
         return None
 
     def _private_generator(self) -> str | None:
         first, *_, last = self._first.unsaved.values()
         for name, state in last.items():
             if state.kind == GENERATOR and (name not in first or first[name].exact != state.exact):
-                return f"randomness from a private generator, {name}. {_USE_GLOBAL}"
+                return f"randomness from a private generator, {name}. {_RNG_ADVICE}"
         return None
 
 
 def _first_difference(one: Trace, other: Trace, exact: bool) -> _Difference | None:
-    """In what is saved; else in what is logged."""
+    """The first difference in the saved state, or else in the logged metrics."""
     return _earliest(one.saved, other.saved, exact) or _earliest(one.logged, other.logged, exact)
 
 
@@ -312,7 +318,7 @@ def _earliest(one: Snapshots, other: Snapshots, exact: bool) -> _Difference | No
 
 
 def _differing(one: Snapshots, other: Snapshots, step: int, exact: bool, in_both: bool = False) -> list[str]:
-    """The names in `one` whose values are not `other`'s at that step."""
+    """The names in `one` whose values differ from those in `other` at that step."""
     mine, theirs = one.get(step, {}), other.get(step, {})
 
     def differs(name: str) -> bool:

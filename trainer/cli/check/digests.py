@@ -1,4 +1,4 @@
-"""Small stand-ins for a task's tensors and attributes, by which two runs are compared."""
+"""Compact digests of a task's tensors and attributes, which are used to compare two runs."""
 
 import hashlib
 import random
@@ -15,22 +15,22 @@ from torch import Tensor, nn
 from trainer.core.containers import named_leaves
 from trainer.trainer import Trainer
 
-_SAMPLE = 2048
+_VALUES_KEPT = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
-_MODULE_INSIDES = vars(nn.Module()).keys() - {"training"}
-_TRAINERS_OWN = {"state", "_prepared_models", "_given_settings", "_shared_settings", *Trainer.__annotations__}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
+_TRAINER_ATTRIBUTES = {"state", "_prepared_models", "_given_settings", "_shared_settings", *Trainer.__annotations__}
 GENERATOR, LENGTH = "generator", "length"
 
 
 class Digest(NamedTuple):
     exact: str
-    """Equal only for equal bits."""
+    """A hash, which is equal only for values that are equal bit for bit."""
     numbers: np.ndarray
     """Evenly spaced values and the mean, for comparing up to rounding."""
     kind: str = "value"
 
     def distance(self, other: "Digest") -> float:
-        """The largest difference, relative to values above 1; infinite for what is not alike."""
+        """The largest difference, relative for values above 1. Infinite if the two cannot be compared as numbers."""
         if self.exact == other.exact:
             return 0.0
         if self.numbers.shape != other.numbers.shape or not self.numbers.size:
@@ -47,12 +47,12 @@ def digest(value: Any, kind: str = "value") -> Digest:
         value = _dense(value)
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     flat = torch.as_tensor(value, dtype=torch.float64).detach().flatten().contiguous().numpy()
-    numbers = np.append(flat[:: flat.size // _SAMPLE + 1], flat.sum() / max(1, flat.size))
+    numbers = np.append(flat[:: flat.size // _VALUES_KEPT + 1], flat.sum() / max(1, flat.size))
     return Digest(hashlib.blake2b(flat.tobytes()).hexdigest(), numbers, kind)
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Of a sparse tensor, its values alone."""
+    """The tensor itself, or only its values if it is sparse."""
     return tensor if tensor.layout == torch.strided else tensor.detach().to_sparse().coalesce().values()
 
 
@@ -66,13 +66,13 @@ def containers(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
 
 
 def leaves(nest: Any, name: str) -> Iterator[tuple[str, Digest]]:
-    """Everything in a state dict, by its path."""
+    """A digest of every value in a state dict, with its path."""
     for path, leaf in named_leaves(nest, name):
         yield path, digest(sorted(map(repr, leaf)) if isinstance(leaf, set | frozenset) else leaf)
 
 
 def attributes(task: Any) -> dict[str, Digest]:
-    """What a task keeps outside its checkpoint: on itself, its layers, its datasets, its classes and their modules."""
+    """Digest what no checkpoint holds: attributes of the task, its layers, datasets, classes and their modules."""
     walker = _Walker({id(layer) for model in task.models.values() for layer in model.modules()})
     for name, model in task.models.items():
         walker.walk(model, name, depth=0)
@@ -82,7 +82,7 @@ def attributes(task: Any) -> dict[str, Digest]:
             dataset = inner
         walker.walk(dataset, f"the {name} dataset", depth=0)
     for name, value in vars(task).items():
-        if name not in _TRAINERS_OWN:
+        if name not in _TRAINER_ATTRIBUTES:
             walker.walk(value, f"self.{name}", depth=0)
     for cls in type(task).__mro__[1:]:
         if not _is_library(cls):
@@ -90,7 +90,7 @@ def attributes(task: Any) -> dict[str, Digest]:
                 for name, value in list(vars(owner).items()):
                     if not name.startswith("__"):
                         walker.walk(value, prefix + name, depth=0)
-    # The loader seeds a dataset's generators.
+    # A dataset's generators are left out, because the loader seeds them.
     seeded = tuple(f"the {name} dataset" for name in task.loaders)
     return {
         name: each for name, each in walker.found.items() if not (each.kind == GENERATOR and name.startswith(seeded))
@@ -108,7 +108,8 @@ def _is_library(cls: type) -> bool:
 class _Walker:
     def __init__(self, saved_layers: set[int]) -> None:
         self.found: dict[str, Digest] = {}
-        self._saved_layers, self._seen = saved_layers, set[int]()
+        self._saved_layers = saved_layers
+        self._seen: set[int] = set()
 
     def walk(self, value: Any, name: str, depth: int) -> None:
         if isinstance(value, torch.Generator):
@@ -125,16 +126,16 @@ class _Walker:
             self.found[name] = digest(value)
         elif id(value) not in self._seen and depth < 4:
             self._seen.add(id(value))
-            for inner_name, inner, is_layer in self._insides(value, name):
+            for inner_name, inner, is_layer in self._children(value, name):
                 self.walk(inner, inner_name, depth + (not is_layer))
 
-    def _insides(self, value: Any, name: str) -> Iterator[tuple[str, Any, bool]]:
+    def _children(self, value: Any, name: str) -> Iterator[tuple[str, Any, bool]]:
         if isinstance(value, Mapping | list | tuple | deque | set):
             self.found[name] = digest(len(value), LENGTH)
             items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
             yield from ((f"{name}[{key!r}]", item, False) for key, item in items[-16:] if not isinstance(value, set))
         elif isinstance(value, nn.Module):
-            plain = {key: item for key, item in vars(value).items() if key not in _MODULE_INSIDES}
+            plain = {key: item for key, item in vars(value).items() if key not in _MODULE_INTERNALS}
             unsaved = {key: getattr(value, key) for key in value._non_persistent_buffers_set}
             if id(value) not in self._saved_layers:
                 unsaved |= {**value._parameters, **value._buffers}

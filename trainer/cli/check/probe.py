@@ -1,4 +1,4 @@
-"""A task made small, which notes down all that it holds before each step."""
+"""Running a shortened version of a task, and recording all of its state before each step."""
 
 import dataclasses
 import json
@@ -24,16 +24,16 @@ from trainer.engine.evaluation import eval_mode
 from trainer.engine.update import as_loss
 from trainer.trainer import Trainer
 
-PHASES = 3
+_MAX_PHASES = 3
 
 Snapshots = dict[int, dict[str, Digest]]
-"""By the number of steps done, and then by name."""
+"""Digests by the number of steps done, and then by name."""
 UNSTEADY = "the loss changes from one call to the next"
 
 
 @dataclass
 class Trace:
-    """What one rank saw."""
+    """What one rank recorded during a run."""
 
     saved: Snapshots = field(default_factory=dict)
     """All that a checkpoint would hold."""
@@ -43,23 +43,23 @@ class Trace:
     cuts: list[tuple[int, str, tuple[float, float] | str]] = field(default_factory=list)
     """For each update: its step and optimizers, and `whole_and_halves` of its loss."""
     problems: list[str] = field(default_factory=list)
-    """What `fit` warned of."""
+    """The warnings that `fit` gave."""
     gathers: bool = False
-    """If so, the run was given up, as it needs a rank for each micro-batch."""
+    """Whether the run was abandoned because the task calls `gather`, which needs a rank for each micro-batch."""
 
 
 class _GathersError(Exception):
     pass
 
 
-class _Sample(Subset):
+class _Subset(Subset):
     """Part of a dataset, through which a task still reaches the dataset's own attributes."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.dataset, name)
 
 
-class _SampleOfBatches(_Sample, BatchDataset):
+class _BatchSubset(_Subset, BatchDataset):
     def fetch(self, job: Job, allocate: Allocate) -> Fetched:
         assert isinstance(self.dataset, BatchDataset)
         return self.dataset.fetch(job._replace(indices=[self.indices[index] for index in job.indices]), allocate)
@@ -70,17 +70,18 @@ class _Probe(Trainer):
     _probe_cuts = False
 
     def phases(self) -> list[Phase]:
-        return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in super().phases()[:PHASES]]
+        first_phases = super().phases()[:_MAX_PHASES]
+        return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in first_phases]
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
-        """Two batches from across the set, so that epochs end within a few steps."""
+        """Load only two batches, taken from across the dataset, so that epochs end within a few steps."""
         check_dataset(dataset)
         weights = options.get("weights")
         usable = torch.arange(len(dataset)) if weights is None else torch.as_tensor(weights).nonzero().flatten()
         wanted = 2 * (options.get("batch_size") or self.config.batch_size)
         if len(usable) >= wanted:
             chosen = usable[torch.arange(wanted) * len(usable) // wanted]
-            dataset = (_SampleOfBatches if isinstance(dataset, BatchDataset) else _Sample)(dataset, chosen.tolist())
+            dataset = (_BatchSubset if isinstance(dataset, BatchDataset) else _Subset)(dataset, chosen.tolist())
             options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
         return super().loader(dataset, **options)
 
@@ -95,8 +96,8 @@ class _Probe(Trainer):
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        for part in self._as_micro_batches(batches) if self._probe_cuts else ():
-            result = whole_and_halves(loss_fn, part.batch, part.samples, self.models.values())
+        for micro_batch in self._as_micro_batches(batches) if self._probe_cuts else ():
+            result = whole_and_halves(loss_fn, micro_batch.batch, micro_batch.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
             self._probe_trace.cuts.append((self.progress.step + 1, names, result))
         return super().update(optimizers, loss_fn, batches)
@@ -107,15 +108,18 @@ class _Probe(Trainer):
         return super().gather(rows)
 
     def evaluate(self) -> dict[str, float]:
-        before, figures, after = attributes(self), super().evaluate(), attributes(self)
+        before = attributes(self)
+        metrics = super().evaluate()
+        after = attributes(self)
         changed = {name for name in after if name not in before or before[name].exact != after[name].exact}
         self._probe_trace.set_by_evaluation |= changed
-        return figures
+        return metrics
 
     def take_snapshot(self) -> None:
         objects = {name: item for name, item in self._objects_to_save().items() if not name.startswith("loop.")}
         states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
-        trace, step = self._probe_trace, self.progress.step
+        trace = self._probe_trace
+        step = self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
         trace.saved[step] |= dict(containers(self.state, "self.state"))
         trace.unsaved[step] = attributes(self)
@@ -123,7 +127,7 @@ class _Probe(Trainer):
 
 def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
     """Train, or resume, in `settings["output"]`."""
-    probed = _probed(reference)
+    probed = _with_probe(reference)
     probed._probe_cuts = cuts
     task = probed(probed.Config(**settings))
     try:
@@ -142,7 +146,7 @@ def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, w
 
 
 def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoint: Path) -> list[dict[str, float]]:
-    """The checkpoint's metrics; then with batches of 3; and then also with another seed."""
+    """Evaluate the checkpoint three times: as it is, with batches of 3, and with batches of 3 and another seed."""
     task = _load(reference, settings, checkpoint, "model")
     results = [task.evaluate()]
     for loader in task.loaders.values():
@@ -154,10 +158,10 @@ def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoi
 
 def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
     again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
-    return _probed(reference).load(checkpoint, weights=weights, **again)
+    return _with_probe(reference).load(checkpoint, weights=weights, **again)
 
 
-def _probed(reference: str) -> type[_Probe]:
+def _with_probe(reference: str) -> type[_Probe]:
     torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
     task = resolve(reference)
     return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})
@@ -174,11 +178,12 @@ def whole_and_halves(
     if samples % 2:
         return "the micro-batch has an odd size"
     try:
-        pieces = [_piece(batch, samples, *share) for share in ((0, 2), (0, 2), (0, 1), (1, 2))]
+        pieces = [_slice_batch(batch, samples, *share) for share in ((0, 2), (0, 2), (0, 1), (1, 2))]
     except _UncuttableError:
         return "the samples do not lie along the first dimension of every tensor in the batch"
     models = list(models)
-    buffers, losses = Buffers(models), []
+    buffers = Buffers(models)
+    losses = []
     buffers.remember()
     with eval_mode(models), keep_generators(CPU):
         before = _generator_states()
@@ -199,24 +204,24 @@ def whole_and_halves(
     return (whole, sum(value * weight for value, weight in halves if weight) / total) if whole == again else UNSTEADY
 
 
-def _piece(nest: Any, samples: int, start: int, stop: int) -> Any:
-    """Halves `start` to `stop` of the rows. A second stream may have several rows for each sample."""
+def _slice_batch(nest: Any, samples: int, start: int, stop: int) -> Any:
+    """The rows from `start` to `stop`, counted in halves. A second stream may have several rows for each sample."""
     if isinstance(nest, Mapping):
-        return {key: _piece(item, samples, start, stop) for key, item in nest.items()}
-    if _is_one_for_each(nest, samples) or (isinstance(nest, Tensor) and nest.ndim):
+        return {key: _slice_batch(item, samples, start, stop) for key, item in nest.items()}
+    if _has_item_per_sample(nest, samples) or (isinstance(nest, Tensor) and nest.ndim):
         if len(nest) % samples:
             raise _UncuttableError
         rows = nest[len(nest) * start // 2 : len(nest) * stop // 2]
         return rows.clone() if isinstance(rows, Tensor) else rows
     if isinstance(nest, list | tuple):
-        items = [_piece(item, samples, start, stop) for item in nest]
+        items = [_slice_batch(item, samples, start, stop) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else items
     if nest is None or isinstance(nest, Tensor | int | float | str):
         return nest
     raise _UncuttableError
 
 
-def _is_one_for_each(nest: Any, samples: int) -> bool:
+def _has_item_per_sample(nest: Any, samples: int) -> bool:
     """Whether this is a list of names or of unstacked tensors, rather than a few batched things."""
     if not isinstance(nest, list | tuple) or len(nest) != samples:
         return False

@@ -1,4 +1,4 @@
-"""What the launcher asked for, and the Accelerator that follows from it."""
+"""Creating the Accelerator, and reading what the launcher asked for: ranks, precision and cores."""
 
 import os
 import sys
@@ -14,8 +14,8 @@ from trainer.core.launch.cluster import cores_per_task, least_used, set_ranks_fr
 from trainer.core.launch.lifetime import follow_launcher, has_launcher
 from trainer.core.launch.rendezvous import join_ranks
 
-# Launcher settings that the Trainer would otherwise ignore, each with what to say about it.
-_REFUSED = {
+# The Trainer would silently ignore these settings. Each maps to the end of its error message.
+_UNSUPPORTED_LAUNCHER_SETTINGS = {
     "ACCELERATE_USE_FSDP": "FSDP, which is not supported. Use launch_configs/multi_gpu.yaml.",
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/multi_gpu.yaml.",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM, which is not supported. Use launch_configs/multi_gpu.yaml.",
@@ -26,9 +26,9 @@ _REFUSED = {
 
 def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator:
     """An Accelerator on the kind of device named, with as many ranks as were launched."""
-    for variable, refusal in _REFUSED.items():
+    for variable, explanation in _UNSUPPORTED_LAUNCHER_SETTINGS.items():
         if os.environ.get(variable, "no").lower() not in ("no", "false", "0", "1"):
-            raise UsageError(f"The launcher ({variable}) asks for {refusal}")
+            raise UsageError(f"The launcher ({variable}) asks for {explanation}")
     if device not in ("auto", "cpu") and not torch.get_device_module(device).is_available():
         raise UsageError(f"--device is {device}, but torch finds no such device. Use --device auto or cpu.")
     if is_initialized() and device not in ("auto", PartialState().device.type):
@@ -45,7 +45,8 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
         )
     # Unless told `cpu=True`, CPU ranks each believe that they are alone. MPS has no collectives, so it serves one rank.
     cpu = device == "cpu" or not (torch.cuda.is_available() or (torch.mps.is_available() and ranks == 1))
-    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count()
     if not cpu and local_ranks > max(1, gpus):
         raise UsageError(
             f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "

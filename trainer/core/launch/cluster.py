@@ -1,4 +1,4 @@
-"""Shared machines: ranks that SLURM started, and GPUs that others are using."""
+"""Support for shared machines: ranks that SLURM started, and choosing a GPU that others use least."""
 
 import math
 import os
@@ -17,13 +17,13 @@ _INTERACTIVE_PROGRAM = re.compile(r"-?((ba|da|z|k|c|tc|fi)?sh|i?python[\d.]*)")
 
 
 def set_ranks_from_slurm() -> None:
-    """Under `srun python train.py` with several tasks, set the variables that torchrun would have."""
+    """Under `srun python train.py` with several tasks, set the environment variables that torchrun would set."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))  # Unlike SLURM_NTASKS, it is not set in the batch script itself.
     if tasks == 1 or "RANK" in env or _was_started_by_hand():
         return
     if "MASTER_ADDR" not in env:
-        env["MASTER_ADDR"] = _ask("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"])[0]
+        env["MASTER_ADDR"] = _output_lines("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"])[0]
     env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))  # Jobs may share a node.
     env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=str(tasks))
     env["LOCAL_WORLD_SIZE"] = str(_tasks_on_this_node())
@@ -55,8 +55,8 @@ def _tasks_on_this_node() -> int:
 def _was_started_by_hand() -> bool:
     """Whether this command was typed at a prompt inside `srun --pty`, so that the step's other tasks do not run it.
 
-    The variables do not tell: `srun --pty python train.py` has the same, and so has an `srun` typed at that prompt.
-    Both of those do run the command in every task.
+    The environment cannot tell: `srun --pty python train.py`, and an `srun` typed at that prompt, set the same
+    variables, but both do run the command in every task.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
@@ -71,7 +71,7 @@ def _was_started_by_hand() -> bool:
 
 def _is_prompt(command: list[str]) -> bool:
     """Whether this is a shell or a Python that was given nothing to run."""
-    if len(command) > 1 and Path(command[1]).name.startswith("ipython"):  # It is a script, so Python comes first.
+    if len(command) > 1 and Path(command[1]).name.startswith("ipython"):  # IPython runs as `python ipython`.
         command = command[1:]
     if not command or not _INTERACTIVE_PROGRAM.fullmatch(Path(command[0]).name):
         return False
@@ -80,20 +80,19 @@ def _is_prompt(command: list[str]) -> bool:
 
 
 def least_used(uuids: Sequence[object]) -> int:
-    """The place, among these GPUs, of the one with the least memory in use.
+    """The index in `uuids` of the GPU with the least memory in use.
 
-    Asking torch would open a context, and so take memory, on every one of them.
+    This asks nvidia-smi, because torch would open a CUDA context, and so take memory, on every GPU.
     """
-    rows = [
-        row.split(",") for row in _ask("nvidia-smi", "--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
-    ]
+    lines = _output_lines("nvidia-smi", "--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
+    rows = [line.split(",") for line in lines]
     used = {uuid.removeprefix("GPU-"): int(memory) for uuid, memory in rows if memory.strip().isdigit()}
     if not used.keys() >= set(map(str, uuids)):
         raise UsageError("nvidia-smi does not give the memory of these GPUs. Choose one with CUDA_VISIBLE_DEVICES.")
-    return min(range(len(uuids)), key=lambda place: used[str(uuids[place])])
+    return min(range(len(uuids)), key=lambda index: used[str(uuids[index])])
 
 
-def _ask(*command: str) -> list[str]:
+def _output_lines(*command: str) -> list[str]:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     except (OSError, subprocess.CalledProcessError) as error:

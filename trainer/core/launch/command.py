@@ -1,4 +1,4 @@
-"""What a command does to its process: how it ends on any number of ranks, and how it allocates memory."""
+"""Process-wide set-up for a command: reporting failures, exit statuses, and tuning the memory allocator."""
 
 import ctypes
 import os
@@ -12,16 +12,16 @@ import torch.distributed as dist
 
 from trainer.core.errors import TrainerError
 from trainer.core.launch.cluster import set_ranks_from_slurm
-from trainer.core.launch.rendezvous import ending_with_the_others, print_once
+from trainer.core.launch.rendezvous import exiting_if_a_peer_fails, print_once
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
 
 
 def run_command(command: Callable[[], object]) -> None:
-    """Run the body of a command. A failure is told once, however many ranks it takes down."""
+    """Run the body of a command. A failure is printed once, however many ranks it takes down."""
     try:
         set_ranks_from_slurm()
-        with ending_with_the_others():
+        with exiting_if_a_peer_fails():
             command()
     except KeyboardInterrupt:
         sys.exit(130)
@@ -31,14 +31,14 @@ def run_command(command: Callable[[], object]) -> None:
     except Exception:
         print_once(traceback.format_exc())
         sys.exit(1)
-    if dist.is_initialized():  # Only after success: it waits for ranks that a failure would have left behind.
+    if dist.is_initialized():  # Only after success: this waits for all ranks, and after a failure some may be gone.
         dist.destroy_process_group()
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    """Have glibc keep the memory of a CPU's freed tensors. Otherwise each large one is cleared again, page by page.
+    """Have glibc keep the memory of freed CPU tensors. Otherwise the kernel zeroes each large new one, page by page.
 
-    This cannot be undone, so only the command line does it. Anyone who has tuned the allocator is left alone.
+    This cannot be undone, so only the command line does it. An allocator that the user has tuned is left alone.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if device.type == "cpu" and _is_glibc() and not is_tuned:

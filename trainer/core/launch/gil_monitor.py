@@ -15,7 +15,7 @@ import threading
 import time
 from contextlib import suppress
 
-# A heartbeat says what to do if it turns out to be the last. The values lie above all signal numbers, and above ASCII.
+# Each heartbeat byte says what to do if no more arrive. The values lie above all signal numbers, and above ASCII.
 END, END_IF_SIGNALLED, WAIT = 0xFD, 0xFE, 0xFF
 _TICK_SECONDS = 0.5
 _DUMP_SECONDS = 1
@@ -33,7 +33,7 @@ def monitor(pid: int, timeout: float, stop_signals: set[int], message: str) -> N
         if not select.select([sys.stdin], [], [], _TICK_SECONDS)[0]:
             silence += _TICK_SECONDS
             if silence > _TICK_SECONDS * 3:
-                suspended, written = _inspect(pid)
+                suspended, written = _process_status(pid)
                 # A library may hold the GIL for as long as it writes a checkpoint.
                 if suspended or (written_before is not None and written > written_before):
                     silence = 0.0
@@ -53,8 +53,8 @@ def monitor(pid: int, timeout: float, stop_signals: set[int], message: str) -> N
             return
 
 
-def _inspect(pid: int) -> tuple[bool, int]:
-    """Whether the process is suspended, and how many bytes it has written to files, where the system tells."""
+def _process_status(pid: int) -> tuple[bool, int]:
+    """Whether the process is suspended, and how many bytes it has written to files (0 if the system does not say)."""
     import psutil  # Most runs never get here, and need not pay for the import.
 
     suspended = False
@@ -70,7 +70,7 @@ def _report_and_kill(pid: int, message: str) -> None:
     time.sleep(_DUMP_SECONDS)
     os.set_blocking(sys.stdin.fileno(), False)
     stacks = (sys.stdin.buffer.read() or b"").decode("ascii", "ignore")
-    # The report comes first, as Slurm and the launchers clear up once the rank is gone, but it must not block the kill.
+    # Report first, because Slurm and launchers clean up once the rank is gone. A blocked write must not stop the kill.
     report = f"{message}\n{stacks}".encode()
     writer = threading.Thread(target=os.write, args=(2, report), daemon=True)
     writer.start()

@@ -1,4 +1,4 @@
-"""Tying each process's life to that of the one that started it. Nothing here imports torch."""
+"""Tying each process's lifetime to its parent's, and the signals that stop a run. Nothing here imports torch."""
 
 import ctypes
 import multiprocessing
@@ -26,24 +26,24 @@ def has_launcher() -> bool:
 
 
 def is_main_rank() -> bool:
-    """For where there is no Accelerator to ask."""
+    """Whether this is rank 0, for code that has no Accelerator to ask."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def follow_launcher() -> None:
-    """A launcher that is killed cannot tell its ranks, and they would train on. So have the kernel send SIGTERM."""
+    """Have the kernel send SIGTERM when the launcher dies. Otherwise the ranks of a killed launcher would train on."""
     if sys.platform == "linux" and has_launcher():
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
 
 
 def seconds_since_launch() -> float:
-    """A launcher outlasts the ranks that it restarts. With none, this is 0."""
+    """The age of the launcher, which outlasts the ranks that it restarts. It is 0 if there is no launcher."""
     return time.time() - psutil.Process(os.getppid()).create_time() if has_launcher() else 0.0
 
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    """Processes that start meanwhile have the stop signals blocked, and must call `follow_parent_signals`."""
+    """Processes started in this block have the stop signals blocked, and must call `follow_parent_signals`."""
     if sys.platform != "linux":
         yield
         return
@@ -55,9 +55,10 @@ def starting_workers() -> Iterator[None]:
 
 
 def follow_parent_signals(worker: int) -> None:
-    """A signal to the whole job must leave the workers running, as the step that is to be saved needs its batch.
+    """Make a loader worker obey only its parent's SIGTERM, and exit when the parent dies.
 
-    Ignoring SIGTERM would not do: it is also how the parent ends them.
+    A signal to the whole job must leave the workers running, because the step that is to be saved needs its batch.
+    Simply ignoring SIGTERM would not do, because the parent also uses it to end its workers.
     """
 
     def watch(parent: int, owner: multiprocessing.process.BaseProcess) -> None:

@@ -19,38 +19,39 @@ from trainer.core.launch.lifetime import has_launcher
 from trainer.core.launch.watchdog import report_if_stalled
 
 _GRACE_SECONDS = 5
-_MEETING = timedelta(minutes=30)
-# NCCL sets this after a timeout, outside every prefix, and aborts any process that finds it 8 minutes later.
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
+# NCCL sets this key after a timeout, with no prefix, and aborts any process that finds it 8 minutes later.
 _NCCL_TIMEOUT_KEY = "exception_dump"
-_attempt: dist.Store | None = None
+_attempt_store: dist.Store | None = None
 
 
 def join_ranks(backend: str) -> None:
-    """Make the process group, under keys of its own.
+    """Create the process group, under a key prefix in the store that is unique to this attempt.
 
-    After `--max-restarts`, the launcher's store still holds the addresses of the ranks that died, and new ranks would
-    call those.
+    After a restart by `--max-restarts`, the launcher's store still holds the addresses of the ranks that died. Without
+    the prefix, the new ranks would connect to those.
     """
-    global _attempt
+    global _attempt_store
     with announcing_wait(_waiting_message()):
-        store, rank, ranks = next(dist.rendezvous("env://", timeout=_MEETING))
-        name = _agree_on_a_name(dist.PrefixStore("trainer", store), rank, ranks)
-        _attempt = dist.PrefixStore(name, store)
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
+        name = _agree_on_prefix(dist.PrefixStore("trainer", store), rank, ranks)
+        _attempt_store = dist.PrefixStore(name, store)
         if rank == 0:
             # Every rank of the last attempt has been replaced by now, so none can set the key again.
             store.delete_key(_NCCL_TIMEOUT_KEY)
-        # No rank gets past this exchange before rank 0 has come to it, and so none sees the key.
-        _attempt.set(f"master address/{rank}", master_address())
-        addresses = _attempt.multi_get([f"master address/{other}" for other in range(ranks)])
+        # No rank gets past this exchange before rank 0 has reached it, so no rank sees the deleted key.
+        _attempt_store.set(f"master address/{rank}", master_address())
+        addresses = _attempt_store.multi_get([f"master address/{other}" for other in range(ranks)])
         choose_gloo_interface(address.decode() for address in addresses)
-        dist.init_process_group(backend, store=_attempt, rank=rank, world_size=ranks)
+        dist.init_process_group(backend, store=_attempt_store, rank=rank, world_size=ranks)
 
 
 def _waiting_message() -> str:
     env = os.environ
+    minutes = _RENDEZVOUS_TIMEOUT.total_seconds() / 60
     message = (
         f"Rank {env['RANK']} of {env['WORLD_SIZE']} is waiting for the other ranks to start, at "
-        f"{env['MASTER_ADDR']}:{env.get('MASTER_PORT')}, for up to {_MEETING.total_seconds() / 60:.0f} minutes."
+        f"{env['MASTER_ADDR']}:{env.get('MASTER_PORT')}, for up to {minutes:.0f} minutes."
     )
     if has_launcher():
         return message
@@ -58,27 +59,28 @@ def _waiting_message() -> str:
     return f"{message} To run as one process, unset {variables}."
 
 
-def _agree_on_a_name(store: dist.Store, rank: int, ranks: int) -> str:
-    """The count of restarts would not do as one: each node counts only those that it has caused."""
-    mine = uuid.uuid4().hex
+def _agree_on_prefix(store: dist.Store, rank: int, ranks: int) -> str:
+    """Share rank 0's random id. The restart count would not do: each node counts only the restarts that it caused."""
+    own_id = uuid.uuid4().hex
     if rank:
-        store.set(f"caller/{rank}", mine)
-        name = store.get(f"answer/{mine}").decode()
+        store.set(f"caller/{rank}", own_id)
+        name = store.get(f"answer/{own_id}").decode()
         store.set(f"{name}/heard/{rank}", "")
         return name
-    deadline = time.monotonic() + _MEETING.total_seconds()
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     for other in range(1, ranks):
-        while not store.check([f"{mine}/heard/{other}"]):
+        while not store.check([f"{own_id}/heard/{other}"]):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"Rank {other} did not start within {_MEETING}.")
-            store.set(f"answer/{store.get(f'caller/{other}').decode()}", mine)  # The caller may be a dead one.
+                raise TimeoutError(f"Rank {other} did not start within {_RENDEZVOUS_TIMEOUT}.")
+            store.set(f"answer/{store.get(f'caller/{other}').decode()}", own_id)  # The caller may be a dead rank.
             time.sleep(0.002)
-    return mine
+    return own_id
 
 
 def print_once(text: str) -> None:
-    """Print on the first rank to get here. The others wait, as their exit would have it killed mid-word."""
-    store, first = _attempt, True
+    """Print on the first rank to get here. The others wait, or their exit would have that rank killed mid-message."""
+    store = _attempt_store
+    first = True
     with suppress(dist.DistError):
         store = store or _launchers_store()
         first = not store or store.add("failures", 1) == 1
@@ -92,7 +94,7 @@ def print_once(text: str) -> None:
 
 
 def _launchers_store() -> dist.Store | None:
-    """For a failure that comes before the process group."""
+    """Connect to the launcher's store, to report a failure that comes before the process group exists."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
         return None
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -101,14 +103,14 @@ def _launchers_store() -> dist.Store | None:
 
 
 @contextmanager
-def ending_with_the_others() -> Iterator[None]:
-    """End this process soon after another has told of a failure, even if it hangs, or waits inside NCCL."""
+def exiting_if_a_peer_fails() -> Iterator[None]:
+    """Exit soon after another rank reports a failure, even if this one hangs or is waiting inside NCCL."""
     done = threading.Event()
 
     def watch() -> None:
-        with suppress(dist.DistError):  # The store has gone with the launcher, and this rank may yet save.
+        with suppress(dist.DistError):  # The store has gone with the launcher, but this rank may still save.
             while not done.wait(1):
-                if _attempt and _attempt.check(["told"]) and not done.wait(_GRACE_SECONDS):
+                if _attempt_store and _attempt_store.check(["told"]) and not done.wait(_GRACE_SECONDS):
                     reporter = threading.Thread(target=report_if_stalled, daemon=True)  # The console may be blocked.
                     reporter.start()
                     reporter.join(1)
@@ -132,7 +134,7 @@ def master_address() -> str:
 
 
 def choose_gloo_interface(master_addresses: Iterable[str]) -> None:
-    """Set GLOO_SOCKET_IFNAME on a node whose host name does not lead to it, given the ranks' `master_address`.
+    """Set GLOO_SOCKET_IFNAME if other nodes cannot reach this one by its host name. Takes each rank's `master_address`.
 
     Gloo tells the other ranks to connect to the address of its host name, which Debian and Ubuntu map to 127.0.1.1. The
     interface that leads to rank 0 is known to work. Rank 0's own node may learn its address only from the others.

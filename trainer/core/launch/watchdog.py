@@ -1,6 +1,6 @@
-"""Ending a rank that makes no progress, and saying where it was.
+"""A watchdog that ends a rank which makes no progress, and prints its stack.
 
-A collective's timeout notices only a rank that keeps another waiting. This also notices when all hang, or the only one.
+A collective's timeout fires only if one rank keeps another waiting. The watchdog also works if every rank hangs.
 """
 
 import faulthandler
@@ -22,7 +22,7 @@ from trainer.core.launch.lifetime import signals_to_handle, starting_workers
 from trainer.core.progress import count_heartbeats, heartbeat
 
 _TICK_SECONDS = 0.5
-_LONGEST_TICK_SECONDS = 2  # A longer one means that the process was suspended, which is no hang.
+_LONGEST_TICK_SECONDS = 2  # A longer tick means that the process was suspended, which is not a hang.
 _GRACE_SECONDS = 5
 _REPORT_AFTER_SIGNAL_SECONDS = 20  # Slurm and torchrun follow SIGTERM with SIGKILL after 30 seconds.
 # A thread inside one of these modules is at a breakpoint or is compiling. "torch.distributed" is for its breakpoint().
@@ -35,7 +35,7 @@ _watchdogs: list["Watchdog"] = []
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For work that may rightly take any time, such as writing a checkpoint. Any thread may use it."""
+    """Pause the watchdog for work that may take any time, such as writing a checkpoint. Any thread may use this."""
     _pauses.append(pause := object())
     try:
         yield
@@ -45,7 +45,7 @@ def paused() -> Iterator[None]:
 
 
 def report_if_stalled() -> None:
-    """Say where this rank is if it seems to hang. Call it before ending the rank because another one has failed."""
+    """Print this rank's stack if it seems to hang. Call this before ending the rank because another has failed."""
     for watchdog in _watchdogs:
         watchdog.report_if_stalled()
 
@@ -79,7 +79,7 @@ class Watchdog:
             try:
                 yield
             except RuntimeError as error:
-                # A collective's timeout may come just before ours, and this rank should say where it was, too.
+                # A collective's timeout may fire just before ours. This rank should then print its stack too.
                 if "Timed out waiting" in str(error) and not self._ending:
                     self._print(f"{self._name} was waiting for another rank.", traceback.format_tb(error.__traceback__))
                 raise
@@ -93,7 +93,7 @@ class Watchdog:
 
     def report_if_stalled(self) -> None:
         if not self._ending and self._stalled_seconds > self._timeout / 2:
-            self._print(self._stall(), self._stack())
+            self._print(self._stall_message(), self._stack())
 
     def _send_heartbeat(self, action: int) -> None:
         if self._monitor and self._monitor.stdin:
@@ -134,7 +134,7 @@ class Watchdog:
 
     def _end_process(self) -> None:
         self._ending = True
-        error = TrainerError(f"{self._stall()} {_ADVICE}")
+        error = TrainerError(f"{self._stall_message()} {_ADVICE}")
         stack = self._stack()
 
         def report() -> None:
@@ -148,19 +148,19 @@ class Watchdog:
         reporter = threading.Thread(target=report, daemon=True)
         reporter.start()
         reporter.join(_GRACE_SECONDS)
-        # The first rank to exit takes the others with it, so they are given time to print their stacks.
+        # The launcher kills all ranks once one exits, so give the others time to print their stacks.
         if self._has_peers and self._done.wait(_GRACE_SECONDS):
             return
         os._exit(1)
 
-    def _stall(self) -> str:
+    def _stall_message(self) -> str:
         return f"{self._name} has made no progress for {self._stalled_seconds:.0f} seconds."
 
     def _stack(self) -> list[str]:
         return traceback.format_stack(sys._current_frames()[self._watched_thread])
 
-    def _warn(self, outlook: str) -> None:
-        self._print(f"warning: {self._stall()} {outlook}", self._stack())
+    def _warn(self, consequence: str) -> None:
+        self._print(f"warning: {self._stall_message()} {consequence}", self._stack())
 
     def _print(self, message: str, stack: list[str]) -> None:
         # The progress bar replaces sys.stderr with an object whose lock the hanging thread may hold.
@@ -170,7 +170,7 @@ class Watchdog:
     def _monitoring_the_gil(self) -> Iterator[None]:
         with ExitStack() as stack:
             if hasattr(signal, "SIGURG"):
-                with suppress(OSError):  # A limit on processes costs only the detection of hangs that hold the GIL.
+                with suppress(OSError):  # Without the monitor, only hangs that hold the GIL go undetected.
                     self._start_monitor(stack)
             yield
 
@@ -194,7 +194,7 @@ class Watchdog:
         if threading.current_thread() is threading.main_thread():
             previous = signal.set_wakeup_fd(monitor.stdin.fileno(), warn_on_full_buffer=False)
             stack.callback(signal.set_wakeup_fd, previous)
-            if previous != -1:  # An event loop needs it.
+            if previous != -1:  # An event loop is using the wakeup descriptor, so give it back.
                 signal.set_wakeup_fd(previous)
         self._monitor = monitor
         self._send_heartbeat(gil_monitor.WAIT if _has_ide_debugger() else self._action)

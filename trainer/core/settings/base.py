@@ -1,4 +1,4 @@
-"""The base of every Config: a dataclass whose fields are checked, and can be stored as JSON."""
+"""The base class of every Config, the roles that a setting can have, and the conversion of values to their types."""
 
 import argparse
 import dataclasses
@@ -22,16 +22,16 @@ MAY_CHANGE = {"may_change_on_resume": True}
 PER_NODE = {"may_differ_between_nodes": True}
 """The ranks need not have been given the same value."""
 TRAINING_ONLY = {"training_only": True}
-"""`load` leaves the stored value out, as it was about the machine or about how training began."""
+"""`load` ignores the stored value, because it describes the machine or how training began."""
 NEW_RUN_ONLY = {"new_run_only": True}
-"""It chooses the initial weights, so giving it to a run that goes on from a checkpoint is refused."""
+"""The setting chooses the initial weights, so it is refused for a run that continues from a checkpoint."""
 CHANGES_SCORES = {"changes_scores": True}
-"""If it changes, earlier scores are no measure of later ones, and the best checkpoint is forgotten."""
+"""If the setting changes, earlier scores cannot be compared with later ones, so the best checkpoint is forgotten."""
 # With {"alternative_to": [names]}, a flag for either side drops a recipe's value for the other.
 # With {"belongs_to": name}, a flag that changes that setting drops a recipe's value for this one.
 # "read_by_optimizer" and "read_by_loss" mark a setting that has no effect on a task's own optimizer or loss.
 
-# Release 1.0 gave roles by name, and so also to these settings in a user's own Config.
+# For compatibility with release 1.0, settings with these names have these roles in a user's own Config too.
 _ROLES_BY_NAME: dict[str, dict[str, Any]] = {
     "data": MAY_CHANGE | PER_NODE,
     "stage": MAY_CHANGE | PER_NODE | TRAINING_ONLY,
@@ -56,12 +56,12 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain JSON values."""
-        return {field.name: _plain(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {field.name: _as_json_value(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     def without_effect(self) -> Iterator[str]:
-        """A warning for each setting that was changed, but that others make moot.
+        """Yield a warning for each setting that was changed, but has no effect because of other settings.
 
-        They are not refused, so that one flag can switch off what a recipe has tuned.
+        These are not errors, so that one flag can switch off a feature that a recipe has tuned.
         """
         yield from ()
 
@@ -83,7 +83,7 @@ class Settings:
 
 
 def check_config(config: Any, expected: type) -> None:
-    """A Config of one's own may add settings; one that belongs to another task holds some that nobody would read."""
+    """Accept a user's Config that adds settings, but refuse another task's, whose settings nothing would read."""
     if not isinstance(config, Settings):
         raise UsageError(f"Expected a {expected.__qualname__}, but got a {type(config).__name__}.")
     if type(config).__qualname__.endswith(".Config") and not issubclass(expected, type(config)):
@@ -91,7 +91,7 @@ def check_config(config: Any, expected: type) -> None:
 
 
 def settings_with(config: type, role: str) -> dict[str, Any]:
-    """The settings that have a role, each with its value there. A subclass that changes a default keeps the role."""
+    """Map each setting that has the role to the role's value. A subclass that changes a default keeps the role."""
     values = {name: _ROLES_BY_NAME.get(name, {}).get(role) for name in setting_types(config)}
     for owner in reversed(config.__mro__):
         fields = vars(owner).get("__dataclass_fields__", {})
@@ -100,19 +100,20 @@ def settings_with(config: type, role: str) -> dict[str, Any]:
 
 
 def superseded_settings(config: type, given: Collection[str]) -> set[str]:
-    """The settings that say in another way what one of the given ones says."""
+    """Both settings of each pair of alternatives, such as epochs and steps, of which at least one is `given`."""
     pairs = [{name, other} for name, others in settings_with(config, "alternative_to").items() for other in others]
     return {name for pair in pairs if not pair.isdisjoint(given) for name in pair}
 
 
 def details_of(config: type, choices: Collection[str]) -> set[str]:
-    """The settings that belong to those, as an optimizer's arguments belong to the choice of optimizer."""
+    """The settings that belong to any of `choices`, as the optimizer's arguments belong to the choice of optimizer."""
     return {name for name, choice in settings_with(config, "belongs_to").items() if choice in choices}
 
 
 def seconds(duration: float | str) -> float:
-    """From a number, 90s, 15m, 4h or 2d, or from SLURM's [D-]HH:MM:SS or MM:SS. NaN from anything else."""
-    text, units = str(duration), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    """Parse a number, 90s, 15m, 4h or 2d, or SLURM's [D-]HH:MM:SS or MM:SS. Anything else gives NaN."""
+    text = str(duration)
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
     if clock := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text):
         return sum(int(count or 0) * units[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
     amount = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", text)
@@ -127,7 +128,7 @@ def changed_from_default(config: type, values: Mapping[str, Any]) -> set[str]:
     return {field.name for field in dataclasses.fields(config) if values[field.name] != default_of(field)}
 
 
-def _plain(name: str, value: Any) -> Any:
+def _as_json_value(name: str, value: Any) -> Any:
     def encode(item: Any) -> Any:
         if isinstance(item, os.PathLike):
             return os.fspath(item)
@@ -177,10 +178,10 @@ def _convert(cls: type, name: str, value: Any) -> Any:
             return _converter(hint).parse_object({"value": value}).value
     except argparse.ArgumentError:
         pass
-    raise UsageError(f"{flag(name)} is {value!r}, but must be {_in_words(hint)}.")
+    raise UsageError(f"{flag(name)} is {value!r}, but must be {_describe_type(hint)}.")
 
 
-def _in_words(hint: Any) -> str:
+def _describe_type(hint: Any) -> str:
     words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "KEY=VALUE pairs"}
 
     def describe(member: Any) -> str:
@@ -188,13 +189,13 @@ def _in_words(hint: Any) -> str:
         if origin is typing.Literal:
             return "one of " + ", ".join(map(str, inner))
         if origin is list:
-            return f"a list, each item {_in_words(inner[0])}"
+            return f"a list, each item {_describe_type(inner[0])}"
         return words.get(origin or member, str(member))
 
     return " or ".join(describe(member) for member in alternatives(hint) if member is not type(None))
 
 
 def overlay(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given` over `values`. A mapping, such as the model's arguments, is merged key by key."""
+    """Override `values` with `given`. A mapping, such as the model's arguments, is merged key by key."""
     mappings = [key for key in given if isinstance(given[key], dict) and isinstance(values.get(key), dict)]
     return values | given | {key: values[key] | given[key] for key in mappings}

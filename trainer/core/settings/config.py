@@ -1,4 +1,4 @@
-"""The Trainer's settings, a class for each subject of `--help`."""
+"""The Trainer's settings, with one class for each section of `--help`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -29,16 +29,16 @@ class RunSettings(Settings):
     log_every: int = field(default=50, metadata=MAY_CHANGE)
     """Steps between lines of training metrics."""
     eval_every: int | None = field(default=None, metadata=MAY_CHANGE)
-    """Steps between evaluations, each of which is saved. Unset, once an epoch."""
+    """Steps between evaluations. Each evaluated step is saved. Unset, once an epoch."""
     save_every: int | None = field(default=None, metadata=MAY_CHANGE)
-    """Steps between further checkpoints."""
+    """Steps between extra checkpoints."""
     keep: int = field(default=3, metadata=MAY_CHANGE)
-    """How many of the newest checkpoints stay, beside the best. 0 keeps them all."""
+    """How many of the newest checkpoints to keep, besides the best. 0 keeps them all."""
     eval_metric: str | None = field(default=None, metadata=CHANGES_SCORES)
     """The logged metric that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
     train/loss. Unset, the first that evaluation gives."""
     lower_is_better: bool | None = field(default=None, metadata=CHANGES_SCORES)
-    """Which way --eval-metric improves. Unset, down for names such as loss, error and mse. Start-up says which."""
+    """Whether a lower --eval-metric is better. Unset, true for names such as loss, error and mse. Shown at start-up."""
     patience: int | None = None
     """Stop early, or end the phase, after this many evaluations in a row with no new best."""
     tracker: list[str] | None = field(default=None, metadata=MAY_CHANGE)
@@ -67,13 +67,13 @@ class StartSettings(Settings):
     initial_weights: str | None = field(
         default=None, metadata=TRAINING_ONLY | NEW_RUN_ONLY | {"belongs_to": "initial_checkpoint"}
     )
-    """Which of several sets to take: ema, a model's name, or a key of the file."""
+    """Which weights to take if there are several sets: ema, a model's name, or a key of the file."""
     initial_prefix: str | None = field(
         default=None, metadata=TRAINING_ONLY | NEW_RUN_ONLY | {"belongs_to": "initial_checkpoint"}
     )
-    """A prefix to remove from their keys, such as backbone."""
+    """A prefix to remove from the keys of the initial weights, such as backbone."""
     fork: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """A checkpoint whose whole state a new run goes on from. With no RECIPE, its settings are the defaults."""
+    """Start a new run from this checkpoint's whole state. With no RECIPE, its settings are the defaults."""
     accept_changes: bool = field(default=False, metadata=MAY_CHANGE)
     """Resume although the settings or the data have changed, and record that."""
 
@@ -91,7 +91,7 @@ class FaultSettings(Settings):
     """Preemption and faults, with times as 90s, 15m, 4h or HH:MM:SS"""
 
     save_interval: float | str = field(default="15m", metadata=MAY_CHANGE)
-    """Time between further checkpoints. 0 makes none."""
+    """Time between extra checkpoints. 0 makes none."""
     time_limit: float | str | None = field(default=None, metadata=MAY_CHANGE)
     """Save and stop after this long, with the status "stopped" and exit status 0."""
     hang_timeout: float | str = field(default="10m", metadata=MAY_CHANGE)
@@ -117,7 +117,7 @@ class BatchSettings(Settings):
     micro_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass. With it, any number of ranks makes the same run."""
     grad_accum_steps: int | None = field(default=None, metadata=MAY_CHANGE | {"alternative_to": ["micro_batch_size"]})
-    """The other way to cut the batch: this many micro-batches for each rank. Unset, 1."""
+    """Micro-batches for each rank in one step, as an alternative to --micro-batch-size. Unset, 1."""
     validation_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
 
@@ -140,13 +140,13 @@ class OptimizerSettings(Settings):
     lr: float | None = None
     """Peak learning rate, never scaled by batch size. Unset, 0.1 for sgd and momentum, else 0.001."""
     weight_decay: float = 0.0
-    """Weight decay, which spares biases and norm layers."""
+    """Weight decay. It is not applied to biases and norm layers."""
     momentum: float = 0.9
     """Momentum, for the optimizers that have it."""
     opt_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "opt"})
     """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
     layer_decay: float | None = None
-    """Each layer of a timm model learns at this share of the rate of the one after it."""
+    """Each layer of a timm model gets this fraction of the next layer's learning rate."""
     freeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY)
     """Layers or parameters that do not learn, by names or patterns such as stem or 'blocks.[0-5]'."""
     unfreeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY | {"belongs_to": "freeze"})
@@ -162,7 +162,7 @@ class OptimizerSettings(Settings):
     model_ema: bool = False
     """Keep a moving average of the weights, evaluated as val_ema."""
     model_ema_decay: float = 0.9998
-    """The decay that the average warms up to."""
+    """The decay that the moving average warms up to."""
     max_skips: int = field(default=10, metadata=MAY_CHANGE)
     """Stop when this many steps in a row are skipped because a loss or gradient is not finite."""
 
@@ -198,15 +198,15 @@ class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
     sched: Literal["cosine", "linear", "step", "multistep", "constant"] = "cosine"
-    """What follows the warm-up."""
+    """The schedule after the warm-up."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""
     warmup_steps: int | None = field(default=None, metadata={"alternative_to": ["warmup_epochs"]})
-    """The same in steps. Overrides --warmup-epochs."""
+    """Length of the warm-up in steps. Overrides --warmup-epochs."""
     warmup_lr: float = 0.0
-    """The rate at which the warm-up begins."""
+    """The learning rate at which the warm-up begins."""
     min_lr: float = 0.0
-    """The rate at which the cosine or the line ends, and a floor for the other schedules."""
+    """The learning rate at which the cosine or linear schedule ends, and a floor for the other schedules."""
     decay_epochs: float | None = field(default=None, metadata={"belongs_to": "sched"})
     """For step: the epochs between decays."""
     decay_milestones: list[float] | None = field(default=None, metadata={"belongs_to": "sched"})
@@ -214,7 +214,7 @@ class ScheduleSettings(Settings):
     milestone_steps: list[int] | None = field(
         default=None, metadata={"alternative_to": ["decay_milestones"], "belongs_to": "sched"}
     )
-    """The same in steps. Overrides --decay-milestones."""
+    """For multistep: the steps after which the rate decays. Overrides --decay-milestones."""
     decay_rate: list[float] = field(default_factory=lambda: [0.1], metadata={"belongs_to": "sched"})
     """The factor of a decay; or, for multistep, one for each milestone."""
 
@@ -269,7 +269,7 @@ class DeviceSettings(Settings):
     sync_bn: bool = field(default=False, metadata=TRAINING_ONLY)
     """Pool BatchNorm's statistics over the GPUs."""
     sync_bn_group: int | None = field(default=None, metadata=TRAINING_ONLY)
-    """Pool them only within groups of this many consecutive ranks."""
+    """With --sync-bn, pool the statistics only within groups of this many consecutive ranks."""
     workers: int | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
 

@@ -1,4 +1,4 @@
-"""From a recipe and a command line to a Config."""
+"""Building a Config from a recipe and command-line flags, with advice for users who give timm's flags."""
 
 import argparse
 import dataclasses
@@ -44,22 +44,22 @@ class Parser(argparse.ArgumentParser):
     def add_settings(self, config: type, only: Collection[str] | None = None, several: bool = False) -> None:
         """Add a flag for each setting, grouped by the class that first declares it.
 
-        With `several`, a flag that takes one value gives a tuple of any number.
+        With `several`, a flag that normally takes one value accepts any number of them, and gives a tuple.
         """
-        left = {field.name: field for field in dataclasses.fields(config) if only is None or field.name in only}
+        remaining = {field.name: field for field in dataclasses.fields(config) if only is None or field.name in only}
         for owner in config.__mro__:
             inherited = {name for base in owner.__bases__ for name in getattr(base, "__dataclass_fields__", ())}
-            names = [name for name in inspect.get_annotations(owner) if name in left and name not in inherited]
+            names = [name for name in inspect.get_annotations(owner) if name in remaining and name not in inherited]
             if not names:
                 continue
             title = (owner.__doc__ or "").partition("\n")[0]
-            if not title or title.startswith(f"{owner.__name__}("):  # as @dataclass fills in
+            if not title or title.startswith(f"{owner.__name__}("):  # This is the docstring that @dataclass generates.
                 title = owner.__qualname__.removesuffix(".Config")
             group, docs = self.add_argument_group(title.rstrip(".")), _field_docs(owner)
             for name in names:
-                options = _options(left.pop(name), setting_types(config)[name], docs.get(name, ""))
+                options = _argparse_options(remaining.pop(name), setting_types(config)[name], docs.get(name, ""))
                 if several and "action" not in options:
-                    options |= {"action": _Several, "nargs": "*" if options.pop("const", None) else "+"}
+                    options |= {"action": _SeveralValues, "nargs": "*" if options.pop("const", None) else "+"}
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -68,19 +68,20 @@ class Parser(argparse.ArgumentParser):
         known = self._option_string_actions
         names = [name for argument in arguments if (name := argument.partition("=")[0]) not in known]
         unknown = [name for name in names if name.startswith("--") and name not in TIMM_FLAGS]
-        _refuse([f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown] + _timms(names))
+        reasons = [f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown]
+        _raise_if_any(reasons + _advice_for_timm_flags(names))
         return vars(self.parse_args(arguments))
 
 
-def _timms(arguments: Sequence[str]) -> list[str]:
-    """What to do about each of timm's flags, and a warning of its defaults, which no flag reveals."""
+def _advice_for_timm_flags(arguments: Sequence[str]) -> list[str]:
+    """What to use instead of each of timm's flags, and a warning that the defaults differ too."""
     names = [_with_dashes(argument).partition("=")[0] for argument in arguments]
     advice = [f"{name} is timm's flag. {TIMM_FLAGS[name]}" for name in names if name in TIMM_FLAGS]
-    return [*advice, OTHER_DEFAULTS] if advice else []
+    return [*advice, _TIMM_DEFAULTS_WARNING] if advice else []
 
 
-def _refuse(reasons: list[str]) -> None:
-    """All at once, as a command line of timm's has many and each try waits for the imports."""
+def _raise_if_any(reasons: list[str]) -> None:
+    """Report all problems at once: a timm command line has many, and each retry waits for the imports."""
     if reasons:
         raise UsageError("\n       ".join(reasons))
 
@@ -97,7 +98,7 @@ def _field_docs(owner: type) -> dict[str, str]:
     return {param.arg_name: param.description or "" for param in docstring.params}
 
 
-def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
+def _argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
     default = default_of(field)
     if default not in (None, {}, dataclasses.MISSING) and default is not False:
         doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
@@ -115,11 +116,12 @@ def _options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
     if kinds(hint) & {list, tuple}:
         action = _TextItems if list[str] in alternatives(hint) else _Items
         return options | {"nargs": "+", "action": action, "const": choices, "metavar": "X"}
-    placeholder = "N" if int in kinds(hint) else "X" if float in kinds(hint) else "TEXT"
+    number = "N" if int in kinds(hint) else "X"
+    placeholder = number if kinds(hint) & {int, float} else "TEXT"
     return options | {"metavar": "|".join(choices) or placeholder}
 
 
-class _Several(argparse.Action):
+class _SeveralValues(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
         setattr(namespace, self.dest, tuple(words))
 
@@ -129,17 +131,17 @@ class _Items(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
         text = " ".join(words)
-        whole = (text.startswith("[") and text.endswith("]")) or text in ("null", *self.const)
-        setattr(namespace, self.dest, read_value(text, option) if whole else words)
+        is_yaml = (text.startswith("[") and text.endswith("]")) or text in ("null", *self.const)
+        setattr(namespace, self.dest, read_value(text, option) if is_yaml else words)
 
 
 class _TextItems(argparse.Action):
-    """The same for a list of names, in which 1.10 is not the number 1.1."""
+    """Like `_Items`, but for a list of names, in which 1.10 must not be read as the number 1.1."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, words: Any, option: Any = None) -> None:
         text = " ".join(words)
-        whole = (text.startswith("[") and text.endswith("]")) or text == "null"
-        setattr(namespace, self.dest, read_text(text, option) if whole else words)
+        is_yaml = (text.startswith("[") and text.endswith("]")) or text == "null"
+        setattr(namespace, self.dest, read_text(text, option) if is_yaml else words)
 
 
 class _Pairs(argparse.Action):
@@ -170,7 +172,7 @@ def split_recipe(arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str
             return {"task": name}, flags
         unknown = f"{name} is not a shipped recipe (see `trainer recipes`), a YAML file, or a task as file.py:Class."
         advice = " To train on a folder, use --data." if path.is_dir() else suggestion(name, SHIPPED)
-        _refuse([unknown + advice, *_timms(flags)])
+        _raise_if_any([unknown + advice, *_advice_for_timm_flags(flags)])
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -186,13 +188,13 @@ def parse_config(config: type, recipe: dict[str, Any], flags: Sequence[str], pro
 
 
 def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
-    """The Config's defaults, then the recipe over them, then the flags."""
+    """Build the Config. The recipe overrides its defaults, and the `given` flags override the recipe."""
     values = {key: value for key, value in recipe.items() if key != "task"}
     known = setting_types(config)
-    strange = [key for key in values if key not in known]
-    hints = {key: "" if flag(key) in TIMM_FLAGS else suggestion(key, known) for key in strange}
+    unknown_keys = [key for key in values if key not in known]
+    hints = {key: "" if flag(key) in TIMM_FLAGS else suggestion(key, known) for key in unknown_keys}
     reasons = [f"The recipe has a key {key!r}, which is not a setting.{hint}" for key, hint in hints.items()]
-    _refuse(reasons + _timms([flag(key) for key in strange]))
+    _raise_if_any(reasons + _advice_for_timm_flags([flag(key) for key in unknown_keys]))
     values = {key: for_setting(value, known[key]) for key, value in values.items()}
     changed = [name for name in given if name in values and given[name] != values[name]]
     overridden = superseded_settings(config, given) | details_of(config, changed)
@@ -203,9 +205,9 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     return config(**values)
 
 
-_NOT_OFFERED = "There is none such here. Remove it."
+_NO_EQUIVALENT = "There is none such here. Remove it."
 _OWN_SCHEDULE = "Remove it, or override lr_factor in a subclass."
-_ADVICE = {
+_TIMM_ADVICE = {
     "-b": "Use --batch-size, which counts the samples of all ranks together.",
     "-vb": "Use --validation-batch-size.",
     "-j": "Use --workers.",
@@ -250,14 +252,14 @@ _ADVICE = {
     "--lr-noise --lr-noise-pct --lr-noise-std --lr-k-decay --cooldown-epochs": _OWN_SCHEDULE,
     "--lr-cycle-mul --lr-cycle-decay --lr-cycle-limit": _OWN_SCHEDULE,
     "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",
-    "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NOT_OFFERED,
-    "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NOT_OFFERED,
-    "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NOT_OFFERED,
-    "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NOT_OFFERED,
-    "--fast-norm --fuser --no-ddp-bb --synchronize-step --device-modules --dataset-trust-remote-code": _NOT_OFFERED,
+    "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NO_EQUIVALENT,
+    "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NO_EQUIVALENT,
+    "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NO_EQUIVALENT,
+    "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NO_EQUIVALENT,
+    "--fast-norm --fuser --no-ddp-bb --synchronize-step --device-modules --dataset-trust-remote-code": _NO_EQUIVALENT,
 }
-TIMM_FLAGS = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
-OTHER_DEFAULTS = (
+TIMM_FLAGS = {name: advice for names, advice in _TIMM_ADVICE.items() for name in names.split()}
+_TIMM_DEFAULTS_WARNING = (
     "Defaults differ from timm's too: --opt is adamw, not sgd, and there is no weight decay, smoothing, colour jitter "
     "or warm-up unless you ask. See docs/timm.md."
 )

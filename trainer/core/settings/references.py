@@ -1,4 +1,4 @@
-"""Classes named as `file.py:Class` or `module:Class`."""
+"""References to classes, written as `file.py:Class` or `module:Class`."""
 
 import functools
 import importlib
@@ -56,7 +56,7 @@ def _import_file(path: Path) -> ModuleType:
     known = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if known and known.origin and Path(known.origin).resolve() == path:
         return importlib.import_module(path.stem)
-    # The file's name is taken by another module, or is none that `import` accepts.
+    # Another module has the file's name, or the name is not one that `import` accepts.
     spec = importlib.util.spec_from_file_location(f"_file_{len(sys.modules)}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""Reading the YAML of recipes and flags, without its habits of losing repeated keys and of taking text for numbers."""
+"""Reading the YAML of recipes and flags. Repeated keys are refused, and text that looks like a number is kept."""
 
 import typing
 from typing import Any, NamedTuple
@@ -31,12 +31,12 @@ def read_value(text: str, where: object) -> Any:
 
 
 def read_text(text: str, where: object) -> Any:
-    """The same, with every scalar but null as it was written."""
+    """Like `read_value`, but every scalar except null stays the text that was written."""
     return _as_written(read_value(text, where), yaml.load(text, yaml.BaseLoader))
 
 
 def read_recipe(text: str, where: object) -> dict[str, Any]:
-    """Its values by the names of their settings. Each must then go through `for_setting`."""
+    """The recipe's values by setting name. Each value must then go through `for_setting`."""
     values = read_value(text, where) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{where} is not a recipe. Write one setting a line, as in `lr: 0.1`.")
