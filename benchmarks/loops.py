@@ -101,13 +101,17 @@ def mlp_lightning(args, watch):
 
 
 def fit(task, args, watch, given, **settings):
+    from trainer.core.launch.command import keep_freed_memory
+
     class Watched(task):
         def train_step(self, batches):
             watch()
             super().train_step(batches)
 
-    usual = {"steps": watch.total, "opt": "momentum", "device": "cpu", "output": args.output, "report": False}
-    Watched(task.Config(**usual, **SGD, **settings), **given).fit()
+    if args.allocator == "tuned":
+        keep_freed_memory(CPU)
+    shared = {"steps": watch.total, "opt": "momentum", "device": "cpu", "output": args.output, "report": False}
+    Watched(task.Config(**shared, **SGD, **settings), **given).fit()
 
 
 def mlp_trainer(args, watch):
@@ -159,7 +163,7 @@ def images_trainer(args, watch):
             return super().build_loaders()[0], {}
 
     same = {"data": args.data, "img_size": args.size, "batch_size": args.batch_size, "interpolation": "bilinear"}
-    fit(Unscored, args, watch, {}, model="resnet18", precision="auto", **same)
+    fit(Unscored, args, watch, {}, model="resnet18", precision=args.precision, **same)
 
 
 LOOPS = mlp_torch, mlp_accelerate, mlp_lightning, mlp_trainer, images_plain, images_tuned, images_trainer
@@ -170,6 +174,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("loop", choices=loops)
     parser.add_argument("--data")
+    parser.add_argument("--precision", default="auto", help="of the Trainer's image loop")
+    parser.add_argument("--allocator", default="tuned", choices=["tuned", "default"], help="train.py tunes it")
     for name, default in ("size", 224), ("batch-size", 64), ("steps", 20), ("warm-up", 5), ("workers", 2):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

@@ -8,18 +8,18 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from trainer import cli
+from trainer.cli.check.ranks import started_ranks
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 600
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([*(f"trainer.cli.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"])
+PRELOAD = [*(f"trainer.cli.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"]
 
 
 @dataclass
@@ -32,22 +32,15 @@ class Ended:
 
 def start(ranks, function, *args, env=None, **kwargs):
     """Run the function on that many ranks, with the environment and store that torchrun gives them."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with tempfile.TemporaryDirectory() as folder:
-        processes = []
-        for rank in range(ranks):
-            launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            launcher |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
-            variables = {name: str(value) for name, value in ((launcher if ranks > 1 else {}) | (env or {})).items()}
-            job = Path(folder), rank, variables, function, args, kwargs
-            processes.append(_context.Process(target=_rank, args=job))
-            processes[-1].start()
-        deadline = time.monotonic() + TIMEOUT
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-        hung = [process for process in processes if process.is_alive()]
-        for process in hung:
-            process.kill()
+        work = partial(function, *args, **kwargs)
+        with started_ranks(
+            [partial(_rank, Path(folder), rank, env or {}, work) for rank in range(ranks)], PRELOAD
+        ) as processes:
+            deadline = time.monotonic() + TIMEOUT
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            hung = [process for process in processes if process.is_alive()]
         out, err = (Path(folder, name).read_text(errors="replace") for name in ("out", "err"))
         assert not hung, f"ranks hung\n{out}\n{err}"
         files = [Path(folder, str(rank)) for rank in range(ranks)]
@@ -73,11 +66,11 @@ def launch(*arguments, env=None):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=TIMEOUT, env=os.environ | (env or {}))
 
 
-def _rank(folder, rank, variables, function, args, kwargs):
-    os.environ.update(variables)
+def _rank(folder, rank, variables, work):
+    os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method("fork", force=True)
     for descriptor, name in (1, "out"), (2, "err"):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    (folder / str(rank)).write_bytes(pickle.dumps(function(*args, **kwargs)))
+    (folder / str(rank)).write_bytes(pickle.dumps(work()))
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import runpy
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -13,9 +14,14 @@ import torch
 import torch.nn.functional as F
 from processes import ROOT, command, on_ranks, start
 from recording import descend, record, started
-from toys import assert_near, last_weights, read_metrics, read_summary
+from toys import assert_near, last_weights, read_metrics, read_summary, write_images
+
+from trainer import cli
+from trainer.cli.arguments import resolve_task
+from trainer.core.settings.flags import parse_config, split_recipe
 
 EXAMPLES = ROOT / "docs/examples"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def script(path, *arguments):
@@ -27,6 +33,44 @@ def test_the_readmes_python(capsys):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(code, {})
     assert float(capsys.readouterr().out.splitlines()[-1]) > 90
+
+
+def shell_commands():
+    """The arguments of each `trainer` command in the docs' shell blocks, whichever launcher starts it."""
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                command = re.search(r"(?:^|-m )trainer (.*)|train\.py( .*)", line.removesuffix(" &"))
+                is_timms = "--experiment" in line
+                if command and "[RECIPE]" not in line and not is_timms:
+                    yield shlex.split(command[1] or f"train {command[2]}", comments=True)
+
+
+def test_the_shell_examples_that_train_have_valid_recipes_and_flags():
+    commands = [words for name, *words in shell_commands() if name == "train" and "--help" not in words]
+    assert len(commands) > 15
+    for words in commands:
+        recipe, flags = split_recipe(words)
+        config = parse_config(resolve_task(recipe.get("task", "trainer:ImageClassifier")).Config, recipe, flags, "")
+        assert "--data" not in words or config.data == words[words.index("--data") + 1]
+
+
+def test_the_shell_examples_that_use_a_run_or_make_a_pack():
+    """Those that need the hub or ImageNet are left out."""
+    for folder in "photos", "other_photos", "new_photos", "more_photos":
+        write_images(folder, each=4)
+    shutil.copyfile("photos/red/0.png", "cat.jpg")
+    small = "--data photos --model resnet20 --img-size 8 --batch-size 4 --steps 2 --model-ema --workers 0"
+    cli.main(["train", *small.split(), "--output", "runs/photos"])
+    for name in "abc":
+        shutil.copytree("runs/photos", f"runs/{name}")
+    commands = [words for words in shell_commands() if words[0] in ("pack", "predict", "eval", "export", "report")]
+    commands = [words for words in commands if "resnet18.a1_in1k" not in words]
+    assert len(commands) > 10
+    for words in commands:
+        cli.main([word.replace("step-00001200", "step-00000002") for word in words])
+    for path in "photos-256/pack.json", "photos-model/model.safetensors", "val.csv", "comparison.html":
+        assert Path(path).stat().st_size
 
 
 def test_own_model():
@@ -97,7 +141,7 @@ def test_distill():
     assert f"top1 {max(row['val/top1'] for row in (first, last)):.4g}" in ended.out, ended.err
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -16,7 +16,7 @@ from torch import nn
 from toys import assert_near, mlp, write_images
 
 from trainer import Checkpoints, Meters, RunLog, UsageError, gather, image_loaders, reduce
-from trainer.run.tensors import Snapshot, load_nest
+from trainer.run.tensors import Snapshot, load_nested
 
 
 def collectives():
@@ -150,7 +150,7 @@ def test_a_nest_comes_back_as_it_was_in_a_file_that_follows_the_umask():
     tensor = torch.arange(6, dtype=torch.bfloat16).view(2, 3)
     plain = {3: (1, [None, "a"], math.inf), "tensor": {"dict": torch.bfloat16}, "empty": {}}
     Snapshot("nest", {"a": {"b": tensor.T}, "a/b": tensor[:0], "plain": plain}).write(Path("nest"))
-    loaded = load_nest(Path("nest"))
+    loaded = load_nested(Path("nest"))
     assert loaded.pop("plain") == plain
     torch.testing.assert_close(loaded, {"a": {"b": tensor.T}, "a/b": tensor[:0]})
     Path("folder").mkdir()

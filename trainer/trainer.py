@@ -55,7 +55,7 @@ from trainer.engine.predictions import Predictions
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
 from trainer.reporting.log import RunLog
-from trainer.reporting.trackers import RunFacts, Trackers
+from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
@@ -290,10 +290,9 @@ class Trainer:
         identity = resuming.identify(reference_to(type(self)), config, data, list(self.models), layout, stored)
         changes = resuming.find_changes(stored, identity, config, self._given_settings)
         if self._precision.was_chosen_automatically:
-            changes.excuse_precision(self.log.warning)
-        self._starting_point = resuming.StartingPoint(
-            checkpoint, stored, stored.get("step", 0), layout, identity, changes
-        )
+            changes.allow_precision_change(self.log.warning)
+        step = stored.get("step", 0)
+        self._starting_point = resuming.StartingPoint(checkpoint, stored, step, layout, identity, changes)
         self._starting_point.check(config, run.path)
         if self.progress.step and not checkpoint:
             raise UsageError(
@@ -709,8 +708,8 @@ class Trainer:
         began = time.monotonic()
         with stops.listening(on_hang=[run.record_failure, self.log.record_failure]):
             provenance = run.open()
-            facts = RunFacts(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
-            with self.log.recording_run(facts, provenance, run.check_ownership), run.recording_failure():
+            info = RunInfo(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
+            with self.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
                 yield
                 status = "stopped" if stops.reason else "finished"
                 if status == "finished":
@@ -791,10 +790,10 @@ class Trainer:
                 self._set_being_evaluated = name
                 batches = loader.micro_batches(jobs_that_reveal_means(len(loader.dataset), size, seed), trial=True)
                 with self._trial_state():
-                    finding = self._evaluator.look_for_means(
+                    outcome = self._evaluator.look_for_means(
                         self.eval_step, self.compute_metrics, batches, seed, is_trained=self.progress.step > 0
                     )
-                self._pitfalls.report_means(name, finding)
+                self._pitfalls.report_means(name, outcome)
 
     @contextmanager
     def _trial_state(self) -> Iterator[None]:

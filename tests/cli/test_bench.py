@@ -9,11 +9,12 @@ import pytest
 import torch
 from processes import ROOT, command, launch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import Dataset
 from toys import mlp, write_images
 
 from trainer import Trainer
-from trainer.cli.bench import verdict
+from trainer.cli.bench import describe_bottleneck
 from trainer.cli.bench.measuring import flop_counter
 from trainer.recipes import SHIPPED
 
@@ -80,9 +81,29 @@ def test_a_sweep_on_two_ranks_gives_flat_rows_with_the_cost_of_communication():
     assert [(row["precision"], row["micro_batch_size"]) for row in found] == [
         (precision, size) for precision in ("fp32", "fp64") for size in (2, 4)
     ]
-    assert all(row["ranks"] == 2 and row["device"] and row["communication_ms"] >= 0 for row in found)
+    assert all(row["ranks"] == 2 and row["device"] and row["status"] == "ok" for row in found)
     assert not any(isinstance(value, list | dict) for row in found for value in row.values())
     assert found[0]["fastest_micro_batch_size"] == max(found[:2], key=lambda row: -row["step_ms"])["micro_batch_size"]
+
+
+class SlowNetwork(Slow):
+    """Before sharing each gradient, DDP sleeps for 300 ms."""
+
+    def train_step(self, batches):
+        if self.progress.step == 1:
+            (wrapped,) = (each for each in self.accelerator._models if hasattr(each, "register_comm_hook"))
+            wrapped.register_comm_hook(None, slow_all_reduce)
+        super().train_step(batches)
+
+
+def slow_all_reduce(group, bucket):
+    time.sleep(0.3)
+    return allreduce_hook(group, bucket)
+
+
+def test_the_cost_of_communication_is_the_time_that_sharing_gradients_takes():
+    (row,) = rows("test_bench:SlowNetwork", "--batch-size", 4, "--steps", 3, ranks=2)
+    assert 150 <= row["communication_ms"] <= row["step_ms"] - 30
 
 
 def test_a_row_names_the_image_size_that_was_timed():
@@ -143,7 +164,7 @@ def test_a_bad_value_anywhere_in_a_sweep_is_refused_before_any_timing():
 def test_the_verdict_follows_the_figures(changes, advice):
     row = {"status": "ok", "loader_ms": 1, "step_ms": 10, "together_ms": 11, "communication_ms": None, "threads": 1}
     row |= {"precision": "bf16", "step_samples_per_second": 100, "img_size": 32, "channels_last": True}
-    assert re.search(advice, verdict(row | changes, torch.device("cpu"), {8: 50, 4: 100, 16: None}))
+    assert re.search(advice, describe_bottleneck(row | changes, torch.device("cpu"), {8: 50, 4: 100, 16: None}))
 
 
 def test_grouped_convolutions_and_attention_are_counted():

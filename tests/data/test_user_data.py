@@ -182,7 +182,7 @@ class Movable:
 
 def placed(batch):
     loader = Loader([0], torch.device("meta"), dtype=torch.float64, collate_fn=lambda samples: batch)
-    return loader._to_device(batch)
+    return next(loader.load([Job(0, [0])])).batch
 
 
 @pytest.mark.parametrize("kind", [Pair, Record, Encoding, Bag, Movable, SimpleNamespace])
@@ -327,7 +327,7 @@ class Blank(BatchDataset):
         return 99
 
     def fetch(self, job, allocate):
-        return Fetched([allocate((1, 1, 2, 2), False).zero_()], 1)
+        return Fetched([allocate(4).zero_()], 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")

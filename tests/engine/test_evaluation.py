@@ -1,4 +1,4 @@
-"""Each sample counts once, and the logged figure is the one that the saved file gives."""
+"""Each sample counts once, and the logged metric is the one that the saved file gives."""
 
 import math
 
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, read_summary
 
-from trainer import Rows, Trainer, UsageError
+from trainer import Rows, Trainer, UsageError, classification_sums
 
 
 def evaluate_known(samples, sizes):
@@ -206,3 +206,10 @@ def test_a_metric_that_needs_more_than_the_trial_batch_works_and_nll_goes_down(c
 def test_a_loaded_model_is_in_eval_mode():
     fit()
     assert not Trainer.load("run", model=mlp()).model.training
+
+
+def test_hits_are_counted_exactly_among_more_labels_than_float32_can_count():
+    labels = torch.zeros(1, 2**24 + 3, dtype=torch.long)
+    labels[0, :2] = 1
+    logits = torch.tensor([1.0, 0.0]).view(1, 2, 1).expand(1, 2, labels.shape[1])
+    assert classification_sums(logits, labels)["top1"] == 100 * (2**24 + 1)

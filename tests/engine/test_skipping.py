@@ -146,7 +146,9 @@ def skips_under_fp16(task, output):
 
 
 def test_fp16_overflows_at_the_same_steps_on_any_layout():
-    assert on_ranks(4, skips_under_fp16, Trainer, "shared")[0] == skips_under_fp16(Trainer, "alone")
+    alone = skips_under_fp16(Steep, "alone")
+    assert 2 < alone[-1] < 20
+    assert on_ranks(4, skips_under_fp16, Steep, "shared")[0] == alone
 
 
 def test_a_large_loss_weight_does_not_overflow_fp16_for_long():

@@ -1,16 +1,32 @@
 """What makes a run faster or smaller must leave it the same run."""
 
+import ctypes
 import functools
 import itertools
 import math
+import platform
+import signal
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from processes import command, on_ranks, start
 from timm.loss import BinaryCrossEntropy
 from torch import nn
-from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
+from toys import (
+    Killable,
+    assert_near,
+    assert_same_run,
+    fit,
+    last_weights,
+    mlp,
+    points,
+    read_metrics,
+    read_summary,
+    write_images,
+)
 
 from trainer import ImageClassifier, UsageError
 from trainer.engine.convolutions import conv2d
@@ -43,7 +59,8 @@ def test_progressive_resizing_follows_the_step_on_any_layout_and_after_a_resume(
     train("whole", **settings)
     assert [line["train/side"] for line in read_metrics("whole")] == [8, 8, 12, 12, 20, 20]
     assert read_metrics("whole")[-1]["val/side"] == 16
-    start(1, train, env={"KILL_AFTER": 3}, workers=1, **settings)
+    killed = start(1, train, env={"KILL_AFTER": 3}, workers=1, **settings)
+    assert (killed.statuses, read_summary()["last"]["step"]) == ([-signal.SIGKILL], 3)
     train(**settings)
     assert_same_run("run", "whole")
     on_ranks(2, train, "two", workers=1, **settings)
@@ -121,7 +138,9 @@ def test_each_large_recipe_takes_some_steps(recipe):
     ended = command("train", recipe, *flags.split(), "--output", "run")
     assert ended.statuses == [0], ended.err
     assert all(math.isfinite(read_metrics()[-1][name]) for name in ("train/loss", "val/loss"))
-    assert not recipe.startswith("imagenet") or "as published; not reproduced here" in SHIPPED[recipe].read_text()
+    written = yaml.safe_load(SHIPPED[recipe].read_text())
+    used = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert [used[name] for name in ("model", "opt", "lr")] == [written[name] for name in ("model", "opt", "lr")]
 
 
 def test_fastnet_averages_over_mirror_images_only_in_evaluation():
@@ -179,9 +198,53 @@ def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradient_
     on_ranks(1, compare_strided_pointwise_convolutions, env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
 
 
-def test_a_resnet_learns_in_bf16_at_16_px():
-    train(model="resnet10t", precision="bf16", micro_batch_size=8)
-    assert all(line["train/grad_norm"] < 1000 for line in read_metrics()) and not read_metrics()[-1]["train/skipped"]
+@pytest.mark.parametrize("model", ["resnet10t", "test_nfnet"])
+def test_a_network_whose_last_stage_is_one_pixel_has_fp32s_gradient_in_bf16(model):
+    """NFNet's layers call `F.conv2d` themselves."""
+    for precision in "fp32", "bf16":
+        train(precision, model=model, precision=precision, batch_size=24, micro_batch_size=24, steps=2, lr=0)
+    norms = [[line["train/grad_norm"] for line in read_metrics(precision)] for precision in ("fp32", "bf16")]
+    assert norms[1] == pytest.approx(norms[0], rel=0.15)
+
+
+class Traces(ImageClassifier):
+    def compute_loss(self, batch):
+        assert F.conv2d is torch.conv2d
+        plain = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU())
+        for model in plain, self.model:
+            traced = torch.fx.symbolic_trace(model)
+            assert torch.equal(traced(batch[0]), model(batch[0]))
+        return super().compute_loss(batch)
+
+
+def test_torch_fx_can_trace_during_training_and_the_layers_are_left_as_they_were():
+    task = Traces(Traces.Config(**USUAL | {"model": "test_resnet", "img_size": 32, "steps": 2, "report": False}))
+    before = [set(vars(layer)) for layer in task.model.modules()]
+    assert task.fit()["last"]["step"] == 2
+    assert [set(vars(layer)) for layer in task.model.modules()] == before
+
+
+def maps_large_blocks_after(training):
+    """By default glibc gives each large block a mapping of its own, and counts them in `hblks`."""
+
+    class Statistics(ctypes.Structure):
+        _fields_ = [
+            (name, ctypes.c_size_t) for name in ["arena", "ordblks", "smblks", "hblks", "a", "b", "c", "d", "e", "f"]
+        ]
+
+    training()
+    statistics = ctypes.CDLL(None).mallinfo2
+    statistics.restype = Statistics
+    before = statistics().hblks
+    block = torch.empty(1 << 30, dtype=torch.uint8)
+    return block.numel() > 0 and statistics().hblks > before
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The allocator is glibc's.")
+def test_only_the_command_line_changes_the_allocator():
+    flags = "--data data --model toys:Stateful --img-size 8 --batch-size 8 --steps 1 --report=False --output other"
+    assert on_ranks(1, maps_large_blocks_after, train) == [True]
+    assert on_ranks(1, maps_large_blocks_after, functools.partial(ImageClassifier.main, flags.split())) == [False]
 
 
 def test_each_view_has_its_own_sizes():

@@ -105,7 +105,7 @@ def test_it_is_refreshed_while_training_with_a_tasks_own_plots(monkeypatch):
             if step == 8:
                 self.meanwhile = Path("run/report.html").read_text()
 
-    monkeypatch.setattr("trainer.reporting.log._FIRST_SECONDS", 0)
+    monkeypatch.setattr("trainer.reporting.log._FIRST_REPORT_SECONDS", 0)
     trainer = fit(Plotting, val_data=points(), eval_every=4, report=True)
     assert "Running at step" in trainer.meanwhile and 'http-equiv="refresh"' in trainer.meanwhile
     page = Page()

@@ -14,7 +14,7 @@ import pytest
 from processes import ROOT, command, start
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_summary, write_as_format_2
 
-from trainer import Trainer, UsageError
+from trainer import Checkpoints, Trainer, UsageError
 from trainer.core.launch.command import run_command
 from trainer.core.settings.base import seconds
 from trainer.run.tensors import Snapshot
@@ -187,9 +187,9 @@ def test_a_run_with_no_whole_checkpoint_is_refused_rather_than_begun_again():
 
 
 def test_keep_spares_the_best_and_the_only_whole_checkpoint():
-    checkpoints = train(keep=0, lower_is_better=True, eval_metric="samples")._run_on_disk.checkpoints
+    task = train(keep=0, lower_is_better=True, eval_metric="samples")
     change_a_byte(Path("run/checkpoints/step-00000012/model.safetensors"))
-    type(checkpoints)(checkpoints._accelerator, "run/checkpoints").prune(1)
+    Checkpoints(task.accelerator, "run/checkpoints").prune(1)
     assert steps_saved() == [8, 12]
     train("other", keep=1, lower_is_better=True, eval_metric="samples")
     assert steps_saved("other") == [4, 12]

@@ -15,7 +15,7 @@ from torch import nn
 from trainer import Checkpoints, Trainer
 from trainer.engine.optimizers import create_optimizer, prepare_optimizer
 from trainer.run.optimizer_state import NamedOptimizer
-from trainer.run.tensors import Snapshot, load_nest
+from trainer.run.tensors import Snapshot, load_nested
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 # Those of Apex and bitsandbytes need a GPU, and AdaHessian is refused.
@@ -62,7 +62,7 @@ def described(nest):
 def test_any_nest_of_tied_strided_empty_or_bf16_tensors_comes_back(earlier, nest):
     with tempfile.TemporaryDirectory() as folder:
         Snapshot("nest", nest, Snapshot("nest", earlier)).write(Path(folder, "nest"))
-        assert described(load_nest(Path(folder, "nest"))) == described(nest)
+        assert described(load_nested(Path(folder, "nest"))) == described(nest)
 
 
 def take_steps(model, optimizer, steps):

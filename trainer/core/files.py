@@ -113,7 +113,7 @@ def new_folder(path: Path) -> Iterator[Path | None]:
     lock.unlink(missing_ok=True)  # A process that is still waiting for the lock will find the folder filled.
 
 
-def check_room(folder: Path, size: int) -> None:
+def check_disk_space(folder: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has {decimal(free)} free")
 

@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_LIBRARY_FOLDERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, os.path.dirname(__file__))
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_FOLDERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, _PACKAGE_FOLDER)
 
 
-def is_users(definition: Any) -> bool:
+def is_user_code(definition: Any) -> bool:
     """Whether a function, class or module is the user's own, and not Python's, ours or an installed library's."""
     module = definition if isinstance(definition, ModuleType) else sys.modules.get(str(definition.__module__))
     if (file := getattr(module, "__file__", None)) is None:  # It is built in, or was typed at a prompt.
@@ -118,7 +119,7 @@ def _reachable_functions(member: Any) -> set[FunctionType]:
             continue
         reached.add(function)
         for each in _values_used(function):
-            if isinstance(each, FunctionType | type) and is_users(each):
+            if isinstance(each, FunctionType | type) and is_user_code(each):
                 pending += vars(each).values() if isinstance(each, type) else [each]
     return reached
 
@@ -128,7 +129,7 @@ def _values_used(function: FunctionType) -> list[Any]:
     enclosed = [value for name, value in enclosing_variables(function) if name != "__class__"]
     values = [*global_variables(function).values(), *enclosed]
     for value in values:  # The list grows during the loop, so that package.module.function is found too.
-        if isinstance(value, ModuleType) and is_users(value):
+        if isinstance(value, ModuleType) and is_user_code(value):
             named = (vars(value)[name] for name in names_in(function.__code__) if name in vars(value))
             values += [each for each in named if not any(each is known for known in values)]
     return values

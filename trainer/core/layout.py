@@ -56,7 +56,7 @@ def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulat
     return count
 
 
-def check_cut(batch_size: int, micro_batches: int, what: str) -> None:
+def check_micro_batch_count(batch_size: int, micro_batches: int, what: str) -> None:
     if batch_size < micro_batches:
         raise UsageError(
             f"{what} of {batch_size} cannot be cut into {micro_batches} micro-batches. "

@@ -13,21 +13,22 @@ import numpy as np
 import torch
 
 from trainer.core.containers import attributes_of
-from trainer.core.introspection import enclosing_variables, global_variables, is_users
+from trainer.core.introspection import enclosing_variables, global_variables, is_user_code
 from trainer.core.seeding import derive_seed
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
 _LIBRARIES_WITHOUT_ANY = {"accelerate", "logging", "numpy", "pandas", "pathlib", "PIL", "pyarrow", "rich"}
 # The search must stay quick, though a dataset may hold millions of samples.
-_MOST_ITEMS, _MOST_OBJECTS = 100, 20_000
+_MOST_ITEMS = 100
+_MOST_OBJECTS = 20_000
 
 OwnGenerators = list[tuple[str, Any]]
 """Each generator, with the name from which its seed is derived."""
 
 
 def find_generators(owners: Mapping[str, Any]) -> OwnGenerators:
-    """Those that can be reached from the objects."""
+    """The generators that can be reached from those objects' attributes, closures and globals."""
     # Generators in the same state are meant to draw alike, as for an image and its mask, and so share a seed.
     first_with_state: dict[str, str] = {}
     return [(first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in _search(owners)]
@@ -47,7 +48,7 @@ def seed_own_generators(generators: OwnGenerators, seed: int) -> None:
 
 
 def _seed_torch(generator: torch.Generator, seed: int) -> None:
-    """On the CPU it keeps its `initial_seed`, from which a dataset may derive a fixed seed for each sample."""
+    """A CPU generator keeps its `initial_seed`, from which a dataset may derive a fixed seed for each sample."""
     before = generator.get_state()
     generator.manual_seed(seed)
     if generator.device.type == "cpu":
@@ -102,12 +103,12 @@ def _references(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Its defaults, and the enclosing and global variables that it names."""
+    """A function's defaults, and the enclosing and global variables that it names."""
     if _package(function) in (*_LIBRARIES_WITHOUT_ANY, "torch", "trainer"):
         return
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
     yield from enclosing_variables(function)
-    if is_users(function):  # Following a library's globals would lead through all of it.
+    if is_user_code(function):  # Following a library's globals would lead through all of it.
         yield from global_variables(function).items()
 
 

@@ -34,8 +34,8 @@ from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generat
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Job, Stream, whole_pass
 
-_AHEAD = 2  # batches that each worker prepares beside the one in use
-_READS = 256  # in one job of `read_in_workers`
+_PREFETCHED = 2  # batches that each worker prepares beside the one in use
+_READS_PER_JOB = 256  # in one job of `read_in_workers`
 
 T = TypeVar("T")
 Allocate = Callable[[int], Tensor]
@@ -52,7 +52,7 @@ class Fetched(NamedTuple):
 
 
 class BatchDataset(ABC):
-    """Builds whole batches, in memory that a worker uses again. So its Loader's `on_device` must copy them."""
+    """A dataset that builds whole batches in memory that the worker reuses, so `on_device` must copy them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -115,7 +115,7 @@ class Loader:
         # While a worker's memory is held here it stays mapped, and costs no page faults when it comes again.
         # For a GPU the batch is a pinned copy instead, which there is no reason to hold.
         is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
-        held: deque[Any] = deque(maxlen=(_AHEAD + 1) * self.workers if is_reused else 0)
+        held: deque[Any] = deque(maxlen=(_PREFETCHED + 1) * self.workers if is_reused else 0)
         for seed, fetched in self._fetched(jobs, trial):
             heartbeat()
             held.append(fetched)
@@ -188,7 +188,7 @@ class Loader:
             sampler=_Jobs(),
             collate_fn=tuple,  # leaves a (seed, batch) pair as it is
             num_workers=workers,
-            prefetch_factor=_AHEAD,
+            prefetch_factor=_PREFETCHED,
             persistent_workers=True,
             worker_init_fn=follow_parent_signals,
             pin_memory=self._pins_memory,
@@ -237,9 +237,9 @@ def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
 
 def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
     """`read` of each number below `count`, for a look at a user's dataset that leaves this process untouched."""
-    loader = Loader(_Reads(read, count), CPU, workers=min(workers, math.ceil(count / _READS)), collate_fn=list)
+    loader = Loader(_Reads(read, count), CPU, workers=min(workers, math.ceil(count / _READS_PER_JOB)), collate_fn=list)
     with closing(loader), keep_generators(CPU):
-        return [each for fetched in loader.load(whole_pass(count, _READS, 0, 1, 0)) for each in fetched.batch]
+        return [each for fetched in loader.load(whole_pass(count, _READS_PER_JOB, 0, 1, 0)) for each in fetched.batch]
 
 
 @dataclass
@@ -284,7 +284,7 @@ class _Fetch(Dataset):
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
-        self._shared: deque[list[Tensor]] = deque([] for _ in range(_AHEAD + 1))
+        self._shared: deque[list[Tensor]] = deque([] for _ in range(_PREFETCHED + 1))
         self._generators: OwnGenerators | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -329,9 +329,9 @@ class _Fetch(Dataset):
         return Fetched((self.collate_fn or default_collate)(samples), len(job.indices))
 
     def _allocator(self) -> Allocate:
-        """Fresh shared memory costs as much as a resize, so a worker takes that of its oldest batch.
+        """New shared memory costs as much as resizing the images, so a worker reuses the memory of its oldest batch.
 
-        DataLoader gives a worker a job only when the caller asks for the next batch, so it is done with that one.
+        DataLoader sends a job only when the caller asks for the next batch, so the caller is done with the oldest.
         """
         old_blocks = iter(self._shared[0])
         self._shared[0] = []
@@ -355,7 +355,7 @@ def _share(tensor: Tensor) -> Tensor:
 
 
 def _cumulative(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:
-    """As `RandomState.choice` computes it from probabilities, but in one array."""
+    """The cumulative distribution, rounded as in `RandomState.choice`, but computed in place."""
     values = (
         weights.detach().to("cpu", torch.float64, copy=True).numpy()
         if isinstance(weights, Tensor)

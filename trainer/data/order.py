@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.core.errors import UsageError
-from trainer.core.layout import Layout, check_cut
+from trainer.core.layout import Layout, check_micro_batch_count
 from trainer.core.seeding import derive_seed
 
 _WINDOW = 1 << 16
@@ -41,7 +41,7 @@ class Stream:
             raise UsageError(
                 f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
             )
-        check_cut(batch_size, layout.micro_batches, f"A {name} batch")
+        check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
         self.samples = samples
         self.batch_size = batch_size
         self.steps_per_epoch = samples // batch_size
@@ -77,7 +77,7 @@ class Stream:
         return self._order
 
     def _uniform(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """Those of the epoch's uniform draws. Only a window of them is held, which moves on as the steps do."""
+        """The epoch's uniform draws from `start` to `stop`. Only a moving window of the draws is kept in memory."""
         if epoch != self._epoch or start < self._window_start:
             self._epoch = epoch
             self._random = self._generator(epoch)
@@ -99,7 +99,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class _Pass(Sequence[Job]):
-    """Makes each job when it is asked for: as lists of numbers, they would take 36 bytes a sample."""
+    """The jobs of one pass, made on demand, because lists of indices would take 36 bytes a sample."""
 
     samples: int
     layout: Layout

@@ -21,7 +21,7 @@ _CANNOT_BE_RESTORED = (
 
 
 def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Where each saved, dense buffer lives. A layer may replace its buffer, so the tensor itself would go stale."""
+    """The layer and attribute name of each persistent, dense buffer. Layers may replace the tensors themselves."""
     slots = {}
     for name, buffer in model.named_buffers():
         path, _, leaf = name.rpartition(".")
@@ -42,7 +42,7 @@ def layers_with_extra_state(models: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def share_state(accelerator: Accelerator, model: nn.Module) -> None:
-    """Give every rank the main rank's parameters, buffers and extra state."""
+    """Copy rank 0's parameters, buffers and extra state to every rank."""
     if accelerator.num_processes == 1:
         return
     tensors = [*model.parameters(), *model.buffers()]
@@ -61,7 +61,7 @@ def _share_extra_state(accelerator: Accelerator, layers: list[nn.Module]) -> Non
         return
 
     def pack() -> tuple[list[Any], list[bool]]:
-        """A pickle would put a GPU's tensor on rank 0's GPU."""
+        """The tensors are sent from the CPU, because unpickling would put them on rank 0's GPU."""
         were_on_cpu: list[bool] = []
 
         def to_cpu(tensor: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Buffers:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._models = list(models)
         self._slots = self._find_slots()
-        self._forms: list[tuple[torch.Size, torch.dtype]] = []
+        self._shapes_and_dtypes: list[tuple[torch.Size, torch.dtype]] = []
         self._groups: list[_Group] = []
         self._extra_layers = layers_with_extra_state(self._models)
         self._extra_states: list[Any] = []
@@ -99,20 +99,20 @@ class Buffers:
             self._extra_states = [_copy_of(layer.get_extra_state()) for layer in self._extra_layers]
         if not self._slots:
             return
-        live = self._live()
-        forms = [(buffer.shape, buffer.dtype) for buffer in live]
-        if forms != self._forms:
+        live = self._current_buffers()
+        shapes_and_dtypes = [(buffer.shape, buffer.dtype) for buffer in live]
+        if shapes_and_dtypes != self._shapes_and_dtypes:
             by_dtype = defaultdict(list)
             for place, buffer in enumerate(live):
                 by_dtype[buffer.dtype].append(place)
-            self._forms = forms
+            self._shapes_and_dtypes = shapes_and_dtypes
             self._groups = [_Group(live, places) for places in by_dtype.values()]
         with torch.no_grad():
             for group in self._groups:
                 torch._foreach_copy_(group.old_views, group.pick(live))
 
     def restore(self) -> None:
-        live = self._unchanged_in_form()
+        live = self._checked_buffers()
         with torch.no_grad():
             for group in self._groups:
                 torch._foreach_copy_(group.pick(live), group.old_views)
@@ -125,13 +125,13 @@ class Buffers:
         self.restore()
 
     def share_or_roll_back(self, accelerator: Accelerator, ok: Tensor) -> Tensor:
-        """Give every rank the main rank's buffers; or, if not `ok`, the remembered ones.
+        """Copy rank 0's buffers to every rank; or, if `ok` is false, restore the remembered ones.
 
         Returns `ok`, made false if a buffer has overflowed. Only with extra state does the host wait to learn which.
         """
         if not (self._slots or self._extra_layers or self._is_first_pass):
             return ok
-        live = self._unchanged_in_form()
+        live = self._checked_buffers()
         with torch.no_grad():
             for group in self._groups:
                 torch._foreach_copy_(group.new_views, group.pick(live))
@@ -154,16 +154,16 @@ class Buffers:
     def _find_slots(self) -> list[tuple[str, nn.Module, str]]:
         return [(name, *slot) for model in self._models for name, slot in buffer_slots(model).items()]
 
-    def _live(self) -> list[Tensor]:
+    def _current_buffers(self) -> list[Tensor]:
         return [owner._buffers[leaf] for _, owner, leaf in self._slots]  # type: ignore[misc]
 
-    def _unchanged_in_form(self) -> list[Tensor]:
+    def _checked_buffers(self) -> list[Tensor]:
         if self._is_first_pass:
             for name, _, _ in sorted(set(self._find_slots()) - set(self._slots), key=lambda slot: slot[0]):
                 raise UsageError(f"The buffer {name} was created in a forward pass, so {_CANNOT_BE_RESTORED}")
             self._is_first_pass = False
-        live = self._live()
-        for (name, _, _), buffer, (shape, _) in zip(self._slots, live, self._forms, strict=True):
+        live = self._current_buffers()
+        for (name, _, _), buffer, (shape, _) in zip(self._slots, live, self._shapes_and_dtypes, strict=True):
             if buffer.shape != shape:
                 raise UsageError(
                     f"The buffer {name} changed shape in a forward pass, from {tuple(shape)} to "

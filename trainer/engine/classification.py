@@ -1,4 +1,4 @@
-"""The loss and scores of a classifier."""
+"""The default loss and metrics, which are those of a classifier with any kind of input."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -90,7 +90,7 @@ def _check_values(logits: Tensor, targets: Tensor) -> None:
 def classification_loss(
     logits: Tensor, targets: Tensor, settings: OptimizerSettings, class_weights: Tensor | None = None
 ) -> Loss:
-    """Against labels, of which -100 is ignored, or against probabilities."""
+    """The targets are class numbers, of which -100 is ignored, or class probabilities."""
     try:
         return _classification_loss(logits, targets, settings, class_weights)
     except (IndexError, RuntimeError):
@@ -102,7 +102,9 @@ def classification_loss(
 def _classification_loss(
     logits: Tensor, targets: Tensor, settings: OptimizerSettings, class_weights: Tensor | None
 ) -> Loss:
-    smoothing, is_soft, classes = settings.smoothing, targets.is_floating_point(), logits.shape[1]
+    smoothing = settings.smoothing
+    is_soft = targets.is_floating_point()
+    classes = logits.shape[1]
     if class_weights is None and not settings.bce_loss:
         value = F.cross_entropy(logits, targets, label_smoothing=smoothing)
         return Loss(value, weight=None if is_soft else (targets != IGNORED).sum())
@@ -120,8 +122,8 @@ def _classification_loss(
         losses = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").mean(1)
     else:
         losses = F.cross_entropy(logits, smoothed, reduction="none")
-    # A sample counts by its own class. torch also weighs the smoothed part by the class that it lands on, and the
-    # best answer to every sample is then the rarest class.
+    # Each sample is weighted by its own class. torch also weights the smoothed targets by their classes, which
+    # rewards predicting the rarest class for every sample.
     weights = (shares if class_weights is None else shares * class_weights).sum(1)
     total = weights.sum()
     return Loss((losses * weights).sum() / torch.where(total > 0, total, 1), weight=total)

@@ -52,7 +52,7 @@ class Ema(ModelEmaV3):
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Lend the averaged values to the model itself, so that any reference to it sees them."""
+        """Put the averaged weights into the model for a while, so that every reference to the model sees them."""
         originals = [current.data for _, _, current in self._pairs()]
         for _, average, current in self._pairs():
             current.data = average.data.to(current.dtype)
@@ -77,7 +77,7 @@ class Ema(ModelEmaV3):
         self.module.load_state_dict(state)
 
     def _pairs(self) -> Iterator[tuple[bool, Tensor, Tensor]]:
-        """Whether a tensor is averaged, the EMA's, and the model's."""
+        """For each parameter and buffer: whether it is averaged, the EMA's tensor, and the model's tensor."""
         for average, current in self._weights:
             yield current.is_floating_point() or current.is_complex(), average, current
         for (own_layer, name), (layer, _) in self._slots:

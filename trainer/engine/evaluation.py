@@ -28,47 +28,51 @@ from trainer.engine.update import Loss
 
 Totals = Mapping[str, Any]
 
-_FEWEST_FOR_A_GUESS = 8
+_FEWEST_RANDOM_SAMPLES = 8
 _UNNAMED = ""
 _CHUNK_BYTES = 4 << 20
 
 
-class Finding(NamedTuple):
+class MeansCheck(NamedTuple):
+    """The outcome of checking whether `eval_step` returns means where sums are needed."""
+
     problem: str | None = None
     is_certain: bool = False
-    """With no problem: that a later look, when the model has learned something, would show none either."""
+    """Whether checking again, when the model has learned something, would give the same outcome."""
 
 
 def look_for_batch_means(
     once: Totals, reseeded: Totals, twice: Totals, compute_metrics: Callable[[dict[str, Any]], Totals], is_trained: bool
-) -> Finding:
-    """Given the totals of a batch, of it with another seed, and of a batch that holds each of its samples twice.
+) -> MeansCheck:
+    """Compare the totals of a batch, of that batch with another seed, and of a batch with each of its samples twice.
 
-    A sum doubles. A value that stays as it is matters only if a metric would change had it doubled. A whole number
-    may be a count, such as that of the samples which find their partner in the batch, and is not judged, unless
-    it looks like the perfect accuracy of a model that `is_trained`.
+    Repeating the samples doubles a sum, and leaves a mean unchanged. An unchanged value is reported only if a metric
+    depends on it. A whole number may be a count that does not double, such as the hits of a contrastive task, so it is
+    reported only if it looks like the perfect accuracy of a model that `is_trained`.
     """
     sums = {name: _magnitudes(value) for name, value in once.items() if name in twice and name in reseeded}
     is_random = not all(
         np.array_equal(total, _magnitudes(reseeded[name]), equal_nan=True) for name, total in sums.items()
     )
-    if is_random and once["samples"] < _FEWEST_FOR_A_GUESS:
-        return Finding(is_certain=True)
-    unchanged = [name for name in sums if _stays(sums[name], _magnitudes(twice[name]), 0.2 if is_random else 0.05)]
+    if is_random and once["samples"] < _FEWEST_RANDOM_SAMPLES:
+        return MeansCheck(is_certain=True)
+    unchanged = [
+        name for name in sums if _is_unchanged(sums[name], _magnitudes(twice[name]), 0.2 if is_random else 0.05)
+    ]
     fractional = [name for name in unchanged if (sums[name] % 1).any()]
     perfect = [
         name for name in unchanged if is_trained and _is_float(once[name]) and np.isin(sums[name], (1, 100)).all()
     ]
     means = fractional + perfect
-    if not means or not _matters(unchanged, twice, compute_metrics):
-        return Finding(is_certain=not any(_is_float(once[name]) for name in unchanged if name not in means))
+    if not means or not _doubling_changes_a_metric(unchanged, twice, compute_metrics):
+        return MeansCheck(is_certain=not any(_is_float(once[name]) for name in unchanged if name not in means))
     problem = (
         f"eval_step gives the same {' and '.join(map(repr, means))} for a batch of {once['samples']} and for one of "
         f"{twice['samples']}, as a mean does. Its results are added up over the batches and divided by the samples, "
         "so return a sum: multiply a mean by the batch's size, or return Rows(...) and reduce them in compute_metrics."
     )
-    return Finding(
-        problem, not is_random and any(_stays(sums[name], _magnitudes(twice[name]), 1e-4) for name in fractional)
+    return MeansCheck(
+        problem, not is_random and any(_is_unchanged(sums[name], _magnitudes(twice[name]), 1e-4) for name in fractional)
     )
 
 
@@ -83,11 +87,13 @@ def _magnitudes(value: Any) -> np.ndarray:
     return value.abs().double().numpy() if isinstance(value, torch.Tensor) else np.abs(value)
 
 
-def _stays(once: np.ndarray, twice: np.ndarray, tolerance: float) -> bool:
+def _is_unchanged(once: np.ndarray, twice: np.ndarray, tolerance: float) -> bool:
     return once.shape == twice.shape and bool(np.abs(once - twice).sum() <= tolerance * once.sum())
 
 
-def _matters(means: list[str], totals: Totals, compute_metrics: Callable[[dict[str, Any]], Totals]) -> bool:
+def _doubling_changes_a_metric(
+    means: list[str], totals: Totals, compute_metrics: Callable[[dict[str, Any]], Totals]
+) -> bool:
     try:
         as_given = compute_metrics(dict(totals))
         as_sums = compute_metrics({**totals, **{name: 2 * totals[name] for name in means}})
@@ -99,7 +105,7 @@ def _matters(means: list[str], totals: Totals, compute_metrics: Callable[[dict[s
         return False
 
 
-class _Piece(NamedTuple):
+class _BatchRows(NamedTuple):
     """One batch's `Rows` of one name."""
 
     name: str
@@ -116,7 +122,7 @@ class Rows:
 
 @contextmanager
 def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards each layer gets its own mode back: `model.train()` would wake the ones that a task froze."""
+    """Afterwards each layer gets its own mode back: `model.train()` would also switch layers that a task froze."""
     models = list(models)
     modes = [(layer, layer.training) for model in models for layer in model.modules()]
     for model in models:
@@ -185,15 +191,15 @@ class Evaluator:
         micro_batches: Iterable[MicroBatch],
         seed: int,
         is_trained: bool,
-    ) -> Finding:
+    ) -> MeansCheck:
         """Whether `eval_step` returns means, given the three batches that `look_for_batch_means` describes."""
         totals: list[dict[str, Any]] = []
 
-        def judge() -> Finding:
+        def judge() -> MeansCheck:
             with suppress(Exception):  # A metric with a state of its own is reset there.
                 compute_metrics(dict(totals[-1]))
             if len(totals) < 3:
-                return Finding(is_certain=True)
+                return MeansCheck(is_certain=True)
             return look_for_batch_means(totals[0], totals[1], totals[2], compute_metrics, is_trained)
 
         # As in an evaluation, all ranks run `eval_step` before rank 0 runs `compute_metrics`.
@@ -216,7 +222,7 @@ class Evaluator:
             return self._as_returned(means(self._pool(partial(self._weigh_result, function), micro_batches)))
 
     def step_mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
-        """The same over one step. Every rank holds a micro-batch, so they can add up on the device, with no waiting."""
+        """`mean` over one step's batches. Every rank holds one, so the sums stay on the device and nothing waits."""
         sums, _ = self._local_totals(partial(self._weigh_result, function), micro_batches)
         del sums["samples"]
         totals = reduce(self._accelerator, sums, "sum")
@@ -258,13 +264,15 @@ class Evaluator:
     ) -> dict[str, Any]:
         """The sums of `function` over all ranks' batches, with the number of "samples".
 
-        The main rank also gets the joined rows. The others get only a classifier's predictions, which are small.
+        Rank 0 also gets the joined rows. The others get only a classifier's predictions, which are small.
         """
         accelerator = self._accelerator
         sums, pieces = self._local_totals(function, micro_batches)
-        shares = gather_objects(accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces)))
-        totals = _added([their_sums for their_sums, _ in shares])
-        if not any(has_rows for _, has_rows in shares):
+        by_rank = gather_objects(
+            accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces))
+        )
+        totals = _added([their_sums for their_sums, _ in by_rank])
+        if not any(has_rows for _, has_rows in by_rank):
             return totals
         chunks = gather_on_main(accelerator, _in_chunks(pieces) if accelerator.num_processes > 1 else [pieces])
 
@@ -277,9 +285,9 @@ class Evaluator:
 
     def _local_totals(
         self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
-    ) -> tuple[dict[str, Any], list[_Piece]]:
+    ) -> tuple[dict[str, Any], list[_BatchRows]]:
         sums: dict[str, Any] = {"samples": 0}
-        pieces: list[_Piece] = []
+        pieces: list[_BatchRows] = []
         # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
         with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
@@ -290,7 +298,7 @@ class Evaluator:
                     results.setdefault("indices", Rows(list(micro_batch.indices)))
                 for name, value in results.items():
                     if isinstance(value, Rows):
-                        pieces.append(_Piece(name, micro_batch.place, _off_device(value.values)))
+                        pieces.append(_BatchRows(name, micro_batch.place, _off_device(value.values)))
                     else:
                         sums[name] = _add(name, sums.get(name, 0), value)
                 self._buffers.restore()
@@ -333,7 +341,9 @@ def _add(name: str, total: Any, value: Any) -> Any:
 def _widen(value: Tensor) -> Tensor:
     if value.is_complex():
         return value
-    return value.to(torch.int64 if not value.is_floating_point() else torch.float32 if value.is_mps else torch.float64)
+    if not value.is_floating_point():
+        return value.to(torch.int64)
+    return value.to(torch.float32 if value.is_mps else torch.float64)
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -343,17 +353,17 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
-def _added(shares: list[dict[str, Any]]) -> dict[str, Any]:
+def _added(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
     totals: dict[str, Any] = {}
-    for sums in shares:
+    for sums in by_rank:
         for name, value in sums.items():
             totals[name] = _add(name, totals.get(name, 0), _off_device(value))
     return totals
 
 
-def _in_chunks(pieces: list[_Piece]) -> list[list[_Piece]]:
-    """Moves them into lists of a few megabytes each."""
-    chunks: list[list[_Piece]] = []
+def _in_chunks(pieces: list[_BatchRows]) -> list[list[_BatchRows]]:
+    """Move the rows into lists of a few megabytes each, which are sent to rank 0 one at a time."""
+    chunks: list[list[_BatchRows]] = []
     size = _CHUNK_BYTES
     for piece in pieces:
         if size >= _CHUNK_BYTES:
@@ -365,7 +375,7 @@ def _in_chunks(pieces: list[_Piece]) -> list[list[_Piece]]:
     return chunks
 
 
-def _joined(pieces: list[_Piece]) -> dict[str, Any]:
+def _joined(pieces: list[_BatchRows]) -> dict[str, Any]:
     by_name = defaultdict(list)
     for piece in sorted(pieces, key=lambda piece: piece.place):
         by_name[piece.name].append(piece.values)

@@ -1,4 +1,4 @@
-"""Running figures that are exact across ranks."""
+"""Running means of training metrics, which are exact across ranks."""
 
 import math
 from collections import defaultdict

@@ -28,9 +28,10 @@ def create_optimizer(
     if options.get("layer_decay") is not None and not hasattr(trained, "group_matcher"):
         raise UsageError("--layer-decay needs a model that groups its layers with group_matcher(), as timm's do.")
     name = str(options["opt"]).lower()
-    if name == "sgd" and not options["momentum"]:  # torch refuses Nesterov's without any.
+    if name == "sgd" and not options["momentum"]:  # timm's sgd is Nesterov's, which needs a momentum.
         options["opt"] = "momentum"
-    base, known = name.removeprefix("lookahead_"), timm.optim.list_optimizers()
+    base = name.removeprefix("lookahead_")
+    known = timm.optim.list_optimizers()
     if base not in known:
         raise UsageError(f"--opt is {name}, which timm does not have.{suggestion(base, map(str, known))}")
     if timm.optim.get_optimizer_info(base).second_order:
@@ -194,5 +195,7 @@ def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_
 
 def fade(position: float, start: float, end: float, shape: Literal["linear", "cosine"] = "linear") -> float:
     """1 up to `start`, 0 from `end` on, and falling between them. `1 - fade(...)` is a ramp."""
-    done = 1.0 if position >= end else max(0.0, (position - start) / (end - start)) if end > start else 0.0
+    if position >= end:
+        return 0.0
+    done = max(0.0, (position - start) / (end - start)) if end > start else 0.0
     return (1 + math.cos(math.pi * done)) / 2 if shape == "cosine" else 1 - done

@@ -19,20 +19,19 @@ from trainer.core.introspection import Subclassing
 from trainer.core.progress import Phase
 from trainer.core.settings.base import changed_from_default, setting_types, settings_with
 from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
-from trainer.engine.evaluation import Finding
 from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
 
 Bypassed = dict[str, list[str]]
 """Settings that only our own code reads, under the way in which the task replaces that code."""
 
-_MOST_LOOKS = 5  # at an `eval_step` whose results are still 0, and so could be sums or means
+_MOST_TRIALS = 5  # of an `eval_step` whose results are still 0, and so could be sums or means
 _MUTATORS = ("add", "add_batch", "append", "extend", "update")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pitfalls:
-    """Warns of each at the first moment that it can be known, and only once."""
+    """Gives each warning once, at the first moment when the problem can be known."""
 
     def __init__(
         self,
@@ -51,13 +50,13 @@ class Pitfalls:
         self.problems: list[str] = []
         """The warnings about the task itself that have been given. `trainer check` fails on them."""
         self._checked_loaders: set[str] = set()
-        self._looks_for_means: Counter[str] = Counter()
+        self._trials_for_means: Counter[str] = Counter()
         self._has_drifted = False
 
     # ---- Before training ----
 
     def check_early_copies(self, models: Mapping[str, nn.Module], were_built_early: bool) -> None:
-        """Before rank 0's weights are shared. Whatever another rank has copied from its own would stay different."""
+        """Call it before rank 0's weights are shared. A copy that another rank has made keeps that rank's weights."""
         accelerator = self._accelerator
         is_at_risk = any(gather_objects(accelerator, were_built_early and not accelerator.is_main_process))
         if is_at_risk and (name := first_drifted(accelerator, models, {})):
@@ -100,24 +99,24 @@ class Pitfalls:
     def sets_that_may_give_means(self, subclassing: Subclassing, names: Iterable[str], is_trial: bool) -> list[str]:
         """The evaluation sets for which it is still open whether `eval_step` returns sums.
 
-        Outside the trial evaluation, one that may keep what it sees, as a metric object does, is not run again.
+        An `eval_step` that may accumulate state, as a metric object does, is checked only in the trial evaluation.
         """
         if not subclassing.overrides("eval_step"):
             return []
         keeps_state = subclassing.overrides("compute_metrics") or subclassing.mentions(*_MUTATORS, within=["eval_step"])
-        return [name for name in names if self._looks_for_means[name] < _MOST_LOOKS and (is_trial or not keeps_state)]
+        return [name for name in names if self._trials_for_means[name] < _MOST_TRIALS and (is_trial or not keeps_state)]
 
-    def report_means(self, name: str, finding: Finding) -> None:
-        if finding.problem and finding.is_certain and not self._looks_for_means[name]:
-            raise UsageError(finding.problem)
-        if finding.problem:
-            self._report(finding.problem)
-        self._looks_for_means[name] += _MOST_LOOKS if finding.problem or finding.is_certain else 1
+    def report_means(self, name: str, outcome: MeansCheck) -> None:
+        if outcome.problem and outcome.is_certain and not self._trials_for_means[name]:
+            raise UsageError(outcome.problem)
+        if outcome.problem:
+            self._report(outcome.problem)
+        self._trials_for_means[name] += _MOST_TRIALS if outcome.problem or outcome.is_certain else 1
 
     # ---- During training ----
 
     def check_modes(self, models: Mapping[str, nn.Module]) -> None:
-        """After a phase's first step, which shows what learns."""
+        """Warn of models that learn in eval mode. Call it after a phase's first step, whose gradients show which do."""
         for path in _learning_in_eval_mode(models):
             message = (
                 f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
@@ -195,7 +194,7 @@ def bypassed_settings(
 
 
 def _not_in_optimizers(settings: OptimizerSettings, optimizers: Mapping[str, Optimizer]) -> list[str]:
-    """The optimizer's settings, but for those whose values a script has also handed to an optimizer of its own."""
+    """The optimizer's settings, except those whose values the task's own optimizer also has."""
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     kinds = {type(optimizer).__name__.lower() for optimizer in optimizers.values()}
     in_use = {

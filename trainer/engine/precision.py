@@ -25,8 +25,10 @@ class Precision:
 
     def __init__(self, asked: str | None, device: torch.device) -> None:
         self.was_chosen_automatically = asked == "auto" and not launcher_precision()
-        if asked is None or asked == "auto":
-            asked = launcher_precision() or (fastest_precision(device) if asked else "fp32")
+        if asked is None:
+            asked = launcher_precision() or "fp32"
+        elif asked == "auto":
+            asked = launcher_precision() or fastest_precision(device)
         if asked not in _AUTOCAST:
             raise UsageError(f"The launcher asks for {asked}. Use one of {', '.join(_AUTOCAST)}.")
         if asked == "fp64" and device.type == "mps":
@@ -53,7 +55,9 @@ class Precision:
 def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
     if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
         return "bf16"
     return "fp32"
@@ -61,20 +65,22 @@ def fastest_precision(device: torch.device) -> str:
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    # Reading the older switches raises if someone has set the newer, and the compiler reads the older.
-    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    products.allow_tf32 = cudnn.allow_tf32 = allowed
+    # `allow_tf32` raises when it is read after someone has set `fp32_precision`, but it is what the compiler reads.
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
     try:
         yield
     finally:
-        products.allow_tf32, cudnn.allow_tf32 = before
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 @contextmanager
 def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
     """Whether torch may use TF32 or only repeatable kernels, and whether cuDNN times its own to take the fastest."""
-    cudnn, deterministic = torch.backends.cudnn, settings.deterministic
+    cudnn = torch.backends.cudnn
+    deterministic = settings.deterministic
     before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
     cudnn.benchmark = autotune and not deterministic
     # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.

@@ -1,4 +1,4 @@
-"""What a classifier said of each sample, and what that comes to for each class."""
+"""A classifier's prediction for each sample, and the per-class metrics that follow from them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,9 @@ from torch import Tensor
 
 IGNORED = -100  # cross_entropy's label for "leave this one out"
 MOST_GUESSES = 5
-_LARGEST_MATRIX, _PAIRS, _MISTAKES = 20, 25, 24
+_MOST_CLASSES_IN_MATRIX = 20
+_MOST_CONFUSED_PAIRS = 25
+_MOST_MISTAKES = 24
 
 
 def as_rows(logits: Tensor, labels: Tensor, guesses: int) -> Tensor:
@@ -22,7 +24,7 @@ def as_rows(logits: Tensor, labels: Tensor, guesses: int) -> Tensor:
 
 @dataclass
 class Predictions:
-    """Of a whole evaluation set, in its order. Scores are in percent."""
+    """The predictions for a whole evaluation set, in the set's order. Metrics are in percent."""
 
     indices: np.ndarray
     """Where the samples are in the dataset."""
@@ -63,7 +65,7 @@ class Predictions:
         ]
 
     def per_class(self) -> list[dict[str, Any]]:
-        """For each class that occurs or is predicted. A score with nothing to divide by is 0."""
+        """Precision, recall and F1 of each class that occurs or is predicted. A metric whose denominator is 0 is 0."""
         numbers, samples, scores = self._scores()
         return [
             {"class": self.name(number), **{name: float(each[at]) for name, each in scores.items()}, "samples": count}
@@ -81,10 +83,10 @@ class Predictions:
         numbers = self._scores()[0].tolist()
         counted = self.labels != IGNORED
         pairs = Counter(zip(self.labels[counted].tolist(), self.guesses[counted, 0].tolist(), strict=True))
-        confused = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_PAIRS]
+        confused = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]][:_MOST_CONFUSED_PAIRS]
         wrong = np.flatnonzero(counted & (self.guesses[:, 0] != self.labels))
-        surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MISTAKES]]
-        is_small = len(numbers) <= _LARGEST_MATRIX
+        surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MOST_MISTAKES]]
+        is_small = len(numbers) <= _MOST_CLASSES_IN_MATRIX
         pictures = thumbnails(self.indices[surest])
         return {
             "classes": self.per_class(),
@@ -111,5 +113,5 @@ class Predictions:
             np.bincount(each, minlength=numbers.max(initial=0) + 1)[numbers]
             for each in (labels, guesses, labels[labels == guesses])
         )
-        wholes = {"precision": predicted, "recall": samples, "f1": (samples + predicted) / 2}
-        return numbers, samples, {name: 100 * hits / np.where(whole, whole, 1) for name, whole in wholes.items()}
+        denominators = {"precision": predicted, "recall": samples, "f1": (samples + predicted) / 2}
+        return numbers, samples, {name: 100 * hits / np.where(count, count, 1) for name, count in denominators.items()}

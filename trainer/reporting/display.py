@@ -136,7 +136,7 @@ def announce_run(
         f"Data       {sizes} samples; {_count(config.workers or 0, 'worker')} a rank",
         f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
-    for warning in config.without_effect():
+    for warning in config.warnings_about_unused():
         log.warning(warning)
     if layout.micro_batches % layout.ranks:
         log.warning(f"{layout.ranks} ranks do not divide {layout.micro_batches} micro-batches, so some wait each step.")

@@ -19,9 +19,9 @@ from trainer.core.launch import watchdog
 from trainer.core.progress import Criterion, Progress
 from trainer.reporting.history import rewind_log
 from trainer.reporting.media import Media
-from trainer.reporting.trackers import RunFacts, Trackers
+from trainer.reporting.trackers import RunInfo, Trackers
 
-_FIRST_SECONDS = 20
+_FIRST_REPORT_SECONDS = 20
 _REPORT_PAUSE_FACTOR = 200  # Wait this many times as long as the last report took, so reports cost half a percent.
 
 
@@ -59,7 +59,7 @@ class RunLog:
 
     @contextmanager
     def recording_run(
-        self, run: RunFacts, provenance: dict[str, Any], before_writing: Callable[[], None]
+        self, run: RunInfo, provenance: dict[str, Any], before_writing: Callable[[], None]
     ) -> Iterator[None]:
         """Keep a run's logs, trackers and report for the length of one `fit`."""
 
@@ -190,7 +190,7 @@ class _ReportRefresher:
     def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
         self._folder = folder
         self._warn = warn
-        self.due = monotonic() + _FIRST_SECONDS
+        self.due = monotonic() + _FIRST_REPORT_SECONDS
 
     def refresh(self) -> None:
         if not self._folder:

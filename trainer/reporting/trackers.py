@@ -30,7 +30,7 @@ DEFAULT_PROJECT = "accel-trainer"
 _CONNECT_SECONDS, _UPLOAD_SECONDS = 15, 60
 
 
-class RunFacts(NamedTuple):
+class RunInfo(NamedTuple):
     folder: Path
     settings: dict[str, Any]
     step: int
@@ -46,7 +46,7 @@ class Mirror:
     last_step = -1
     """The last step that the tracker already held when it was opened."""
 
-    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: RunInfo, log_info: Callable[[str], None]) -> None:
         kind = LOGGER_TYPE_TO_CLASS[name]
         place = [run.folder / name] if kind.requires_logging_directory else []
         self.tracker = kind(run.settings["project"] or DEFAULT_PROJECT, *place)
@@ -78,7 +78,7 @@ class Trackers:
             if not filter_trackers([name], logging_dir="."):
                 raise UsageError(f"--tracker has {name}, which is not installed: pip install {name}")
 
-    def start(self, run: RunFacts, log_info: Callable[[str], None]) -> None:
+    def start(self, run: RunInfo, log_info: Callable[[str], None]) -> None:
         kinds = {"wandb": WandbMirror, "tensorboard": _TensorBoardMirror}
         for name in self._names:
             with self._dropping_on_failure(name):
@@ -122,7 +122,7 @@ class Trackers:
 
 
 class _TensorBoardMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: RunInfo, log_info: Callable[[str], None]) -> None:
         # TensorBoard discards the events in earlier files from `purge_step` on.
         self.tracker = LOGGER_TYPE_TO_CLASS[name](name, run.folder, purge_step=0)
         self.tracker.start()
@@ -141,7 +141,7 @@ class _TensorBoardMirror(Mirror):
 
 
 class WandbMirror(Mirror):
-    def __init__(self, name: str, run: RunFacts, log_info: Callable[[str], None]) -> None:
+    def __init__(self, name: str, run: RunInfo, log_info: Callable[[str], None]) -> None:
         import wandb
 
         self._wandb = wandb
@@ -179,7 +179,7 @@ class WandbMirror(Mirror):
         if not self._joined:
             self.tracker.run.finish(exit_code=int(failed))
 
-    def _open(self, run: RunFacts, log_info: Callable[[str], None]) -> None:
+    def _open(self, run: RunInfo, log_info: Callable[[str], None]) -> None:
         wandb = self._wandb
         folder = run.folder / "wandb"
         options: dict[str, Any] = {"dir": run.folder, "resume": "allow"}

@@ -27,7 +27,7 @@ from trainer.core.files import flush_to_disk, local_path, replacing, to_json
 from trainer.core.launch import watchdog
 from trainer.run.manifest import DamagedError, read_info, sha256, verify, write_info
 from trainer.run.optimizer_state import restore_optimizer
-from trainer.run.tensors import Snapshot, load_nest
+from trainer.run.tensors import Snapshot, load_nested
 
 _UNFINISHED = ".unfinished-"
 AFTER_EVALUATION = "after_evaluation."
@@ -272,7 +272,7 @@ def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> N
     for name, wrapped in objects.items():
         file = folder / f"{name}.safetensors"
         item = unwrapped(wrapped)
-        state = load_nest(file)
+        state = load_nested(file)
         try:
             if isinstance(item, dict):
                 item.clear()

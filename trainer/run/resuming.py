@@ -18,8 +18,8 @@ from accelerate import Accelerator
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_room, local_path, new_folder, to_json
-from trainer.core.layout import Layout, check_cut, count_micro_batches
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, local_path, new_folder, to_json
+from trainer.core.layout import Layout, check_micro_batch_count, count_micro_batches
 from trainer.core.progress import Phase, Progress
 from trainer.core.settings.base import default_of, settings_with
 from trainer.core.settings.config import TrainerSettings
@@ -46,7 +46,7 @@ class Changes:
         changes = self.before_and_now.items()
         return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes)
 
-    def excuse_precision(self, warn: Callable[[str], None]) -> None:
+    def allow_precision_change(self, warn: Callable[[str], None]) -> None:
         """Only warn of a changed precision, as --precision auto depends on the machine. It never chooses fp64."""
         before, now = self.before_and_now.get("--precision", ["fp64", None])
         if before != "fp64":
@@ -212,7 +212,7 @@ def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, che
     if config.micro_batch_size:
         _check_layout(choose_layout(accelerator, config, {}), config, resumed)
     elif not resumed and not config.fork:
-        check_cut(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
+        check_micro_batch_count(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
 
 
 def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> None:
@@ -273,7 +273,7 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     with new_folder(folder / "checkpoints") as draft:
         if not draft:
             raise UsageError(f"{folder / 'checkpoints'} is not empty. Give the fork another --output.")
-        check_room(draft, sum(file.stat().st_size for source in sources.values() for file in source.iterdir()))
+        check_disk_space(draft, sum(file.stat().st_size for source in sources.values() for file in source.iterdir()))
         for step, source in sources.items():
             (draft / step_name(step)).mkdir()
             for name in MANIFEST, *read_info(source)["files"], *(file.name for file in source.glob(EVALUATION)):

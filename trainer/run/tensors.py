@@ -137,7 +137,7 @@ def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
     return torch.equal(*(each.flatten().view(torch.uint8) for each in (_dense_copy(tensor, None), copy)))
 
 
-def load_nest(path: Path) -> Any:
+def load_nested(path: Path) -> Any:
     """Load the structure that a `Snapshot` wrote, with its tensors on the CPU."""
     with safe_open(path, framework="pt") as file:
         # Without a copy, a tensor would stay mapped to a file that is later deleted.

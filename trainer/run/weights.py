@@ -20,7 +20,7 @@ from trainer.core.files import local_path, new_folder, replace_text, to_json, wr
 from trainer.run.checkpoints import unwrapped, with_versions
 from trainer.run.manifest import MANIFEST, read_info, verify, write_info
 from trainer.run.saved import Saved, find_saved
-from trainer.run.tensors import Snapshot, load_nest
+from trainer.run.tensors import Snapshot, load_nested
 
 _MIN_MATCHING_SHARE = 0.2
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -171,7 +171,7 @@ def _mismatch_advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
 
 def read_weights(file: Path) -> dict[str, Weights]:
     """Each state dict in the file, by its location: "" for the top level, else such as state_dict or models/student."""
-    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nest, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
+    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nested, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
     try:
         found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
     except UsageError:

@@ -79,7 +79,7 @@ def test_a_raw_pack_of_small_images_gives_the_folders_own_run_and_hold_out():
 
 def test_a_pack_of_a_named_dataset_keeps_its_usual_settings():
     pack("digits", "pack")
-    assert found("pack").usual == found("digits").usual and np.array_equal(
+    assert found("pack").defaults == found("digits").defaults and np.array_equal(
         found("pack").train[5][0], found("digits").train[5][0]
     )
 

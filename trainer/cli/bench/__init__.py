@@ -73,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
             if not swept:
                 rates = _try_sizes(task, trial, Plan(seconds / 2, plan.steps, step_only=True), rates)
             row |= {"fastest_micro_batch_size": _fastest_size(rates) if not swept or len(alike) > 1 else None}
-            row |= {"verdict": verdict(row, trial.device, rates)}
+            row |= {"verdict": describe_bottleneck(row, trial.device, rates)}
     rows = [row for _, row in results]
     if is_main_rank():
         if as_json:
@@ -191,7 +191,7 @@ def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dic
     return row | {"device": device, "ranks": trial.ranks, "threads": machine["threads"], "torch": torch.__version__}
 
 
-def verdict(row: Mapping[str, Any], device: torch.device, step_rates: Mapping[int, float | None]) -> str:
+def describe_bottleneck(row: Mapping[str, Any], device: torch.device, step_rates: Mapping[int, float | None]) -> str:
     """Say what limits the run. `step_rates` maps each micro-batch size tried to its rate, or None if out of memory."""
     best = _fastest_size(step_rates)
     if row["status"] != "ok":

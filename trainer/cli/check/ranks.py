@@ -4,8 +4,11 @@ import multiprocessing
 import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -13,26 +16,53 @@ import torch.distributed as dist
 
 from trainer.core.errors import TrainerError, UsageError
 
+_PRELOAD = "trainer.cli.check.probe", "trainer.tasks.vision.classifier", "sklearn.datasets"
+
 
 class RanksFailedError(TrainerError):
     """A rank raised, died or hung. The message is its traceback, or says which."""
 
 
+@contextmanager
+def started_ranks(works: Sequence[Callable[[], None]], preload: Sequence[str]) -> Iterator[list[BaseProcess]]:
+    """Start a process for each function, with the variables and the store that torchrun gives a rank.
+
+    The processes are forked from a server that has imported `preload`, and are killed when the block ends.
+    """
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload(list(preload))
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    processes = []
+    try:
+        for rank, work in enumerate(works):
+            process = context.Process(target=_become_rank, args=(work, rank, len(works), store.port))
+            process.start()
+            processes.append(process)
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _become_rank(work: Callable[[], None], rank: int, ranks: int, port: int) -> None:
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # Loader workers then start as they do in a real run.
+    work()
+
+
 def run_ranks(ranks: int, work: Callable[[], Any], timeout: float | None = None) -> list[Any]:
     """Each rank's result. The processes are new, so nothing is left in them from an earlier run."""
-    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    # So the imports are paid for once.
-    context.set_forkserver_preload(["trainer.cli.check.probe", "trainer.tasks.vision.classifier", "sklearn.datasets"])
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    processes, pending = [], {}
+    pipes = [multiprocessing.Pipe(duplex=False) for _ in range(ranks)]
+    pending = {receiver: rank for rank, (receiver, _) in enumerate(pipes)}
     results: list[Any] = [None] * ranks
-    try:
-        for rank in range(ranks):
-            ours, theirs = context.Pipe(duplex=False)
-            processes.append(context.Process(target=_rank, args=(work, rank, ranks, store.port, theirs)))
-            processes[-1].start()
-            theirs.close()
-            pending[ours] = rank
+    with started_ranks([partial(_send_result, work, sender) for _, sender in pipes], _PRELOAD):
+        for _, sender in pipes:
+            sender.close()
         began = time.monotonic()
         while pending:
             ready: list[Any] = wait(pending, None if timeout is None else max(0, began + timeout - time.monotonic()))
@@ -45,20 +75,10 @@ def run_ranks(ranks: int, work: Callable[[], Any], timeout: float | None = None)
                 raise RanksFailedError(f"Rank {rank} died.") from None
             if isinstance(result := results[rank], TrainerError):
                 raise result
-        return results
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    return results
 
 
-def _rank(work: Callable[[], Any], rank: int, ranks: int, port: int, parent: Connection) -> None:
-    if ranks > 1:  # as torchrun would set them
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-    multiprocessing.set_start_method(None, force=True)  # Loader workers then start as they do in a real run.
+def _send_result(work: Callable[[], Any], parent: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     try:
         parent.send(work())

@@ -58,7 +58,7 @@ class Settings:
         """The settings as plain JSON values."""
         return {field.name: _as_json_value(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
 
-    def without_effect(self) -> Iterator[str]:
+    def warnings_about_unused(self) -> Iterator[str]:
         """Yield a warning for each setting that was changed, but has no effect because of other settings.
 
         These are not errors, so that one flag can switch off a feature that a recipe has tuned.

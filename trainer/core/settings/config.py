@@ -53,8 +53,8 @@ class RunSettings(Settings):
         self.require("log_every eval_every save_every patience", lambda steps: steps >= 1, "at least 1")
         self.require("keep", lambda count: count >= 0, "at least 0")
 
-    def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
         yield from self.changed_without("project", self.tracker, "--tracker")
 
 
@@ -126,8 +126,8 @@ class BatchSettings(Settings):
         counts = "epochs steps batch_size micro_batch_size grad_accum_steps validation_batch_size"
         self.require(counts, lambda count: count >= 1, "at least 1")
 
-    def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
         yield from self.overridden("epochs", by="steps")
 
 
@@ -178,8 +178,8 @@ class OptimizerSettings(Settings):
         for name in self.opt_kwargs.keys() & {"opt", "lr", "weight_decay", "momentum", "layer_decay"}:
             raise UsageError(f"--opt-kwargs has {name}, which is the flag {flag(name)}. Use that.")
 
-    def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
         yield from self.changed_without("model_ema_decay", self.model_ema, "--model-ema")
         yield from self.changed_without("bce_target_thresh", self.bce_loss, "--bce-loss")
         name = self.opt.lower().removeprefix("lookahead_")  # It is not checked if a task builds its own optimizer.
@@ -237,8 +237,8 @@ class ScheduleSettings(Settings):
             "one factor of at least 0, or one for each milestone",
         )
 
-    def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
         yield from self.changed_without("decay_rate", self.sched in ("step", "multistep"), "--sched step or multistep")
         yield from self.changed_without("warmup_lr", self.warmup_epochs or self.warmup_steps, "a warm-up")
         yield from self.changed_without("min_lr", self.sched != "constant", "a schedule that decays")

@@ -312,7 +312,7 @@ class ImageClassifier(Trainer):
     @property
     def _dataset_defaults(self) -> Mapping[str, Any]:
         """A named dataset's own size, statistics and augmentation."""
-        return self._splits.usual if self.config.data and not self._was_loaded and self._splits else {}
+        return self._splits.defaults if self.config.data and not self._was_loaded and self._splits else {}
 
     @property
     def _input_defaults(self) -> Mapping[str, Any]:

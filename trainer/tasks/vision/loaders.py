@@ -112,8 +112,8 @@ def image_loaders(
     train, val = found.train, found.val
     assert train and val
     log.info(*found.notes)
-    config.fill_preprocessing(found.usual)
-    config.fill_augmentation(found.usual)
+    config.fill_preprocessing(found.defaults)
+    config.fill_augmentation(found.defaults)
     device = accelerator.device
     ranks, rank = accelerator.num_processes, accelerator.process_index
 

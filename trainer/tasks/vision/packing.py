@@ -18,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from trainer.core.console import SafeStream, printable
 from trainer.core.errors import UsageError
-from trainer.core.files import check_room, new_folder, to_json
+from trainer.core.files import check_disk_space, new_folder, to_json
 from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.seeding import keep_generators
 from trainer.data.loader import Loader
@@ -115,11 +115,11 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
         with new_folder(folder) as draft:
             if not draft:
                 raise UsageError(f"Another process has made {folder} meanwhile.")
-            check_room(draft, size)
+            check_disk_space(draft, size)
             facts = {name: _write_split(draft / f"{name}.safetensors", each, console) for name, each in splits.items()}
             is_complete = not any(each["left_out"] for each in facts.values())
             manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "size": settings.size}
-            manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.usual}
+            manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.defaults}
             # A pack that lacks images holds out different ones than its source, so its origin must differ.
             suffix = "" if is_complete else f"-{next(iter(facts.values()))['digest'][:16]}"
             manifest |= {"origin": found.origin and found.origin + suffix, "splits": facts}

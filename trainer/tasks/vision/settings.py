@@ -140,8 +140,8 @@ class AugmentationSettings(Settings):
         if self.crop_padding is not None and (self.scale or _SCALE, self.ratio or _RATIO) != (_SCALE, _RATIO):
             raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
 
-    def without_effect(self) -> Iterator[str]:
-        yield from super().without_effect()
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
         yield from self.changed_without("mixup_prob", self.mixup or self.cutmix, "--mixup or --cutmix")
         yield from self.changed_without("mixup_switch_prob", self.mixup and self.cutmix, "--mixup and --cutmix")
         yield from self.changed_without("mixup cutmix", self.mixup_prob, "a --mixup-prob above 0")

@@ -186,7 +186,7 @@ RELEASED = [
 @pytest.mark.parametrize(("source", "classes", "train", "val"), RELEASED)
 def test_a_released_run_finds_its_classes_and_fingerprints_again(monkeypatch, source, classes, train, val):
     monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
-    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._MIN_IMAGES_TO_INDEX", 0)
     write_source(source, classes * 3)
     resumed = splits(stored_classes=classes)
     assert (resumed.train.classes, resumed.train.fingerprint(), resumed.val.fingerprint()) == (classes, train, val)

@@ -181,7 +181,7 @@ def test_tiny_imagenet_is_read():
 def scans(monkeypatch):
     """The folders that were listed. Any folder counts as old enough, and large enough, to be indexed."""
     monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
-    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._MIN_IMAGES_TO_INDEX", 0)
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
     return listed
@@ -220,7 +220,7 @@ def test_the_index_notices_an_edited_table_and_its_own_damage(scans):
 
 
 def test_a_folder_that_has_just_changed_is_not_indexed(monkeypatch):
-    monkeypatch.setattr("trainer.tasks.vision.sources.listing._LEAST_IMAGES", 0)
+    monkeypatch.setattr("trainer.tasks.vision.sources.listing._MIN_IMAGES_TO_INDEX", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     found(write_images("data", each=1))
     assert not Path("cache").exists()

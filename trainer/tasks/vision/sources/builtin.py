@@ -28,7 +28,7 @@ def read_builtin(name: str) -> Splits:
         arrays and ImageSet.whole(Pixels(f"{name}:{split}", arrays[0]), arrays[1], arrays[2])
         for split, arrays in (("train", read(True)), ("test", read(False)))
     )
-    return Splits(train, val, usual={"in_chans": len(defaults["mean"]), "crop_pct": 1.0, **defaults})
+    return Splits(train, val, defaults={"in_chans": len(defaults["mean"]), "crop_pct": 1.0, **defaults})
 
 
 def _digits(train: bool) -> Arrays | None:

@@ -194,7 +194,7 @@ class Splits:
     """A labelled test split, if there is also a validation split. Otherwise the test split becomes `val`."""
     notes: list[str] = field(default_factory=list)
     """What the user should be told about what was found."""
-    usual: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
     """The dataset's default preprocessing and augmentation, by setting name."""
     origin: str | None = None
     """`train.origin()` before any hold-out. A pack keeps its source's origin, with a suffix if it left images out."""

@@ -19,8 +19,8 @@ from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.names import extension, split_folders, visible
 
 _COARSEST_CLOCK_NS = 2 * 10**9
-_RULES = 2  # Raise it when the same files would be labelled differently.
-_LEAST_IMAGES = 1000
+_INDEX_VERSION = 2  # Raise it when the same files would be labelled differently.
+_MIN_IMAGES_TO_INDEX = 1000
 
 
 def stamp(path: str | Path) -> list[int]:
@@ -89,13 +89,17 @@ def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
 
 def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
     """The splits from the cached index if it is still valid, and otherwise from `scan`."""
-    file = cache_folder() / "index" / f"{hashlib.sha256(json.dumps([_RULES, key]).encode()).hexdigest()}.safetensors"
+    file = (
+        cache_folder()
+        / "index"
+        / f"{hashlib.sha256(json.dumps([_INDEX_VERSION, key]).encode()).hexdigest()}.safetensors"
+    )
     with suppress(OSError, ValueError, KeyError, RecursionError):  # The index is absent, damaged or stale.
         if known := _read_index(file):
             return known
     splits, listing = scan()
     stores = [images.store for images in splits.named().values()]
-    if listing.is_cacheable and sum(map(len, stores)) >= _LEAST_IMAGES and isinstance(stores[0], Files):
+    if listing.is_cacheable and sum(map(len, stores)) >= _MIN_IMAGES_TO_INDEX and isinstance(stores[0], Files):
         try:
             _write_index(file, splits, listing)
         except OSError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
-from trainer.core.files import check_room, new_folder
+from trainer.core.files import check_disk_space, new_folder
 from trainer.tasks.vision.images.decode import decode_plain_jpeg
 from trainer.tasks.vision.sources.arrays import Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
@@ -90,7 +90,7 @@ def read_pack(folder: Path) -> Splits:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
-    return Splits(train, val, test, usual=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])
+    return Splits(train, val, test, defaults=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])
 
 
 def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
@@ -101,7 +101,7 @@ def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
     try:
         with new_folder(copy) as draft:
             if draft:
-                check_room(draft, size)
+                check_disk_space(draft, size)
                 say(f"Copying {pack} ({decimal(size)}) to {copy}.")
                 for file in files:
                     shutil.copyfile(file, draft / file.name)
