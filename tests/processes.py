@@ -34,9 +34,8 @@ def start(ranks, function, *args, env=None, **kwargs):
     """Run the function on that many ranks, with the environment and store that torchrun gives them."""
     with tempfile.TemporaryDirectory() as folder:
         work = partial(function, *args, **kwargs)
-        with started_ranks(
-            [partial(_rank, Path(folder), rank, env or {}, work) for rank in range(ranks)], PRELOAD
-        ) as processes:
+        works = [partial(_rank, Path(folder), rank, env or {}, work) for rank in range(ranks)]
+        with started_ranks(works, PRELOAD) as processes:
             deadline = time.monotonic() + TIMEOUT
             for process in processes:
                 process.join(max(0, deadline - time.monotonic()))

@@ -14,7 +14,7 @@ from trainer.core.settings.base import default_of
 from trainer.data.loader import Loader
 from trainer.engine.predictions import Predictions
 from trainer.recipes import SHIPPED
-from trainer.reporting.media import Media
+from trainer.reporting.log import Media
 from trainer.run.weights import WeightsReport
 from trainer.tasks.vision.classifier import Datasets
 from trainer.tasks.vision.loaders import ImageLoader

@@ -15,7 +15,7 @@ from toys import mlp, write_images
 
 from trainer import Trainer
 from trainer.cli.bench import describe_bottleneck
-from trainer.cli.bench.measuring import flop_counter
+from trainer.cli.bench.trial import flop_counter
 from trainer.recipes import SHIPPED
 
 SMALL = "--model", "toys:Stateful", "--img-size", 8, "--batch-size", 8, "--steps", 2

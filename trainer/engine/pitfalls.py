@@ -19,6 +19,7 @@ from trainer.core.introspection import Subclassing
 from trainer.core.progress import Phase
 from trainer.core.settings.base import changed_from_default, setting_types, settings_with
 from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
+from trainer.engine.evaluation import MeansCheck
 from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
 

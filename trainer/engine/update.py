@@ -10,13 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.core.errors import (
-    DivergedError,
-    TrainerError,
-    UsageError,
-    explain_size_error,
-    suggestion,
-)
+from trainer.core.errors import DivergedError, TrainerError, UsageError, explain_size_error, suggestion
 from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.core.settings.config import TrainerSettings

@@ -1,19 +1,61 @@
-"""Writing report.html, a single file with no scripts and nothing to fetch."""
+"""report.html, a single file with no scripts and nothing to fetch, and the charts in it."""
 
 import base64
 import csv
 import functools
+import io
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trainer.core.files import replacing, writing
-from trainer.reporting.charts import colour_of, curves, save_png, task_chart
 from trainer.reporting.history import Record, differing_settings, read_records
+
+_TITLES = {
+    "loss": "Loss",
+    "top1": "Top-1 accuracy, %",
+    "top5": "Top-5 accuracy, %",
+    "balanced_accuracy": "Balanced accuracy, %",
+    "macro_f1": "Macro-F1, %",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "skipped": "Steps skipped so far",
+    "samples_per_second": "Samples a second",
+    "data_wait": "Time spent waiting for data, %",
+}
+_SHOWN_LAST = ("lr", "grad_norm", "skipped", "samples_per_second", "data_wait")
+_COLOURS = [str(colour) for colour in TABLEAU_COLORS.values()]
+_SETS = ["train", "val", "val_ema", "test", "test_ema"]
+_DASHES = {"train": "dotted", "val_ema": "dashed", "test": "dashdot", "test_ema": "dashdot"}
+_MAX_POINTS = 500
+_STYLE = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
+    "grid.color": "#e6e6e6",
+    "axes.edgecolor": "#999999",
+    "axes.axisbelow": True,
+}
+
+Points = Sequence[Sequence[float | None]] | np.ndarray
 
 
 def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
@@ -61,3 +103,120 @@ def _template() -> jinja2.Template:
     environment.filters["number"] = _format_number
     environment.filters["setting"] = lambda x: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
     return environment.get_template("template.html")
+
+
+class Line(NamedTuple):
+    label: str
+    points: Points
+    colour: str
+    dashes: str = "solid"
+
+
+@dataclass
+class Chart:
+    title: str
+    lines: list[Line] = field(default_factory=list)
+    x: str = "step"
+    y: str = ""
+    histogram: Mapping[str, list[float]] | None = None
+
+    def svg(self) -> str:
+        """Draw only the axes, because the page shows the title and legend as text that can wrap."""
+        with _report_style():
+            figure = Figure((4.2, 2.6))
+            text = io.StringIO()
+            self.draw(figure.add_axes((0.15, 0.17, 0.82, 0.76)))
+            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return "<svg" + text.getvalue().partition("<svg")[2]
+
+    def draw(self, axes: Axes) -> None:
+        if self.histogram:
+            axes.stairs(self.histogram["counts"], self.histogram["edges"], fill=True)
+        for label, points, colour, dashes in self.lines:
+            marker = "o" if len(points) <= 30 else None
+            axes.plot(*_thinned(points).T, label=label, color=colour, ls=dashes, lw=1.4, marker=marker, markersize=3)
+        axes.set(xlabel=self.x, ylabel=self.y)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.x == "step", min_n_ticks=1))
+        if self.x == "step":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if self.title in (_TITLES["samples_per_second"], _TITLES["data_wait"]):
+            axes.set_ylim(0, 1.1 * max(1, axes.dataLim.y1))
+
+
+def curves(records: Sequence[Record]) -> list[Chart]:
+    """A chart for each logged metric, with a line for each set and run. The metric that picks the best comes first."""
+    charts: dict[str, Chart] = {}
+    for number, record in enumerate(records):
+        for name, points in record.series.items():
+            key, label = _chart_and_line(name)
+            if key == "samples" or (key == "skipped" and not points[-1][1]) or ("/" in key and len(records) > 1):
+                continue
+            chart = charts.setdefault(key, Chart(_TITLES.get(key, key)))
+            if len(records) == 1:
+                taken = [line.colour for line in chart.lines]
+                preferred = [_COLOURS[_SETS.index(label)]] if label in _SETS else []
+                colour = next((each for each in preferred + _COLOURS if each not in taken), colour_of(len(taken)))
+                chart.lines.append(Line(label, points, colour))
+            else:
+                dashes = "solid" if key in _SHOWN_LAST else _DASHES.get(label, "solid")
+                has_one_line = label == "speed" or (key in _SHOWN_LAST and label == "train")
+                legend = record.name if has_one_line else f"{record.name}: {label}"
+                chart.lines.append(Line(legend, points, colour_of(number), dashes))
+    deciding = _chart_and_line((records[0].summary["best"] or {}).get("figure", "val/top1"))[0]
+
+    def order(key: str) -> tuple[int, ...]:
+        return key != deciding, key != "loss", "/" in key, key in _SHOWN_LAST and 1 + _SHOWN_LAST.index(key)
+
+    return [charts[key] for key in sorted(charts, key=order)]
+
+
+def task_chart(title: str, stored: Mapping[str, Any]) -> Chart:
+    """Build a chart from the JSON that `Media.plot` or `Media.histogram` wrote."""
+    if "counts" in stored:
+        return Chart(title, x="", y="count", histogram=stored)
+    lines = [Line(name, xy, colour_of(number)) for number, (name, xy) in enumerate(stored["lines"].items()) if xy]
+    return Chart(title, lines, stored["x"], stored["y"])
+
+
+def colour_of(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def save_png(charts: Sequence[Chart], file: Path) -> None:
+    """The first two charts and the learning rate, side by side."""
+    chosen = [chart for at, chart in enumerate(charts) if at < 2 or chart.title == _TITLES["lr"]]
+    with _report_style():
+        figure = Figure((4.2 * len(chosen), 3.2))
+        figure.subplots_adjust(0.15 / len(chosen), 0.15, 0.98, 0.9, wspace=0.25)
+        for chart, axes in zip(chosen, figure.subplots(1, len(chosen), squeeze=False)[0], strict=True):
+            chart.draw(axes)
+            axes.set_title(chart.title)
+            axes.legend(axes.lines, [line.label for line in chart.lines], frameon=False, fontsize=8)
+        figure.savefig(file, format="png", dpi=110)
+
+
+def _chart_and_line(name: str) -> tuple[str, str]:
+    """The chart and the line: loss and val for val/loss, but train/slack and conv1 for train/slack/conv1."""
+    owner, _, metric = name.partition("/")
+    if "/" in metric:
+        return name.rpartition("/")[0], name.rpartition("/")[2]
+    for family in "lr", "grad_norm":  # one for each optimizer
+        if owner == "train" and metric.startswith(f"{family}_"):
+            return family, metric.removeprefix(f"{family}_")
+    return metric, owner
+
+
+def _thinned(points: Points) -> np.ndarray:
+    """Average neighbouring points if there are more points than pixels. A value that was not finite leaves a gap."""
+    values = np.asarray(points, dtype=float)
+    starts = np.arange(0, len(values), math.ceil(len(values) / _MAX_POINTS))
+    return np.add.reduceat(values, starts) / np.diff([*starts, len(values)])[:, None]
+
+
+@contextmanager
+def _report_style() -> Iterator[None]:
+    """Draw in the report's style, whatever style the user's own plots have."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield

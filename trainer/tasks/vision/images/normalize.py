@@ -14,7 +14,7 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.reporting.media import Media
+from trainer.reporting.log import Media
 from trainer.tasks.vision.settings import ImageSettings, PreprocessingSettings
 
 _CACHED_VALUES = 1 << 17  # the number of floats that fit in one core's cache
