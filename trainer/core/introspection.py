@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -48,7 +49,9 @@ class Subclassing:
 
     def __init__(self, task_class: type, attributes: Mapping[str, Any], bases: Collection[type]) -> None:
         """`attributes` are those of the task instance, because assigning one can also override a method."""
-        self._classes = [cls for cls in task_class.__mro__ if cls is not object]
+        classes = (cls for cls in task_class.__mro__ if cls is not object)
+        # `trainer check` wraps a task in a subclass, which is not the task's own.
+        self._classes = [cls for cls in classes if not cls.__module__.startswith("trainer.cli.")]
         self._callables = {name: value for name, value in attributes.items() if callable(value)}
         self._bases = bases
 
@@ -68,7 +71,7 @@ class Subclassing:
         if within is not None:
             overrides = (each for method in within for each in self._overrides(method))
             return any(not _names_read(each).isdisjoint(names) for each in overrides)
-        return not self._all_names.isdisjoint(names)
+        return any(name in names for function in self._functions for name in names_in(function.__code__))
 
     def may_read(self, setting: str) -> bool:
         """Whether the task may read the setting. If it hands its whole Config to a library, it may read any."""
@@ -84,25 +87,16 @@ class Subclassing:
 
     @functools.cached_property
     def _functions(self) -> set[FunctionType]:
-        own = (cls for cls in self._classes if cls not in self._bases and not _is_cli_wrapper(cls))
+        own = (cls for cls in self._classes if cls not in self._bases)
         return {function for cls in own for member in vars(cls).values() for function in _reachable_functions(member)}
-
-    @property
-    def _all_names(self) -> set[str]:
-        return {name for function in self._functions for name in names_in(function.__code__)}
 
     def _overrides(self, method: str) -> list[Any]:
         found = [self._callables[method]] if method in self._callables else []
-        for cls in (cls for cls in self._classes if method in vars(cls) and not _is_cli_wrapper(cls)):
+        for cls in (cls for cls in self._classes if method in vars(cls)):
             if cls in self._bases:
                 break
             found.append(vars(cls)[method])
         return found
-
-
-def _is_cli_wrapper(cls: type) -> bool:
-    """Whether this is the subclass in which `trainer check` wraps a task."""
-    return cls.__module__.startswith("trainer.cli.")
 
 
 def _names_read(member: Any) -> set[str]:
@@ -137,10 +131,8 @@ def _values_used(function: FunctionType) -> list[Any]:
 
 def enclosing_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with suppress(ValueError):  # The variable has not been assigned yet.
             yield name, cell.cell_contents
-        except ValueError:  # The variable has not been assigned yet.
-            continue
 
 
 def _function_of(member: Any) -> FunctionType | None:

@@ -148,16 +148,17 @@ class WandbMirror(Mirror):
         self._joined = wandb.run is not None  # The user has opened a wandb run already.
         self._defined: set[str] = set()
         self.tracker = WandBTracker(DEFAULT_PROJECT)
+        id_file = run.folder / "wandb/run-id"
+        earlier_id = id_file.read_text() if run.resumed and id_file.exists() else None
         if self._joined:
             self.tracker.run = wandb.run
         else:
-            self._open(run, log_info)
+            self._open(run, earlier_id, log_info)
         opened = self.tracker.run
         # A sweep's own values are locked, and setting one again draws a warning.
         settings = {key: x for key, x in run.settings.items() if opened.config.get(key, ...) != x}
         self.tracker.store_init_configuration(settings)
-        id_file = run.folder / "wandb/run-id"
-        if run.resumed and id_file.exists() and id_file.read_text() == opened.id:
+        if opened.id == earlier_id:
             self.last_step = (
                 _last_offline_step(id_file.parent, opened.id) if opened.offline else opened.summary.get("step", -1)
             )
@@ -179,15 +180,14 @@ class WandbMirror(Mirror):
         if not self._joined:
             self.tracker.run.finish(exit_code=int(failed))
 
-    def _open(self, run: RunInfo, log_info: Callable[[str], None]) -> None:
+    def _open(self, run: RunInfo, earlier_id: str | None, log_info: Callable[[str], None]) -> None:
         wandb = self._wandb
         folder = run.folder / "wandb"
         options: dict[str, Any] = {"dir": run.folder, "resume": "allow"}
         project = None  # A sweep sets this, and the run's id and name.
         if not os.environ.get("WANDB_SWEEP_ID"):
             project = run.settings["project"] or os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT
-            earlier = (folder / "run-id").read_text() if run.resumed and (folder / "run-id").exists() else None
-            options["id"] = os.environ.get("WANDB_RUN_ID") or earlier or uuid.uuid4().hex[:8]
+            options["id"] = os.environ.get("WANDB_RUN_ID") or earlier_id or uuid.uuid4().hex[:8]
             options["name"] = os.environ.get("WANDB_NAME") or run.folder.name
 
         def start(**mode: str) -> None:

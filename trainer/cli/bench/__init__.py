@@ -65,7 +65,7 @@ def main(arguments: Sequence[str]) -> None:
             trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
             plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
             trial = run_trial(task, config.as_dict(), plan)
-            results.append((trial, as_row(trial, swept, _micro_batch_size(trial))))
+            results.append((trial, as_row(trial, swept)))
         for trial, row in results:
             others = swept.keys() - {"micro_batch_size"}
             alike = [each for _, each in results if all(each[name] == row[name] for name in others)]
@@ -87,12 +87,6 @@ def _choices(name: str, value: Any) -> list[Any]:
     if not isinstance(value, tuple):
         return [value]
     return [part for word in value for part in ([word] if name in _PATH_SETTINGS else word.split(","))] or [True]
-
-
-def _micro_batch_size(trial: Trial) -> int:
-    batch = trial.settings["batch_size"]
-    size, accumulation = trial.settings["micro_batch_size"], trial.settings["grad_accum_steps"]
-    return math.ceil(batch / count_micro_batches(batch, size, accumulation, trial.ranks))
 
 
 def _try_sizes(task: type[Trainer], trial: Trial, plan: Plan, known: dict[int, Any]) -> dict[int, float | None]:
@@ -166,7 +160,7 @@ def _print_status(line: str) -> None:
         emit(line, as_error=True)
 
 
-def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dict[str, Any]:
+def as_row(trial: Trial, swept: Mapping[str, Any]) -> dict[str, Any]:
     """Every row has the same keys. What was not measured is None."""
     settings, timings = trial.settings, trial.timings
     machine = describe_machine(trial.device)
@@ -177,10 +171,13 @@ def as_row(trial: Trial, swept: Mapping[str, Any], micro_batch_size: int) -> dic
     row |= {name: settings.get(name) for name in (*_ROW_SETTINGS, *swept) if name not in row}
     if sides := settings.get("train_img_size"):
         row["img_size"] = sides[0]
-    row |= {"micro_batch_size": micro_batch_size, "status": "out of memory" if trial.out_of_memory else "ok"}
+    batch_size = settings["batch_size"]
+    count = count_micro_batches(batch_size, settings["micro_batch_size"], settings["grad_accum_steps"], trial.ranks)
+    row["micro_batch_size"] = math.ceil(batch_size / count)
+    row["status"] = "out of memory" if trial.out_of_memory else "ok"
     for mode in _MODES:
         timing = timings.get(mode)
-        row[f"{mode}_samples_per_second"] = timing and settings["batch_size"] / timing.seconds
+        row[f"{mode}_samples_per_second"] = timing and batch_size / timing.seconds
         row[f"{mode}_ms"] = timing and 1000 * timing.seconds
         row[f"{mode}_spread"] = timing and timing.spread
     row["peak_memory_bytes"] = trial.peak_memory

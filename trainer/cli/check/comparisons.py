@@ -119,13 +119,14 @@ class _Checker:
         gathers = "self.gather pools over the ranks, which is outside this promise" if self._ranks == 2 else ""
         no_pair = "" if "pair" in self._traces else "two ranks did not run"
         no_workers = "" if tries_workers else "--workers is 0"
+        cannot_score = unrepeatable or ("" if self._evaluates else "the task has no evaluation set")
         for check, promise, body, why_skip in (
             ("one rank and two", _LAYOUT, partial(self._check_layouts, agree), gathers or unrepeatable or no_pair),
             ("with and without workers", _LAYOUT, self._check_workers, unrepeatable or no_workers),
             ("a batch whole and cut", _LAYOUT, self._check_batch_halves, gathers or unrepeatable),
             ("stopped and resumed", _RESUME, self._check_resume, unrepeatable),
-            ("the saved file's figures", _EVALUATION, self._check_saved_metrics, unrepeatable),
-            ("evaluation in other batches", _EVALUATION, self._check_eval_batch_size, gathers or unrepeatable),
+            ("the saved file's figures", _EVALUATION, self._check_saved_metrics, cannot_score),
+            ("evaluation in other batches", _EVALUATION, self._check_eval_batch_size, gathers or cannot_score),
             ("nothing is ignored", _NO_SILENCE, self._check_no_warnings, ""),
         ):
             yield CheckResult(check, promise, "skipped", why_skip) if why_skip else self._attempt(check, promise, body)
@@ -229,8 +230,6 @@ class _Checker:
     def _check_saved_metrics(self, check: str, promise: str) -> CheckResult:
         step = max(self._first.logged)
         logged = self._first.logged[step]
-        if not self._evaluates:
-            return CheckResult(check, promise, "skipped", "the task has no evaluation set")
         for weights, suffix in [("model", "/"), ("ema", "_ema/")][: 1 + self._settings["model_ema"]]:
             work = partial(evaluate_saved, self._reference, self._settings, self._checkpoints()[-1], weights)
             metrics = run_ranks(1, work, self._timeout)[0]
@@ -244,8 +243,6 @@ class _Checker:
         return CheckResult(check, promise)
 
     def _check_eval_batch_size(self, check: str, promise: str) -> CheckResult:
-        if not self._evaluates:
-            return CheckResult(check, promise, "skipped", "the task has no evaluation set")
         work = partial(evaluate_in_other_batches, self._reference, self._settings, self._checkpoints()[-1])
         baseline, in_threes, reseeded = run_ranks(1, work, self._timeout)[0]
 

@@ -1,7 +1,6 @@
 """Running a shortened version of a task, and recording all of its state before each step."""
 
 import dataclasses
-import json
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
+from trainer.core.files import METRICS
 from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
@@ -22,6 +22,7 @@ from trainer.data.order import Job
 from trainer.engine.buffers import Buffers
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.update import as_loss
+from trainer.reporting.history import read_lines
 from trainer.trainer import Trainer
 
 _MAX_PHASES = 3
@@ -136,7 +137,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
         return Trace(gathers=True)
     task.take_snapshot()
     task._probe_trace.problems = task._pitfalls.problems
-    for row in map(json.loads, Path(settings["output"], "metrics.jsonl").read_text().splitlines()):
+    for row in read_lines(Path(settings["output"], METRICS)):
         task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
     return task._probe_trace
 

@@ -73,7 +73,10 @@ class Watchdog:
     @contextmanager
     def watching(self) -> Iterator[None]:
         thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        with self._monitoring_the_gil():
+        with ExitStack() as stack:
+            if hasattr(signal, "SIGURG"):
+                with suppress(OSError):  # Without the monitor, only hangs that hold the GIL go undetected.
+                    self._start_gil_monitor(stack)
             thread.start()
             _watchdogs.append(self)
             try:
@@ -166,15 +169,7 @@ class Watchdog:
         # The progress bar replaces sys.stderr with an object whose lock the hanging thread may hold.
         write_or_drop(sys.__stderr__, f"{message}\nIts stack (most recent call last):\n{''.join(stack)}")
 
-    @contextmanager
-    def _monitoring_the_gil(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if hasattr(signal, "SIGURG"):
-                with suppress(OSError):  # Without the monitor, only hangs that hold the GIL go undetected.
-                    self._start_monitor(stack)
-            yield
-
-    def _start_monitor(self, stack: ExitStack) -> None:
+    def _start_gil_monitor(self, stack: ExitStack) -> None:
         message = f"error: {self._name} has been stuck for over {self._timeout:g} seconds, holding the GIL. {_ADVICE}"
         stop_signals = ",".join(str(int(number)) for number in signals_to_handle())
         arguments = [str(os.getpid()), str(self._timeout + _GRACE_SECONDS), stop_signals, message]

@@ -10,6 +10,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jsonargparse
@@ -173,11 +174,9 @@ def _convert(cls: type, name: str, value: Any) -> Any:
         value = [value]
     if list[str] in alternatives(hint) and isinstance(value, str | list) and value != "null":
         return [str(item) for item in (value if isinstance(value, list) else [value])]  # A layer may be named 0.
-    try:
-        if value is not None:
+    if value is not None:
+        with suppress(argparse.ArgumentError):
             return _converter(hint).parse_object({"value": value}).value
-    except argparse.ArgumentError:
-        pass
     raise UsageError(f"{flag(name)} is {value!r}, but must be {_describe_type(hint)}.")
 
 

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,8 +21,7 @@ from torch.optim import Optimizer
 
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first
 from trainer.core.errors import UsageError, flag
-from trainer.core.introspection import Subclassing
-from trainer.core.settings.base import Settings, setting_types, superseded_settings
+from trainer.core.settings.base import setting_types, superseded_settings
 from trainer.core.settings.references import is_reference
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
 from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
@@ -208,8 +207,7 @@ class ImageClassifier(Trainer):
     def datasets(self) -> Datasets:
         """The datasets that were passed in, or those that `--data` names. A loaded run has no training set."""
         if (found := self._splits) is None:
-            subclassing = self._subclassing
-            if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
+            if self._builds_own_loaders:
                 return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
             train = as_pairs(self.train_data, self.config)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
@@ -368,6 +366,11 @@ class ImageClassifier(Trainer):
         return bool(self.config.data) and reads and not subclassing.overrides("datasets")
 
     @property
+    def _builds_own_loaders(self) -> bool:
+        subclassing = self._subclassing
+        return not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader")
+
+    @property
     def _workers(self) -> int:
         return default_workers(self.device) if self.config.workers is None else self.config.workers
 
@@ -377,17 +380,37 @@ class ImageClassifier(Trainer):
         return kind == "picture"
 
     def _bypassed_settings(self) -> Bypassed:
-        return bypassed_image_settings(self._subclassing)
+        bypassed = {}
+        if not self._subclassing.reaches_base("build_models") and not self._subclassing.mentions("self.new_model"):
+            bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
+        if self._builds_own_loaders:
+            names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
+            bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
+        return bypassed
 
     def _check_task(self) -> None:
         super()._check_task()
+        for warning in [*self._warnings_about_models(), *self._warnings_about_data()]:
+            self.log.warning(warning)
+
+    def _warnings_about_models(self) -> Iterator[str]:
         config = self.config
+        layers = (layer for model in self.models.values() for layer in model.modules())
+        has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+        yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
         micro_batch_size = self._starting_point.layout.largest(config.batch_size)
-        notes = list(warnings_about_models(config, self.models.values(), micro_batch_size))
-        if self._reads_data_flag or self.train_data is not None:
-            notes += warnings_about_data(config, self._pitfalls.given, self._splits, self._has_float_inputs)
-        for note in notes:
-            self.log.warning(note)
+        yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
+
+    def _warnings_about_data(self) -> Iterator[str]:
+        if not self._reads_data_flag and self.train_data is None:
+            return
+        if splits := self._splits:
+            is_held_out = splits.origin or not splits.val
+            yield from self.config.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
+        else:  # The datasets were passed in.
+            yield from self.config.changed_without("val_fraction stage", False, "--data")
+        for name in sorted(self._pitfalls.given & {"mean", "std"}) if self._has_float_inputs else ():
+            yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
 
     def _load_initial_weights(self) -> WeightsReport:
         report = super()._load_initial_weights()
@@ -486,31 +509,3 @@ def _kind_of_input(images: Any, index: int) -> str:
     if isinstance(sample[0], Image.Image):
         return "picture"
     return "floats" if isinstance(sample[0], torch.Tensor) and sample[0].is_floating_point() else "other"
-
-
-def bypassed_image_settings(subclassing: Subclassing) -> Bypassed:
-    bypassed = {}
-    if not subclassing.reaches_base("build_models") and not subclassing.mentions("self.new_model"):
-        bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
-    if not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader"):
-        names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
-        bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
-    return bypassed
-
-
-def warnings_about_models(config: Settings, models: Iterable[nn.Module], micro_batch_size: int) -> Iterator[str]:
-    layers = (layer for model in models for layer in model.modules())
-    has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
-    yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
-    yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
-
-
-def warnings_about_data(config: Settings, given: Set[str], splits: Splits | None, has_floats: bool) -> Iterator[str]:
-    """`splits` are None for datasets that were passed in."""
-    if splits:
-        is_held_out = splits.origin or not splits.val
-        yield from config.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
-    else:
-        yield from config.changed_without("val_fraction stage", False, "--data")
-    for name in sorted(given & {"mean", "std"}) if has_floats else ():
-        yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."

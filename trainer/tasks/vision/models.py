@@ -3,7 +3,6 @@
 import copy
 import inspect
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from trainer.core.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.sources.image_set import ImageSet
+from trainer.tasks.vision.sources.names import SYNSET
 
 
 @dataclass(kw_only=True)
@@ -134,7 +134,7 @@ def pretrained_names(model: Any) -> list[str]:
 def pretrained_classes(model: Any, images: ImageSet) -> list[str]:
     """The folder names that a pretrained model's outputs stand for."""
     subset = infer_imagenet_subset(model)
-    if subset and any(re.fullmatch(r"n\d{8}", name) for name in images.classes):
+    if subset and any(map(SYNSET.fullmatch, images.classes)):
         return list(ImageNetInfo(subset).label_names())
     if names := model.pretrained_cfg.get("label_names"):
         return list(names)
@@ -155,12 +155,12 @@ def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | N
     try:
         path: Any = folder / "config.json"  # timm declares a str, and its older releases need a Path.
         save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
-        config = json.loads((folder / "config.json").read_bytes())
+        config = json.loads(path.read_bytes())
         # These leftovers of the pretrained config would override the run's preprocessing or classes.
         stale = ("test_", "label_", "min_input_size", "pool_size")
         kept = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
         config |= {"pretrained_cfg": kept | card["pretrained_cfg"], "label_names": card["label_names"]}
-        replace_text(folder / "config.json", to_json(config, indent=2))
+        replace_text(path, to_json(config, indent=2))
         rebuilt = timm.create_model(f"local-dir:{folder}", pretrained=True)
         images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         with torch.no_grad():

@@ -2,8 +2,7 @@
 
 import array
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -70,9 +69,3 @@ class ArrayWriter:
             self._file.seek(0)
             self._file.write(_HEADER_BYTES.to_bytes(8, "little"))
             self._file.write(json.dumps(self._entries).ljust(_HEADER_BYTES).encode())
-
-
-def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with closing(ArrayWriter(path)) as writer:
-        for name, values in arrays.items():
-            writer.add(name, values)

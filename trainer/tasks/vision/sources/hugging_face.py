@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class _ImageColumn(Store):
         self.place = place
         self._dataset = dataset
         self._column = column
+        self._cells = dataset.data.column(column)
         # `xopen` would read a zip's whole directory again for each image.
         self._open_zip = lru_cache(_MAX_OPEN_ZIPS)(_open_zip)
 
@@ -46,10 +47,6 @@ class _ImageColumn(Store):
 
     def __len__(self) -> int:
         return len(self._dataset)
-
-    @cached_property
-    def _cells(self) -> pa.ChunkedArray:
-        return self._dataset.data.column(self._column)
 
     def read(self, row: int) -> bytes:
         cell = self._cells[row].as_py()

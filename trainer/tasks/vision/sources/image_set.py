@@ -5,7 +5,7 @@ import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -45,10 +45,8 @@ class Store(ABC):
         """Bytes that tell this store from other data. They are quick to read, and do not change if the data moves."""
         sample = []
         for row in range(0, len(self), max(1, len(self) // 16)):
-            try:
+            with suppress(OSError, DecodeError):  # A bad image is reported when it is loaded.
                 sample.append(bytes(self.read(row)))
-            except (OSError, DecodeError):  # A bad image is reported when it is loaded.
-                continue
         return b"".join(sample)
 
     def picture(self, row: int) -> Image.Image:

@@ -294,13 +294,15 @@ class Labelling:
             return {}
         if not classes and VAL_PREFIX in table.rows[0].image:
             classes = ImageNetInfo().label_names()
-        for row in table.rows if len(classes) > 1 else ():
+        if len(classes) < 2:
+            return {}
+        for row in table.rows:
             if int(row.label) >= len(classes):
                 raise UsageError(
                     f"{table.path}, row {row.line}, has the label {row.label}, but the classes count from 0 to "
                     f"{len(classes) - 1}. Write their names instead."
                 )
-        return {label: classes[int(label)] for label in labels} if len(classes) > 1 else {}
+        return {label: classes[int(label)] for label in labels}
 
     def _locate(self, lookup: Lookup, cell: str, split: str | None, where: str) -> int:
         names = self._listing.images

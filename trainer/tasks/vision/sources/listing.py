@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from trainer.core.files import cache_folder, replacing
 from trainer.tasks.vision.images.decode import EXTENSIONS
-from trainer.tasks.vision.sources.arrays import Ragged, map_arrays, write_arrays
+from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.names import extension, split_folders, visible
 
@@ -89,11 +89,8 @@ def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
 
 def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
     """The splits from the cached index if it is still valid, and otherwise from `scan`."""
-    file = (
-        cache_folder()
-        / "index"
-        / f"{hashlib.sha256(json.dumps([_INDEX_VERSION, key]).encode()).hexdigest()}.safetensors"
-    )
+    digest = hashlib.sha256(json.dumps([_INDEX_VERSION, key]).encode()).hexdigest()
+    file = cache_folder() / "index" / f"{digest}.safetensors"
     with suppress(OSError, ValueError, KeyError, RecursionError):  # The index is absent, damaged or stale.
         if known := _read_index(file):
             return known
@@ -132,5 +129,7 @@ def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
     facts = {"root": os.fspath(listing.root), "archives": listing.archives, "stamps": listing.stamps}
     text = json.dumps(facts | {"splits": about, "notes": splits.notes})
     file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as draft:
-        write_arrays(draft, arrays | {"facts": np.frombuffer(text.encode(), np.uint8)})
+    with replacing(file) as draft, closing(ArrayWriter(draft)) as writer:
+        for name, array in arrays.items():
+            writer.add(name, array)
+        writer.append("facts", text.encode())
