@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,9 @@ from trainer import cli
 from trainer.cli.check.ranks import started_ranks
 
 ROOT = Path(__file__).parent.parent
-TIMEOUT = 600
+TIMEOUT = 300
+# DDP gives this once in almost any run, so it is no part of what the tests expect of standard error.
+DDP_WARNING = re.compile(r"\[rank\d+\]:\[W.*find_unused_parameters=True was specified.*\n")
 PRELOAD = [*(f"trainer.cli.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"]
 
 
@@ -41,6 +44,7 @@ def start(ranks, function, *args, env=None, **kwargs):
                 process.join(max(0, deadline - time.monotonic()))
             hung = [process for process in processes if process.is_alive()]
         out, err = (Path(folder, name).read_text(errors="replace") for name in ("out", "err"))
+        err = DDP_WARNING.sub("", err)
         assert not hung, f"ranks hung\n{out}\n{err}"
         files = [Path(folder, str(rank)) for rank in range(ranks)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]

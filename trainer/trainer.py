@@ -363,9 +363,6 @@ class Trainer:
             optimizers = self.build_optimizers()
         check_optimizers(optimizers, self.models)
         refuse_schedulers(optimizers, vars(self), self._subclassing)
-        self._named_optimizers = {
-            f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
-        }
         self._phase_updater = Updater(
             self.accelerator,
             self.config,
@@ -378,6 +375,10 @@ class Trainer:
             streams.batch_size,
             loss_gathers=self._subclassing.mentions("self.gather", "all_gather", "all_reduce"),
         )
+        # These note each group's options, so they come after the Updater has added the peak learning rate to those.
+        self._named_optimizers = {
+            f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
+        }
 
     def _objects_to_save(self) -> dict[str, Any]:
         """Everything that a checkpoint holds beside `self.progress`, by the name of its file."""

@@ -46,7 +46,7 @@ class Task(Killable, ImageClassifier):
 @pytest.fixture(autouse=True)
 def data(own_folder, monkeypatch):
     write_images("data")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/tests{os.pathsep}{Path(__file__).parent}", prepend=os.pathsep)
     yield
     for process in started_here():
         with suppress(psutil.NoSuchProcess):
@@ -68,7 +68,7 @@ def begin(*arguments, nohup=False):
 def until(condition):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
-        assert time.monotonic() < deadline, Path("launch.log").read_text()
+        assert (started_here() or condition()) and time.monotonic() < deadline, Path("launch.log").read_text()
         time.sleep(0.05)
 
 

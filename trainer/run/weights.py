@@ -259,6 +259,6 @@ def write_export(
     return f"{obstacle}. Use {task}.load(DIR).model, or build the layers that config.json lists for model.safetensors."
 
 
-def describe_layers(model: nn.Module, folder: Path, **card: Any) -> None:
+def describe_layers(model: nn.Module, folder: Path, /, **card: Any) -> None:
     description = {"class": type(model).__name__, **card, "layers": str(model).splitlines()}
     replace_text(folder / "config.json", to_json(description, indent=2))

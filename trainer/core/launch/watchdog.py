@@ -173,7 +173,7 @@ class Watchdog:
         message = f"error: {self._name} has been stuck for over {self._timeout:g} seconds, holding the GIL. {_ADVICE}"
         stop_signals = ",".join(str(int(number)) for number in signals_to_handle())
         arguments = [str(os.getpid()), str(self._timeout + _GRACE_SECONDS), stop_signals, message]
-        command = [sys.executable, "-P", "-S", gil_monitor.__file__, *arguments]
+        command = [sys.executable, "-P", gil_monitor.__file__, *arguments]
         with starting_workers():
             monitor = subprocess.Popen(
                 command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

@@ -92,7 +92,7 @@ def test_a_damaged_jpeg_is_read_or_refused_just_as_pillow_does(progressive):
 
 def test_decoding_loads_no_library_that_is_tied_to_a_build_of_torch():
     script = "import runpy, sys; runpy.run_path(sys.argv[1]); print(*sys.modules)"
-    loaded = launch("-c", script, ROOT / "trainer/data/decode.py").stdout.split()
+    loaded = launch("-c", script, ROOT / "trainer/tasks/vision/images/decode.py").stdout.split()
     assert "PIL.Image" in loaded and not [name for name in loaded if name.startswith("torch")]
 
 
