@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,12 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = cache.name
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"  # The order of sums depends on the thread count.
+    if hasattr(os, "SCHED_BATCH"):  # There are more ranks than cores, and collectives are faster without preemption.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports stay for good, and each collection would spend half a second on them.
 
 
 @pytest.fixture(autouse=True)

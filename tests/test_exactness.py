@@ -78,14 +78,20 @@ def assert_same_up_to_rounding(first, second):
         assert mine == pytest.approx(theirs, abs=1e-9)
 
 
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    train(folder / "run", data=write_images(folder / "images"), precision="fp64")
+    return folder / "run"
+
+
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (2, 2), (3, 0), (3, 2)])
-def test_any_ranks_and_workers_reach_the_same_parameters_and_statistics(ranks, workers):
-    train("alone", precision="fp64")
+def test_any_ranks_and_workers_reach_the_same_parameters_and_statistics(ranks, workers, alone):
     live = on_ranks(ranks, train, "shared", precision="fp64", workers=workers)
-    assert_same_up_to_rounding("alone", "shared")
-    assert last_weights("alone")["layers.1.num_batches_tracked"] == 9
+    assert_same_up_to_rounding(alone, "shared")
+    assert last_weights(alone)["layers.1.num_batches_tracked"] == 9
     for state in live:
-        assert_near(state, last_weights("alone"))
+        assert_near(state, last_weights(alone))
 
 
 def test_another_seed_is_another_run():

@@ -169,12 +169,18 @@ def test_a_task_that_uses_every_call_is_the_same_on_3_ranks():
         assert mine == pytest.approx(theirs, abs=1e-9)
 
 
+@pytest.fixture(scope="module")
+def unbroken_rounds(tmp_path_factory):
+    run = tmp_path_factory.mktemp("rounds") / "run"
+    on_ranks(2, train_rounds, run)
+    return run
+
+
 @pytest.mark.parametrize("after", [5, 6, 8, 13])
-def test_it_resumes_inside_a_phase_and_between_two(after):
-    on_ranks(2, train_rounds, "unbroken")
+def test_it_resumes_inside_a_phase_and_between_two(after, unbroken_rounds):
     assert start(2, train_rounds, "broken", env={"KILL_AFTER": after}).statuses != [0, 0]
     assert on_ranks(2, train_rounds, "broken")[1] == ["first", "second", "alone"]
-    assert_same_run("unbroken", "broken")
+    assert_same_run(unbroken_rounds, "broken")
 
 
 def measured_mean():

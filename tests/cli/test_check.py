@@ -1,18 +1,17 @@
 """`trainer check` passes sound tasks, and fails broken ones for the right reason."""
 
 import json
-from multiprocessing import forkserver
 
 import pytest
-from processes import ROOT
+from processes import ROOT, on_ranks
 
 from trainer import cli
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def shared_server():
     """Were `trainer check` the first to start it, later tests' ranks would lack the imports that make them quick."""
-    forkserver.ensure_running()
+    on_ranks(1, int)
 
 
 def check(capsys, *arguments):

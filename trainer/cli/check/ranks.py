@@ -1,5 +1,6 @@
 """Running a function on fresh CPU ranks."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -52,6 +53,7 @@ def _become_rank(work: Callable[[], None], rank: int, ranks: int, port: int) -> 
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)  # Loader workers then start as they do in a real run.
+    gc.freeze()  # A collection would otherwise visit, and so copy, every object that the server has imported.
     work()
 
 
