@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n 2 --dist worksteal
-QUICK := evaluation folders forks pieces schedules surface tables update
+# These hold the five promises, and the losses and public names of the release.
+QUICK := test_exactness engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
 
 .PHONY: demo demo-2-ranks test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 
@@ -15,7 +16,7 @@ test: .venv/installed
 	$(BIN)/pytest $(PARALLEL)
 
 test-quick: .venv/installed
-	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/test_%.py)
+	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/%.py) -k "not every_timm_optimizer"
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel.sh

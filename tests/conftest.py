@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import tempfile
@@ -13,6 +14,8 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = cache.name
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"  # The order of sums depends on the thread count.
+    # Where Python writes no bytecode, each of the many new interpreters would compile the package again.
+    compileall.compile_dir(config.rootpath / "trainer", quiet=2)
     if hasattr(os, "SCHED_BATCH"):  # There are more ranks than cores, and collectives are faster without preemption.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

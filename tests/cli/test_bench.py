@@ -87,13 +87,18 @@ def test_a_sweep_on_two_ranks_gives_flat_rows_with_the_cost_of_communication():
 
 
 class SlowNetwork(Slow):
-    """Before sharing each gradient, DDP sleeps for 300 ms."""
+    """DDP sleeps for 300 ms before it shares a bucket of gradients."""
 
-    def train_step(self, batches):
-        if self.progress.step == 1:
-            (wrapped,) = (each for each in self.accelerator._models if hasattr(each, "register_comm_hook"))
+    def build_models(self):
+        prepare_model = self.accelerator.prepare_model
+
+        def with_slow_network(*args, **kwargs):
+            wrapped = prepare_model(*args, **kwargs)
             wrapped.register_comm_hook(None, slow_all_reduce)
-        super().train_step(batches)
+            return wrapped
+
+        self.accelerator.prepare_model = with_slow_network
+        return super().build_models()
 
 
 def slow_all_reduce(group, bucket):

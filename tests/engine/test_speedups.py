@@ -135,12 +135,12 @@ def test_each_large_recipe_takes_some_steps(recipe):
     flags = (
         "--data data --batch-size 4 --micro-batch-size 2 --steps 2 --precision fp32 --val-fraction 0.01 --report=False"
     )
-    ended = command("train", recipe, *flags.split(), "--output", "run")
+    ended = command("train", recipe, *flags.split(), "--workers", 0, "--output", "run")
     assert ended.statuses == [0], ended.err
     assert all(math.isfinite(read_metrics()[-1][name]) for name in ("train/loss", "val/loss"))
     written = yaml.safe_load(SHIPPED[recipe].read_text())
     used = yaml.safe_load(Path("run/config.yaml").read_text())
-    assert [used[name] for name in ("model", "opt", "lr")] == [written[name] for name in ("model", "opt", "lr")]
+    assert (used["model"], used["opt"], used["lr"]) == (written["model"], written["opt"], float(written["lr"]))
 
 
 def test_fastnet_averages_over_mirror_images_only_in_evaluation():
