@@ -4,7 +4,7 @@ One idea makes runs exact. A step's global batch is cut into micro-batches, and 
 are a function of the seed, the step and its number. Ranks only share out the micro-batches, so any number of ranks
 makes the same update, and a checkpoint needs no generator or loader state.
 
-Private names here are deliberately long, so that they do not collide with a subclass's `_step` or `_criterion`.
+Private names here avoid those that subclasses like to use, such as `_step` or `_criterion`.
 """
 
 import copy
@@ -87,6 +87,7 @@ class Trainer:
 
     # `fit` sets these for the whole run,
     _run_on_disk: RunFolder
+    _evaluator: Evaluator
     _stop_requests: StopRequests
     _starting_point: resuming.StartingPoint
     _skipped_updates: SkippedUpdates
@@ -118,7 +119,8 @@ class Trainer:
         self._precision = Precision(self.config.precision, self.device)
         self.dtype = self._precision.dtype
         """The dtype of the weights: float64 under fp64, and float32 otherwise."""
-        self._resolve_unset_settings()
+        self.config.precision = self._precision.name  # type: ignore[assignment]
+        self.config.lr = self.config.peak_lr
         self._shared_settings = resuming.shared_settings(self.config)
 
         self.given_model = model
@@ -156,8 +158,8 @@ class Trainer:
                 self.log.info(f"{run.path} has finished already, at step {self.progress.step}.")
                 return run.summary()
             self._check_before_training()
-            with self._recording_run():
-                if self._starting_point.checkpoint:
+            with self._running():
+                if self._starting_point.checkpoint:  # The run's own, or that of the run which it forks.
                     self._conclude_resumed_step()
                 self._train_to_end_of_phase()
                 while self.progress.phase + 1 < len(self.phases()) and not self._stop_requests.reason:
@@ -189,7 +191,7 @@ class Trainer:
         for name, learning_rates in self._phase_updater.learning_rates.items():
             learning_rates.set(self.lr_factor(name))
         self.train_step(batches)  # It calls `update`, once by default.
-        self.progress.step += 1
+        self.progress.step += 1  # A step counts even if its update was skipped.
         if self._weight_average:
             self._weight_average.update(self.model, step=self.progress.phase_step)
 
@@ -197,11 +199,12 @@ class Trainer:
         """Step the named optimizers on `loss_fn`'s gradient over the global batch, and return the mean loss."""
         names: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
         micro_batches = self._as_micro_batches(batches, "update", self._updates_in_step)
-        # Forward and backward on each micro-batch. Afterwards every rank holds the gradient of the global batch.
+        # Forward and backward on each micro-batch, each under its own seed and from the same buffers. Afterwards every
+        # rank holds the gradient of the global batch.
         gradient = self._phase_updater.accumulate_gradient(names, loss_fn, micro_batches)
         self._seed_all_ranks_alike("global gradient")
         self.after_backward(names)
-        # Clip and step. If the loss or the gradient is not finite, every rank skips the update.
+        # Keep micro-batch 0's buffers, clip and step. If anything is not finite, every rank skips the update.
         self._phase_updater.step_optimizers(gradient, self.progress.step + 1)
         self._updates_in_step += 1
         self._seed_all_ranks_alike("task")
@@ -213,8 +216,8 @@ class Trainer:
         is_evaluation_step = progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
         is_milestone = is_evaluation_step or progress.phase_ended
         should_log = is_milestone or progress.is_multiple(config.log_every)
-        # The ranks agree on signals and clocks here, and a stop asks for a save. So does a write that has failed in
-        # the background, because the next save raises its error.
+        # The ranks agree here on signals and timers, which request a save. If a background write has failed, a save is
+        # requested too, so that its error is raised now.
         save_was_requested = stops.poll(wants_save=self._run_on_disk.checkpoints.failure is not None)
         should_save = is_milestone or progress.is_multiple(config.save_every) or save_was_requested
         display.advance()
@@ -284,7 +287,8 @@ class Trainer:
         config, run = self.config, self._run_on_disk
         check_phases(self.phases(), self._training_sets)
         data = self.describe_data()
-        checkpoint, stored = run.find_checkpoint(data)
+        checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
+        # A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks.
         layout = resuming.choose_layout(self.accelerator, config, stored)
         self._resolve_unset_settings(layout)
         identity = resuming.identify(reference_to(type(self)), config, data, list(self.models), layout, stored)
@@ -326,7 +330,7 @@ class Trainer:
         """`self.progress` already holds the checkpoint's step, from which the batches and the seeds follow."""
         start, run = self._starting_point, self._run_on_disk
         self.progress.check_phases([phase.name for phase in self.phases()])
-        run.restore(self._objects_to_save())  # There are no optimizers and no EMA yet.
+        run.restore(self._objects_to_save())  # The optimizers and the EMA do not exist yet, and follow below.
         if self.config.model_ema:
             self._weight_average = Ema(self.model, self.config.model_ema_decay)
         if start.changes or start.is_forking:
@@ -341,8 +345,8 @@ class Trainer:
                 self.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
 
     def _conclude_resumed_step(self) -> None:
-        """A checkpoint is written before its step is concluded, so a resumed run does what may have been left."""
-        if self.progress.evaluation_due:
+        """A checkpoint is written before its step is concluded, so do that again. The logs have been cut back."""
+        if self.progress.evaluation_due:  # What its hooks change is found by comparing with a copy, and then saved.
             self._run_on_disk.checkpoints.remember(self._objects_that_evaluation_may_change())
         self._conclude_step(was_saved=True)
 
@@ -373,7 +377,7 @@ class Trainer:
             self._skipped_updates,
             streams.layout,
             streams.batch_size,
-            loss_gathers=self._subclassing.mentions("self.gather", "all_gather", "all_reduce"),
+            self._subclassing,
         )
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
         self._named_optimizers = {
@@ -399,17 +403,13 @@ class Trainer:
             return self._objects_to_save()
         return {"task.state": self.state}
 
-    def _resolve_unset_settings(self, layout: Layout | None = None) -> None:
-        """Fill in the Trainer's unset settings. The run is stored, and compared on resuming, by the result.
+    def _resolve_unset_settings(self, layout: Layout) -> None:
+        """Fill in what is still unset. The run is stored, and compared on resuming, by the result.
 
-        The constructor fills in those that a task may read while it builds its models and loaders. `fit` fills in the
-        rest once it has the `layout`, and until then a task may choose values for them.
+        The constructor has filled in the precision and the learning rate, and the task what it chose while it built
+        its models and loaders.
         """
         config = self.config
-        if layout is None:
-            config.precision = self._precision.name  # type: ignore[assignment]
-            config.lr = config.peak_lr
-            return
         config.channels_last = bool(config.channels_last)
         config.workers = config.workers or 0
         config.validation_batch_size = config.validation_batch_size or layout.largest(config.batch_size)
@@ -700,10 +700,11 @@ class Trainer:
                         loader.close()
 
     @contextmanager
-    def _recording_run(self) -> Iterator[None]:
-        """Open the folder, the logs and the trackers, and keep the run's status true however the block ends.
+    def _running(self) -> Iterator[None]:
+        """Handle stop signals, open the folder and the trackers, and cut the logs back to the starting step.
 
-        Nothing on disk has changed before this, so a run that is refused is left as it was.
+        However the block ends, summary.json gets the run's status, and a stop signal then ends the program. Until
+        this point nothing is written, so a refused run is left as it was, except that damaged checkpoints are renamed.
         """
         run, stops, start = self._run_on_disk, self._stop_requests, self._starting_point
         began = time.monotonic()
@@ -714,7 +715,7 @@ class Trainer:
                 yield
                 status = "stopped" if stops.reason else "finished"
                 if status == "finished":
-                    stops.poll()  # A signal may have come during the last evaluation.
+                    stops.poll()  # A signal that came during the last evaluation must be passed on too.
                 run.close(status)
             announce_end(self.log, run.summary(), time.monotonic() - began, stops.reason)
             distributed.barrier(self.accelerator)  # The launcher ends the other ranks when the first one exits.

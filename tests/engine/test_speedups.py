@@ -15,6 +15,7 @@ import yaml
 from processes import command, on_ranks, start
 from timm.loss import BinaryCrossEntropy
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import (
     Killable,
     assert_near,
@@ -28,7 +29,7 @@ from toys import (
     write_images,
 )
 
-from trainer import ImageClassifier, UsageError
+from trainer import ImageClassifier, Trainer, UsageError
 from trainer.engine.convolutions import conv2d
 from trainer.recipes import SHIPPED
 from trainer.tasks.vision.networks import FastNet
@@ -93,7 +94,7 @@ def test_gradient_checkpointing_saves_memory_and_changes_nothing(model):
         train("own", grad_checkpointing=True)
 
 
-def count_compilations():
+def count_compilations(model):
     class Watched(ImageClassifier):
         def train_step(self, batches):
             super().train_step(batches)
@@ -101,13 +102,14 @@ def count_compilations():
 
     graphs = []
     nn.Module.compile = functools.partialmethod(nn.Module.compile, backend="aot_eager")  # Only the tracing matters.
-    settings = {"model": "test_resnet", "img_size": 32, "model_ema": True, "mixup": 0.2, "drop_path": 0.1}
+    settings = {"model": model, "img_size": 32, "model_ema": True, "mixup": 0.2, "drop_path": 0.1}
     train(task=Watched, compile=True, eval_every=2, **settings)
     return graphs, dict(torch._dynamo.utils.counters["graph_break"])
 
 
-def test_a_compiled_model_is_one_graph_whatever_happens_between_steps():
-    assert on_ranks(2, count_compilations) == [([1] * 6, {})] * 2
+@pytest.mark.parametrize(("model", "ranks"), [("test_resnet", 2), ("test_nfnet", 1)])
+def test_a_compiled_model_is_one_graph_whatever_happens_between_steps(model, ranks):
+    assert on_ranks(ranks, count_compilations, model) == [([1] * 6, {})] * ranks
 
 
 @pytest.mark.parametrize("allowed", [True, False])
@@ -205,6 +207,48 @@ def test_a_network_whose_last_stage_is_one_pixel_has_fp32s_gradient_in_bf16(mode
         train(precision, model=model, precision=precision, batch_size=24, micro_batch_size=24, steps=2, lr=0)
     norms = [[line["train/grad_norm"] for line in read_metrics(precision)] for precision in ("fp32", "bf16")]
     assert norms[1] == pytest.approx(norms[0], rel=0.15)
+
+
+def functional_convolution(images, weight):
+    return F.conv2d(images, weight * 2, None, 2, 1).flatten(1)
+
+
+class Block(nn.Module):
+    """It convolves with a child's weight, as masked and quantised blocks do."""
+
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.way = way
+        self.child = nn.Conv2d(256, 256, 3, bias=False)
+
+    def convolve(self, images):
+        return functional_convolution(images, self.child.weight)
+
+    def forward(self, images):
+        if self.way == "recomputed":
+            return checkpoint(self.convolve, images, use_reentrant=False)
+        return self.convolve(images)
+
+
+class KeepsGradients(Trainer):
+    def after_backward(self, optimizers):
+        gradient = self.model.child.weight.grad.clone()
+        gradient[:, :, 1, 1] = 0
+        self.state[f"stray {self.progress.step}"] = int(gradient.count_nonzero())
+
+
+class ConvolvesInLoss(KeepsGradients):
+    def compute_loss(self, batch):
+        return F.cross_entropy(functional_convolution(batch[0], self.model.child.weight), batch[1])
+
+
+@pytest.mark.parametrize("way", ["in a method", "recomputed", "in the loss"])
+def test_taps_that_meet_only_padding_get_no_gradient_in_bf16_wherever_conv2d_is_called(way):
+    data = torch.utils.data.TensorDataset(torch.randn(64, 256, 1, 1), torch.arange(64))
+    task = ConvolvesInLoss if way == "in the loss" else KeepsGradients
+    trained = fit(task, Block(way), data, steps=4, batch_size=32, precision="bf16")
+    assert list(trained.state.values()) == [0] * 4 and read_metrics()[-1]["train/skipped"] == 0
 
 
 class Traces(ImageClassifier):

@@ -99,6 +99,14 @@ class Subclassing:
         return found
 
 
+def methods_that_mention(cls: type, name: str) -> set[str]:
+    """The methods that read the name, themselves or in the user's functions that they call. torch's are left out."""
+    owners = (owner for owner in cls.__mro__ if not owner.__module__.startswith("torch."))
+    members = (item for owner in owners for item in vars(owner).items())
+    methods = ((key, member) for key, member in members if isinstance(member, FunctionType | staticmethod))
+    return {key for key, member in methods if not key.startswith("__") and name in _names_read(member)}
+
+
 def _names_read(member: Any) -> set[str]:
     return {name for function in _reachable_functions(member) for name in names_in(function.__code__)}
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.core.introspection import names_in
+from trainer.core.introspection import methods_that_mention
 
 _AVX2_FLOATS = 8
 
@@ -18,11 +18,15 @@ class CpuConvolutions:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._overrides: list[tuple[nn.Module, str, Callable[..., Any]]] = []
-        for layer in dict.fromkeys(layer for model in models for layer in model.modules()):
+        layers = dict.fromkeys(layer for model in models for layer in model.modules())
+        methods_by_class = {cls: _methods_that_convolve(cls) for cls in set(map(type, layers))}
+        for layer in layers:
             if _is_plain_convolution(layer):
                 self._overrides.append((layer, "_conv_forward", partial(_conv_forward, layer)))
-            elif _calls_conv2d_itself(layer):
-                self._overrides.append((layer, "forward", partial(_forward_with_our_conv2d, layer)))
+                continue
+            # Each method is wrapped, because a mode around the whole loss would end before activations are recomputed.
+            for name in methods_by_class[type(layer)]:
+                self._overrides.append((layer, name, partial(call_with_our_conv2d, getattr(layer, name))))
         self._applied: list[tuple[nn.Module, str]] = []
 
     def __len__(self) -> int:
@@ -46,22 +50,18 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
     return all(is_inherited) and layer.padding_mode == "zeros"
 
 
-def _calls_conv2d_itself(layer: nn.Module) -> bool:
-    """As timm's StdConv2d does, or a user's layer with a weight of its own."""
-    if isinstance(layer, torch.jit.ScriptModule) or not layer._parameters:
-        return False
-    code = getattr(type(layer).forward, "__code__", None)
-    return isinstance(layer, nn.Conv2d) or (code is not None and "conv2d" in names_in(code))
+def _methods_that_convolve(cls: type) -> set[str]:
+    """Those that call `F.conv2d` themselves, as in timm's StdConv2d, or in a block that masks a child's weight."""
+    return methods_that_mention(cls, "conv2d") | ({"forward"} if issubclass(cls, nn.Conv2d) else set())
 
 
 def _conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
-def _forward_with_our_conv2d(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # The mode is entered for each layer, as one around the whole loss would not hold when activations are recomputed.
+def call_with_our_conv2d(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _OurConv2d():
-        return type(layer).forward(layer, *args, **kwargs)
+        return function(*args, **kwargs)
 
 
 class _OurConv2d(TorchFunctionMode):

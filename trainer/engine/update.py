@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import DivergedError, TrainerError, UsageError, explain_size_error, suggestion
+from trainer.core.introspection import Subclassing
 from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.core.settings.config import TrainerSettings
 from trainer.engine.buffers import Buffers
-from trainer.engine.convolutions import CpuConvolutions
+from trainer.engine.convolutions import CpuConvolutions, call_with_our_conv2d
 from trainer.engine.gradients import create_reducer
 from trainer.engine.meters import Meters
 from trainer.engine.optimizers import LearningRates, step_if, takes_sparse_gradients
@@ -80,7 +82,7 @@ class Updater:
         skipped: "SkippedUpdates",
         layout: Layout,
         batch_size: int,
-        loss_gathers: bool,
+        subclassing: Subclassing,
     ) -> None:
         self.optimizers = dict(optimizers)
         self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
@@ -97,6 +99,8 @@ class Updater:
         # A forward pass that is computed again would count twice in BatchNorm's statistics.
         self._around_backward: Any = Buffers(models).preserved if settings.grad_checkpointing else nullcontext
         self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
+        self._loss_convolves = self._device.type == "cpu" and subclassing.mentions("conv2d")
+        loss_gathers = subclassing.mentions("self.gather", "all_gather", "all_reduce")
         has_sync_bn = any(isinstance(layer, nn.SyncBatchNorm) for model in models for layer in model.modules())
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
         self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers)
@@ -112,6 +116,8 @@ class Updater:
         # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
         # ranks, or fp16 would overflow at other steps.
         expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
+        if self._loss_convolves:
+            loss_fn = partial(call_with_our_conv2d, loss_fn)
         with self._convolutions:
             losses = self._forward_and_backward(parameters, loss_fn, micro_batches, expected_weight)
 

@@ -96,7 +96,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
                     trainer._set_up()
                     trainer._start_or_resume()
                     trainer.progress.phase_length = _ENDLESS
-                    with trainer._recording_run(), suppress(_StoppedError):
+                    with trainer._running(), suppress(_StoppedError):
                         _measure(trainer, plan, trial, peak_memory)
             except Exception as error:
                 if not is_out_of_memory(error):
