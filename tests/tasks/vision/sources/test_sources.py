@@ -333,8 +333,8 @@ def write_parquet_of_paths(paths):
 
 
 def test_a_hub_dataset_stored_as_zips_is_read_as_the_library_reads_it_also_by_workers(monkeypatch):
-    table = "file_name,label\n" + "".join(f"images/é {n}.png,{['cat', 'dog'][n % 2]}\n" for n in range(40))
-    write_zip("pets/train.zip", {"metadata.csv": table} | {f"images/é {n}.png": png(n) for n in range(40)})
+    table = "\n".join(json.dumps({"file_name": f"images/é {n}.png", "label": ["cat", "dog"][n % 2]}) for n in range(40))
+    write_zip("pets/train.zip", {"metadata.jsonl": table} | {f"images/é {n}.png": png(n) for n in range(40)})
     downloaded = datasets.load_dataset("imagefolder", data_files=str(Path("pets/train.zip").resolve()))
     assert downloaded["train"].data["image"][0].as_py()["path"].startswith("zip://")
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: downloaded)
