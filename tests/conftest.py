@@ -1,4 +1,5 @@
 import compileall
+import contextlib
 import gc
 import os
 import tempfile
@@ -16,7 +17,8 @@ def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"  # The order of sums depends on the thread count.
     # Where Python writes no bytecode, each of the many new interpreters would compile the package again.
     compileall.compile_dir(config.rootpath / "trainer", quiet=2)
-    if hasattr(os, "SCHED_BATCH"):  # There are more ranks than cores, and collectives are faster without preemption.
+    # There are more ranks than cores, and collectives are faster without preemption. Not every system offers that.
+    with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
