@@ -1,6 +1,8 @@
 """Memory grows no faster than the job. `benchmarks/scale.py` measures the same at full size, with times."""
 
+import ctypes
 import json
+import platform
 import re
 import tracemalloc
 from pathlib import Path
@@ -73,6 +75,9 @@ class Embeddings(Trainer):
 
 
 def growth_in_an_evaluation():
+    # How much freed memory glibc keeps varies from run to run. With this setting it returns each large block at once.
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 128 * 1024)
     trainer = Embeddings(Embeddings.Config(validation_batch_size=20), model=nn.Identity(), val_data=points(2000))
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
@@ -80,7 +85,7 @@ def growth_in_an_evaluation():
     return (resident("VmHWM") - before) / 200e6
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="It reads Linux's count of peak memory.")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It needs glibc, and Linux's count of peak memory.")
 def test_only_rank_0_holds_all_the_rows_and_about_twice():
     first, second = on_ranks(2, growth_in_an_evaluation)
     assert 1 < first < 2.5 and second < 0.9
