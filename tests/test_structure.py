@@ -13,6 +13,7 @@ from toys import assert_same_run, fit, points, read_summary
 import trainer
 from trainer import Trainer, UsageError
 from trainer.core.introspection import is_user_code
+from trainer.core.settings.flags import parse_config
 
 PACKAGE = Path(trainer.__file__).parent
 
@@ -99,3 +100,12 @@ def test_the_best_is_forgotten_if_a_users_setting_changes_the_scores(change, bes
 def test_no_layer_of_the_package_is_taken_for_the_users_code():
     ours = trainer.Trainer, trainer.Meters, trainer.ImageClassifier, trainer.RunLog, trainer.UsageError
     assert [each for each in (*ours, WithRoles) if is_user_code(each)] == [WithRoles]
+
+
+def test_a_users_settings_keep_the_roles_that_release_1_gave_by_name():
+    @dataclasses.dataclass(kw_only=True)
+    class Config(Trainer.Config):
+        aa: str | None = None
+        no_aug: bool = False
+
+    assert parse_config(Config, {"aa": "trivial"}, ["--no-aug"], "train.py").aa is None

@@ -41,6 +41,9 @@ _ROLES_BY_NAME: dict[str, dict[str, Any]] = {
     "model_kwargs": {"belongs_to": "model"},
     "image_column": {"belongs_to": "data"},
     "label_column": {"belongs_to": "data"},
+    "crop_padding": {"alternative_to": ["scale", "ratio", "no_aug"]},
+    "aa": {"alternative_to": ["no_aug"]},
+    "balanced_sampling": {"alternative_to": ["class_weights"]},
 }
 
 
