@@ -108,8 +108,7 @@ def fit(task, args, watch, given, **settings):
             watch()
             super().train_step(batches)
 
-    if args.allocator == "tuned":
-        keep_freed_memory(CPU)
+    keep_freed_memory(CPU)  # as train.py does
     shared = {"steps": watch.total, "opt": "momentum", "device": "cpu", "output": args.output, "report": False}
     Watched(task.Config(**shared, **SGD, **settings), **given).fit()
 
@@ -175,7 +174,6 @@ def main():
     parser.add_argument("loop", choices=loops)
     parser.add_argument("--data")
     parser.add_argument("--precision", default="auto", help="of the Trainer's image loop")
-    parser.add_argument("--allocator", default="tuned", choices=["tuned", "default"], help="train.py tunes it")
     for name, default in ("size", 224), ("batch-size", 64), ("steps", 20), ("warm-up", 5), ("workers", 2):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

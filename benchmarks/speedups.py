@@ -42,7 +42,7 @@ def step_seconds(data, size, steps):
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as output:
         args = SimpleNamespace(data=data, size=size, batch_size=64, warm_up=3, steps=steps, output=output)
-        args.precision, args.allocator = "fp32", "tuned"
+        args.precision = "fp32"
         watch = loops.Watch(args)
         loops.images_trainer(args, watch)
     return watch.seconds()

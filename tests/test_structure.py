@@ -43,7 +43,7 @@ def test_no_helper_holds_the_trainer_or_one_of_its_methods():
         def end_epoch(self):
             methods = [each for each in gc.get_referrers(self) if isinstance(each, MethodType)]
             for helper in gc.get_objects():
-                if type(helper).__module__ and str(type(helper).__module__).startswith("trainer."):
+                if str(type(helper).__module__).startswith("trainer."):
                     held = getattr(helper, "__dict__", {}).values()
                     holders.append((type(helper).__name__, any(a is b for a in held for b in (self, *methods))))
 

@@ -280,8 +280,8 @@ def maps_large_blocks_after(training):
     statistics = ctypes.CDLL(None).mallinfo2
     statistics.restype = Statistics
     before = statistics().hblks
-    block = torch.empty(1 << 30, dtype=torch.uint8)
-    return block.numel() > 0 and statistics().hblks > before
+    _block = torch.empty(1 << 30, dtype=torch.uint8)  # It must stay allocated while the mappings are counted.
+    return statistics().hblks > before
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The allocator is glibc's.")
