@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n 2 --dist worksteal
 # These hold the five promises, and the losses and public names of the release.
-QUICK := test_exactness engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
+QUICK := test_exactness engine/test_bitwise engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
 
 .PHONY: demo demo-2-ranks test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 
@@ -32,7 +32,7 @@ test-gpu: .venv/installed
 
 # It installs nothing, so that it needs no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--output $(OUT))
 
 bench: .venv/installed
 	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))

@@ -1,91 +1,281 @@
-"""The GPU's tests and benchmarks, in under eight minutes and with no network.
+"""All that one GPU can show, with no network: the promises on one rank and on two that share it, and the speed.
 
-python benchmarks/gpu_check.py [--output gpu-check.json]
+python benchmarks/gpu_check.py [--stages NAME ...] [--output FOLDER] [--rehearse]
 
-The JSON is written after each stage. A stage that outlasts its share of the time is ended, and counts as failed.
-`--rehearse` runs the benchmarks on a CPU at a tiny size, to try this script.
+After each stage it writes gpu-check.json, and the table for docs/benchmarks.md as gpu-check.md. A stage that outlasts
+its time is ended, and fails. `--rehearse` runs every stage on a CPU at a tiny size, through the branches that a GPU
+takes. A new stage is a function in STAGES that returns its result in words, or raises.
 """
 
 import argparse
+import contextlib
+import importlib.util
+import io
 import json
+import math
 import os
-import signal
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import types
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # The package need not be installed.
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
+from safetensors.torch import load_file
+from throughput import Race
+from torch.nn.parallel import DistributedDataParallel
 
-ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 460
+from trainer import ImageClassifier, cli
+from trainer.cli.arguments import resolve_task
+from trainer.cli.check.ranks import RanksFailedError, run_ranks
+from trainer.core import devices
+from trainer.core.settings.flags import combine, split_recipe
+
+TRAINING = {"data": "photos", "val_fraction": 0.25, "img_size": 32, "report": False, "workers": 0, "log_every": 2}
+CLASSIFIER = TRAINING | {"batch_size": 20, "micro_batch_size": 4, "steps": 6, "eval_every": 3, "keep": 0}
+CLASSIFIER |= {"model": "test_resnet", "mixup": 0.2, "clip_grad": 1.0, "model_ema": True, "precision": "bf16"}
+METHODS = {
+    "adversarial_autoencoder": {},
+    "constrained_qat": {},
+    "lottery_ticket": {"rounds": 1},
+    "meta_pseudo_labels": {"labels": 16, "student_wait": 1, "finetune_steps": 2},
+    "repvgg": {},
+}
 
 
-def run(arguments, limit):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "HF_HUB_OFFLINE": "1"}
-    began, pipes = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True, **pipes) as process:
-        try:
-            out, err = process.communicate(timeout=max(1, limit))
-            status = "failed" if process.returncode else "passed"
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            (out, err), status = process.communicate(), "out of time"
-    stage = {"status": status, "seconds": round(time.monotonic() - began)}
-    if status != "passed":
-        return stage | {"output": (out + err)[-4000:]}
-    return stage | ({"result": json.loads(out)} if out.startswith(("[", "{")) else {})
+class NotPossibleError(Exception):
+    """The machine does not allow the stage, which is no failure of the Trainer."""
 
 
-def write_photos(folder, count):
-    """Smooth noise of an ImageNet photo's size. Packed raw, the content makes no difference."""
+@dataclass
+class Machine:
+    is_rehearsal: bool
+    deadline: float = math.inf
+
+    @property
+    def device(self):
+        return "cpu" if self.is_rehearsal else "cuda"
+
+    def on_ranks(self, ranks, function, *args, backend="gloo", **kwargs):
+        """Rank 0's result from new processes, which all use the first GPU."""
+        work = partial(self.as_rank, backend, partial(function, *args, **kwargs))
+        return run_ranks(ranks, work, max(1, self.deadline - time.monotonic()))[0]
+
+    def as_rank(self, backend, work):
+        if self.is_rehearsal:
+            devices.SYNCHRONOUS_DEVICES.clear()
+        if "RANK" in os.environ:
+            # Each rank poses as a node with one GPU. NCCL refuses two ranks on one GPU unless their hosts differ.
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"rank-{os.environ['RANK']}")
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ.update(NCCL_SOCKET_IFNAME=loopback, GLOO_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+            dist.init_process_group("gloo" if self.is_rehearsal else backend, timeout=timedelta(seconds=60))
+        return work()
+
+    def race(self, ranks=1, **settings):
+        tiny = {"model": "tiny", "img_size": 16, "batch_size": 4, "steps": 2, "warm_up": 1, "rounds": 1, "workers": 1}
+        race = Race(device=self.device, **settings | (tiny if self.is_rehearsal else {}))
+        result = self.on_ranks(ranks, with_a_jpeg_decoder, race.run)
+        shares = result["shares"]
+        share = f"{statistics.median(shares):.0%} ({min(shares):.0%}–{max(shares):.0%})"
+        return f"{result['Trainer']:,} images a second, against the plain loop's {result['plain loop']:,}: {share}"
+
+
+def with_a_jpeg_decoder(work):
+    """Where simplejpeg's compiled wheel is missing, Pillow gives the same pixels more slowly."""
+    if not importlib.util.find_spec("simplejpeg"):
+
+        def decode_jpeg(content, *args, **kwargs):
+            return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
+
+        sys.modules["simplejpeg"] = types.SimpleNamespace(decode_jpeg=decode_jpeg)
+    return work()
+
+
+def write_photos(folder, count, size, extension):
+    """Smooth noise in 8 classes. Beyond the first 80 files, they are links to those."""
     for number in range(count):
-        file = folder / str(number % 8) / f"{number}.jpg"
+        file = Path(folder, str(number % 8), f"{number}.{extension}")
         file.parent.mkdir(parents=True, exist_ok=True)
-        if number < 8:
+        if number < 80:
             noise = np.random.RandomState(number).randint(256, size=(48, 64, 3), dtype=np.uint8)
-            Image.fromarray(noise).resize((500, 375), Image.Resampling.BICUBIC).save(file, quality=90)
+            Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC).save(file, quality=90)
         else:
-            file.symlink_to(folder / str(number % 8) / f"{number % 8}.jpg")
+            file.symlink_to(f"{number % 80}.{extension}")
+
+
+def last_checkpoint(run):
+    return max(Path(run).glob("checkpoints/step-*"))
+
+
+def assert_same_files(run, other):
+    for file in *last_checkpoint(run).glob("*.safetensors"), Path(run, "metrics.jsonl"):
+        assert file.read_bytes() == Path(other, file.relative_to(run)).read_bytes(), f"{file} differs from {other}'s."
+
+
+class UsesDDP(ImageClassifier):
+    def train_step(self, batches):
+        """Over NCCL, torch raises if the host waits for the GPU in the fifth step. Gloo always waits."""
+        is_watched = self.device.type == "cuda" and dist.is_initialized() and dist.get_backend() == "nccl"
+        if is_watched and self.progress.step == 4:
+            torch.cuda.set_sync_debug_mode("error")
+        super().train_step(batches)
+        if is_watched:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def after_backward(self, optimizers):
+        if self.accelerator.num_processes > 1 and not self.config.bitwise:
+            assert isinstance(self._phase_updater.reducer._trained.workspace.module, DistributedDataParallel)
+
+
+def train_classifiers(device, name):
+    exact = {"precision": "fp64", "opt": "sgd", "lr": 1e-3}
+    for kind, settings in ("fp64", exact), ("bitwise", {"bitwise": True}), ("unbroken", {"deterministic": True}):
+        UsesDDP(UsesDDP.Config(output=f"{name} {kind}", device=device, **CLASSIFIER | settings)).fit()
+
+
+def resume_classifier(device, name):
+    UsesDDP(UsesDDP.Config(output=f"{name} resumed", device=device, deterministic=True, **CLASSIFIER)).fit()
+
+
+def sum_over_ranks(device):
+    one = torch.ones(1, device=device)
+    dist.all_reduce(one)
+    assert one.item() == 2
+
+
+def two_ranks(machine, backend):
+    if backend == "nccl":
+        try:
+            machine.on_ranks(2, sum_over_ranks, machine.device, backend=backend)
+        except RanksFailedError as error:
+            raise NotPossibleError(f"NCCL does not let two ranks share this GPU: {str(error)[-300:]}") from None
+    if not Path("alone unbroken").exists():
+        machine.on_ranks(1, train_classifiers, machine.device, "alone")
+    machine.on_ranks(2, train_classifiers, machine.device, backend, backend=backend)
+
+    alone, shared = (load_file(last_checkpoint(f"{name} fp64") / "model.safetensors") for name in ("alone", backend))
+    distance = max((alone[key] - shared[key]).abs().max().item() for key in alone)
+    assert distance < 1e-9, f"In float64, the weights of one rank and of two differ by {distance:.1e}."
+    assert_same_files("alone bitwise", f"{backend} bitwise")
+    later = last_checkpoint(f"{backend} unbroken").name
+    shutil.copytree(f"{backend} unbroken", f"{backend} resumed", ignore=shutil.ignore_patterns(later))
+    machine.on_ranks(2, resume_classifier, machine.device, backend, backend=backend)
+    assert_same_files(f"{backend} unbroken", f"{backend} resumed")
+    return f"DDP is within {distance:.0e} of one rank in float64, and resumes bit for bit; --bitwise equals one rank"
+
+
+def train_methods(device):
+    for name, settings in METHODS.items():
+        recipe, _ = split_recipe([f"{name}_digits"])
+        task = resolve_task(recipe["task"])
+        if name == "adversarial_autoencoder":  # Its clustering scores need scikit-learn, and no GPU.
+            loss_alone = {"compute_metrics": lambda self, totals: {"loss": totals["loss"] / totals["samples"]}}
+            task = type(task.__name__, (task,), loss_alone)
+            settings = {"eval_metric": "loss"}
+        short = {"img_size": 16, "steps": 4, "batch_size": 8, "warmup_steps": 1, "precision": "bf16", "device": device}
+        summary = task(combine(task.Config, recipe, TRAINING | short | settings | {"output": name})).fit()
+        metrics = summary["last"]["metrics"]
+        assert metrics["train/skipped"] == 0 and all(map(math.isfinite, metrics.values())), (name, metrics)
+
+
+def five_methods(machine):
+    machine.on_ranks(2, train_methods, machine.device)
+    return "each trains and evaluates in bf16 on two ranks, with finite metrics and no skipped step"
+
+
+def from_a_jpeg_pack(machine):
+    write_photos("large photos", 16 if machine.is_rehearsal else 16384, (500, 375), "jpg")
+    machine.on_ranks(1, with_a_jpeg_decoder, partial(cli.main, ["pack", "large photos", "pack", "--format", "jpeg"]))
+    decoder = "" if importlib.util.find_spec("simplejpeg") else ", with Pillow decoding in place of simplejpeg"
+    return machine.race(model="resnet50", data="pack", steps=40, workers=min(14, os.cpu_count())) + decoder
+
+
+def gpu_tests(machine):
+    # Most of these tests are about CUDA itself, so a rehearsal runs one that is not.
+    chosen = ["-k", "fused_kernels and sgd"] if machine.is_rehearsal else []
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", ROOT / "tests/test_gpu.py", *chosen]
+    paths = os.pathsep.join(sys.path)
+    environment = os.environ | {"PYTHONPATH": paths, "GPU_TESTS_DEVICE": machine.device}
+    limit = machine.deadline - time.monotonic()
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=limit)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout.strip().splitlines()[-1]
+
+
+SMALL = {"model": "resnet18", "img_size": 32, "steps": 200}
+STAGES = {  # Each has its row's title, its seconds at most, and its function.
+    "gloo": ("Two ranks on one GPU, over gloo", 120, partial(two_ranks, backend="gloo")),
+    "nccl": ("Two ranks on one GPU, over NCCL", 120, partial(two_ranks, backend="nccl")),
+    "methods": ("The five methods", 120, five_methods),
+    "small": ("ResNet-18 at 32 px", 90, partial(Machine.race, **SMALL)),
+    "graphs": (
+        "The same with `--compile reduce-overhead`",
+        240,
+        partial(Machine.race, compile="reduce-overhead", **SMALL),
+    ),
+    "ddp": (
+        "The same, not compiled, on two ranks over gloo",
+        120,
+        partial(Machine.race, ranks=2, **SMALL | {"steps": 40}),
+    ),
+    "pack": ("ResNet-50 at 224 px from a JPEG pack", 150, from_a_jpeg_pack),
+    "tests": ("`make test-gpu`", 420, gpu_tests),
+}
+
+
+def run_stage(name, is_rehearsal):
+    title, seconds, function = STAGES[name]
+    began = time.monotonic()
+    try:
+        status, result = "passed", function(Machine(is_rehearsal, began + seconds))
+    except NotPossibleError as error:
+        status, result = "not possible", str(error)
+    except Exception as error:
+        status, result = "failed", f"{type(error).__name__}: {str(error)[-4000:]}"
+    return {"title": title, "status": status, "result": result, "seconds": round(time.monotonic() - began)}
+
+
+def as_table(report):
+    lines = [f"{report['device']}, torch {report['torch']}.", "", "| Stage | Status | Result |", "|---|---|---|"]
+    for stage in report["stages"].values():
+        lines.append(f"| {stage['title']} | {stage['status']} | {stage['result'].strip().splitlines()[-1]} |")
+    return "\n".join(lines) + "\n"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--output", type=Path, default=Path())
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     if not args.rehearse and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU.")
-    deadline = time.monotonic() + SECONDS
-    report = {"device": "CPU" if args.rehearse else torch.cuda.get_device_name(), "torch": torch.__version__}
-    size = "resnet50 --batch-size 256 --img-size 224 --seconds 4"
-    size = "test_resnet --batch-size 4 --img-size 32 --steps 1" if args.rehearse else size
-
-    with tempfile.TemporaryDirectory() as scratch:
-        write_photos(Path(scratch, "photos"), 16 if args.rehearse else 4096)
-        bench = f"-m trainer bench --json --opt sgd --lr 0.01 --data {scratch}/pack --model {size}".split()
-        tests = ["-m", "pytest", "-q", "-m", "gpu", str(ROOT / "tests/test_gpu.py"), f"--junitxml={scratch}/tests.xml"]
-        stages = {
-            "pack": (["-m", "trainer", "pack", f"{scratch}/photos", f"{scratch}/pack", "--format", "raw"], 40),
-            "from a pack": ([*bench, "--precision", "bf16", "fp16"], 80),
-        }
-        if not args.rehearse:
-            stages |= {
-                "tests": (tests, 230),
-                "compiled": ([*bench, "--precision", "bf16", "--compile", "False", "True"], 200),
-            }
-        for name, (arguments, limit) in stages.items():
-            stage = report[name] = run(arguments, min(limit, deadline - time.monotonic()))
-            if name == "tests" and Path(scratch, "tests.xml").exists():
-                counts = ElementTree.parse(f"{scratch}/tests.xml").find("testsuite").attrib
-                stage["result"] = {key: int(counts[key]) for key in ("tests", "failures", "errors", "skipped")}
-            args.output.write_text(json.dumps(report, indent=2) + "\n")
-            print(f"{name}: {stage['status']} after {stage['seconds']} s", flush=True)
-    sys.exit(any(report[name]["status"] != "passed" for name in stages))
+        sys.exit("torch finds no GPU. To try this script without one, add --rehearse.")
+    output = args.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
+    device = "A rehearsal on a CPU" if args.rehearse else torch.cuda.get_device_name()
+    report = {"device": device, "torch": torch.__version__, "stages": {}}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_photos("photos", 80, (40, 40), "png")
+        for name in args.stages:
+            stage = report["stages"][name] = run_stage(name, args.rehearse)
+            (output / "gpu-check.json").write_text(json.dumps(report, indent=2) + "\n")
+            (output / "gpu-check.md").write_text(as_table(report), encoding="utf-8")
+            print(f"{name}: {stage['status']} after {stage['seconds']} s. {stage['result']}", flush=True)
+    sys.exit(any(stage["status"] == "failed" for stage in report["stages"].values()))
 
 
 if __name__ == "__main__":

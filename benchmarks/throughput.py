@@ -1,9 +1,10 @@
 """Images a second of the Trainer beside a hand-tuned PyTorch loop, on the same device in the same run.
 
-python benchmarks/throughput.py --model resnet50 --precision bf16 [--compile] [--data FOLDER]
+python benchmarks/throughput.py --model resnet50 [--precision bf16] [--compile MODE] [--data FOLDER]
 
-The plain loop steps on one batch that is already on the device, with no checks and no logging, so it is a
-ceiling. The Trainer is fed uint8 images from the host's memory, and with --data from image files too.
+The plain loop reads uint8 images from the host's memory through a DataLoader, normalises them on the device, and is not
+compiled. It has no logging, and asserts only at the end that its loss is finite. The Trainer reads the same images, or
+with --data those files or that pack. On several ranks, as in gpu_check.py, the plain loop uses DDP.
 """
 
 import argparse
@@ -11,97 +12,132 @@ import contextlib
 import io
 import json
 import statistics
-import sys
 import tempfile
 import time
+from dataclasses import dataclass, fields
 
 import timm
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils.data import TensorDataset
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainer import ImageClassifier
 
-WARM_UP = 15
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CLASSES = 1000
 
 
-def now():
-    torch.get_device_module(DEVICE).synchronize()
-    return time.perf_counter()
+@dataclass
+class Race:
+    model: str = "resnet50"
+    """One of timm's, or "tiny", which compiles in seconds."""
+    device: str = "cuda"
+    precision: str = "bf16"
+    compile: str | None = None
+    data: str | None = None
+    batch_size: int = 256
+    """For each rank."""
+    img_size: int = 224
+    steps: int = 100
+    warm_up: int = 15
+    rounds: int = 3
+    workers: int = 4
+
+    def now(self):
+        torch.get_device_module(self.device).synchronize()
+        return time.perf_counter()
+
+    def build_model(self):
+        if self.model != "tiny":
+            return timm.create_model(self.model, num_classes=CLASSES)
+        return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, CLASSES))
+
+    def images(self, ranks):
+        """One epoch's worth for the whole race, from a few batches' memory."""
+        shape = 4 * self.batch_size, 3, self.img_size, self.img_size
+        generator = torch.Generator().manual_seed(0)
+        pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        labels = torch.randint(CLASSES, shape[:1], generator=generator)
+        return Repeated(TensorDataset(pixels, labels), (self.warm_up + self.steps + 1) * self.batch_size * ranks)
+
+    def plain_loop(self, ranks):
+        torch.backends.cudnn.benchmark = True
+        device = self.device
+        model = self.build_model().to(device, memory_format=torch.channels_last)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, nesterov=True, fused=True)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks > 1 else model
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": None}[self.precision]
+        scaler = torch.amp.GradScaler(device, enabled=self.precision == "fp16")
+        options = {"num_workers": self.workers, "pin_memory": device == "cuda"}
+        for step, (images, labels) in enumerate(DataLoader(self.images(1), self.batch_size, shuffle=True, **options)):
+            if step == self.warm_up:
+                began = self.now()
+            if step == self.warm_up + self.steps:
+                break
+            images = images.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
+            with torch.autocast(device, dtype, enabled=dtype is not None):
+                loss = F.cross_entropy(model((images - 120.0).div_(60)), labels.to(device, non_blocking=True))
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        seconds = self.now() - began
+        assert loss.isfinite()
+        return seconds
+
+    def trainer(self, ranks):
+        ticks = []
+        race = self
+
+        class Timed(ImageClassifier):
+            def train_step(self, batches):
+                if self.progress.step in (race.warm_up, race.warm_up + race.steps):
+                    ticks.append(race.now())
+                super().train_step(batches)
+
+        steps = self.warm_up + self.steps + 1
+        settings = {name: getattr(self, name) for name in ("device", "precision", "data", "img_size", "workers")}
+        settings |= {"opt": "sgd", "lr": 0.01, "num_classes": CLASSES, "channels_last": True, "report": False}
+        settings |= {"batch_size": self.batch_size * ranks, "steps": steps, "eval_every": steps, "val_fraction": 0}
+        with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
+            folders = [output]
+            if ranks > 1:
+                dist.broadcast_object_list(folders)
+            config = Timed.Config(output=folders[0], compile=self.compile or False, **settings)
+            timed = Timed(config, model=self.build_model(), train_data=None if self.data else self.images(ranks))
+            summary = timed.fit()
+        assert summary["last"]["metrics"]["train/skipped"] < steps / 2
+        return ticks[1] - ticks[0]
+
+    def run(self):
+        """The median images a second of each, and the Trainer's share of the plain loop's speed in each round."""
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        images = self.steps * self.batch_size * ranks
+        rounds = [(self.plain_loop(ranks), self.trainer(ranks)) for _ in range(self.rounds)]
+        plain, ours = (round(images / statistics.median(seconds)) for seconds in zip(*rounds, strict=True))
+        return {"plain loop": plain, "Trainer": ours, "shares": [round(peer / own, 3) for peer, own in rounds]}
 
 
-def plain_loop(args):
-    torch.backends.cudnn.benchmark = True
-    model = timm.create_model(args.model).to(DEVICE, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, nesterov=True, fused=True)
-    forward = torch.compile(model) if args.compile else model
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": None}[args.precision]
-    scaler = torch.amp.GradScaler(DEVICE.type, enabled=args.precision == "fp16")
-    images = torch.randn(args.batch_size, 3, args.img_size, args.img_size, device=DEVICE)
-    images, labels = images.to(memory_format=torch.channels_last), torch.randint(1000, (len(images),), device=DEVICE)
-    for step in range(WARM_UP + args.steps):
-        if step == WARM_UP:
-            began = now()
-        with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
-            loss = F.cross_entropy(forward(images), labels)
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    return args.steps * args.batch_size / (now() - began)
+class Repeated(torch.utils.data.Dataset):
+    def __init__(self, dataset, length):
+        self.dataset, self.length = dataset, length
 
+    def __len__(self):
+        return self.length
 
-class Timed(ImageClassifier):
-    def train_step(self, batches):
-        if self.progress.step == WARM_UP:
-            self.began = now()
-        if self.progress.step == self.config.steps - 1:
-            self.seconds = now() - self.began
-        super().train_step(batches)
-
-
-def trainer(args, **source):
-    steps = WARM_UP + args.steps + 1
-    same = {name: getattr(args, name) for name in ("model", "batch_size", "img_size", "precision", "compile")}
-    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
-        settings = {
-            "opt": "sgd",
-            "lr": 0.01,
-            "num_classes": 1000,
-            "steps": steps,
-            "eval_every": steps,
-            "val_fraction": 0,
-        }
-        config = Timed.Config(output=output, data=source.pop("data", None), workers=args.workers, **settings, **same)
-        timed = Timed(config, **source)
-        timed.fit()
-    return args.steps * args.batch_size / timed.seconds
+    def __getitem__(self, index):
+        return self.dataset[index % len(self.dataset)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="resnet50")
-    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"])
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--data")
-    for name, default in ("batch-size", 256), ("img-size", 224), ("steps", 100), ("repeats", 3), ("workers", None):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
-
-    shape = 4 * args.batch_size, 3, args.img_size, args.img_size
-    held = TensorDataset(torch.randint(256, shape, dtype=torch.uint8), torch.randint(1000, shape[:1]))
-    cases = {"plain loop": lambda: plain_loop(args), "trainer from memory": lambda: trainer(args, train_data=held)}
-    if args.data:
-        cases["trainer from files"] = lambda: trainer(args, data=args.data)
-    rates = {name: [] for name in cases}
-    for _ in range(args.repeats):  # interleaved, so that drift falls on all alike
-        for name, case in cases.items():
-            rates[name].append(round(case()))
-            print(name, rates[name][-1], file=sys.stderr, flush=True)
-    figures = {name: {"median": statistics.median(rates[name]), "all": rates[name]} for name in cases}
-    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
-    print(json.dumps({"device": device, "torch": torch.__version__, **vars(args), "images a second": figures}))
+    for field in fields(Race):
+        parser.add_argument(f"--{field.name.replace('_', '-')}", type=int if field.type is int else str)
+    given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    race = Race(**{"device": "cuda" if torch.cuda.is_available() else "cpu"} | given)
+    print(json.dumps({"torch": torch.__version__, **vars(race), **race.run()}))
 
 
 if __name__ == "__main__":

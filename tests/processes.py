@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import re
 import subprocess
 import sys
 import tempfile
@@ -20,8 +19,6 @@ from trainer.cli.check.ranks import started_ranks
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 300
-# DDP gives this once in almost any run, so it is no part of what the tests expect of standard error.
-DDP_WARNING = re.compile(r"\[rank\d+\]:\[W.*find_unused_parameters=True was specified.*\n")
 PRELOAD = [*(f"trainer.cli.{name}" for name in cli.COMMANDS), "pytest", "sklearn.datasets"]
 
 
@@ -44,7 +41,6 @@ def start(ranks, function, *args, env=None, **kwargs):
                 process.join(max(0, deadline - time.monotonic()))
             hung = [process for process in processes if process.is_alive()]
         out, err = (Path(folder, name).read_text(errors="replace") for name in ("out", "err"))
-        err = DDP_WARNING.sub("", err)
         assert not hung, f"ranks hung\n{out}\n{err}"
         files = [Path(folder, str(rank)) for rank in range(ranks)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
@@ -63,10 +59,10 @@ def command(*arguments, ranks=1, env=None):
     return start(ranks, cli.main, [str(argument) for argument in arguments], env=env)
 
 
-def launch(*arguments, env=None):
+def launch(*arguments, env=None, timeout=TIMEOUT):
     """A fresh interpreter, for the real launchers."""
     arguments = [sys.executable, *map(str, arguments)]
-    return subprocess.run(arguments, capture_output=True, text=True, timeout=TIMEOUT, env=os.environ | (env or {}))
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
 
 
 def _rank(folder, rank, variables, work):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import signal
 from pathlib import Path
 
@@ -30,7 +31,8 @@ TUNED = {
     "clip_grad": 1.0,
     "model_ema": True,
     "workers": 2,
-    "device": "cuda",
+    "device": os.environ.get("GPU_TESTS_DEVICE", "cuda"),  # The rehearsal of `make gpu-check` sets it.
+    "report": False,
     "precision": "bf16",
 }
 
@@ -103,19 +105,13 @@ def test_the_host_never_waits_between_log_lines_with_a_fused_optimizer(settings)
     on_ranks(1, train, "run", NeverWaits, eval_every=99, **settings)
 
 
-def test_nor_does_it_wait_inside_ddp():
-    # One rank of NCCL is as much of it as one GPU can show.
-    one_rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    assert on_ranks(1, train_under_ddp, env=one_rank) == ["nccl"]
+def test_nor_does_it_wait_with_lamb_or_muon():
+    for opt in "lamb", "nmuon":
+        on_ranks(1, train, opt, NeverWaits, eval_every=99, opt=opt)
 
 
-def train_under_ddp():
-    train("run", NeverWaits, eval_every=99, sync_bn=True)
-    return torch.distributed.get_backend()
-
-
-def test_that_check_does_see_the_wait_of_an_unfused_optimizer():
-    assert "synchronizing CUDA operation" in start(1, train, "run", NeverWaits, eval_every=99, opt="lamb").err
+def test_that_check_does_see_the_wait_of_another_optimizer():
+    assert "synchronizing CUDA operation" in start(1, train, "run", NeverWaits, eval_every=99, opt="lion").err
 
 
 class Poisoned(ImageClassifier):
@@ -148,7 +144,10 @@ def test_running_out_of_memory_names_the_micro_batch_size():
 )
 def test_launch_configs_choose_their_devices(config, more, devices):
     launcher = "-m", "accelerate.commands.launch", "--config_file", ROOT / f"launch_configs/{config}.yaml", *more
-    ended = launch(*launcher, ROOT / "train.py", "digits", "--epochs", 6, "--output", "run")
+    flags = "--data images --val-fraction 0.25 --model resnet20 --img-size 16 --batch-size 16"
+    ended = launch(
+        *launcher, ROOT / "train.py", *flags.split(), "--precision=auto", "--report=False", "--output", "run"
+    )
     assert ended.returncode == 0 and devices in ended.stdout, ended.stdout + ended.stderr
-    assert read_summary()["best"]["score"] > 95
+    assert read_summary()["best"]["score"] > 80
     assert config == "cpu_2_ranks" or yaml.safe_load(Path("run/config.yaml").read_text())["precision"] != "fp32"

@@ -14,7 +14,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from torch.optim import Optimizer
 from trainer.core import distributed
 from trainer.core.console import announcing_wait, safe_printing
 from trainer.core.containers import map_tensors
+from trainer.core.devices import one_thread
 from trainer.core.errors import DivergedError, UsageError, check_names, explaining_failures
 from trainer.core.files import local_path
 from trainer.core.introspection import Subclassing
@@ -44,13 +45,14 @@ from trainer.data.loader import Loader, Loaders, Streams, check_loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.engine.buffers import share_state
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
+from trainer.engine.compiling import checking_compilation
 from trainer.engine.ema import Ema
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.meters import Meters
 from trainer.engine.models import LayerFlags, check_finite, group_sync_batchnorm, prepare_models
-from trainer.engine.optimizers import check_optimizers, create_optimizer, schedule_factor
+from trainer.engine.optimizers import check_optimizers, create_optimizer, draws_nothing, schedule_factor
 from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refuse_schedulers
-from trainer.engine.precision import Precision, check_something_was_compiled, kernel_choice
+from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
@@ -97,6 +99,7 @@ class Trainer:
     _phase_streams: Streams
     _phase_updater: Updater
     _named_optimizers: dict[str, NamedOptimizer]
+    _may_draw: dict[str, bool]
     # and these for each step.
     _sizes_in_step: list[int]
     _updates_in_step: int
@@ -121,7 +124,7 @@ class Trainer:
         """The dtype of the weights: float64 under fp64, and float32 otherwise."""
         self.config.precision = self._precision.name  # type: ignore[assignment]
         self.config.lr = self.config.peak_lr
-        self._shared_settings = resuming.shared_settings(self.config)
+        self._shared_settings = resuming.shared_settings(self.config, self.device)
 
         self.given_model = model
         self.train_data = train_data
@@ -190,7 +193,9 @@ class Trainer:
         self._seed_all_ranks_alike("task")
         for name, learning_rates in self._phase_updater.learning_rates.items():
             learning_rates.set(self.lr_factor(name))
-        self.train_step(batches)  # It calls `update`, once by default.
+        is_compiling = self.config.compile and self._is_first_step
+        with checking_compilation(self.models.values()) if is_compiling else nullcontext():
+            self.train_step(batches)  # It calls `update`, once by default.
         self.progress.step += 1  # A step counts even if its update was skipped.
         if self._weight_average:
             self._weight_average.update(self.model, step=self.progress.phase_step)
@@ -216,16 +221,15 @@ class Trainer:
         is_evaluation_step = progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
         is_milestone = is_evaluation_step or progress.phase_ended
         should_log = is_milestone or progress.is_multiple(config.log_every)
-        # The ranks agree here on signals and timers, which request a save. If a background write has failed, a save is
-        # requested too, so that its error is raised now.
-        save_was_requested = stops.poll(wants_save=self._run_on_disk.checkpoints.failure is not None)
-        should_save = is_milestone or progress.is_multiple(config.save_every) or save_was_requested
+        should_save = is_milestone or progress.is_multiple(config.save_every)
+        # The ranks agree here on signals and timers, which request a save: at once if they wait anyway, and otherwise a
+        # step late. If a background write has failed, a save is requested too, so that its error is raised now.
+        has_failed_write = self._run_on_disk.checkpoints.failure is not None
+        should_save |= stops.poll(wants_save=has_failed_write, may_wait=should_log or should_save)
         display.advance()
         if not (should_log or should_save):
             return
 
-        if config.compile:
-            check_something_was_compiled()
         display.warn_of_skips(self._collect_skipped_steps())
         progress.metrics = {"epoch": progress.epoch, **self._phase_updater.take_metrics()} if should_log else {}
         progress.evaluation_due = is_milestone and self._best_criterion is not None
@@ -291,7 +295,8 @@ class Trainer:
         # A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks.
         layout = resuming.choose_layout(self.accelerator, config, stored)
         self._resolve_unset_settings(layout)
-        identity = resuming.identify(reference_to(type(self)), config, data, list(self.models), layout, stored)
+        task = reference_to(type(self))
+        identity = resuming.identify(task, config, data, list(self.models), layout, self.device, stored)
         changes = resuming.find_changes(stored, identity, config, self._given_settings)
         if self._precision.was_chosen_automatically:
             changes.allow_precision_change(self.log.warning)
@@ -378,7 +383,14 @@ class Trainer:
             streams.layout,
             streams.batch_size,
             self._subclassing,
+            self._stop_requests.flag,
         )
+        # Seeding takes a tenth of a small model's step, so it is left out where only code that draws nothing follows.
+        defines = self._subclassing.defines
+        self._may_draw = {
+            "task": any(map(defines, ("train_step", "update", "lr_factor", "schedule", "end_epoch"))),
+            "global gradient": defines("after_backward") or not all(map(draws_nothing, optimizers.values())),
+        }
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
         self._named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
@@ -525,12 +537,17 @@ class Trainer:
         if self._fit_has_started:  # Models in training mode must see micro-batches of the size that they train on.
             size = self._starting_point.layout.largest(self.config.batch_size)
         seed = derive_seed(self.config.seed, "measure", self.progress.step)
-        return self._evaluator.mean(function, batches.whole_pass(self.accelerator, size, seed))
+        return self._evaluator.mean(function, batches.whole_pass(self.accelerator, size, seed, self.config.bitwise))
 
     def gather(self, rows: Any) -> Any:
         """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
         if self._evaluator.active:  # Ranks have unequal numbers of batches there, and would wait for ever.
             return rows
+        if self.config.bitwise:
+            raise UsageError(
+                "--bitwise cannot be used with self.gather, which ties the run to one number of ranks. Use "
+                "--deterministic, with which it resumes bit for bit on that number."
+            )
         layout = self._starting_point.layout
         if layout.micro_batches != layout.ranks:
             raise UsageError(
@@ -615,7 +632,7 @@ class Trainer:
                 one_batch = loader.micro_batches([trial_job(len(loader.dataset), size, seed)], trial=True)
                 metrics, totals = score(one_batch, may_fail=True)
             if metrics is None:
-                metrics, totals = score(loader.whole_pass(self.accelerator, size, seed))
+                metrics, totals = score(loader.whole_pass(self.accelerator, size, seed, self.config.bitwise))
             all_metrics |= {f"{name}{suffix}/{metric}": value for metric, value in (metrics or {}).items()}
             if predictions := Predictions.of(totals, self._class_names(), loader.dataset):
                 self._predictions_by_set[name + suffix] = predictions
@@ -754,6 +771,7 @@ class Trainer:
                 self.models,
                 sizes,
             )
+            self._pitfalls.check_layout(start.layout, is_new_run=not start.checkpoint)
             self._announce_and_check_phase()
             self._check_task()
             with self._trial_state():
@@ -876,10 +894,18 @@ class Trainer:
 
     def _seed_all_ranks_alike(self, purpose: str) -> None:
         """What a hook or an optimizer draws outside the loss is then the same on every rank, and after a resume."""
-        seed_generators(derive_seed(self.config.seed, self.progress.step, purpose, self._updates_in_step), self.device)
+        if self._may_draw[purpose]:
+            seed = derive_seed(self.config.seed, self.progress.step, purpose, self._updates_in_step)
+            seed_generators(seed, self.device)
 
-    def _seeded(self, *key: int | str) -> Any:
-        return seeded(derive_seed(self.config.seed, *key), self.device)
+    @contextmanager
+    def _seeded(self, *key: int | str) -> Iterator[None]:
+        """For building something, which may happen before `fit`. An orthogonal matrix, say, depends on the threads."""
+        with (
+            seeded(derive_seed(self.config.seed, *key), self.device),
+            one_thread() if self.config.bitwise else nullcontext(),
+        ):
+            yield
 
     def _size_and_seed(self, eval_set: str) -> tuple[int, int]:
         size = self._evaluation_sets[eval_set].batch_size or self._eval_batch_size

@@ -1,6 +1,7 @@
 """`trainer bench`. Where a time matters it is a long sleep, which is only checked from below."""
 
 import json
+import os
 import re
 import time
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 import torch
 from processes import ROOT, command, launch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import Dataset
 from toys import mlp, write_images
 
@@ -90,20 +90,14 @@ class SlowNetwork(Slow):
     """DDP sleeps for 300 ms before it shares a bucket of gradients."""
 
     def build_models(self):
-        prepare_model = self.accelerator.prepare_model
+        all_reduce = torch.distributed.all_reduce
 
-        def with_slow_network(*args, **kwargs):
-            wrapped = prepare_model(*args, **kwargs)
-            wrapped.register_comm_hook(None, slow_all_reduce)
-            return wrapped
+        def slow_all_reduce(tensor, *args, **kwargs):
+            time.sleep(0.3 if tensor.numel() > 8 else 0)
+            return all_reduce(tensor, *args, **kwargs)
 
-        self.accelerator.prepare_model = with_slow_network
+        torch.distributed.all_reduce = slow_all_reduce
         return super().build_models()
-
-
-def slow_all_reduce(group, bucket):
-    time.sleep(0.3)
-    return allreduce_hook(group, bucket)
 
 
 def test_the_cost_of_communication_is_the_time_that_sharing_gradients_takes():
@@ -182,8 +176,14 @@ def test_grouped_convolutions_and_attention_are_counted():
     assert counter.get_total_flops() == 2 * 2 * images.numel() * 5
 
 
-def test_the_gpu_check_writes_json_when_rehearsed_on_a_cpu():
-    ended = launch(ROOT / "benchmarks/gpu_check.py", "--rehearse")
-    assert ended.returncode == 0, Path("gpu-check.json").read_text()
-    found = json.loads(Path("gpu-check.json").read_text())["from a pack"]["result"]
-    assert [(row["precision"], row["status"]) for row in found] == [("bf16", "ok"), ("fp16", "ok")]
+def test_the_gpu_check_rehearses_every_stage_on_a_cpu_without_our_compiled_dependencies():
+    Path("without").mkdir()
+    absent = ["datasets", "h5py", "matplotlib", "pandas", "pyarrow", "scipy", "simplejpeg", "sklearn", "wandb"]
+    Path("without/sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
+    paths = os.pathsep.join([str(Path("without").resolve()), os.environ.get("PYTHONPATH", "")])
+    ended = launch(ROOT / "benchmarks/gpu_check.py", "--rehearse", env={"PYTHONPATH": paths}, timeout=900)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    stages = json.loads(Path("gpu-check.json").read_text())["stages"]
+    assert list(stages) == ["gloo", "nccl", "methods", "small", "graphs", "ddp", "pack", "tests"]
+    assert Path("gpu-check.md").read_text().count("| passed |") == len(stages)
+    assert "Pillow" in stages["pack"]["result"]

@@ -43,6 +43,20 @@ class Task(Killable, ImageClassifier):
         super().train_step(batches)
 
 
+class Elastic(ImageClassifier):
+    """It waits for a second node at step 1, for that node's death at step 4, and for its return at step 7."""
+
+    def train_step(self, batches):
+        step, ranks = self.progress.step, self.accelerator.num_processes
+        Path(f"{ranks} ranks at step {step}").touch()
+        while not Path("unhindered").exists() and not self._stop_requests._received_signal:
+            waits_for_a_node = ranks == 1 and step in (1, 7)
+            if not (waits_for_a_node or (step == 4 and not Path("go on from step 4").exists())):
+                break
+            time.sleep(0.05)
+        super().train_step(batches)
+
+
 @pytest.fixture(autouse=True)
 def data(own_folder, monkeypatch):
     write_images("data")
@@ -103,6 +117,31 @@ def test_two_nodes_of_two_ranks_lose_one_and_go_on_as_the_same_run():
     assert "resumed at step 3" in Path("run/log.txt").read_text()
     assert_as_one_process()
     assert command("train", *FLAGS, "--output", "unbroken", ranks=4).statuses == [0] * 4
+    assert_same_run("run", "unbroken")
+
+
+def test_an_elastic_run_loses_a_node_and_gets_it_back_and_ends_with_the_unbroken_runs_bits(monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/bitwise.md explains
+    flags = [*FLAGS, "--bitwise", "--precision", "bf16", "--steps", 12, "--output"]
+    flags[0] = "test_nodes:Elastic"
+    elastic = "-m torch.distributed.run --nnodes 1:2 --nproc-per-node 1 --max-restarts 9 --local-addr 127.0.0.1"
+    elastic += f" --rdzv-backend c10d --rdzv-id test --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-conf"
+    timing = "last_call_timeout=1,keep_alive_interval=2,keep_alive_max_attempt=3"
+
+    def node(is_host):
+        return begin(*elastic.split(), f"{timing},is_host={is_host}", "-m", "trainer", "train", *flags, "run")
+
+    first, second = node(True), node(False)
+    until(Path("2 ranks at step 4").exists)
+    for process in [launcher := psutil.Process(second.pid), *launcher.children(recursive=True)]:
+        process.kill()
+    Path("go on from step 4").touch()
+    until(Path("1 ranks at step 7").exists)
+    second = node(False)
+    assert [first.wait(TIMEOUT), second.wait(TIMEOUT)] == [0, 0], Path("launch.log").read_text()
+    assert Path("2 ranks at step 11").exists()
+    Path("unhindered").touch()
+    assert command("train", *flags, "unbroken").statuses == [0]
     assert_same_run("run", "unbroken")
 
 

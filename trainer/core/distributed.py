@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -12,6 +13,7 @@ from accelerate.utils import broadcast_object_list, gather_object, recursively_a
 from torch import Tensor
 
 from trainer.core.console import announcing_wait
+from trainer.core.devices import is_asynchronous
 from trainer.core.errors import TrainerError, UsageError
 
 T = TypeVar("T")
@@ -124,7 +126,8 @@ def copy_from_main(accelerator: Accelerator, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             dense = tensor.detach().contiguous()
             dist.broadcast(dense, src=0)
-            tensor.detach().copy_(dense)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(dense)
 
 
 def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
@@ -184,3 +187,43 @@ def set_timeout(accelerator: Accelerator, seconds: float) -> None:
     if accelerator.num_processes > 1:
         assert dist.group.WORLD
         dist.group.WORLD.set_timeout(timedelta(seconds=seconds))
+
+
+class SharedFlag:
+    """Tells every rank, at most a step late, whether any rank has raised it. No host waits for a collective of its own.
+
+    On a CPU, the flag is summed along with the next step's gradients. Reading that sum would make the host wait for a
+    GPU, so there the hosts sum their flags over gloo, in the background.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_raised = False
+        self._is_sent_with_gradients = not is_asynchronous(device)
+        self._was_raised_anywhere: bool | None = False
+        self._count = np.zeros(1, np.int64)
+        self._sending: dist.Work | None = None
+
+    def send(self, is_raised: bool, group: dist.ProcessGroup) -> None:
+        self.is_raised = is_raised
+        self._was_raised_anywhere = None
+        if not self._is_sent_with_gradients:
+            self._count[0] = is_raised
+            self._sending = dist.all_reduce(torch.from_numpy(self._count), group=group, async_op=True)
+
+    def receive(self, count: Tensor | float) -> None:
+        """For an update to call, with the sum of `is_raised` over the ranks."""
+        if self._is_sent_with_gradients:
+            self._was_raised_anywhere = bool(count)
+
+    def may_be_raised(self) -> bool:
+        """What the ranks sent last. After a step without an update that is unknown, and the answer is yes."""
+        if self._sending:
+            sending, self._sending = self._sending, None
+            sending.wait()
+            self._was_raised_anywhere = bool(self._count[0])
+        return self._was_raised_anywhere is not False
+
+    def lower(self) -> None:
+        """Call it on every rank in place of `send`, when all have just learned what the flag stood for."""
+        self.is_raised = False
+        self._was_raised_anywhere = False

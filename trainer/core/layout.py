@@ -11,8 +11,8 @@ from trainer.core.errors import UsageError
 class MicroBatch(NamedTuple):
     """One loaded batch of a step, or of a pass over a dataset."""
 
-    place: int
-    """The sort key that puts the batches of all ranks in order."""
+    number: int
+    """Its place among the batches of all ranks, counted from 0."""
     seed: int
     samples: int
     batch: Any
@@ -27,20 +27,32 @@ class Layout:
     micro_batches: int
     ranks: int
     rank: int
+    consecutive: bool = False
+    """Whether each rank holds a block of micro-batches, as --bitwise needs. Otherwise they are dealt out in turn."""
 
     @property
     def held(self) -> range:
         """The numbers of this rank's micro-batches. Micro-batch 0 is always rank 0's."""
-        return range(self.rank, self.micro_batches, self.ranks)
+        return self.held_by(self.rank)
+
+    def held_by(self, rank: int) -> range:
+        if self.consecutive:
+            return _share(self.micro_batches, self.ranks, rank)
+        return range(rank, self.micro_batches, self.ranks)
 
     def span(self, batch_size: int, number: int) -> range:
-        """The positions of one micro-batch's samples in the global batch. Micro-batch sizes differ by at most one."""
-        size, extra = divmod(batch_size, self.micro_batches)
-        start = number * size + min(number, extra)
-        return range(start, start + size + (number < extra))
+        """The positions of one micro-batch's samples in the global batch."""
+        return _share(batch_size, self.micro_batches, number)
 
     def largest(self, batch_size: int) -> int:
         return len(self.span(batch_size, 0))
+
+
+def _share(total: int, shares: int, number: int) -> range:
+    """One of consecutive shares whose sizes differ by at most one, with the larger ones first."""
+    size, extra = divmod(total, shares)
+    start = number * size + min(number, extra)
+    return range(start, start + size + (number < extra))
 
 
 def count_micro_batches(batch_size: int, micro_batch_size: int | None, accumulation: int | None, ranks: int) -> int:

@@ -34,7 +34,7 @@ from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generat
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Job, Stream, whole_pass
 
-_PREFETCHED = 2  # batches that each worker prepares beside the one in use
+_FEWEST_PREFETCHED = 2  # batches that each worker prepares beside the one in use
 _READS_PER_JOB = 256  # in one job of `read_in_workers`
 
 T = TypeVar("T")
@@ -104,6 +104,7 @@ class Loader:
         self._fetch = _Fetch(dataset, collate_fn)
         self._device_generators = find_generators({"on_device": on_device})
         self._idle: list[DataLoader] = []
+        self._stays_on_cpu = device.type == "cpu"
         self._pins_memory = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -115,7 +116,7 @@ class Loader:
         # While a worker's memory is held here it stays mapped, and costs no page faults when it comes again.
         # For a GPU the batch is a pinned copy instead, which there is no reason to hold.
         is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
-        held: deque[Any] = deque(maxlen=(_PREFETCHED + 1) * self.workers if is_reused else 0)
+        held: deque[Any] = deque(maxlen=(self._fetch.prefetched + 1) * self.workers if is_reused else 0)
         for seed, fetched in self._fetched(jobs, trial):
             heartbeat()
             held.append(fetched)
@@ -128,10 +129,12 @@ class Loader:
                 batch = self._on_device(batch)
             yield Fetched(batch, *fetched[1:])
 
-    def whole_pass(self, accelerator: Accelerator, batch_size: int, seed: int) -> Iterator[MicroBatch]:
+    def whole_pass(
+        self, accelerator: Accelerator, batch_size: int, seed: int, consecutive: bool = False
+    ) -> Iterator[MicroBatch]:
         """This rank's share of all the samples."""
         ranks, rank = accelerator.num_processes, accelerator.process_index
-        return self.micro_batches(whole_pass(len(self.dataset), batch_size, seed, ranks, rank))
+        return self.micro_batches(whole_pass(len(self.dataset), batch_size, seed, ranks, rank, consecutive))
 
     def micro_batches(self, jobs: Sequence[Job], *, trial: bool = False) -> Iterator[MicroBatch]:
         """The jobs' batches for an evaluation. One that has lost all its samples is left out."""
@@ -140,12 +143,18 @@ class Loader:
             for job, fetched in zip(jobs, self.load(jobs, trial=trial), strict=True):
                 if fetched.samples:
                     indices = fetched.kept or job.indices
-                    yield MicroBatch(job.indices[0], job.seed, fetched.samples, fetched.batch, indices)
+                    yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices)
 
     def load_twice(self, job: Job) -> Iterator[Any]:
         """The same batch twice, to see whether it repeats."""
         with keep_generators(self.device), explaining_size_errors("a batch", len(job.indices), "--micro-batch-size"):
             yield from (fetched.batch for fetched in self.load([job, job], trial=True))
+
+    def prefetch_at_least(self, batches: int) -> None:
+        """Have the workers together prepare that many batches ahead."""
+        if self.workers and batches > self.workers * self._fetch.prefetched:
+            self._fetch.prefetched = math.ceil(batches / self.workers)
+            self.close()
 
     def close(self) -> None:
         """End the workers that wait for another pass."""
@@ -188,7 +197,7 @@ class Loader:
             sampler=_Jobs(),
             collate_fn=tuple,  # leaves a (seed, batch) pair as it is
             num_workers=workers,
-            prefetch_factor=_PREFETCHED,
+            prefetch_factor=self._fetch.prefetched,
             persistent_workers=True,
             worker_init_fn=follow_parent_signals,
             pin_memory=self._pins_memory,
@@ -208,7 +217,8 @@ class Loader:
                 tensor = tensor.pin_memory().to(self.device, non_blocking=True)  # Workers' batches come pinned.
             compute.wait_stream(self._copy_stream)
             tensor.record_stream(compute)
-        tensor = tensor.to(self.device)
+        if not (tensor.is_cpu and self._stays_on_cpu):
+            tensor = tensor.to(self.device)
         if self._dtype == torch.float64:
             tensor = in_double_precision(tensor)
         if self._channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
@@ -284,13 +294,16 @@ class _Fetch(Dataset):
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
-        self._shared: deque[list[Tensor]] = deque([] for _ in range(_PREFETCHED + 1))
+        self.prefetched = _FEWEST_PREFETCHED
+        self._shared: deque[list[Tensor]] = deque()
         self._generators: OwnGenerators | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generators": None}  # A transform may make new ones as it is unpickled.
 
     def __getitem__(self, job: Job) -> tuple[int, Fetched | TrainerError]:
+        if len(self._shared) <= self.prefetched:
+            self._shared.append([])
         self._shared.rotate()
         try:
             fetched = self._fetch_first(job) if self._generators is None else self._fetch(job, self._generators)
@@ -315,7 +328,10 @@ class _Fetch(Dataset):
     def _fetch(self, job: Job, generators: OwnGenerators) -> Fetched:
         if type(self.dataset) is TensorDataset and self.collate_fn is None:
             indices = torch.from_numpy(np.array(job.indices))
-            batch = [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
+            batch = [
+                each.index_select(0, indices if each.is_cpu else indices.to(each.device))
+                for each in self.dataset.tensors
+            ]
             return Fetched(batch, len(job.indices))
         seed_generators(job.seed)
         if generators:
@@ -392,6 +408,8 @@ class Streams:
     @contextmanager
     def batches(self, steps: range) -> Iterator[Iterator[tuple[list[Any], list[int]]]]:
         """For each step, this rank's micro-batches and their sizes. With several streams, each is a dict by name."""
+        for loader in self._loaders.values():  # All of the next step's micro-batches load while this one computes.
+            loader.prefetch_at_least(len(self.held))
         with ExitStack() as stack:
             largest = self.layout.largest(self.batch_size)
             stack.enter_context(explaining_size_errors("a micro-batch", largest, "--micro-batch-size"))

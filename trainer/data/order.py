@@ -21,6 +21,8 @@ class Job(NamedTuple):
     indices: list[int]
     position: tuple[int, int] | None = None
     """In training, the step and the length of its phase."""
+    number: int = 0
+    """In a pass over a dataset, the batch's place in it."""
 
 
 class Stream:
@@ -56,7 +58,10 @@ class Stream:
     def indices(self, step: int) -> list[int]:
         """The samples of the global batch of a step, counted from 0."""
         epoch, batch = divmod(step, self.steps_per_epoch)
-        places = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
+        start = batch * self.batch_size
+        if self._repeats == 1 and self._cumulative_weights is None:
+            return self._shuffled(epoch)[start : start + self.batch_size].tolist()
+        places = np.arange(start, start + self.batch_size)
         # First copies first, so that the copies of a sample fall in different micro-batches.
         draws = places[np.argsort(places % self._repeats, kind="stable")] // self._repeats
         if self._cumulative_weights is None:
@@ -110,16 +115,18 @@ class _Pass(Sequence[Job]):
 
     def __getitem__(self, place: Any) -> Any:
         number = self.layout.held[place]
-        return Job(derive_seed(self.seed, number), list(self.layout.span(self.samples, number)))
+        return Job(derive_seed(self.seed, number), list(self.layout.span(self.samples, number)), None, number)
 
 
-def whole_pass(samples: int, batch_size: int, seed: int, ranks: int, rank: int) -> Sequence[Job]:
+def whole_pass(
+    samples: int, batch_size: int, seed: int, ranks: int, rank: int, consecutive: bool = False
+) -> Sequence[Job]:
     """This rank's share of one pass in order, with nothing padded or dropped.
 
     The batches are the same on any number of ranks, so a rank may get fewer than another, or none. Their sizes
     differ by at most one, which spares BatchNorm a last batch of a single sample.
     """
-    return _Pass(samples, Layout(math.ceil(samples / batch_size), ranks, rank), seed)
+    return _Pass(samples, Layout(math.ceil(samples / batch_size), ranks, rank, consecutive), seed)
 
 
 def trial_job(samples: int, batch_size: int, seed: int) -> Job:

@@ -1,10 +1,12 @@
 """Keeping the models' buffers, such as BatchNorm's statistics, the same on any number of ranks."""
 
+import cmath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +16,8 @@ from trainer.core.containers import map_tensors
 from trainer.core.distributed import check_same_on_all_ranks, copy_from_main, on_main
 from trainer.core.errors import UsageError
 
+_SHAPE = attrgetter("shape")
+_DTYPE = attrgetter("dtype")
 _CANNOT_BE_RESTORED = (
     "it cannot be shared or restored. Run one batch through the model when you build it; or, if it is a cache, "
     "register it with persistent=False."
@@ -74,7 +78,8 @@ def _share_extra_state(accelerator: Accelerator, layers: list[nn.Module]) -> Non
     if not accelerator.is_main_process:
         states = map_tensors(lambda tensor: tensor if were_on_cpu.pop(0) else tensor.to(accelerator.device), states)
         for layer, state in zip(layers, states, strict=True):
-            layer.set_extra_state(state)
+            with torch.no_grad():
+                layer.set_extra_state(state)
 
 
 class Buffers:
@@ -86,8 +91,7 @@ class Buffers:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._models = list(models)
         self._slots = self._find_slots()
-        self._shapes_and_dtypes: list[tuple[torch.Size, torch.dtype]] = []
-        self._groups: list[_Group] = []
+        self._copies = _FlatCopies([])
         self._extra_layers = layers_with_extra_state(self._models)
         self._extra_states: list[Any] = []
         self._is_first_pass = True
@@ -100,23 +104,13 @@ class Buffers:
         if not self._slots:
             return
         live = self._current_buffers()
-        shapes_and_dtypes = [(buffer.shape, buffer.dtype) for buffer in live]
-        if shapes_and_dtypes != self._shapes_and_dtypes:
-            by_dtype = defaultdict(list)
-            for place, buffer in enumerate(live):
-                by_dtype[buffer.dtype].append(place)
-            self._shapes_and_dtypes = shapes_and_dtypes
-            self._groups = [_Group(live, places) for places in by_dtype.values()]
-        with torch.no_grad():
-            for group in self._groups:
-                torch._foreach_copy_(group.old_views, group.pick(live))
+        if not self._copies.fits(live):
+            self._copies = _FlatCopies(live)
+        self._copies.copy_in(live, self._copies.old)
 
     def restore(self) -> None:
-        live = self._checked_buffers()
-        with torch.no_grad():
-            for group in self._groups:
-                torch._foreach_copy_(group.pick(live), group.old_views)
-            self._restore_extra_state()
+        self._copies.copy_out(self._checked_buffers(), self._copies.old)
+        self._restore_extra_state()
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -124,32 +118,48 @@ class Buffers:
         yield
         self.restore()
 
-    def share_or_roll_back(self, accelerator: Accelerator, ok: Tensor) -> Tensor:
+    def share_or_roll_back(self, accelerator: Accelerator, ok: Tensor | bool) -> Tensor | bool:
         """Copy rank 0's buffers to every rank; or, if `ok` is false, restore the remembered ones.
 
-        Returns `ok`, made false if a buffer has overflowed. Only with extra state does the host wait to learn which.
+        Returns `ok`, made false if a buffer has overflowed. If it is a tensor, the host does not wait to learn which,
+        unless a layer has extra state.
         """
         if not (self._slots or self._extra_layers or self._is_first_pass):
             return ok
         live = self._checked_buffers()
-        with torch.no_grad():
-            for group in self._groups:
-                torch._foreach_copy_(group.new_views, group.pick(live))
-                copy_from_main(accelerator, [group.new])
-                if group.new.is_floating_point() or group.new.is_complex():
-                    # A mask or an observer may be infinite by design.
-                    ok = ok & (group.new.isfinite() >= group.old.isfinite()).all()
-            for group in self._groups:
-                torch.where(ok, group.new, group.old, out=group.new)
-                torch._foreach_copy_(group.pick(live), group.new_views)
-            if self._extra_layers and not ok:
-                self._restore_extra_state()
-            _share_extra_state(accelerator, self._extra_layers)
+        if live:
+            ok = self._share_or_roll_back_tensors(accelerator, live, ok)
+        if self._extra_layers and not ok:
+            self._restore_extra_state()
+        _share_extra_state(accelerator, self._extra_layers)
+        return ok
+
+    def _share_or_roll_back_tensors(
+        self, accelerator: Accelerator, live: list[Tensor], ok: Tensor | bool
+    ) -> Tensor | bool:
+        copies = self._copies
+        old, new = copies.old, copies.new
+        is_main = accelerator.is_main_process
+        if is_main:
+            copies.copy_in(live, new)
+        copy_from_main(accelerator, [new.as_bytes])
+        for old_values, new_values in zip(old.floats, new.floats, strict=True):
+            if not isinstance(ok, Tensor) and cmath.isfinite(new_values.sum().item()):
+                continue
+            # A mask or an observer may be infinite by design.
+            has_stayed_finite = (new_values.isfinite() >= old_values.isfinite()).all()
+            ok = ok & has_stayed_finite if isinstance(ok, Tensor) else ok and bool(has_stayed_finite)
+        if isinstance(ok, Tensor):
+            torch.where(ok, new.as_bytes, old.as_bytes, out=new.as_bytes)
+            copies.copy_out(live, new)
+        elif not (ok and is_main):
+            copies.copy_out(live, new if ok else old)
         return ok
 
     def _restore_extra_state(self) -> None:
         for layer, state in zip(self._extra_layers, self._extra_states, strict=True):
-            layer.set_extra_state(_copy_of(state))
+            with torch.no_grad():
+                layer.set_extra_state(_copy_of(state))
 
     def _find_slots(self) -> list[tuple[str, nn.Module, str]]:
         return [(name, *slot) for model in self._models for name, slot in buffer_slots(model).items()]
@@ -163,7 +173,9 @@ class Buffers:
                 raise UsageError(f"The buffer {name} was created in a forward pass, so {_CANNOT_BE_RESTORED}")
             self._is_first_pass = False
         live = self._current_buffers()
-        for (name, _, _), buffer, (shape, _) in zip(self._slots, live, self._shapes_and_dtypes, strict=True):
+        if list(map(_SHAPE, live)) == self._copies.shapes:
+            return live
+        for (name, _, _), buffer, shape in zip(self._slots, live, self._copies.shapes, strict=True):
             if buffer.shape != shape:
                 raise UsageError(
                     f"The buffer {name} changed shape in a forward pass, from {tuple(shape)} to "
@@ -176,18 +188,50 @@ def _copy_of(state: Any) -> Any:
     return deepcopy(map_tensors(Tensor.detach, state))
 
 
-class _Group:
-    """The buffers of one dtype: two flat copies, and a view of each for every buffer."""
+class _Flat(NamedTuple):
+    """A copy of all the buffers in one block of memory."""
 
-    def __init__(self, live: list[Tensor], places: list[int]) -> None:
-        self._places = places
-        buffers = self.pick(live)
-        sizes = [buffer.numel() for buffer in buffers]
-        self.old, self.new = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
-        self.old_views, self.new_views = (
-            [piece.view(buffer.shape) for piece, buffer in zip(flat.split(sizes), buffers, strict=True)]
-            for flat in (self.old, self.new)
-        )
+    as_bytes: Tensor
+    floats: list[Tensor]
+    """A flat view for each dtype that can overflow."""
+    views: list[list[Tensor]]
+    """For each dtype, a view in the shape of each of its buffers."""
 
-    def pick(self, live: list[Tensor]) -> list[Tensor]:
-        return [live[place] for place in self._places]
+
+class _FlatCopies:
+    """Room for the buffers as they were before an update, and as they are after it."""
+
+    def __init__(self, live: list[Tensor]) -> None:
+        self.shapes = list(map(_SHAPE, live))
+        self._dtypes = list(map(_DTYPE, live))
+        self._places: dict[torch.dtype, list[int]] = defaultdict(list)
+        for place in sorted(range(len(live)), key=lambda place: -live[place].element_size()):  # Then all are aligned.
+            self._places[live[place].dtype].append(place)
+        self.old = self._allocate(live)
+        self.new = self._allocate(live)
+
+    def fits(self, live: list[Tensor]) -> bool:
+        return list(map(_SHAPE, live)) == self.shapes and list(map(_DTYPE, live)) == self._dtypes
+
+    def copy_in(self, live: list[Tensor], flat: _Flat) -> None:
+        with torch.no_grad():
+            for views, places in zip(flat.views, self._places.values(), strict=True):
+                torch._foreach_copy_(views, [live[place] for place in places])
+
+    def copy_out(self, live: list[Tensor], flat: _Flat) -> None:
+        with torch.no_grad():
+            for views, places in zip(flat.views, self._places.values(), strict=True):
+                torch._foreach_copy_([live[place] for place in places], views)
+
+    def _allocate(self, live: list[Tensor]) -> _Flat:
+        sizes = [sum(live[place].nbytes for place in places) for places in self._places.values()]
+        flat = _Flat(torch.empty(sum(sizes), dtype=torch.uint8, device=live[0].device if live else None), [], [])
+        for (dtype, places), piece in zip(
+            self._places.items(), flat.as_bytes.split(sizes) if live else (), strict=True
+        ):
+            values = piece.view(dtype)
+            if dtype.is_floating_point or dtype.is_complex:
+                flat.floats.append(values)
+            parts = values.split([live[place].numel() for place in places])
+            flat.views.append([part.view(self.shapes[place]) for part, place in zip(parts, places, strict=True)])
+        return flat

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError
 from trainer.core.settings.config import OptimizerSettings
 from trainer.engine.evaluation import Rows, means
@@ -94,7 +95,8 @@ def classification_loss(
     try:
         return _classification_loss(logits, targets, settings, class_weights)
     except (IndexError, RuntimeError):
-        if targets.is_cpu:  # On a GPU, a label out of range fails an assertion, and the device is lost.
+        # On a GPU, a label out of range fails an assertion, and the device is lost.
+        if not is_asynchronous(targets.device):
             _check_values(logits, targets)
         raise
 
@@ -107,7 +109,7 @@ def _classification_loss(
     classes = logits.shape[1]
     if class_weights is None and not settings.bce_loss:
         value = F.cross_entropy(logits, targets, label_smoothing=smoothing)
-        return Loss(value, weight=None if is_soft else (targets != IGNORED).sum())
+        return Loss(value, weight=None if is_soft else targets.ne(IGNORED).count_nonzero())
     logits = logits.movedim(1, -1).flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     if is_soft:
         shares = targets.movedim(1, -1).flatten(0, -2).to(logits.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from operator import is_not
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.engine.buffers import buffer_slots
+
+_Groups = dict[tuple[bool, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]]
+"""The EMA's tensors and the model's, by whether they are averaged and by the dtype of each side."""
 
 
 class Ema(ModelEmaV3):
@@ -33,22 +37,33 @@ class Ema(ModelEmaV3):
         self._model_state = model.state_dict
         self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))
+        self._grouped_buffers: list[Any] | None = None
+        self._groups: _Groups = {}
         for is_averaged, average, _ in self._pairs():
             if is_averaged:  # In 16 bits, a step of 1 - decay is lost in the rounding.
                 average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
-        # One dtype a call is much faster on a GPU.
-        groups: dict[tuple[bool, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
-        for is_averaged, average, current in self._pairs():
-            averages, currents = groups.setdefault((is_averaged, average.dtype), ([], []))
-            averages.append(average)
-            currents.append(current if current.dtype == average.dtype else current.to(average.dtype))
-        for (is_averaged, _), (averages, currents) in groups.items():
+        buffers = [layer._buffers[name] for _, (layer, name) in self._slots]
+        # A layer may have replaced a buffer by a new tensor.
+        if self._grouped_buffers is None or any(map(is_not, buffers, self._grouped_buffers)):
+            self._grouped_buffers = buffers
+            self._groups = self._group_by_dtype()
+        for (is_averaged, dtype, current_dtype), (averages, currents) in self._groups.items():
+            currents = currents if current_dtype == dtype else [current.to(dtype) for current in currents]
             if is_averaged:
                 torch._foreach_lerp_(averages, currents, 1 - decay)
             else:
                 torch._foreach_copy_(averages, currents)
+
+    def _group_by_dtype(self) -> _Groups:
+        """One dtype a call is much faster on a GPU."""
+        groups: _Groups = {}
+        for is_averaged, average, current in self._pairs():
+            averages, currents = groups.setdefault((is_averaged, average.dtype, current.dtype), ([], []))
+            averages.append(average)
+            currents.append(current)
+        return groups
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from trainer.engine.buffers import Buffers
 from trainer.engine.meters import Meters
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
+from trainer.engine.tree_sum import TreeSum
 from trainer.engine.update import Loss
 
 Totals = Mapping[str, Any]
@@ -109,7 +110,7 @@ class _BatchRows(NamedTuple):
     """One batch's `Rows` of one name."""
 
     name: str
-    place: int
+    number: int
     values: Any
 
 
@@ -207,7 +208,7 @@ class Evaluator:
             with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
                 for micro_batch in micro_batches:
                     sums, pieces = self._local_totals(eval_step, [micro_batch])
-                    totals.append(_added([sums]) | _joined(pieces))
+                    totals.append(_all_off_device(sums.total()) | _joined(pieces))
             return on_main(self._accelerator, judge)
 
     def totals(self, eval_step: Callable[[Any], Any], micro_batches: Iterable[MicroBatch], seed: int) -> dict[str, Any]:
@@ -223,7 +224,10 @@ class Evaluator:
 
     def step_mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
         """`mean` over one step's batches. Every rank holds one, so the sums stay on the device and nothing waits."""
-        sums, _ = self._local_totals(partial(self._weigh_result, function), micro_batches)
+        weigh = partial(self._weigh_result, function)
+        if self._settings.bitwise:  # The fixed order is kept on the host.
+            return self._as_returned(means(self._pool(weigh, micro_batches)))
+        sums = self._local_totals(weigh, micro_batches)[0].total()
         del sums["samples"]
         totals = reduce(self._accelerator, sums, "sum")
         weight = totals.pop("weight")
@@ -268,10 +272,13 @@ class Evaluator:
         """
         accelerator = self._accelerator
         sums, pieces = self._local_totals(function, micro_batches)
-        by_rank = gather_objects(
-            accelerator, ({name: _off_device(value) for name, value in sums.items()}, bool(pieces))
-        )
-        totals = _added([their_sums for their_sums, _ in by_rank])
+        own_sums = {subtree: _all_off_device(values) for subtree, values in sums.sums.items()}
+        by_rank = gather_objects(accelerator, (own_sums, bool(pieces)))
+        all_sums = TreeSum(_add_by_name)
+        for their_sums, _ in by_rank:
+            for subtree, values in their_sums.items():
+                all_sums.add_subtree(subtree, values)
+        totals = all_sums.total() if all_sums.sums else {"samples": 0}
         if not any(has_rows for _, has_rows in by_rank):
             return totals
         chunks = gather_on_main(accelerator, _in_chunks(pieces) if accelerator.num_processes > 1 else [pieces])
@@ -285,8 +292,9 @@ class Evaluator:
 
     def _local_totals(
         self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
-    ) -> tuple[dict[str, Any], list[_BatchRows]]:
-        sums: dict[str, Any] = {"samples": 0}
+    ) -> tuple[TreeSum[dict[str, Any]], list[_BatchRows]]:
+        """With --bitwise each batch is a term of the tree. Otherwise each rank's batches together are one."""
+        sums = TreeSum(_add_by_name)
         pieces: list[_BatchRows] = []
         # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
@@ -296,11 +304,13 @@ class Evaluator:
                 results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):
                     results.setdefault("indices", Rows(list(micro_batch.indices)))
+                term = {"samples": 0}
                 for name, value in results.items():
                     if isinstance(value, Rows):
-                        pieces.append(_BatchRows(name, micro_batch.place, _off_device(value.values)))
+                        pieces.append(_BatchRows(name, micro_batch.number, _off_device(value.values)))
                     else:
-                        sums[name] = _add(name, sums.get(name, 0), value)
+                        term[name] = _add(name, 0, value)
+                sums.add_term(micro_batch.number if self._settings.bitwise else self._accelerator.process_index, term)
                 self._buffers.restore()
         return sums, pieces
 
@@ -323,6 +333,10 @@ class Evaluator:
 
 def _off_device(value: Any) -> Any:
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _all_off_device(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _off_device(value) for name, value in values.items()}
 
 
 def _add(name: str, total: Any, value: Any) -> Any:
@@ -353,12 +367,8 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
-def _added(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
-    totals: dict[str, Any] = {}
-    for sums in by_rank:
-        for name, value in sums.items():
-            totals[name] = _add(name, totals.get(name, 0), _off_device(value))
-    return totals
+def _add_by_name(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    return earlier | {name: _add(name, earlier.get(name, 0), value) for name, value in later.items()}
 
 
 def _in_chunks(pieces: list[_BatchRows]) -> list[list[_BatchRows]]:
@@ -377,7 +387,7 @@ def _in_chunks(pieces: list[_BatchRows]) -> list[list[_BatchRows]]:
 
 def _joined(pieces: list[_BatchRows]) -> dict[str, Any]:
     by_name = defaultdict(list)
-    for piece in sorted(pieces, key=lambda piece: piece.place):
+    for piece in sorted(pieces, key=lambda piece: piece.number):
         by_name[piece.name].append(piece.values)
     for name, batches in by_name.items():
         shapes = {

@@ -14,6 +14,7 @@ from trainer.core.containers import in_double_precision
 from trainer.core.distributed import rank_group
 from trainer.core.errors import DivergedError, OutOfMemory, UsageError, check_names, is_out_of_memory, suggestion
 from trainer.core.settings.config import TrainerSettings
+from trainer.engine.compiling import compile_model
 
 Flags = dict[str, bool]
 
@@ -64,9 +65,7 @@ def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings
             if weight.ndim == 4:  # `Module.to` would raise on a 3D convolution.
                 weight.data = weight.data.to(memory_format=torch.channels_last)
     if settings.compile:
-        # Without a frame around it, torch 2.11 skips a `forward` of its own, such as nn.Sequential's.
-        with torch._dynamo.config.patch(wrap_top_frame=type(model).forward.__module__.startswith("torch.")):
-            model.compile()
+        compile_model(model, settings, accelerator.device)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import timm.optim
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from trainer.core.containers import named_leaves
+from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError, check_names, suggestion
 from trainer.core.progress import warmup_length
 from trainer.core.settings.config import OptimizerSettings, TrainerSettings
+from trainer.engine.rollback import Rollback, can_roll_back
 
 _FUSABLE = (SGD, Adam, AdamW)
 
@@ -85,6 +87,12 @@ def is_fused(optimizer: Optimizer) -> bool:
     return type(optimizer) in _FUSABLE and all(group.get("fused") for group in optimizer.param_groups)
 
 
+def draws_nothing(optimizer: Optimizer) -> bool:
+    """Whether a step is known to use no random numbers. Kron's does, and so may a hook that adds noise."""
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    return type(optimizer) in _FUSABLE and not has_hooks
+
+
 def prepare_optimizer(optimizer: Optimizer) -> None:
     """Prepare any optimizer, ours or a task's own, for schedules and skipped steps."""
     for group in optimizer.param_groups:
@@ -99,13 +107,21 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
-def step_if(ok: Tensor, optimizers: Sequence[Optimizer]) -> None:
-    """Step unless `ok` is false. Fused kernels read that on the device; for others the host must wait."""
-    for optimizer in optimizers:
-        if is_fused(optimizer):
+class SkippableStep:
+    """Steps one optimizer unless a flag is false. Where it can, it leaves a flag that is a tensor to the device."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self._rollback = Rollback(optimizer) if is_asynchronous(device) and can_roll_back(optimizer) else None
+
+    def __call__(self, ok: Tensor | bool) -> None:
+        optimizer = self._optimizer
+        if isinstance(ok, Tensor) and is_fused(optimizer):
             optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
             optimizer.step()
             del optimizer.found_inf  # type: ignore[attr-defined]
+        elif isinstance(ok, Tensor) and self._rollback:
+            self._rollback.step_if(ok)
         elif ok:
             optimizer.step()
 

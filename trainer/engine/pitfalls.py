@@ -16,9 +16,11 @@ from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError, flag
 from trainer.core.introspection import Subclassing
+from trainer.core.layout import Layout
 from trainer.core.progress import Phase
 from trainer.core.settings.base import changed_from_default, setting_types, settings_with
 from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
+from trainer.engine.compiling import uses_cuda_graphs
 from trainer.engine.evaluation import MeansCheck
 from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
@@ -66,6 +68,15 @@ class Pitfalls:
                 "rank 0's weights, but a copy that you have made keeps its own. Seed torch before you build the model."
             )
 
+    def check_layout(self, layout: Layout, is_new_run: bool) -> None:
+        settings = self._settings
+        if settings.bitwise and is_new_run and not settings.micro_batch_size:
+            self._warn(
+                f"the number of ranks has decided that the batch is cut into {layout.micro_batches} micro-batch(es). "
+                "For --bitwise to give these bits from a start on another number of ranks, give --micro-batch-size "
+                f"{layout.largest(settings.batch_size)}."
+            )
+
     def check_settings(
         self, subclassing: Subclassing, bypassed: Bypassed, phases: list[Phase], has_metrics: bool
     ) -> None:
@@ -73,6 +84,8 @@ class Pitfalls:
         notes = [*self._settings.changed_without("eval_every lower_is_better", has_metrics, "something to evaluate on")]
         if all(phase.steps or phase.epochs for phase in phases):
             notes += self._ignored(subclassing, {"gives each phase a length": ["epochs", "steps"]})
+        if uses_cuda_graphs(self._settings) and self._accelerator.device.type != "cuda":
+            notes.append(f"--compile {self._settings.compile} records CUDA graphs on a GPU only, and here gives none.")
         wraps_loss = subclassing.overrides("compute_loss") and subclassing.reaches_base("compute_loss")
         if wraps_loss and has_metrics and not subclassing.defines("eval_step"):
             notes.append(

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.core.devices import one_thread
 from trainer.core.errors import UsageError
 from trainer.core.launch.accelerator import launcher_precision
 from trainer.core.settings.config import DeviceSettings
@@ -78,7 +79,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
-    """Whether torch may use TF32 or only repeatable kernels, and whether cuDNN times its own to take the fastest."""
+    """Whether torch may use TF32 or only repeatable kernels, on how many threads, and whether cuDNN autotunes."""
     cudnn = torch.backends.cudnn
     deterministic = settings.deterministic
     before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
@@ -89,14 +90,9 @@ def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with _tf32(settings.tf32):
+        with _tf32(settings.tf32), one_thread() if settings.bitwise else nullcontext():
             yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before[:2]
         if deterministic:
             torch.use_deterministic_algorithms(before[2])
-
-
-def check_something_was_compiled() -> None:
-    if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
-        raise UsageError("--compile has compiled nothing. It applies when the task calls a whole model, as model(x).")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from math import inf, nan
+from math import inf, isfinite, nan
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +12,25 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.devices import is_asynchronous
+from trainer.core.distributed import SharedFlag
 from trainer.core.errors import DivergedError, TrainerError, UsageError, explain_size_error, suggestion
 from trainer.core.introspection import Subclassing
 from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.core.settings.config import TrainerSettings
 from trainer.engine.buffers import Buffers
+from trainer.engine.compiling import uses_cuda_graphs
 from trainer.engine.convolutions import CpuConvolutions, call_with_our_conv2d
-from trainer.engine.gradients import create_reducer
+from trainer.engine.gradients import ReducerSetup, create_reducer
 from trainer.engine.meters import Meters
-from trainer.engine.optimizers import LearningRates, step_if, takes_sparse_gradients
+from trainer.engine.optimizers import LearningRates, SkippableStep, takes_sparse_gradients
 from trainer.engine.precision import Precision
+from trainer.engine.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
 
 _SAMPLES_NAMED = 16
+_GRADIENT = attrgetter("grad")
+_IS_SPARSE = attrgetter("is_sparse")
 
 
 class Loss(NamedTuple):
@@ -83,12 +90,15 @@ class Updater:
         layout: Layout,
         batch_size: int,
         subclassing: Subclassing,
+        flag: SharedFlag,
     ) -> None:
         self.optimizers = dict(optimizers)
         self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
-        self.reducer = create_reducer(accelerator, models)
         self._accelerator = accelerator
         self._device = accelerator.device
+        self._is_asynchronous = is_asynchronous(self._device)
+        self._steps = {name: SkippableStep(optimizer, self._device) for name, optimizer in optimizers.items()}
+        self._flag = flag
         self._precision = precision
         self._meters = meters
         self._skipped = skipped
@@ -96,8 +106,18 @@ class Updater:
         self._batch_size = batch_size
         self._clip_grad = settings.clip_grad
         self._buffers = Buffers(models)
-        # A forward pass that is computed again would count twice in BatchNorm's statistics.
-        self._around_backward: Any = Buffers(models).preserved if settings.grad_checkpointing else nullcontext
+        self._uses_cuda_graphs = uses_cuda_graphs(settings)
+        setup = ReducerSetup(
+            accelerator,
+            models,
+            layout,
+            # A forward pass that is computed again would count twice in BatchNorm's statistics.
+            around_backward=Buffers(models).preserved if settings.grad_checkpointing else nullcontext,
+            no_statistics=torch.zeros(len(Statistics._fields), dtype=precision.dtype, device=self._device),
+            sets_kept=2 * len(optimizers),
+            gradients_are_overwritten=self._uses_cuda_graphs,
+        )
+        self.reducer = create_reducer(setup, settings.bitwise)
         self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
         self._loss_convolves = self._device.type == "cpu" and subclassing.mentions("conv2d")
         loss_gathers = subclassing.mentions("self.gather", "all_gather", "all_reduce")
@@ -118,11 +138,13 @@ class Updater:
         expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
         if self._loss_convolves:
             loss_fn = partial(call_with_our_conv2d, loss_fn)
+        self.reducer.begin(parameters)
         with self._convolutions:
-            losses = self._forward_and_backward(parameters, loss_fn, micro_batches, expected_weight)
+            losses = self._forward_and_backward(loss_fn, micro_batches, expected_weight)
+        statistics = self.reducer.finish()
 
         gradients = _gradients(parameters)
-        if any(gradient.is_sparse for gradient in gradients):
+        if any(map(_IS_SPARSE, gradients)):
             _prepare_sparse_gradients(optimizers)
             gradients = _gradients(parameters)
         scaler = self._precision.scaler
@@ -131,9 +153,12 @@ class Updater:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
         loss = losses[0].value
-        if self._layout.micro_batches > 1:
-            loss, weight = self._divide_by_total_weight(losses, gradients, expected_weight)
+        if statistics is not None:
+            total = unpack_statistics(statistics, self._is_asynchronous)
+            self._flag.receive(total.raised_flags)
+            loss = divide_by_total_weight(gradients, total, expected_weight, self._precision.dtype)
             if scaler.is_enabled():
+                weight = torch.as_tensor(total.weight, dtype=self._precision.dtype)
                 self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
         return Gradient(names, parameters, losses, loss, was_scaled)
 
@@ -141,13 +166,16 @@ class Updater:
         """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
         names, loss = gradient.optimizer_names, gradient.loss
         gradients = _gradients(gradient.parameters)
-        grad_norm = _total_norm(gradients, loss)
+        grad_norm = self._total_norm(gradients) if gradients else torch.zeros_like(loss)
         # Both values are the same on every rank, so either all ranks take the step or all skip it.
-        is_finite = self._buffers.share_or_roll_back(self._accelerator, (loss + grad_norm).abs_() < inf)
+        is_finite = (
+            (loss + grad_norm).abs_() < inf if self._is_asynchronous else isfinite(loss.item() + grad_norm.item())
+        )
+        was_taken = self._buffers.share_or_roll_back(self._accelerator, is_finite)
         if self._clip_grad is not None and gradients:
             torch._foreach_mul_(gradients, (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0))
-        step_if(is_finite, [self.optimizers[name] for name in names])
         for name in names:
+            self._steps[name](was_taken)
             self.learning_rates[name].note_step()
 
         scale_can_fall: Tensor | bool = False
@@ -158,7 +186,6 @@ class Updater:
 
         label = "+".join(names)
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
-        was_taken = bool(is_finite) if is_finite.is_cpu else is_finite
         for value, logs, weight in gradient.losses:  # A skipped update gets the weight 0.
             self._meters.update({f"loss{suffix}": value, **logs}, was_taken * weight)
         if self._layout.rank == 0:
@@ -194,23 +221,22 @@ class Updater:
         return parameters
 
     def _forward_and_backward(
-        self,
-        parameters: list[nn.Parameter],
-        loss_fn: Callable[[Any], Any],
-        micro_batches: Sequence[MicroBatch],
-        expected_weight: Tensor | int,
+        self, loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch], expected_weight: Tensor | int
     ) -> list[WeightedLoss]:
-        """Sum each micro-batch's gradient, times its share of the expected weight, over all ranks."""
+        """Give the reducer each micro-batch's loss, times its share of the expected weight."""
         losses: list[WeightedLoss] = []
 
-        def forward() -> Tensor:
+        def forward() -> tuple[Tensor, Tensor | None]:
             value, logs, weight = self._compute_loss(loss_fn, micro_batch)
             losses.append(WeightedLoss(value.detach(), logs, weight))
+            statistics = None
             if self._layout.micro_batches > 1:
+                dtype = self._precision.dtype
+                statistics = pack_statistics(value.detach(), weight, self._flag.is_raised, dtype, self._is_asynchronous)
                 value = value * (weight / expected_weight)
             elif isinstance(weight, Tensor) or weight == 0:
                 value = value * (weight != 0)
-            return self._precision.scaler.scale(value)
+            return self._precision.scaler.scale(value), statistics
 
         # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
         # buffers of micro-batch 0, which all ranks then keep.
@@ -218,9 +244,10 @@ class Updater:
             if losses:
                 self._buffers.restore()
             seed_generators(micro_batch.seed, self._device)
+            if self._uses_cuda_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
             try:
-                is_last = micro_batch is micro_batches[0]
-                self.reducer.backward(parameters, forward, self._around_backward, is_last)
+                self.reducer.backward(micro_batch.number, forward)
             except (MemoryError, RuntimeError, ValueError) as error:
                 explain_size_error(error, "a micro-batch", micro_batch.samples, "--micro-batch-size")
                 raise
@@ -240,7 +267,8 @@ class Updater:
         if weight is None:
             weight = micro_batch.samples
         elif isinstance(weight, Tensor):
-            weight = weight.item() if weight.is_cpu else weight.detach().reshape(()).to(value)
+            stays_on_device = self._is_asynchronous and weight.device == value.device
+            weight = weight.detach().reshape(()).to(value) if stays_on_device else weight.item()
         if not value.requires_grad and weight != 0:
             raise UsageError(
                 "The loss has no gradient: it was detached, computed under no_grad, or uses no parameter that "
@@ -263,23 +291,15 @@ class Updater:
                 "remove the samples that were left out."
             ) from error
 
-    def _divide_by_total_weight(
-        self, losses: list[WeightedLoss], gradients: list[Tensor], expected_weight: Tensor | int
-    ) -> tuple[Tensor, Tensor]:
-        """Turn the gradients into those of the weighted mean loss. Returns that mean, and the total weight.
-
-        If the total weight is 0, the gradients are 0. The loss is then finite if any micro-batch's loss is.
-        """
-        terms = []
-        for value, _, weight in losses:
-            weight = weight if isinstance(weight, Tensor) else torch.full_like(value, weight)
-            weighted = torch.where(weight != 0, value * weight, 0)  # A mean of nothing is NaN.
-            terms.append(torch.stack([weighted, weight, value.isfinite().to(value)]).to(self._precision.dtype))
-        total_loss, total_weight, finite_losses = self.reducer.sum_terms(terms)
-        divisor = torch.where(total_weight != 0, total_weight, 1)
-        if gradients:
-            torch._foreach_mul_(gradients, self.reducer.divisor * expected_weight / divisor)
-        return torch.where((total_weight != 0) | (finite_losses > 0), total_loss / divisor, nan), total_weight
+    def _total_norm(self, gradients: list[Tensor]) -> Tensor:
+        """Without the sorting by device and dtype that takes most of `get_total_norm`'s time for a small model."""
+        if any(map(_IS_SPARSE, gradients)):
+            gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        if not self._is_asynchronous:  # On a CPU, the norm of a channels-last tensor begins by transposing it.
+            gradients = [
+                each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients
+            ]
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
 
 def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
@@ -291,17 +311,7 @@ def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def _total_norm(gradients: list[Tensor], like: Tensor) -> Tensor:
-    """Without the sorting by device and dtype that takes most of `get_total_norm`'s time for a small model."""
-    if not gradients:
-        return torch.zeros_like(like)
-    gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    if like.is_cpu:  # There, the norm of a channels-last tensor begins by transposing it.
-        gradients = [each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients]
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    return [gradient for gradient in map(_GRADIENT, parameters) if gradient is not None]
 
 
 class SkippedUpdates:
@@ -320,8 +330,11 @@ class SkippedUpdates:
     def collect(self, sample_names: Callable[[int], dict[str, list[str]]], phase_start: int) -> list[int]:
         """The steps skipped since the last call. It waits for the device, and raises if too many came in a row."""
         unread, self._unread = self._unread, []
+        on_device = [flag for _, _, *flags in unread for flag in flags if isinstance(flag, Tensor)]
+        read = iter(torch.stack(on_device).tolist() if on_device else ())
         skipped = []
-        for step, update, was_taken, scale_can_fall in unread:
+        for step, update, *flags in unread:
+            was_taken, scale_can_fall = (next(read) if isinstance(flag, Tensor) else flag for flag in flags)
             if was_taken:
                 self._streaks[update] = 0
                 continue

@@ -186,9 +186,10 @@ def _describe_devices(config: TrainerSettings, device: torch.device, ranks: int)
         name = torch.cuda.get_device_name(device)
     elif device.type == "cpu":
         name = f"CPU ({_count(torch.get_num_threads(), 'thread')})"
-    names = "channels_last", "compile", "grad_checkpointing", "deterministic", "sync_bn"
-    switches = [key for key in names if getattr(config, key)]
-    return ", ".join([f"{ranks} × {name}", str(config.precision), *(key.replace("_", "-") for key in switches)])
+    names = "channels_last", "compile", "grad_checkpointing", "deterministic", "bitwise", "sync_bn"
+    values = {key.replace("_", "-"): getattr(config, key) for key in names}
+    switches = [key if value is True else f"{key} {value}" for key, value in values.items() if value]
+    return ", ".join([f"{ranks} × {name}", str(config.precision), *switches])
 
 
 def _describe_batch(batch_size: int, layout: Layout) -> str:

@@ -14,8 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 
+from trainer.core.devices import describe_arithmetic
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
 from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, local_path, new_folder, to_json
@@ -113,7 +115,7 @@ def choose_layout(accelerator: Accelerator, config: TrainerSettings, stored: Map
         count = stored["micro_batches"]
     else:
         count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
-    return Layout(count, ranks, accelerator.process_index)
+    return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
 
 
 def identify(
@@ -122,6 +124,7 @@ def identify(
     data: Mapping[str, Any],
     model_names: list[str],
     layout: Layout,
+    device: torch.device,
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The run's identity, as each checkpoint's state.json records it."""
@@ -141,6 +144,7 @@ def identify(
         "grad_accum_steps": stored["grad_accum_steps"] if is_cut_as_stored else config.grad_accum_steps,
         "models": model_names,
         "parent": stored.get("parent"),
+        **({"arithmetic": describe_arithmetic(device)} if config.bitwise else {}),
     }
 
 
@@ -153,6 +157,8 @@ def find_changes(
     may_change = settings_with(type(config), "may_change_on_resume")
     if config.patience and stored["settings"].get("patience"):  # --patience counts evaluations.
         may_change.pop("eval_every", None)
+    if config.bitwise:  # Another memory layout takes other kernels.
+        may_change.pop("channels_last", None)
     settings = _differences(stored["settings"], identity["settings"])
     settings |= _changes_in_new_settings(stored["settings"], type(config), given)
     settings = {name: change for name, change in settings.items() if name not in may_change}
@@ -163,6 +169,7 @@ def find_changes(
         **{flag(name): change for name, change in settings.items()},
         **{f"the data's {name}": change for name, change in data.items()},
         "the number of micro-batches": [stored["micro_batches"], identity["micro_batches"]],
+        **_differences(stored.get("arithmetic", {}), identity.get("arithmetic", {})),
     }
     changes_metric = not settings.keys().isdisjoint(settings_with(type(config), "changes_scores"))
     changes_evaluation_data = any(not name.startswith("train") for name in data)
@@ -199,10 +206,11 @@ def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
     return {f"the data's {name}": value for name, value in _compared_data(data).items()}
 
 
-def shared_settings(config: TrainerSettings) -> dict[str, Any]:
-    """The settings that must be the same on every rank."""
+def shared_settings(config: TrainerSettings, device: torch.device) -> dict[str, Any]:
+    """The settings that must be the same on every rank, and with --bitwise what the arithmetic depends on."""
     per_node = settings_with(type(config), "may_differ_between_nodes")
-    return {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
+    settings = {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
+    return settings | (describe_arithmetic(device) if config.bitwise else {})
 
 
 def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, checkpoints: Path) -> None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from trainer.core.distributed import gather_objects
+from trainer.core.distributed import SharedFlag, gather_objects
 from trainer.core.errors import TrainerError
 from trainer.core.launch.lifetime import seconds_since_launch, signals_to_handle
 from trainer.core.launch.rendezvous import choose_gloo_interface, master_address
@@ -27,7 +27,10 @@ class StopRequests:
     def __init__(self, accelerator: Accelerator, settings: FaultSettings) -> None:
         self.reason: str | None = None
         """Why the ranks have agreed to stop: the name of a signal, or --time-limit."""
+        self.flag = SharedFlag(accelerator.device)
+        """Raised on a rank that has a signal, is out of time, or wants a save."""
         self._agreed_signal = 0
+        self._is_first_poll = True  # Starting up may have used all the time.
         self._accelerator = accelerator
         self._settings = settings
         limit = settings.time_limit
@@ -69,16 +72,25 @@ class StopRequests:
         self._watchdog = Watchdog(seconds(timeout), warn_only=warn_only, on_hang=on_hang)
         return self._watchdog.watching()
 
-    def poll(self, wants_save: bool = False) -> bool:
-        """Agree on `reason`, and return whether to save now. Every rank calls it after every step."""
+    def poll(self, wants_save: bool = False, may_wait: bool = True) -> bool:
+        """Agree on `reason`, and return whether to save now. Every rank calls it after every step.
+
+        Voting makes the hosts wait for each other. Unless they `may_wait`, they vote only once the flag shows that a
+        rank had a request after the previous step.
+        """
         heartbeat()
         now = monotonic()
         save_is_due = wants_save or now - self._saved_at >= self._save_interval
         votes = [self._received_signal, now >= self._deadline, save_is_due]
         if self._group:
+            if not (self.flag.may_be_raised() or may_wait or self._is_first_poll):
+                self.flag.send(any(votes), self._group)
+                return False
             shared = torch.tensor(votes, device="cpu")
             dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
             votes = shared.tolist()
+            self.flag.lower()
+            self._is_first_poll = False
         if not any(votes):
             return False
         self._agreed_signal, is_out_of_time, _ = votes
@@ -99,6 +111,7 @@ class StopRequests:
             self._watchdog.note_stop_signal()
         if not self._received_signal:
             self._received_signal = int(number)
+            self.flag.is_raised = True  # On a CPU, this step's gradients may still carry it.
             self._received_at = monotonic()
         elif number == signal.SIGINT and monotonic() - self._received_at > 1:
             # A second Ctrl-C stops at once. One within a second is only the launcher passing on the first.

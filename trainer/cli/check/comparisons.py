@@ -47,6 +47,7 @@ _LAYOUT = "any layout, the same run"
 _RESUME = "resume is exact"
 _EVALUATION = "evaluation is exact"
 _NO_SILENCE = "no silent fallback"
+_BITS = "the same bits on any number of ranks"
 _RNG_ADVICE = "Draw from the global generators of torch, numpy or random, or from self.rng: those are seeded for you."
 _WORKER_ADVICE = (
     "Open files on first use, not in __init__, and do not change the dataset during the run, as workers have their own "
@@ -86,10 +87,11 @@ def check_task(reference: str, settings: dict[str, Any]) -> list[CheckResult]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("trainer check starts its own ranks. Run it without a launcher.")
     tries_workers = settings["workers"] != 0
+    precision = settings["precision"]
     settings = settings | _FORCED_SETTINGS | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
     settings["steps"] = settings["steps"] or SHORT_RUN["steps"]
     with tempfile.TemporaryDirectory() as folder:
-        return list(_Checker(reference, settings, Path(folder)).results(tries_workers))
+        return list(_Checker(reference, settings, Path(folder)).results(tries_workers, precision))
 
 
 class _Checker:
@@ -112,7 +114,7 @@ class _Checker:
             hint = "\nThe check runs in float64: write .to(self.dtype) for .float()." if "Double" in str(error) else ""
             raise RanksFailedError(f"The task does not run.\n{error}{hint}") from None
 
-    def results(self, tries_workers: bool) -> Iterator[CheckResult]:
+    def results(self, tries_workers: bool, own_precision: str | None) -> Iterator[CheckResult]:
         yield (repeats := self._attempt("the same run twice", _RESUME, self._check_repeatable))
         yield (agree := self._attempt("ranks agree", _LAYOUT, self._check_ranks_agree))
         unrepeatable = "the run does not even repeat" if repeats.status == "failed" else ""
@@ -130,13 +132,17 @@ class _Checker:
             ("nothing is ignored", _NO_SILENCE, self._check_no_warnings, ""),
         ):
             yield CheckResult(check, promise, "skipped", why_skip) if why_skip else self._attempt(check, promise, body)
+        if self._settings["bitwise"]:
+            why_skip = unrepeatable or no_pair
+            body = partial(self._check_bits, own_precision)
+            yield CheckResult(_BITS, _LAYOUT, "skipped", why_skip) if why_skip else self._attempt(_BITS, _LAYOUT, body)
 
     def _attempt(self, check: str, promise: str, body: Callable[[str, str], CheckResult]) -> CheckResult:
         """Run one check. The first run succeeded, so an error here means that the task breaks the promise."""
         try:
             return body(check, promise)
         except TrainerError as error:
-            if check in ("ranks agree", "one rank and two"):
+            if check in ("ranks agree", "one rank and two", _BITS):
                 cause = "the ranks do not all make the same calls, in the same order."
             elif check == "with and without workers":
                 cause = f"the dataset cannot be read by workers. {_WORKER_ADVICE}"
@@ -177,6 +183,26 @@ class _Checker:
             "something depends on which micro-batches a rank holds. Read them through self.update and self.measure."
         )
         return difference.as_failure(check, promise, "one rank and two", cause or fallback)
+
+    def _check_bits(self, precision: str | None, check: str, promise: str) -> CheckResult:
+        """In the task's own precision, and with enough micro-batches for the order of their sum to matter."""
+        batch_size = self._settings["batch_size"]
+        size = max(2, batch_size // 4)
+        most_ranks = min(3, math.ceil(batch_size / size))
+        if most_ranks < 2:
+            return CheckResult(check, promise, "skipped", "the batch is too small; raise --batch-size")
+        alone, *shared = (
+            self._run(f"bits on {ranks}", ranks, precision=precision, micro_batch_size=size)[0]
+            for ranks in range(1, most_ranks + 1)
+        )
+        for ranks, trace in enumerate(shared, 2):
+            if difference := _first_difference(alone, trace, exact=True):
+                cause = (
+                    "the task adds up values in an order that depends on the ranks, as reduce and all_reduce do, or "
+                    "keeps state from its own micro-batches. Take sums and means from self.update and self.measure."
+                )
+                return difference.as_failure(check, promise, f"1 rank and {ranks}", cause)
+        return CheckResult(check, promise, detail=f"on 1 to {most_ranks} ranks, in {precision or 'fp32'}")
 
     def _check_workers(self, check: str, promise: str) -> CheckResult:
         if difference := _first_difference(self._first, self._run("workers", self._ranks, workers=2)[0], exact=True):
@@ -271,8 +297,8 @@ class _Checker:
         logged = self._first.logged[max(self._first.logged)]
         return any(name.endswith("/samples") and not name.startswith("train/") for name in logged)
 
-    def _run(self, name: str, ranks: int, cuts: bool = False, workers: int = 0) -> list[Trace]:
-        settings = self._settings | {"output": str(self._folder / name), "workers": workers}
+    def _run(self, name: str, ranks: int, cuts: bool = False, **changes: Any) -> list[Trace]:
+        settings = self._settings | {"output": str(self._folder / name), **changes}
         self._traces[name] = run_ranks(ranks, partial(trace_run, self._reference, settings, cuts), self._timeout)
         return self._traces[name]
 

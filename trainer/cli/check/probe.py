@@ -104,7 +104,7 @@ class _Probe(Trainer):
         return super().update(optimizers, loss_fn, batches)
 
     def gather(self, rows: Any) -> Any:
-        if self.accelerator.num_processes == 1 and not self._evaluator.active:
+        if self.accelerator.num_processes == 1 and not (self._evaluator.active or self.config.bitwise):
             raise _GathersError
         return super().gather(rows)
 
@@ -128,7 +128,7 @@ class _Probe(Trainer):
 
 def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
     """Train, or resume, in `settings["output"]`."""
-    probed = _with_probe(reference)
+    probed = _with_probe(reference, settings)
     probed._probe_cuts = cuts
     task = probed(probed.Config(**settings))
     try:
@@ -159,11 +159,12 @@ def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoi
 
 def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
     again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
-    return _with_probe(reference).load(checkpoint, weights=weights, **again)
+    return _with_probe(reference, settings).load(checkpoint, weights=weights, **again)
 
 
-def _with_probe(reference: str) -> type[_Probe]:
-    torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
+def _with_probe(reference: str, settings: dict[str, Any]) -> type[_Probe]:
+    if settings["precision"] == "fp64":
+        torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
     task = resolve(reference)
     return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})
 

@@ -17,6 +17,8 @@ from trainer.core.settings.base import (
     seconds,
 )
 
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
 
 @dataclass(kw_only=True)
 class RunSettings(Settings):
@@ -258,14 +260,17 @@ class DeviceSettings(Settings):
     """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
     channels_last: bool | None = field(default=None, metadata=MAY_CHANGE)
     """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
-    compile: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Run the training passes through torch.compile."""
+    compile: bool | CompileMode = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
+    """Run the training passes through torch.compile. It may name a mode: reduce-overhead adds CUDA graphs."""
     grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Save memory in timm's models by computing activations again in the backward pass. The run stays the same."""
     tf32: bool = True
     """Let a GPU's float32 products and convolutions round their inputs to TF32."""
     deterministic: bool = field(default=False, metadata=MAY_CHANGE)
     """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
+    bitwise: bool = False
+    """The same bits on any number of ranks, for the same --micro-batch-size, kind of device and versions. It implies
+    --deterministic, and each rank uses one CPU thread."""
     sync_bn: bool = field(default=False, metadata=TRAINING_ONLY)
     """Pool BatchNorm's statistics over the GPUs."""
     sync_bn_group: int | None = field(default=None, metadata=TRAINING_ONLY)
@@ -277,6 +282,16 @@ class DeviceSettings(Settings):
         super().__post_init__()
         self.require("workers", lambda count: count >= 0, "at least 0")
         self.require("sync_bn_group", lambda size: size >= 1 and self.sync_bn, "at least 1, and needs --sync-bn")
+        if self.bitwise and self.sync_bn:
+            raise UsageError(
+                "--bitwise cannot be used with --sync-bn, whose statistics depend on the number of ranks. Remove one."
+            )
+        if self.bitwise and self.compile:
+            raise UsageError(
+                "--bitwise cannot be used with --compile, which chooses its kernels by timing them and by the shapes "
+                "that each rank has seen. Remove one."
+            )
+        self.deterministic = self.deterministic or self.bitwise
 
 
 @dataclass(kw_only=True)

@@ -113,7 +113,7 @@ def _argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str
         for choice in typing.get_args(member)
     ]
     if bool in kinds(hint):
-        return options | {"nargs": "?", "const": True, "metavar": "BOOL"}
+        return options | {"nargs": "?", "const": True, "metavar": "|".join(["BOOL", *choices])}
     if dict in kinds(hint):
         return options | {"nargs": "*", "action": _Pairs, "metavar": "KEY=VALUE"}
     if kinds(hint) & {list, tuple}:
@@ -225,7 +225,8 @@ _TIMM_ADVICE = {
     "--input-key --target-key": "Use --image-column and --label-column.",
     "--input-img-mode": "Use --in-chans.",
     "--pretrained-path --no-resume-opt": "Use --initial-checkpoint, which takes the weights alone.",
-    "--torchcompile --torchcompile-mode --torchscript": "Use --compile.",
+    "--torchcompile --torchscript": "Use --compile.",
+    "--torchcompile-mode": "Use --compile MODE.",
     "--val-interval": "Use --eval-every, which counts steps.",
     "--log-interval": "Use --log-every.",
     "--recovery-interval": "Use --save-every or --save-interval.",

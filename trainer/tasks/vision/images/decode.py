@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from trainer.core.errors import UsageError
@@ -72,6 +71,8 @@ def decode_pixels(content: bytes, channels: int | None, least_side: int | None =
 
 def decode_plain_jpeg(content: bytes | np.ndarray) -> np.ndarray:
     """Decode to RGB, with exactly the values that Pillow gives, but without Pillow's two copies."""
+    import simplejpeg  # It is imported late, so that `make gpu-check` runs without this compiled package.
+
     try:
         # The fast options would change the pixels. Without `strict`, a truncated file would be filled with grey.
         return simplejpeg.decode_jpeg(content, "RGB", fastdct=False, fastupsample=False, strict=True)

@@ -13,6 +13,7 @@ from timm.data.mixup import mixup_target
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError
 from trainer.reporting.log import Media
 from trainer.tasks.vision.settings import ImageSettings, PreprocessingSettings
@@ -32,6 +33,7 @@ class Normalize:
             255 * torch.tensor(values, device=device, dtype=dtype).view(-1, 1, 1)
             for values in (settings.mean, settings.std)
         )
+        self._is_asynchronous = is_asynchronous(device)
         self._memory = _MemoryPool(dtype)
         self._cutout = settings.cutout if training else 0
         self._erase = self._mix = None
@@ -44,7 +46,7 @@ class Normalize:
     def __call__(self, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
         images, labels = batch
         if images.dtype == torch.uint8:
-            images = self._on_cpu(images) if images.is_cpu else torch.sub(images, self._mean).div_(self._std)
+            images = torch.sub(images, self._mean).div_(self._std) if self._is_asynchronous else self._on_cpu(images)
         if self._cutout:
             images = _cut_out(images, self._cutout)
         if self._erase:

@@ -1,0 +1,40 @@
+"""What the kind of device means for a step: whether the host runs ahead of it, and what its arithmetic depends on."""
+
+import importlib.metadata
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from threadpoolctl import threadpool_limits
+
+SYNCHRONOUS_DEVICES = {"cpu"}
+"""Tests empty this set, so that a CPU takes all the branches that a GPU takes."""
+
+_NUMERICAL_LIBRARIES = "torch", "torchvision", "timm", "numpy", "pillow"
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the host only queues the device's work, so that reading a tensor makes it wait for all that is queued."""
+    return device.type not in SYNCHRONOUS_DEVICES
+
+
+def describe_arithmetic(device: torch.device) -> dict[str, str]:
+    """What must be the same on two machines for their kernels to give the same bits."""
+    facts = {f"the version of {name}": importlib.metadata.version(name) for name in _NUMERICAL_LIBRARIES}
+    facts["the CPU's instruction set"] = torch.backends.cpu.get_cpu_capability()
+    if device.type == "cuda":
+        facts["the version of cuDNN"] = str(torch.backends.cudnn.version())
+        return facts | {"the device": torch.cuda.get_device_name(device)}
+    return facts | {"the device": str(torch.cpu.get_capabilities().get("cpu_name", device.type))}
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A kernel on a CPU splits its sums among its threads, and launchers set their number by the number of ranks."""
+    before = torch.get_num_threads()
+    with threadpool_limits(1):  # for numpy and scikit-learn
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)

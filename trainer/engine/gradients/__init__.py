@@ -1,0 +1,13 @@
+"""How gradients are summed over micro-batches and ranks. Nothing outside this package knows which way is in use."""
+
+from trainer.engine.gradients.ddp import DDPReducer
+from trainer.engine.gradients.local import GradientReducer, ReducerSetup
+from trainer.engine.gradients.tree import TreeReducer
+
+__all__ = ["GradientReducer", "ReducerSetup", "create_reducer"]
+
+
+def create_reducer(setup: ReducerSetup, bitwise: bool) -> GradientReducer:
+    if bitwise:
+        return TreeReducer(setup)
+    return DDPReducer(setup) if setup.layout.ranks > 1 else GradientReducer(setup)

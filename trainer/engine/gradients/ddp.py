@@ -1,0 +1,207 @@
+"""Summing gradients over the ranks with DistributedDataParallel, whose last bucket also carries the statistics.
+
+DDP's `find_unused_parameters` costs a collective in every step, so it is off. Instead every parameter is made part of
+every loss, and the ranks count in that last bucket which ones had no gradient.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.core.distributed import gather, gather_objects, reduce
+from trainer.engine.gradients.local import (
+    Forward,
+    GradientReducer,
+    ReducerSetup,
+    TrainedSet,
+    count_as_missing,
+    drop_unused_gradients,
+    has_sparse_gradient,
+    missing_gradients,
+)
+
+
+class DDPReducer(GradientReducer):
+    """Has a DDP module for each set of parameters that an update trains."""
+
+    def __init__(self, setup: ReducerSetup) -> None:
+        super().__init__(setup)
+        layers = (layer for model in setup.models for layer in model.modules())
+        self._sparse = {id(layer.weight) for layer in layers if has_sparse_gradient(layer)}
+        # This warning is about the strides of dimensions of size 1, which make no difference.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+
+    def backward(self, number: int, forward: Forward) -> None:
+        trained = self._trained
+        module, buckets, sparse = trained.workspace
+        is_shared = number == self._last_to_run and self._is_synced
+
+        def loss_for_ddp() -> Tensor:
+            loss = self._run_forward(forward)
+            trained.inspect(loss)
+            if not (trained.has_unusual_graph or sparse):
+                return loss
+            # DDP cannot follow this graph. Its hooks are idle until this function returns, and then find the gradients.
+            self._run_backward(loss)
+            for parameter in buckets.parameters:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
+            return loss.detach()
+
+        with nullcontext() if is_shared else module.no_sync():
+            loss = module(loss_for_ddp)
+        if is_shared:
+            buckets.statistics = self._own_statistics()
+            loss = _reaching(loss, [*buckets.parameters, buckets.carrier])
+        self._run_backward(loss, [buckets.carrier])
+        self._protect_gradients(number)
+
+    def finish(self) -> Tensor | None:
+        if not self._is_synced:
+            return super().finish()
+        _, buckets, sparse = self._trained.workspace
+        for parameter in sparse:
+            self._sum_sparse(parameter)
+        return buckets.finish(self._setup.layout.ranks)
+
+    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
+        trained = super()._new_set(parameters)
+        dense = [parameter for parameter in trained.parameters if id(parameter) not in self._sparse]
+        buckets = _Buckets(dense, self._setup.no_statistics)
+        in_order = [buckets.carrier, *dense]
+        module = DistributedDataParallel(_Forward(in_order), gradient_as_bucket_view=True)
+        module.register_comm_hook(buckets, _Buckets.start_sum)
+        # DDP lays its buckets out in the order in which the first backward pass reaches the parameters. A real loss
+        # would give a resumed run another order of sums, so a dummy one goes through the models from back to front.
+        loss = module(lambda: buckets.carrier.new_zeros(()))
+        for parameter in in_order:
+            loss = _reaching(loss, [parameter])
+        loss.backward()
+        buckets.finish(self._setup.layout.ranks)
+        trained.workspace = _Workspace(module, buckets, [p for p in trained.parameters if id(p) in self._sparse])
+        return trained
+
+    def _sum_sparse(self, parameter: nn.Parameter) -> None:
+        """DDP fails on a sparse gradient that is missing or dense on some rank, and NCCL cannot add sparse tensors."""
+        accelerator, gradient = self._setup.accelerator, parameter.grad
+        are_sparse = gather_objects(accelerator, None if gradient is None else gradient.is_sparse)
+        if False in are_sparse:  # It is tied to a dense layer.
+            dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            parameter.grad = reduce(accelerator, dense, "sum")
+        elif True in are_sparse:
+            mine = parameter.detach()[:0].to_sparse(1) if gradient is None else gradient.coalesce()
+            rows, values = gather(accelerator, [mine.indices()[0], mine.values()])
+            parameter.grad = torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False)
+
+
+class _Buckets:
+    """Sums DDP's buckets over the ranks. It must not refer to the DDP module, or neither would ever be freed."""
+
+    def __init__(self, parameters: list[nn.Parameter], no_statistics: Tensor) -> None:
+        self.parameters = parameters
+        self.statistics = no_statistics
+        """This rank's own, which must be set before the backward pass."""
+        self.carrier = nn.Parameter(no_statistics.new_zeros(len(no_statistics) + len(parameters)))
+        """A parameter of no model. Its gradient's place in a bucket holds the statistics and the missing gradients."""
+        self._sizes = [len(no_statistics), len(parameters)]
+        self._missing: list[int] = []
+        self._carried: Sequence[Tensor] = ()
+        self._separate_sum: dist.Work | None = None
+
+    def start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """DDP calls this for each bucket in turn, as soon as the backward pass has filled it."""
+        if bucket.is_last():
+            has_carrier = bucket.parameters()[-1] is self.carrier  # With several dtypes, another bucket may be last.
+            carried = bucket.buffer()[-len(self.carrier) :] if has_carrier else torch.zeros_like(self.carrier)
+            statistics, counts = self._carried = carried.split_with_sizes(self._sizes)
+            statistics.copy_(self.statistics)
+            self._missing = missing_gradients(self.parameters)
+            count_as_missing(counts, self._missing)
+            self._separate_sum = None if has_carrier else dist.all_reduce(carried, async_op=True)
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    def finish(self, ranks: int) -> Tensor:
+        """After the backward pass, the statistics of all ranks."""
+        if self._separate_sum:
+            self._separate_sum.wait()
+        self.carrier.grad = None
+        statistics, counts = self._carried
+        drop_unused_gradients(self.parameters, self._missing, counts, ranks)
+        return statistics
+
+
+class _Workspace(NamedTuple):
+    module: DistributedDataParallel
+    buckets: _Buckets
+    sparse: list[nn.Parameter]
+
+
+class _Forward(nn.Module):
+    """Makes a whole loss function the forward of one DDP module.
+
+    So tasks hold unwrapped models and may call them any number of times, which DDP forbids of a wrapped one.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+def _reaching(loss: Tensor, parameters: list[nn.Parameter]) -> Tensor:
+    """The same loss, whose backward pass has DDP take up all those parameters. An unused one's gradient stays None."""
+    for parameter in parameters:  # Plain PyTorch calls no hook of a parameter that the loss has not used.
+        if parameter._post_accumulate_grad_hooks:
+            _wrap_hooks(parameter._post_accumulate_grad_hooks, _OnlyAfterGradient, parameter)
+        if parameter._backward_hooks:
+            _wrap_hooks(parameter._backward_hooks, _SkippingNone)
+    return _Reaching.apply(loss, *parameters)
+
+
+class _Reaching(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _wrap_hooks(hooks: dict[int, Any], wrapper: type, *arguments: Any) -> None:
+    hooks.update({key: wrapper(hook, *arguments) for key, hook in hooks.items() if not isinstance(hook, wrapper)})
+
+
+class _SkippingNone:
+    """Wraps a hook from `register_hook`."""
+
+    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self._hook(gradient)
+
+
+class _OnlyAfterGradient:
+    """Wraps a hook from `register_post_accumulate_grad_hook`."""
+
+    def __init__(self, hook: Callable[[Tensor], None], parameter: Tensor) -> None:
+        self._hook = hook
+        self._has_arrived = False
+        parameter.register_hook(self._note_arrival)
+
+    def _note_arrival(self, gradient: Tensor | None) -> None:
+        self._has_arrived = gradient is not None
+
+    def __call__(self, parameter: Tensor) -> None:
+        if self._has_arrived:
+            self._has_arrived = False
+            self._hook(parameter)
