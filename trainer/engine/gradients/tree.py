@@ -71,8 +71,8 @@ class TreeReducer(GradientReducer):
         """In each round, every rank that has another subtree sends each rank its slice of that subtree's sum."""
         ranks, rank = self._setup.layout.ranks, self._setup.layout.rank
         size = self._vectors.size // ranks
-        slices = TreeSum(Tensor.add_)
         inboxes = []
+        arrivals: dict[Subtree, Tensor] = {}
         for subtrees in zip_longest(*self._subtrees_by_rank):
             inboxes.append(self._vectors.take())
             arriving = [subtree for subtree in subtrees if subtree]
@@ -83,11 +83,20 @@ class TreeReducer(GradientReducer):
             dist.all_to_all_single(received, sent, received_sizes, [len(sent) // ranks] * ranks)
             if own:
                 self._vectors.give_back(own)
-            for subtree, piece in zip(arriving, received.split(size), strict=True):
-                slices.add_subtree(subtree, piece)
-        total = self._vectors.take()
-        dist.all_gather(list(total.flat.split(size)), slices.total())
-        for inbox in inboxes:
+            arrivals |= zip(arriving, received.split(size), strict=True)
+
+        # Every rank sent in the first round, so that inbox has a slice for each. This rank's collects the whole sum.
+        total, *others = inboxes
+        slices = [arrivals[subtrees[0]] for subtrees in self._subtrees_by_rank]
+        tree = TreeSum[Tensor](lambda a, b: b.add_(a) if b is slices[rank] else a.add_(b))
+        for subtree, piece in arrivals.items():
+            tree.add_subtree(subtree, piece)
+        tree.total()
+        # Broadcasts work in place. gloo's all-gather makes two copies, which take as long as the sending.
+        sending = [dist.broadcast(piece, source, async_op=True) for source, piece in enumerate(slices)]
+        for work in filter(None, sending):
+            work.wait()
+        for inbox in others:
             self._vectors.give_back(inbox)
         return total
 
