@@ -161,6 +161,8 @@ def two_ranks(machine, backend):
         try:
             machine.on_ranks(2, sum_over_ranks, machine.device, backend=backend)
         except RanksFailedError as error:
+            if "NCCL error" not in str(error):
+                raise
             raise NotPossibleError(f"NCCL does not let two ranks share this GPU: {str(error)[-300:]}") from None
     if not Path("alone unbroken").exists():
         machine.on_ranks(1, train_classifiers, machine.device, "alone")
@@ -245,6 +247,8 @@ def run_stage(name, is_rehearsal):
         status, result = "not possible", str(error)
     except Exception as error:
         status, result = "failed", f"{type(error).__name__}: {str(error)[-4000:]}"
+        if time.monotonic() >= began + seconds:
+            result = f"It did not end within {seconds} s."
     return {"title": title, "status": status, "result": result, "seconds": round(time.monotonic() - began)}
 
 

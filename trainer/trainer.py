@@ -67,6 +67,7 @@ from trainer.run.stops import StopRequests
 from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
 
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
+_STEP_HOOKS = "train_step", "update", "after_backward", "lr_factor", "schedule", "end_epoch"
 
 
 class Origin(Enum):
@@ -99,7 +100,7 @@ class Trainer:
     _phase_streams: Streams
     _phase_updater: Updater
     _named_optimizers: dict[str, NamedOptimizer]
-    _may_draw: dict[str, bool]
+    _has_step_hooks: bool
     # and these for each step.
     _sizes_in_step: list[int]
     _updates_in_step: int
@@ -385,12 +386,7 @@ class Trainer:
             self._subclassing,
             self._stop_requests.flag,
         )
-        # Seeding takes a tenth of a small model's step, so it is left out where only code that draws nothing follows.
-        defines = self._subclassing.defines
-        self._may_draw = {
-            "task": any(map(defines, ("train_step", "update", "lr_factor", "schedule", "end_epoch"))),
-            "global gradient": defines("after_backward") or not all(map(draws_nothing, optimizers.values())),
-        }
+        self._has_step_hooks = any(map(self._subclassing.defines, _STEP_HOOKS))
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
         self._named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
@@ -894,7 +890,8 @@ class Trainer:
 
     def _seed_all_ranks_alike(self, purpose: str) -> None:
         """What a hook or an optimizer draws outside the loss is then the same on every rank, and after a resume."""
-        if self._may_draw[purpose]:
+        # Seeding takes a tenth of a small model's step, so it is left out if only code that draws nothing follows.
+        if self._has_step_hooks or not all(map(draws_nothing, self.optimizers.values())):
             seed = derive_seed(self.config.seed, self.progress.step, purpose, self._updates_in_step)
             seed_generators(seed, self.device)
 

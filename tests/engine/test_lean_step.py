@@ -15,6 +15,7 @@ import yaml
 from processes import on_ranks, start
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -367,16 +368,59 @@ def test_the_ema_follows_a_buffer_that_each_step_replaces():
 
 
 def noisy_optimizer_run(output):
-    class Noisy(Trainer):
-        def build_optimizers(self):
-            optimizer = self.optimizer(self.model)
-            optimizer.register_step_post_hook(lambda *_: self.model[0].weight.data.add_(torch.randn(16, 4) / 100))
-            return {"model": optimizer}
-
-    fit(Noisy, output=output, micro_batch_size=4, precision="fp64")
+    model = mlp()
+    register_optimizer_step_post_hook(lambda *_: model[0].weight.data.add_(torch.randn(16, 4) / 100))
+    fit(model=model, output=output, micro_batch_size=4, precision="fp64")
 
 
 def test_a_hook_on_an_optimizer_draws_the_same_numbers_on_every_rank():
-    noisy_optimizer_run("alone")
+    on_ranks(1, noisy_optimizer_run, "alone")
     assert start(2, noisy_optimizer_run, "run").err == ""
     assert_near(last_weights(), last_weights("alone"))
+
+
+def test_a_step_hook_never_sees_the_weights_of_a_step_that_is_to_be_undone(like_a_gpu):
+    class Hooked(Poisoned):
+        def build_optimizers(self):
+            optimizer = self.optimizer(self.model)
+            optimizer.register_step_post_hook(lambda *_: seen.append(bool(self.model[0].weight.isfinite().all())))
+            return {"model": optimizer}
+
+    seen = []
+    like_a_gpu()
+    fit(Hooked, opt="lamb")
+    assert seen == [True] * 6
+
+
+class Promotes(Replaces):
+    def forward(self, inputs):
+        self.calls = 0.9 * self.calls + inputs.mean().detach()
+        return self.linear(inputs) * (1 + self.calls)
+
+
+def train_with_an_integer_buffer(output):
+    torch.manual_seed(0)
+    model = Promotes()
+    model.calls = torch.tensor(0)
+    fit(model=model, output=output, micro_batch_size=4, precision="fp64")
+
+
+def test_a_buffer_that_changes_its_dtype_gives_the_same_run_on_two_ranks():
+    train_with_an_integer_buffer("alone")
+    on_ranks(2, train_with_an_integer_buffer, "run")
+    assert_near(last_weights(), last_weights("alone"))
+
+
+def test_the_ema_follows_a_model_that_a_hook_casts():
+    class Casts(Trainer):
+        def compute_loss(self, batch):
+            return super().compute_loss([batch[0].to(self.model[0].weight), batch[1]])
+
+        def end_epoch(self):
+            self.model.double()
+
+    fit(Casts, model_ema=True, opt="momentum", momentum=0)
+    assert (
+        last_weights(name="model_ema")["0.weight"].isfinite().all()
+        and last_weights()["0.weight"].dtype == torch.float64
+    )

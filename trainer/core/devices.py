@@ -1,16 +1,18 @@
 """What the kind of device means for a step: whether the host runs ahead of it, and what its arithmetic depends on."""
 
-import importlib.metadata
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from accelerate.utils import patch_environment
 from threadpoolctl import threadpool_limits
 
 SYNCHRONOUS_DEVICES = {"cpu"}
 """Tests empty this set, so that a CPU takes all the branches that a GPU takes."""
 
-_NUMERICAL_LIBRARIES = "torch", "torchvision", "timm", "numpy", "pillow"
+_LIBRARIES = "torch", "torchvision", "timm", "numpy", "PIL"
+_THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 def is_asynchronous(device: torch.device) -> bool:
@@ -20,7 +22,7 @@ def is_asynchronous(device: torch.device) -> bool:
 
 def describe_arithmetic(device: torch.device) -> dict[str, str]:
     """What must be the same on two machines for their kernels to give the same bits."""
-    facts = {f"the version of {name}": importlib.metadata.version(name) for name in _NUMERICAL_LIBRARIES}
+    facts = {f"the version of {name}": str(importlib.import_module(name).__version__) for name in _LIBRARIES}
     facts["the CPU's instruction set"] = torch.backends.cpu.get_cpu_capability()
     if device.type == "cuda":
         facts["the version of cuDNN"] = str(torch.backends.cudnn.version())
@@ -32,7 +34,8 @@ def describe_arithmetic(device: torch.device) -> dict[str, str]:
 def one_thread() -> Iterator[None]:
     """A kernel on a CPU splits its sums among its threads, and launchers set their number by the number of ranks."""
     before = torch.get_num_threads()
-    with threadpool_limits(1):  # for numpy and scikit-learn
+    # The limit reaches numpy and scikit-learn if they are loaded, and the variables reach what is imported later.
+    with threadpool_limits(1), patch_environment(**dict.fromkeys(_THREAD_VARIABLES, 1)):
         torch.set_num_threads(1)
         try:
             yield

@@ -152,7 +152,7 @@ class Buffers:
         if isinstance(ok, Tensor):
             torch.where(ok, new.as_bytes, old.as_bytes, out=new.as_bytes)
             copies.copy_out(live, new)
-        elif not (ok and is_main):
+        elif not (ok and is_main and copies.fits(live)):  # A buffer that has changed its dtype has been rounded.
             copies.copy_out(live, new if ok else old)
         return ok
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from operator import is_not
 from typing import Any
 
 import torch
@@ -37,17 +36,18 @@ class Ema(ModelEmaV3):
         self._model_state = model.state_dict
         self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))
-        self._grouped_buffers: list[Any] | None = None
+        self._signature: list[Any] = []
         self._groups: _Groups = {}
         for is_averaged, average, _ in self._pairs():
             if is_averaged:  # In 16 bits, a step of 1 - decay is lost in the rounding.
                 average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
+        # A layer may have replaced a buffer, or a hook cast the model. The groups keep the old tensors' ids in use.
         buffers = [layer._buffers[name] for _, (layer, name) in self._slots]
-        # A layer may have replaced a buffer by a new tensor.
-        if self._grouped_buffers is None or any(map(is_not, buffers, self._grouped_buffers)):
-            self._grouped_buffers = buffers
+        signature = [*map(id, buffers), *(current.dtype for _, current in self._weights)]
+        if signature != self._signature:
+            self._signature = signature
             self._groups = self._group_by_dtype()
         for (is_averaged, dtype, current_dtype), (averages, currents) in self._groups.items():
             currents = currents if current_dtype == dtype else [current.to(dtype) for current in currents]

@@ -9,6 +9,7 @@ import timm.optim
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.core.containers import named_leaves
 from trainer.core.devices import is_asynchronous
@@ -89,8 +90,12 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 def draws_nothing(optimizer: Optimizer) -> bool:
     """Whether a step is known to use no random numbers. Kron's does, and so may a hook that adds noise."""
-    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    return type(optimizer) in _FUSABLE and not has_hooks
+    return type(optimizer) in _FUSABLE and not _count_step_hooks(optimizer)
+
+
+def _count_step_hooks(optimizer: Optimizer) -> int:
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) + ("step" in vars(optimizer))
 
 
 def prepare_optimizer(optimizer: Optimizer) -> None:
@@ -116,14 +121,22 @@ class SkippableStep:
 
     def __call__(self, ok: Tensor | bool) -> None:
         optimizer = self._optimizer
-        if isinstance(ok, Tensor) and is_fused(optimizer):
-            optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
+        if ok is True:
+            optimizer.step()
+        elif is_fused(optimizer):
+            optimizer.found_inf = (~torch.as_tensor(ok)).float()  # type: ignore[attr-defined]
             optimizer.step()
             del optimizer.found_inf  # type: ignore[attr-defined]
-        elif isinstance(ok, Tensor) and self._rollback:
+        elif isinstance(ok, Tensor) and self._rollback and self._has_only_our_hooks:
             self._rollback.step_if(ok)
         elif ok:
             optimizer.step()
+
+    @property
+    def _has_only_our_hooks(self) -> bool:
+        """A user's hook would see the weights before they are rolled back. A scheduler's wrapper only sets a flag."""
+        is_scheduled = hasattr(self._optimizer.step, "_wrapped_by_lr_sched")
+        return _count_step_hooks(self._optimizer) == 1 + is_scheduled
 
 
 SCHEDULE_ADVICE = (
