@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trainer.reporting.log import RunLog as RunLog
     from trainer.run.checkpoints import Checkpoints as Checkpoints
     from trainer.run.weights import load_weights as load_weights
+    from trainer.tasks.hugging_face import TransformersTrainer as TransformersTrainer
     from trainer.tasks.methods.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
     from trainer.tasks.methods.constrained_qat import ConstrainedQAT as ConstrainedQAT
     from trainer.tasks.methods.lottery_ticket import LotteryTicket as LotteryTicket
@@ -45,6 +46,7 @@ _HOMES = {
     "Rows": "engine.evaluation",
     "RunLog": "reporting.log",
     "Trainer": "trainer",
+    "TransformersTrainer": "tasks.hugging_face",
     "UsageError": "core.errors",
     "classification_sums": "engine.classification",
     "fade": "engine.optimizers",
@@ -53,7 +55,7 @@ _HOMES = {
     "load_weights": "run.weights",
     "reduce": "core.distributed",
 }
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "TransformersTrainer"]  # `import *` must work without the hf extra.
 
 
 def __getattr__(name: str) -> Any:

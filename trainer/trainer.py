@@ -13,10 +13,11 @@ import math
 import os
 import sys
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, default_collate
 
 from trainer.core import distributed
 from trainer.core.console import announcing_wait, safe_printing
@@ -37,23 +40,32 @@ from trainer.core.launch.command import keep_freed_memory, run_command
 from trainer.core.layout import Layout, MicroBatch, count_micro_batches
 from trainer.core.progress import Criterion, Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
-from trainer.core.settings.base import check_config, seconds
+from trainer.core.settings.base import check_config, left_at_default, seconds
 from trainer.core.settings.config import TrainerSettings
 from trainer.core.settings.flags import parse_config, split_recipe
+from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
-from trainer.data.loader import Loader, Loaders, Streams, check_loaders
+from trainer.core.stateful import placed_on
+from trainer.data.loader import BatchDataset, Loader, Loaders, check_loader, check_loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
+from trainer.data.samplers import dataset_of, options_of
+from trainer.data.streams import Streams
 from trainer.engine.buffers import share_state
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.compiling import checking_compilation
 from trainer.engine.ema import Ema
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.evaluation_point import EvaluationPoint
+from trainer.engine.given import GivenParts
+from trainer.engine.loss_function import LossFunction
 from trainer.engine.meters import Meters
 from trainer.engine.models import LayerFlags, check_finite, group_sync_batchnorm, prepare_models
 from trainer.engine.optimizers import check_optimizers, create_optimizer, draws_nothing, schedule_factor
+from trainer.engine.outputs import as_rows, call_model, joined_outputs
 from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refuse_schedulers
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
+from trainer.engine.schedulers import Schedulers
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
 from trainer.reporting.log import RunLog
@@ -61,13 +73,14 @@ from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
+from trainer.run.frozen import StoredModels
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.saved import Saved, find_saved
 from trainer.run.stops import StopRequests
 from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
 
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
-_STEP_HOOKS = "train_step", "update", "after_backward", "lr_factor", "schedule", "end_epoch"
+_STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
 
 
 class Origin(Enum):
@@ -76,6 +89,17 @@ class Origin(Enum):
     CONSTRUCTED = auto()
     LOADED_RUN = auto()
     LOADED_PRETRAINED = auto()
+
+
+class _Replaceable:
+    """A property that a subclass may assign to, as one from before it was added may do with the same name."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter = getter
+        self.__doc__ = getter.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else self._getter(instance)
 
 
 class Trainer:
@@ -100,10 +124,17 @@ class Trainer:
     _phase_streams: Streams
     _phase_updater: Updater
     _named_optimizers: dict[str, NamedOptimizer]
+    _phase_schedulers: Schedulers
     _has_step_hooks: bool
+    _calls_after_step: bool
     # and these for each step.
     _sizes_in_step: list[int]
     _updates_in_step: int
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if config := composed_config(cls):
+            cls.Config = config  # type: ignore[assignment, misc]
 
     def __init__(
         self,
@@ -112,12 +143,20 @@ class Trainer:
         model: nn.Module | None = None,
         train_data: Any = None,
         val_data: Any = None,
+        test_data: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None = None,
+        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
     ) -> None:
         given = config or self.Config()
         check_config(given, self.Config)
         # The Config is copied, because its unset values get filled in. See `_resolve_unset_settings`.
         self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
         self._given_settings = self.config.as_dict()
+        self._has_batch_size = "batch_size" not in left_at_default(given) or self.config.batch_size != given.batch_size
+        if optimizer is not None and "sched" in left_at_default(given):
+            self.config.sched = "constant"  # as in the script that it comes from
         self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
         self.device: torch.device = self.accelerator.device
         self._precision = Precision(self.config.precision, self.device)
@@ -130,11 +169,13 @@ class Trainer:
         self.given_model = model
         self.train_data = train_data
         self.val_data = val_data
+        self._given_parts = GivenParts(test_data, collate_fn, loss_fn, optimizer, scheduler)
+        self._given_loss = None if loss_fn is None else LossFunction(loss_fn, self.device, self.dtype)
         self.log = RunLog(self.accelerator)
         self.meters = Meters(self.accelerator)
         """Whatever is added here is logged under train/."""
         self.state: dict[str, Any] = {}
-        """The task's own tensors and plain values. They are saved and restored, and never averaged."""
+        """The task's own tensors, plain values and objects with a `state_dict`. They are saved and restored."""
         self.progress = Progress()
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained."""
@@ -144,6 +185,7 @@ class Trainer:
         self._prepared_models: dict[str, nn.Module] | None = None
         self._checked_loaders: tuple[Loaders, Loaders] | None = None
         self._weight_average: Ema | None = None
+        self._evaluation_point = EvaluationPoint(())
         self._pitfalls = Pitfalls(self.accelerator, self.config, self._given_settings, self.log.warning)
         self._predictions_by_set: dict[str, Predictions] = {}
         self._set_being_evaluated = ""
@@ -170,13 +212,15 @@ class Trainer:
                     self._begin_next_phase()
                     self._announce_and_check_phase()
                     self._train_to_end_of_phase()
+                if self._test_set and not self._stop_requests.reason:
+                    self._score_test_set(self._test_set)
             return run.summary()
 
     def _train_to_end_of_phase(self) -> None:
         """Take steps until the phase ends, or a signal or the time limit stops the run."""
         progress = self.progress
         first_step = progress.step + 1
-        display = Display(self.log, progress, self.config.batch_size, self.device)
+        display = Display(self.log, progress, self.device)
         with display, self._phase_streams.batches(progress.steps_left) as source:
             while not (progress.phase_ended or self._stop_requests.reason):
                 batches, sizes = next(source)
@@ -192,12 +236,20 @@ class Trainer:
         self._sizes_in_step = sizes
         self._updates_in_step = 0
         self._seed_all_ranks_alike("task")
+        schedulers = self._phase_schedulers
         for name, learning_rates in self._phase_updater.learning_rates.items():
-            learning_rates.set(self.lr_factor(name))
+            if name not in schedulers.by_name:
+                learning_rates.set(self.lr_factor(name))
+        if self._evaluation_point.optimizers:  # Schedule-free ones train at other weights than they are saved at.
+            self._evaluation_point.train()
         is_compiling = self.config.compile and self._is_first_step
         with checking_compilation(self.models.values()) if is_compiling else nullcontext():
             self.train_step(batches)  # It calls `update`, once by default.
         self.progress.step += 1  # A step counts even if its update was skipped.
+        if self._calls_after_step:
+            self.after_step()
+        if schedulers.by_name:
+            schedulers.step()
         if self._weight_average:
             self._weight_average.update(self.model, step=self.progress.phase_step)
 
@@ -227,7 +279,7 @@ class Trainer:
         # step late. If a background write has failed, a save is requested too, so that its error is raised now.
         has_failed_write = self._run_on_disk.checkpoints.failure is not None
         should_save |= stops.poll(wants_save=has_failed_write, may_wait=should_log or should_save)
-        display.advance()
+        display.advance(self._phase_streams.samples_in_step)
         if not (should_log or should_save):
             return
 
@@ -238,10 +290,8 @@ class Trainer:
             display.show_training_metrics(self._phase_streams.seconds_waited, is_milestone)
         with display.paused():
             if should_save:
-                check_finite((self.models | self._ema_by_name()).values(), progress.step)
-                self._pitfalls.check_before_saving(
-                    self.models, self.state, self._layer_flags, self.optimizers, progress.step
-                )
+                self._evaluation_point.eval()
+                self._check_before_saving()
                 self._run_on_disk.save(self._objects_to_save())  # It takes a copy, which a thread then writes.
             if stops.reason and progress.evaluation_due:
                 return  # There may be only seconds left, so the evaluation is left to the resumed run.
@@ -267,10 +317,17 @@ class Trainer:
         progress.metrics = progress.metrics | metrics
         progress.evaluation_due = False
         best_set = criterion.update_best(progress) if criterion else None
+        self._phase_schedulers.step_plateaus(criterion, progress.metrics)
         self.end_evaluation()
         details = self._details_for_report(best_set) if best_set and self.accelerator.is_main_process else None
         self._run_on_disk.save_evaluation(self._objects_that_evaluation_may_change(), details)
         self.log.show_evaluation(progress, metrics, criterion)
+
+    def _score_test_set(self, loader: Loader) -> None:
+        with self._best_weights() as saved:
+            metrics = self._run_on_disk.test_metrics = self._evaluate_sets({"test": loader})
+        self.log.info(f"The test set is scored by the {saved.label} weights of step {saved.info['step']}.")
+        self.log.record(self.progress.step, metrics)
 
     # ---- Starting and resuming ----
 
@@ -291,13 +348,16 @@ class Trainer:
         """Find the checkpoint to go on from, refuse it if it is another run's, and restore it. With none, begin."""
         config, run = self.config, self._run_on_disk
         check_phases(self.phases(), self._training_sets)
-        data = self.describe_data()
+        self._check_given_parts()
+        samplings = {name: loader.sampling for name, loader in self._training_sets.items() if loader.sampling}
+        data = self.describe_data() | {f"{name} sampler": each.fingerprint for name, each in samplings.items()}
         checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
-        # A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks.
-        layout = resuming.choose_layout(self.accelerator, config, stored)
-        self._resolve_unset_settings(layout)
-        task = reference_to(type(self))
-        identity = resuming.identify(task, config, data, list(self.models), layout, self.device, stored)
+        layout = self._choose_layout(stored)
+        with self._seeded("optimizers"):
+            given = self._given_parts.describe(self.model)
+        self._resolve_unset_settings(layout, given)
+        task, bases = reference_to(type(self)), self._stored_models.bases
+        identity = resuming.identify(task, config, data, list(self.models), layout, self.device, stored, given, bases)
         changes = resuming.find_changes(stored, identity, config, self._given_settings)
         if self._precision.was_chosen_automatically:
             changes.allow_precision_change(self.log.warning)
@@ -311,12 +371,15 @@ class Trainer:
         for phase in self.phases():
             self._streams_of_phase(phase)  # A set that is too small is refused now, and not when its phase comes.
 
-        self.progress = run.start_from(self._starting_point)
+        self.progress = run.start_from(self._starting_point, self._test_set and len(self._test_set.indices))
         self.meters.reset()
-        self.state.update(map_tensors(lambda tensor: tensor.to(self.device), self.state))
+        self.state.update(placed_on(self.device, self.state))
+        self._pitfalls.note_objects_in_state(self.state)
         self._skipped_updates = SkippedUpdates(config.max_skips)
         self._layer_flags = LayerFlags(self.models)
         self._named_optimizers = {}
+        self._phase_schedulers = Schedulers({}, {}, metric_is_named=False)
+        self._evaluation_point = EvaluationPoint(())
         self._weight_average = self._best_criterion = None
         self._fit_has_started = True
         if checkpoint:
@@ -324,31 +387,50 @@ class Trainer:
         else:
             self._begin_new_run()
 
+    def _choose_layout(self, stored: Mapping[str, Any]) -> Layout:
+        """A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks."""
+        size = next(iter(self._training_sets.values())).sampled_batch_size
+        if size is None:
+            return resuming.choose_layout(self.accelerator, self.config, stored)
+        layout = resuming.layout_of_sampled_batches(self.accelerator, self.config, stored, size, self._has_batch_size)
+        self.config.batch_size = layout.micro_batches * size
+        return layout
+
     def _begin_new_run(self) -> None:
-        if self.config.initial_checkpoint:
+        if self.config.initial_checkpoint and self.config.save_frozen:  # Otherwise `_stored_models` has loaded it.
             self._load_initial_weights()
-        if self.config.model_ema:
-            self._weight_average = Ema(self.model, self.config.model_ema_decay)
+        self._build_ema()
         self._begin_next_phase()
+        for problem in self._pitfalls.late_objects_in_state(self.state):
+            raise UsageError(problem)
         check_savable(self._objects_to_save())
 
     def _restore_run(self) -> None:
         """`self.progress` already holds the checkpoint's step, from which the batches and the seeds follow."""
         start, run = self._starting_point, self._run_on_disk
         self.progress.check_phases([phase.name for phase in self.phases()])
+        self._stored_models.check_bases(start.stored)
         run.restore(self._objects_to_save())  # The optimizers and the EMA do not exist yet, and follow below.
-        if self.config.model_ema:
-            self._weight_average = Ema(self.model, self.config.model_ema_decay)
+        self._build_ema()
         if start.changes or start.is_forking:
             is_last_phase = self.phase == self.phases()[-1]
             start.replan(self.progress, self.phase, self.config, self._steps_per_epoch_of(self.phase), is_last_phase)
         # The optimizers come after the rest, because a task may build them from its restored state.
         self._build_phase_updater()
-        run.restore(self._named_optimizers | (self._ema_by_name() if start.stored["settings"]["model_ema"] else {}))
+        ema = self._stored_models.views(self._ema_by_name()) if start.stored["settings"]["model_ema"] else {}
+        saved_schedulers: dict[str, Any] = {}
+        others = {"loop.schedulers": saved_schedulers, "loop.training_point": self._evaluation_point}
+        run.restore(self._named_optimizers | ema | others)
+        may_differ = self.config.accept_changes or start.is_forking
+        self._phase_schedulers.resume(saved_schedulers, self.progress.phase_step, may_differ)
         self._layer_flags.restore_later_changes()
         for name, optimizer in self._named_optimizers.items():
             if optimizer.started_afresh:
                 self.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+
+    def _build_ema(self) -> None:
+        if self.config.model_ema:
+            self._weight_average = Ema(self.model, self.config.model_ema_decay, self._stored_models.frozen_in_first)
 
     def _conclude_resumed_step(self) -> None:
         """A checkpoint is written before its step is concluded, so do that again. The logs have been cut back."""
@@ -366,13 +448,12 @@ class Trainer:
         self._build_phase_updater()
 
     def _build_phase_updater(self) -> None:
-        """Build the current phase's optimizers and streams of batches, when it begins or is resumed."""
+        """Build the current phase's optimizers, schedulers and streams of batches, when it begins or is resumed."""
         streams = self._phase_streams = self._streams_of_phase(self.phase)
         self._layer_flags.before_building_optimizers()
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
         check_optimizers(optimizers, self.models)
-        refuse_schedulers(optimizers, vars(self), self._subclassing)
         self._phase_updater = Updater(
             self.accelerator,
             self.config,
@@ -386,7 +467,15 @@ class Trainer:
             self._subclassing,
             self._stop_requests.flag,
         )
-        self._has_step_hooks = any(map(self._subclassing.defines, _STEP_HOOKS))
+        self._evaluation_point = EvaluationPoint(optimizers.values())
+        subclassing = self._subclassing
+        self._has_step_hooks = any(map(subclassing.defines, _STEP_HOOKS))
+        # A task from before these two hooks were added may have methods of their names, which it calls itself.
+        self._calls_after_step = not subclassing.mentions("self.after_step")
+        with self._seeded("schedulers"):
+            schedulers = {} if subclassing.mentions("self.build_schedulers") else self.build_schedulers()
+        self._phase_schedulers = Schedulers(schedulers, optimizers, metric_is_named=bool(self.config.eval_metric))
+        refuse_schedulers({n: each for n, each in optimizers.items() if n not in schedulers}, vars(self), subclassing)
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
         self._named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
@@ -395,23 +484,25 @@ class Trainer:
     def _objects_to_save(self) -> dict[str, Any]:
         """Everything that a checkpoint holds beside `self.progress`, by the name of its file."""
         return {
-            **self.models,
-            **self._ema_by_name(),
+            **self._stored_models.views(self.models | self._ema_by_name()),
             "task.state": self.state,
             "loop.meters": self.meters,
             "loop.skips": self._skipped_updates,
             "loop.scaler": self._precision,
             "loop.layers": self._layer_flags,
             **self._named_optimizers,
+            **({"loop.schedulers": self._phase_schedulers} if self._phase_schedulers.by_name else {}),
+            **({"loop.training_point": self._evaluation_point} if self._evaluation_point.optimizers else {}),
         }
 
     def _objects_that_evaluation_may_change(self) -> dict[str, Any]:
         """Comparing the weights takes as long as saving them, so they are left out where no hook could change them."""
+        objects = self._objects_to_save()
         if any(map(self._subclassing.overrides, ("evaluate", "compute_metrics", "end_evaluation"))):
-            return self._objects_to_save()
-        return {"task.state": self.state}
+            return objects
+        return {name: item for name, item in objects.items() if name in ("task.state", "loop.schedulers")}
 
-    def _resolve_unset_settings(self, layout: Layout) -> None:
+    def _resolve_unset_settings(self, layout: Layout, given: Mapping[str, Any]) -> None:
         """Fill in what is still unset. The run is stored, and compared on resuming, by the result.
 
         The constructor has filled in the precision and the learning rate, and the task what it chose while it built
@@ -419,7 +510,9 @@ class Trainer:
         """
         config = self.config
         config.channels_last = bool(config.channels_last)
-        config.workers = config.workers or 0
+        config.workers = config.workers or next(iter(self._training_sets.values())).workers
+        if "optimizer" in given and self._given_settings["lr"] is None:  # --min-lr and --warmup-lr refer to it.
+            config.lr = max(given["optimizer's lr"])
         config.validation_batch_size = config.validation_batch_size or layout.largest(config.batch_size)
         config.fork = config.fork and str(local_path(config.fork, "--fork").resolve())
 
@@ -442,10 +535,23 @@ class Trainer:
     def build_optimizers(self) -> dict[str, Optimizer]:
         """Every optimizer by name, afresh for each phase. By default, one for each model that can learn."""
         learners = {name: m for name, m in self.models.items() if any(p.requires_grad for p in m.parameters())}
-        return {name: self.optimizer(model) for name, model in learners.items()}
+        first = next(iter(self.models))
+        if self._given_parts.optimizer is None:
+            return {name: self.optimizer(model) for name, model in learners.items()}
+        given = self._given_parts.optimizer_for(self.model)
+        held = {parameter for group in given.param_groups for parameter in group["params"]}
+        others = {name: m for name, m in learners.items() if name != first and held.isdisjoint(m.parameters())}
+        return {first: given} | {name: self.optimizer(model) for name, model in others.items()}
+
+    def build_schedulers(self) -> dict[str, LRScheduler]:
+        """torch's schedulers, by the names in `self.optimizers`. An optimizer without one follows `lr_factor`."""
+        name, optimizer = next(iter(self.optimizers.items()))
+        return {} if self._given_parts.scheduler is None else {name: self._given_parts.scheduler_for(optimizer)}
 
     def compute_loss(self, batch: Any) -> Any:
         """One micro-batch's mean loss: a tensor, `(loss, values to log)`, or a `Loss` with a weight."""
+        if self._given_loss:
+            return self._given_loss.loss(self.model, batch)
         return classification_loss(*classify(self.model, batch, self._is_first_step), self.config)
 
     def train_step(self, batches: list[Any]) -> None:
@@ -454,6 +560,9 @@ class Trainer:
 
     def after_backward(self, optimizers: list[str]) -> None:
         """Called when the gradients are those of the global batch, before clipping and the step."""
+
+    def after_step(self) -> None:
+        """Called when the optimizers have stepped and the step is counted, before the EMA is updated."""
 
     def lr_factor(self, optimizer: str) -> float:
         """The share of its peak learning rate that this optimizer uses in the coming step."""
@@ -471,13 +580,20 @@ class Trainer:
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Sums over one batch, or `Rows`. By default a classifier's, or an overridden `compute_loss`'s."""
-        if type(self).compute_loss is Trainer.compute_loss:
-            return classification_sums(*classify(self.model, batch, check_values=True))
-        return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
+        if type(self).compute_loss is not Trainer.compute_loss:
+            return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
+        if self._given_loss:
+            return self._given_loss.sums(self.model, batch, self._evaluator.weighted_sums)
+        return classification_sums(*classify(self.model, batch, check_values=True))
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         """Metrics from the whole set's totals, which include "samples". It runs on rank 0 alone."""
-        return mean_metrics(totals)
+        metrics = self._given_loss.metrics(totals) if self._given_loss else mean_metrics(totals)
+        return metrics | (self._evaluator.metric_objects.results() if self._subclassing.overrides("eval_step") else {})
+
+    def predict_step(self, batch: Any) -> Any:
+        """For `predict`: a tensor or list with an item for each sample, or a dict or tuple of those."""
+        return call_model(self.model, batch)
 
     def end_evaluation(self) -> None:
         """Called in training when `self.progress` holds an evaluation's metrics and the best so far."""
@@ -501,19 +617,32 @@ class Trainer:
         repeats: int = 1,
         batch_size: int | None = None,
         on_device: Callable[[Any], Any] | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
     ) -> Loader:
-        """For `build_loaders`. Training draws samples by `weights`; `on_device` transforms a batch after the copy."""
+        """For `build_loaders`, from a dataset or a DataLoader. A DataLoader's or batch sampler's batch is a micro-batch.
+
+        Training draws samples by `weights` or a sampler. `on_device` transforms a batch after the copy.
+        """
+        options: dict[str, Any] = {"collate_fn": collate_fn, "batch_sampler": batch_sampler}
+        workers = self.config.workers or 0
+        if isinstance(dataset, DataLoader):
+            options = options_of(dataset, options)
+            workers = dataset.num_workers if self._given_settings["workers"] is None else workers
+        if options["collate_fn"] is None and not isinstance(dataset_of(dataset), BatchDataset):
+            options["collate_fn"] = self._default_collate_fn()
         return Loader(
-            dataset,
+            dataset_of(dataset),
             self.device,
-            workers=self.config.workers or 0,
+            workers=workers,
             dtype=self.dtype,
             channels_last=bool(self.config.channels_last),
-            collate_fn=collate_fn,
             on_device=on_device,
             weights=weights,
             repeats=repeats,
             batch_size=batch_size,
+            sampler=sampler,
+            **options,
         )
 
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
@@ -532,6 +661,7 @@ class Trainer:
         size = self._eval_batch_size
         if self._fit_has_started:  # Models in training mode must see micro-batches of the size that they train on.
             size = self._starting_point.layout.largest(self.config.batch_size)
+        size = batches.sampled_batch_size or size
         seed = derive_seed(self.config.seed, "measure", self.progress.step)
         return self._evaluator.mean(function, batches.whole_pass(self.accelerator, size, seed, self.config.bitwise))
 
@@ -554,14 +684,14 @@ class Trainer:
 
     def schedule(self, step: int, total: int) -> float:
         """The Config's warm-up and decay at a step of `total`, as a share of the peak, for `lr_factor`."""
-        return schedule_factor(self.config, step, total, self.progress.steps_per_epoch)
+        return schedule_factor(self.config, step, total, self.progress.steps_per_epoch, self.progress.plateaus)
 
     def restore_best(self, phase: str) -> None:
         """Give `self.model` the weights, its own or its EMA's, that scored best in a phase, if any did."""
         if best := self.progress.best.get(phase):
             name = next(iter(self.models)) + ("_ema" if best["weights"] == "ema" else "")
             checkpoints = self._run_on_disk.checkpoints
-            checkpoints.load(checkpoints.path(best["step"]), {name: self.model})
+            checkpoints.load(checkpoints.path(best["step"]), self._stored_models.views({name: self.model}))
 
     def end_phase(self) -> None:
         """Make this step the phase's last. Call it on every rank."""
@@ -585,6 +715,11 @@ class Trainer:
     def model(self) -> nn.Module:
         return next(iter(self.models.values()))
 
+    @_Replaceable
+    def ema(self) -> nn.Module | None:
+        """With --model-ema and once training has begun, the averaged copy of `self.model`, in eval mode."""
+        return self._weight_average.module if self._weight_average else None
+
     @property
     def loaders(self) -> Loaders:
         return self._training_sets | self._evaluation_sets
@@ -604,35 +739,78 @@ class Trainer:
 
     # ---- Evaluating, loading and exporting ----
 
-    def evaluate(self) -> dict[str, float]:
-        """The metrics of every evaluation set, as val/top1, and those of the EMA, as val_ema/top1."""
-        self._set_up()
-        if not self._evaluation_sets:
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The metrics of every evaluation set, as val/top1, and those of the EMA, as val_ema/top1.
+
+        Given a dataset or a DataLoader, its metrics instead, as eval/top1.
+        """
+        if data is None:
+            self._set_up()
+        sets = self._evaluation_sets if data is None else {"eval": self._checked_loader_to_score("eval", data)}
+        if not sets:
             raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
-        self._check_eval_step_sums(is_trial=False)
-        metrics = self._evaluate_all_sets()
-        if self._weight_average:
-            with self._weight_average.swapped_in():
-                metrics |= self._evaluate_all_sets(suffix="_ema")
+        if self._saved and "loss_fn" in self._saved.info.get("given", {}) and not self._given_loss:
+            raise UsageError("The run was trained with a loss_fn, and is evaluated by it. Give load that loss_fn= too.")
+        with self._evaluation_point.evaluating():
+            self._check_eval_step_sums(sets, is_trial=False)
+            metrics = self._evaluate_sets(sets)
+            if self._weight_average:
+                with self._weight_average.swapped_in():
+                    metrics |= self._evaluate_sets(sets, suffix="_ema")
         return metrics
 
-    def _evaluate_all_sets(self, suffix: str = "", is_trial: bool = False) -> dict[str, float]:
+    def predict(self, data: Any) -> Any:
+        """What `predict_step` gives for each sample of a dataset or a DataLoader, in the dataset's order, on the CPU."""
+        loader = self._checked_loader_to_score("prediction", data)
+        size, seed = self._size_and_seed("predict", loader)
+        with closing(loader), self._evaluation_point.evaluating():
+            batches = loader.whole_pass(self.accelerator, size, seed)
+            totals = self._evaluator.totals(lambda batch: as_rows(self.predict_step(batch)), batches, seed)
+        return distributed.on_main(self.accelerator, partial(joined_outputs, totals))
+
+    def _evaluate_sets(self, sets: Loaders, suffix: str = "", is_trial: bool = False) -> dict[str, float]:
         """Each sample is scored once, on one rank. A trial scores a single batch, if that is enough for the metrics."""
         all_metrics: dict[str, float] = {}
-        for name, loader in self._evaluation_sets.items():
-            self._set_being_evaluated = name + suffix
-            size, seed = self._size_and_seed(name)
+        for name, loader in sets.items():
+            size, seed = self._size_and_seed(name, loader)
             score = partial(self._evaluator.score, self.eval_step, self.compute_metrics, seed=seed)
             metrics = None
             if is_trial:
-                one_batch = loader.micro_batches([trial_job(len(loader.dataset), size, seed)], trial=True)
-                metrics, totals = score(one_batch, may_fail=True)
+                with self._scoring(name, is_trial):
+                    one_batch = loader.micro_batches([trial_job(loader.trial_indices, size, seed)], trial=True)
+                    metrics, totals = score(one_batch, may_fail=True)
             if metrics is None:
-                metrics, totals = score(loader.whole_pass(self.accelerator, size, seed, self.config.bitwise))
+                with self._scoring(name + suffix, is_trial):
+                    metrics, totals = score(loader.whole_pass(self.accelerator, size, seed, self.config.bitwise))
             all_metrics |= {f"{name}{suffix}/{metric}": value for metric, value in (metrics or {}).items()}
-            if predictions := Predictions.of(totals, self._class_names(), loader.dataset):
-                self._predictions_by_set[name + suffix] = predictions
+            if Predictions.are_in(totals) and (found := Predictions.of(totals, self._class_names(), loader.dataset)):
+                self._predictions_by_set[name + suffix] = found
         return all_metrics
+
+    @contextmanager
+    def _scoring(self, name: str, is_trial: bool) -> Iterator[None]:
+        """For one pass of `eval_step` over a set, which the task's torchmetrics objects begin empty."""
+        self._set_being_evaluated = name
+        subclassing = self._subclassing
+        reachable = ChainMap(vars(self), subclassing.variables())
+        with self._evaluator.metric_objects.emptied(reachable, not is_trial and subclassing.overrides("eval_step")):
+            yield
+
+    @contextmanager
+    def _best_weights(self) -> Iterator[Saved]:
+        """Lend the models, and `self.state`, what `load` would give them: the best checkpoint's, or else the last's."""
+        run = self._run_on_disk
+        run.checkpoints.wait()
+        saved = distributed.on_main(self.accelerator, partial(find_saved, run.path))
+        views = self._stored_models.views(self.models)
+        current = {name: copy.deepcopy(map_tensors(Tensor.cpu, view.state_dict())) for name, view in views.items()}
+        try:
+            with self._trial_state():
+                saved.restore(views, self.state, self.device)
+                yield saved
+        finally:
+            for name, view in views.items():
+                view.load_state_dict(current[name])
 
     @property
     def predictions(self) -> Mapping[str, Predictions]:
@@ -646,11 +824,14 @@ class Trainer:
         """A run's best checkpoint, or the checkpoint or export named, in eval mode.
 
         `weights` is "model" or "ema", and by default whichever scored best. `settings` override the stored
-        ones. A model that was passed as `model=`, or named as file.py:Class, must be given again.
+        ones. A model that was passed as `model=`, or named as file.py:Class, must be given again, and so must a
+        `collate_fn=` and a `loss_fn=`.
         """
         saved = find_saved(source, weights)
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
-        self = cls(saved.config(cls.Config, settings, has_model=model is not None), model=model, val_data=val_data)
+        functions = {name: settings.pop(name) for name in ("collate_fn", "loss_fn") if callable(settings.get(name))}
+        config = saved.config(cls.Config, settings, has_model=model is not None)
+        self = cls(config, model=model, val_data=val_data, **functions)
         self._trainer_origin = Origin.LOADED_RUN
         self._saved = saved
         self.trained_on = saved.info["data"]
@@ -658,10 +839,13 @@ class Trainer:
         self._build_models_once()
         if saved.is_export:
             self.models = self.export_models()
-        saved.restore(self.models, self.state, self.device)
+        self._stored_models.check_bases(saved.info)
+        saved.restore(self._stored_models.views(self.models), self.state, self.device)
+        for each in self.models.values():
+            each.eval()
         for warning in saved.warnings:
             self.log.warning(warning)
-        self.log.info(f"Loaded the {'EMA' if saved.weights == 'ema' else 'model'} weights of {saved.checkpoint}.")
+        self.log.info(f"Loaded the {saved.label} weights of {saved.checkpoint}.")
         return self
 
     def export(self, folder: str | os.PathLike[str]) -> None:
@@ -711,6 +895,7 @@ class Trainer:
                 for loaders in self._checked_loaders or ():
                     for loader in loaders.values():
                         loader.close()
+                vars(self).pop("_test_set", None)  # This ends its workers.
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -739,15 +924,16 @@ class Trainer:
         try:
             return self._skipped_updates.collect(self._phase_streams.sample_names, self.progress.phase_start)
         except DivergedError as error:
-            dump = self._run_on_disk.save_diverged(self.models | self._ema_by_name(), error.samples)
+            models = self._stored_models.views(self.models | self._ema_by_name())
+            dump = self._run_on_disk.save_diverged(models, error.samples)
             raise DivergedError(f"{error} The weights and all those samples are in {dump}.", error.samples) from None
 
     def _details_for_report(self, best_set: str) -> dict[str, Any] | None:
         """A classifier's confusions and mistakes on that set; or on the first one, if a training metric decides."""
         name = best_set if best_set in self.predictions else next(iter(self.predictions), "")
-        if not name:
+        loader = self._evaluation_sets.get(name) or self._evaluation_sets.get(name.removesuffix("_ema"))
+        if not loader:
             return None
-        loader = self._evaluation_sets.get(name) or self._evaluation_sets[name.removesuffix("_ema")]
         return {"set": name, **self.predictions[name].details(partial(self._thumbnails_of_samples, loader))}
 
     # ---- Checks before training ----
@@ -755,7 +941,8 @@ class Trainer:
     def _check_before_training(self) -> None:
         """Say what is about to run, and find out now what would fail later or have no effect."""
         config, start = self.config, self._starting_point
-        sizes = {name: len(loader.dataset) for name, loader in self.loaders.items()}
+        loaders = self.loaders | ({"test": self._test_set} if self._test_set else {})
+        sizes = {name: len(loader.indices) for name, loader in loaders.items()}
         with self._stop_requests.watching_for_hangs():
             announce_run(
                 self.log,
@@ -766,46 +953,77 @@ class Trainer:
                 self.device,
                 self.models,
                 sizes,
+                batches_are_sampled=next(iter(loaders.values())).sampled_batch_size is not None,
             )
             self._pitfalls.check_layout(start.layout, is_new_run=not start.checkpoint)
             self._announce_and_check_phase()
             self._check_task()
             with self._trial_state():
-                metrics = self._evaluate_all_sets(is_trial=True)
+                metrics = self._evaluate_sets(self._evaluation_sets, is_trial=True)
+            objects = self._evaluator.metric_objects
+            own_sizes = [loader.sampled_batch_size for loader in self._evaluation_sets.values()]
+            self._pitfalls.check_evaluation(own_sizes, objects.were_used)
             has_ema = self._weight_average is not None
-            self._best_criterion = Criterion.choose(metrics, has_ema, config)
-            if self._best_criterion:
-                self.log.info(f"Best       by {self._best_criterion}")
+            criterion = self._best_criterion = Criterion.choose(metrics, has_ema, config, objects.directions)
+            if criterion:
+                self.log.info(f"Best       by {criterion}")
+                self._pitfalls.check_criterion(criterion)
+            for name in self._phase_schedulers.watched_metrics(criterion, metrics):
+                self.log.info(f"Plateau    of {name}, at each evaluation")
+
+    def _check_given_parts(self) -> None:
+        loaders = [*self.loaders.values(), *([self._test_set] if self._test_set else [])]
+        self._given_parts.refuse_unused(self._subclassing, [each.collate_fn for each in loaders], len(self.phases()))
+        if self._test_set and "test" in self.loaders:
+            raise UsageError("test_data= was given, but the data has a test set of its own. Give only one of them.")
 
     def _announce_and_check_phase(self) -> None:
-        announce_phase(self.log, self.config, self.progress, self.phases(), self.optimizers)
-        if not self.progress.phase_ended:
-            for name, job in self._phase_streams.first_jobs(self.progress.steps_left).items():
+        progress, schedulers = self.progress, self._phase_schedulers
+        announce_phase(self.log, self.config, progress, self.phases(), self.optimizers, schedulers.by_name)
+        for warning in schedulers.check_length(progress.phase_length, progress.steps_per_epoch):
+            self.log.warning(warning)
+        self._pitfalls.check_optimizer_modes(self._evaluation_point.optimizers, self.models)
+        if not progress.phase_ended:
+            for name, job in self._phase_streams.first_jobs(progress.steps_left).items():
                 self._check_repeatable_loading(name, job)
 
     def _check_task(self) -> None:
         subclassing, phases = self._subclassing, self.phases()
-        bypassed = bypassed_settings(subclassing, self.config, self.optimizers, self._built_an_optimizer, len(phases))
+        bypassed = bypassed_settings(
+            subclassing,
+            self.config,
+            self.optimizers,
+            self._built_an_optimizer,
+            len(phases),
+            self._phase_schedulers.by_name,
+            has_loss_fn=self._given_loss is not None,
+        )
         has_metrics = bool(self._evaluation_sets or self.config.eval_metric)
         self._pitfalls.check_settings(subclassing, bypassed | self._bypassed_settings(), phases, has_metrics)
         for name, loader in self._evaluation_sets.items():
-            self._check_repeatable_loading(name, trial_job(len(loader.dataset), *self._size_and_seed(name)))
-        self._check_eval_step_sums(is_trial=True)
+            self._check_repeatable_loading(name, trial_job(loader.trial_indices, *self._size_and_seed(name, loader)))
+        self._check_eval_step_sums(self._evaluation_sets, is_trial=True)
+
+    def _check_before_saving(self) -> None:
+        step = self.progress.step
+        check_finite((self.models | self._ema_by_name()).values(), step)
+        self._pitfalls.check_before_saving(self.models, self.state, self._layer_flags, self.optimizers, step)
+        for name, loader in self._training_sets.items():
+            self._pitfalls.check_sampler(name, loader.sampling and loader.sampling.changed_attribute())
 
     def _check_repeatable_loading(self, name: str, job: Job) -> None:
         if self.loaders[name].runs_user_code:
             with self._trial_state():
                 self._pitfalls.check_repeatable(name, self.loaders[name].load_twice(job))
 
-    def _check_eval_step_sums(self, is_trial: bool) -> None:
+    def _check_eval_step_sums(self, sets: Loaders, is_trial: bool) -> None:
         """Look for an `eval_step` that returns a batch's means where sums are needed."""
-        for name in self._pitfalls.sets_that_may_give_means(self._subclassing, self._evaluation_sets, is_trial):
-            loader = self._evaluation_sets[name]
-            size, seed = self._size_and_seed(name)
+        for name in self._pitfalls.sets_that_may_give_means(self._subclassing, sets, is_trial):
+            loader = sets[name]
+            size, seed = self._size_and_seed(name, loader)
             if size > 1:
-                self._set_being_evaluated = name
-                batches = loader.micro_batches(jobs_that_reveal_means(len(loader.dataset), size, seed), trial=True)
-                with self._trial_state():
+                batches = loader.micro_batches(jobs_that_reveal_means(loader.trial_indices, size, seed), trial=True)
+                with self._trial_state(), self._scoring(name, is_trial=True):
                     outcome = self._evaluator.look_for_means(
                         self.eval_step, self.compute_metrics, batches, seed, is_trained=self.progress.step > 0
                     )
@@ -837,7 +1055,7 @@ class Trainer:
     def _build_models_once(self) -> dict[str, nn.Module]:
         if self._prepared_models is None:
             with self._seeded("models"):
-                self._prepared_models = prepare_models(self.build_models, self.accelerator, self.config)
+                self._prepared_models = prepare_models(self._build_models_for_training, self.accelerator, self.config)
         return self._prepared_models
 
     def _share_models(self) -> None:
@@ -869,10 +1087,34 @@ class Trainer:
     def _evaluation_sets(self) -> Loaders:
         return self._build_loaders_once()[1]
 
+    @cached_property
+    def _test_set(self) -> Loader | None:
+        data = self._given_parts.test_data
+        return None if data is None else self._checked_loader_to_score("test", data)
+
+    def _checked_loader_to_score(self, name: str, data: Any) -> Loader:
+        self._share_models()
+        with self._seeded("loaders"):
+            loader = data if isinstance(data, Loader) else self._loader_to_score(data)
+        return check_loader(name, loader, is_evaluated=True)
+
+    @cached_property
+    def _stored_models(self) -> StoredModels:
+        """It notes the frozen weights as they are built, which is with the initial checkpoint's, if there is one."""
+        config = self.config
+        if config.initial_checkpoint and not config.save_frozen:
+            if self._trainer_origin is Origin.CONSTRUCTED:
+                self._load_initial_weights()
+            else:  # `load` waits for no other rank.
+                source = config.initial_checkpoint
+                load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+        return StoredModels(self.models, config.save_frozen, self._stores_tied_weights_once)
+
     def _streams_of_phase(self, phase: Phase) -> Streams:
         loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
         seed = derive_seed(self.config.seed, "phase", phase.name)
-        return Streams(loaders, self.config.batch_size, self._starting_point.layout, seed)
+        may_pad = not self._subclassing.mentions("self.gather")  # The padding's rows would count in the others' loss.
+        return Streams(loaders, self.config.batch_size, self._starting_point.layout, seed, may_pad, self.log.warning)
 
     def _steps_per_epoch_of(self, phase: Phase) -> int:
         return self._streams_of_phase(phase).steps_per_epoch
@@ -904,8 +1146,8 @@ class Trainer:
         ):
             yield
 
-    def _size_and_seed(self, eval_set: str) -> tuple[int, int]:
-        size = self._evaluation_sets[eval_set].batch_size or self._eval_batch_size
+    def _size_and_seed(self, eval_set: str, loader: Loader) -> tuple[int, int]:
+        size = loader.batch_size or loader.sampled_batch_size or self._eval_batch_size
         return size, derive_seed(self.config.seed, "evaluate", eval_set)
 
     @property
@@ -926,6 +1168,23 @@ class Trainer:
 
     # ---- What the tasks that we ship override ----
 
+    _stores_tied_weights_once = False
+
+    def _build_models_for_training(self) -> dict[str, nn.Module]:
+        return self.build_models()
+
+    def _default_collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        return self._given_parts.collate_fn
+
+    def _loader_to_score(self, data: Any) -> Loader:
+        """Its batches are made as those of the first evaluation set are, unless it is a DataLoader with its own way."""
+        like = next(iter(self._evaluation_sets.values()), None)
+        collate_fn = next((each.collate_fn for each in (like, *self._training_sets.values()) if each), None)
+        if self._given_parts.collate_fn or getattr(data, "collate_fn", default_collate) is not default_collate:
+            collate_fn = None
+        size = None if isinstance(data, DataLoader) or not like else like.batch_size or like.sampled_batch_size
+        return self.loader(data, collate_fn=collate_fn, on_device=like and like.on_device, batch_size=size)
+
     def _find_data(self) -> None:
         """For work that the ranks should do one after another, such as indexing a folder."""
 
@@ -943,7 +1202,7 @@ class Trainer:
         return {}
 
     def _class_names(self) -> list[str] | None:
-        names = getattr(self.val_data, "classes", None)
+        names = getattr(dataset_of(self.val_data), "classes", None)
         return None if names is None else [str(name) for name in names]
 
     def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:

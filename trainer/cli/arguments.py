@@ -63,10 +63,11 @@ def _task_to_load(arguments: Sequence[str]) -> str:
 
 
 def shipped_task(stored: str, way_to_name: str) -> str:
-    if stored == "trainer:Trainer":
+    if stored in ("trainer:Trainer", "trainer:TransformersTrainer"):
+        task = stored.partition(":")[2]
         raise UsageError(
-            "The run was trained from Python on your own model. Use Trainer.load(RUN, model=, val_data=), and then "
-            "its evaluate() or export(DIR); or fit a Trainer with fork=."
+            f"The run was trained from Python on your own model. Use {task}.load(RUN, model=, val_data=), and then "
+            f"its evaluate() or export(DIR); or fit a {task} with fork=."
         )
     if stored not in {f"trainer:{name}" for name in trainer.__all__}:
         raise UsageError(

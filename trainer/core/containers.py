@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 _OPAQUE = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType, nn.Module, Dataset)
 _ITEMS_INSPECTED = 16
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any, device: torch.device | None = None) -> Any:
@@ -117,3 +118,15 @@ def in_double_precision(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def sums_of_bits(tensors: list[Tensor]) -> list[int]:
+    """A cheap checksum of each tensor: the sum of its bits as integers, which is exact in any order."""
+    sums = []
+    for tensor in map(Tensor.detach, tensors):
+        if tensor.layout != torch.strided:
+            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        bits = tensor.view(_INTEGERS[tensor.element_size()])
+        sums.append(bits.sum(dtype=torch.int32 if bits.element_size() <= 4 else torch.int64).long())
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []  # One copy to the host.

@@ -85,6 +85,13 @@ class Subclassing:
         layers = (each for each in objects if callable(each) and not isinstance(each, type))
         return any(getattr(each, "__dict__", {}).get(name) == value for each in layers for name in attributes)
 
+    def variables(self) -> dict[str, Any]:
+        """The attributes of the task's own classes, and the global and enclosing variables that its code names."""
+        found = {name: value for cls in self._classes if cls not in self._bases for name, value in vars(cls).items()}
+        for function in self._functions:
+            found |= global_variables(function) | dict(enclosing_variables(function))
+        return dict(sorted(found.items(), key=lambda item: item[0]))
+
     @functools.cached_property
     def _functions(self) -> set[FunctionType]:
         own = (cls for cls in self._classes if cls not in self._bases)

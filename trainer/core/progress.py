@@ -7,9 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.config import BatchSettings, RunSettings, ScheduleSettings
+from trainer.core.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
+_HIGHER_IS_BETTER = re.compile(
+    r"top\d|acc|precision|recall|score|reward|corr|bleu|rouge|psnr|ssim|dice|iou|kappa|spearman|pearson"
+    r"|(\b|_)(f1|f_?beta|auc|auroc|m?a[pr]\d*|r2|nmi|mrr|ndcg|mcc|em)(\b|_)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class Progress:
     """For each phase by name: the best "step", its "metrics", "score" and "weights", and the metric as "figure"."""
     evaluations_since_best: int = 0
     patience: int | None = None
+    plateaus: int = 0
+    """How often --sched plateau has lowered the rate in this phase."""
 
     @property
     def phase_step(self) -> int:
@@ -106,6 +113,7 @@ class Progress:
         self.steps_per_epoch = steps_per_epoch
         self.ended_early = False
         self.evaluations_since_best = 0
+        self.plateaus = 0
 
     def check_phases(self, names: list[str]) -> None:
         if names[: self.phase + 1] != self.phase_names:
@@ -137,15 +145,24 @@ class Criterion:
     metric: str
     """The full name, such as val/top1. The EMA competes with the same metric on that set, as val_ema/top1."""
     lower_is_better: bool
+    is_guessed: bool = False
+    """Whether nothing has said which way is better."""
+    plateau_patience: int | None = None
 
     @classmethod
-    def choose(cls, trial_metrics: Mapping[str, Any], has_ema: bool, settings: RunSettings) -> Self | None:
-        """Choose among the metrics of a trial evaluation. Returns None if there is nothing to score."""
+    def choose(
+        cls, trial_metrics: Mapping[str, Any], has_ema: bool, settings: TrainerSettings, higher: Mapping[str, bool]
+    ) -> Self | None:
+        """Choose among the metrics of a trial evaluation. Returns None if there is nothing to score.
+
+        `higher` says, of the metrics that know it themselves, whether a higher value is better.
+        """
         names = [*trial_metrics, *(name.replace("/", "_ema/", 1) for name in trial_metrics if has_ema)]
         asked = settings.eval_metric or next(iter(names), None)
         if asked is None:
-            if settings.patience:
-                raise UsageError("--patience needs something to evaluate on, or --eval-metric train/loss.")
+            if settings.patience or settings.sched == "plateau":
+                needs = "--patience" if settings.patience else "--sched plateau"
+                raise UsageError(f"{needs} needs something to evaluate on, or --eval-metric train/loss.")
             return None
         first_set = next(iter(names), "").partition("/")[0]
         spellings = (name for each in (asked, asked.replace("-", "_")) for name in (f"{first_set}/{each}", each))
@@ -154,8 +171,14 @@ class Criterion:
             known = ", ".join(name.removeprefix(f"{first_set}/") for name in names)
             cause = f"evaluation gives only {known}" if known else "there is nothing to evaluate on"
             raise UsageError(f"--eval-metric is {asked}, but {cause}.")
-        by_name = bool(_LOWER_IS_BETTER.search(metric.partition("/")[2]))
-        return cls(metric, by_name if settings.lower_is_better is None else settings.lower_is_better)
+        name = metric.partition("/")[2]
+        patience = settings.plateau_patience if settings.sched == "plateau" else None
+        if settings.lower_is_better is not None:
+            return cls(metric, settings.lower_is_better, False, patience)
+        if (is_higher := higher.get(name.partition("/")[0])) is not None:
+            return cls(metric, not is_higher, False, patience)
+        is_lower = bool(_LOWER_IS_BETTER.search(name))
+        return cls(metric, is_lower, not (is_lower or _HIGHER_IS_BETTER.search(name)), patience)
 
     def __str__(self) -> str:
         return f"the {'lowest' if self.lower_is_better else 'highest'} {self.metric}"
@@ -179,6 +202,8 @@ class Criterion:
                 progress.best[phase] = record | {"metrics": metrics}
         if candidates:
             progress.evaluations_since_best = 0 if best_set else progress.evaluations_since_best + 1
+            if self.plateau_patience is not None and not best_set:
+                progress.plateaus += progress.evaluations_since_best % (self.plateau_patience + 1) == 0
         return best_set
 
     def not_finite(self, metrics: Mapping[str, Any]) -> list[str]:

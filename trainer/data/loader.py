@@ -7,11 +7,10 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
-from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -32,7 +31,8 @@ from trainer.core.layout import Layout, MicroBatch
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
-from trainer.data.order import Job, Stream, whole_pass
+from trainer.data.order import Job, whole_pass
+from trainer.data.samplers import Sampling
 
 _FEWEST_PREFETCHED = 2  # batches that each worker prepares beside the one in use
 _READS_PER_JOB = 256  # in one job of `read_in_workers`
@@ -49,6 +49,7 @@ class Fetched(NamedTuple):
     """Why each sample that could not be read was left out."""
     kept: Sequence[int] = ()
     """If any was dropped, the indices of the others."""
+    samples_in_step: int | None = None
 
 
 class BatchDataset(ABC):
@@ -84,8 +85,12 @@ class Loader:
         weights: Sequence[float] | Tensor | None = None,
         repeats: int = 1,
         batch_size: int | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         check_dataset(dataset)
+        _refuse_two_orders(sampler, batch_sampler, weights, repeats, batch_size)
         if repeats < 1:
             raise UsageError(f"repeats is {repeats}, but must be at least 1.")
         self.dataset = dataset
@@ -93,6 +98,10 @@ class Loader:
         self.workers = workers
         self.batch_size = batch_size
         self.repeats = repeats
+        self.collate_fn = collate_fn
+        self.on_device = on_device
+        chooser = sampler if batch_sampler is None else batch_sampler
+        self.sampling = None if chooser is None else Sampling(chooser, dataset, gives_batches=sampler is None)
         self.on_drop: Callable[[Any], None] = lambda error: None
         """Called here, and not in a worker, with the error of each sample that a `BatchDataset` left out."""
         self.cumulative_weights = None if weights is None else _cumulative(weights, len(dataset))
@@ -100,7 +109,7 @@ class Loader:
         """False if loading is known to be repeatable, and to be safe outside a worker."""
         self._dtype = dtype
         self._channels_last = channels_last
-        self._on_device = on_device
+        self._worker_init_fn = worker_init_fn
         self._fetch = _Fetch(dataset, collate_fn)
         self._device_generators = find_generators({"on_device": on_device})
         self._idle: list[DataLoader] = []
@@ -123,18 +132,41 @@ class Loader:
             for error in fetched.dropped:
                 self.on_drop(error)
             batch = self._to_device(fetched.batch)
-            if self._on_device:
+            if self.on_device:
                 seed_generators(derive_seed(seed, "on device"), self.device)
                 seed_own_generators(self._device_generators, seed)
-                batch = self._on_device(batch)
+                batch = self.on_device(batch)
             yield Fetched(batch, *fetched[1:])
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """The samples of one pass: all of them, or those that a sampler chooses."""
+        return (self.sampling and self.sampling.chosen) or range(len(self.dataset))
+
+    @property
+    def trial_indices(self) -> Sequence[int]:
+        """Samples that may be put together in a batch."""
+        batches = self.sampling and self.sampling.own_batches
+        return max(batches, key=len) if batches else self.indices
+
+    @property
+    def sampled_batch_size(self) -> int | None:
+        """The size of the largest batch of a DataLoader or a batch sampler."""
+        return self.sampling.largest_batch if self.sampling and self.sampling.gives_batches else None
 
     def whole_pass(
         self, accelerator: Accelerator, batch_size: int, seed: int, consecutive: bool = False
     ) -> Iterator[MicroBatch]:
         """This rank's share of all the samples."""
         ranks, rank = accelerator.num_processes, accelerator.process_index
-        return self.micro_batches(whole_pass(len(self.dataset), batch_size, seed, ranks, rank, consecutive))
+        if batches := self.sampling and self.sampling.own_batches:
+            held = Layout(len(batches), ranks, rank, consecutive).held
+            return self.micro_batches([Job(derive_seed(seed, n), batches[n], None, n) for n in held])
+        indices = self.indices
+        jobs = whole_pass(len(indices), batch_size, seed, ranks, rank, consecutive)
+        if len(indices) < len(self.dataset):
+            jobs = [job._replace(indices=[indices[place] for place in job.indices]) for job in jobs]
+        return self.micro_batches(jobs)
 
     def micro_batches(self, jobs: Sequence[Job], *, trial: bool = False) -> Iterator[MicroBatch]:
         """The jobs' batches for an evaluation. One that has lost all its samples is left out."""
@@ -199,7 +231,7 @@ class Loader:
             num_workers=workers,
             prefetch_factor=self._fetch.prefetched,
             persistent_workers=True,
-            worker_init_fn=follow_parent_signals,
+            worker_init_fn=partial(_start_worker, self._worker_init_fn),
             pin_memory=self._pins_memory,
             generator=torch.Generator(),  # Otherwise `iter` draws from the global one.
         )
@@ -226,6 +258,25 @@ class Loader:
         return tensor
 
 
+def _refuse_two_orders(sampler: Any, batch_sampler: Any, weights: Any, repeats: int, batch_size: int | None) -> None:
+    given = {"sampler=": sampler, "a DataLoader or batch_sampler=": batch_sampler}
+    if names := [name for name, value in given.items() if value is not None]:
+        names += ["weights= or --balanced-sampling"] * (weights is not None)
+        names += ["repeats= or --aug-repeats"] * (repeats != 1)
+        names += ["batch_size="] * (batch_sampler is not None and batch_size is not None)
+    if len(names) > 1:
+        raise UsageError(f"A loader was given {names[0]}, and also {names[1]}. Give only one of them.")
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    follow_parent_signals(worker)
+    if worker_init_fn:
+        info = get_worker_info()
+        assert info
+        vars(info)["dataset"] = cast(_Fetch, info.dataset).dataset  # Such a function looks for its own dataset there.
+        worker_init_fn(worker)
+
+
 Loaders = dict[str, Loader]
 
 
@@ -235,14 +286,24 @@ def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
     for name, loader in (*built[0].items(), *built[1].items()):
         if not isinstance(loader, Loader):
             raise UsageError(
-                f"build_loaders gave a {type(loader).__name__} as {name!r}, which cannot be shared out or resumed "
-                "exactly. Use self.loader(dataset, collate_fn=, weights=)."
+                f"build_loaders gave a {type(loader).__name__} as {name!r}. Wrap a dataset or a DataLoader as "
+                "self.loader(data)."
             )
-        if not len(loader.dataset):
-            raise UsageError(f"The {name} set is empty.")
+        check_loader(name, loader, is_evaluated=loader in built[1].values())
     for name in built[1].keys() & {"train", *built[0]}:
         raise UsageError(f"An evaluation set is named {name!r}, which training uses. Give it another name.")
     return built
+
+
+def check_loader(name: str, loader: Loader, is_evaluated: bool) -> Loader:
+    if not len(loader.dataset):
+        raise UsageError(f"The {name} set is empty.")
+    if is_evaluated and loader.sampling and loader.sampling.chosen is None:
+        raise UsageError(
+            f"The {name} set's {loader.sampling.name} draws some samples more than once, and in an evaluation each "
+            "must count once. Remove it."
+        )
+    return loader
 
 
 def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
@@ -267,11 +328,6 @@ class _Reads:
 def check_dataset(dataset: Any) -> None:
     if isinstance(dataset, BatchDataset):
         return
-    if isinstance(dataset, DataLoader):
-        raise UsageError(
-            "Got a DataLoader, which cannot be shared out or resumed exactly. Give its dataset instead, "
-            "or in build_loaders use self.loader(dataset, collate_fn=, weights=)."
-        )
     if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
         raise UsageError(
             f"{type(dataset).__name__} is not a map-style dataset, and iterable datasets are not supported. "
@@ -311,6 +367,10 @@ class _Fetch(Dataset):
                 map_tensors(_share, fetched.batch)
         except TrainerError as error:  # Were it raised, DataLoader would add a traceback to the message.
             return job.seed, error
+        if job.samples_in_step:
+            fetched = fetched._replace(
+                samples=fetched.samples * (not job.is_padding), samples_in_step=job.samples_in_step
+            )
         return job.seed, fetched
 
     def _fetch_first(self, job: Job) -> Fetched:
@@ -383,63 +443,3 @@ def _cumulative(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:
     np.cumsum(values, out=values)
     values /= values[-1]
     return values
-
-
-class Streams:
-    """The training data of one phase: one set or several, read in step with each other."""
-
-    def __init__(self, loaders: Loaders, batch_size: int, layout: Layout, seed: int) -> None:
-        self._loaders = loaders
-        self._orders = {}
-        for name, loader in loaders.items():
-            size = loader.batch_size or batch_size
-            weights = loader.cumulative_weights
-            self._orders[name] = Stream(name, len(loader.dataset), size, layout, seed, weights, loader.repeats)
-        # The first stream decides the length of an epoch, and the size that a batch is said to have.
-        first = next(iter(self._orders.values()))
-        self.steps_per_epoch = first.steps_per_epoch
-        self.batch_size = first.batch_size
-        self.layout = layout
-        self.held = layout.held
-        """The numbers of this rank's micro-batches."""
-        self.seconds_waited = 0.0
-        """How long the host has waited for batches so far."""
-
-    @contextmanager
-    def batches(self, steps: range) -> Iterator[Iterator[tuple[list[Any], list[int]]]]:
-        """For each step, this rank's micro-batches and their sizes. With several streams, each is a dict by name."""
-        for loader in self._loaders.values():  # All of the next step's micro-batches load while this one computes.
-            loader.prefetch_at_least(len(self.held))
-        with ExitStack() as stack:
-            largest = self.layout.largest(self.batch_size)
-            stack.enter_context(explaining_size_errors("a micro-batch", largest, "--micro-batch-size"))
-            sources = [
-                stack.enter_context(closing(loader.load(self._orders[name].jobs(steps))))
-                for name, loader in self._loaders.items()
-            ]
-            together = (_by_name(self._loaders, fetched) for fetched in zip(*sources, strict=True))
-            source = together if len(sources) > 1 else sources[0]
-            yield (self._next_step(source) for _ in steps)
-
-    def _next_step(self, source: Iterator[Fetched]) -> tuple[list[Any], list[int]]:
-        began = perf_counter()
-        fetched = list(islice(source, len(self.held)))
-        self.seconds_waited += perf_counter() - began
-        return [each.batch for each in fetched], [each.samples for each in fetched]
-
-    def first_jobs(self, steps: range) -> dict[str, Job]:
-        """Each stream's first micro-batch on this rank."""
-        return {name: next(order.jobs(steps)) for name, order in self._orders.items()}
-
-    def sample_names(self, step: int) -> dict[str, list[str]]:
-        """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""
-        return {
-            name: list(map(getattr(loader.dataset, "sample_name", str), self._orders[name].indices(step)))
-            for name, loader in self._loaders.items()
-        }
-
-
-def _by_name(names: Iterable[str], fetched: Sequence[Fetched]) -> Fetched:
-    """A micro-batch that has lost all of a stream's samples cannot be computed on."""
-    batch = {name: each.batch for name, each in zip(names, fetched, strict=True)}
-    return Fetched(batch, fetched[0].samples if all(each.samples for each in fetched) else 0)

@@ -23,6 +23,10 @@ class Job(NamedTuple):
     """In training, the step and the length of its phase."""
     number: int = 0
     """In a pass over a dataset, the batch's place in it."""
+    is_padding: bool = False
+    """Whether it only fills a step for which a batch sampler has too few batches left, and must not count."""
+    samples_in_step: int | None = None
+    """With a sampler, the size of the global batch that it is part of."""
 
 
 class Stream:
@@ -129,12 +133,12 @@ def whole_pass(
     return _Pass(samples, Layout(math.ceil(samples / batch_size), ranks, rank, consecutive), seed)
 
 
-def trial_job(samples: int, batch_size: int, seed: int) -> Job:
-    """One batch from across the set, so that it holds many classes even if the set is sorted."""
-    return Job(seed, list(range(0, samples, max(1, samples // batch_size))[:batch_size]))
+def trial_job(indices: Sequence[int], batch_size: int, seed: int) -> Job:
+    """One batch from across those samples, so that it holds many classes even if the set is sorted."""
+    return Job(seed, list(indices[:: max(1, len(indices) // batch_size)][:batch_size]))
 
 
-def jobs_that_reveal_means(samples: int, batch_size: int, seed: int) -> list[Job]:
+def jobs_that_reveal_means(indices: Sequence[int], batch_size: int, seed: int) -> list[Job]:
     """Half a batch; the same with another seed; and a batch with each of those samples twice, whose sums double."""
-    half = trial_job(samples, batch_size // 2, seed).indices
+    half = trial_job(indices, batch_size // 2, seed).indices
     return [Job(seed, half), Job(seed + 1, half), Job(seed, half * 2)]

@@ -1,6 +1,6 @@
 """The moving average of a model's weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -23,18 +23,23 @@ class Ema(ModelEmaV3):
     a `state_dict` holds, such as a layer's extra state, is the model's own, both in an evaluation and in the file.
     """
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: nn.Module, decay: float, frozen: Collection[Tensor] = ()) -> None:
+        """The `frozen` weights are neither copied nor averaged."""
         # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
         shared = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
         shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.layout != torch.strided}
+        shared |= {id(weight): weight for weight in frozen}
+        self._frozen = list(frozen)
         super().__init__(nn.Identity(), decay=decay, use_warmup=True)
         try:
             self.module = deepcopy(model, shared).eval()
         except (RuntimeError, TypeError) as error:
             raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
-        self.module.requires_grad_(False)
         self._model_state = model.state_dict
-        self._weights = list(zip(self.module.parameters(), model.parameters(), strict=True))
+        pairs = zip(self.module.parameters(), model.parameters(), strict=True)
+        self._weights = [(average, current) for average, current in pairs if average is not current]
+        for average, _ in self._weights:
+            average.requires_grad = False
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))
         self._signature: list[Any] = []
         self._groups: _Groups = {}
@@ -43,6 +48,10 @@ class Ema(ModelEmaV3):
                 average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
+        if any(weight.requires_grad for weight in self._frozen):
+            raise UsageError(
+                "A frozen weight has been thawed, and the EMA has no average of it. Give --save-frozen=True."
+            )
         # A layer may have replaced a buffer, or a hook cast the model. The groups keep the old tensors' ids in use.
         buffers = [layer._buffers[name] for _, (layer, name) in self._slots]
         signature = [*map(id, buffers), *(current.dtype for _, current in self._weights)]

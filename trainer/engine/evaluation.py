@@ -20,90 +20,18 @@ from trainer.core.errors import UsageError, explain_size_error
 from trainer.core.layout import MicroBatch
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
 from trainer.core.settings.config import DeviceSettings
+from trainer.engine.batch_means import MeansCheck, look_for_batch_means
 from trainer.engine.buffers import Buffers
 from trainer.engine.meters import Meters
+from trainer.engine.metric_objects import MetricObjects, computed, is_metric_object
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.tree_sum import TreeSum
 from trainer.engine.update import Loss
 
-Totals = Mapping[str, Any]
-
-_FEWEST_RANDOM_SAMPLES = 8
 _UNNAMED = ""
+_PLACES = "places in the dataset"
 _CHUNK_BYTES = 4 << 20
-
-
-class MeansCheck(NamedTuple):
-    """The outcome of checking whether `eval_step` returns means where sums are needed."""
-
-    problem: str | None = None
-    is_certain: bool = False
-    """Whether checking again, when the model has learned something, would give the same outcome."""
-
-
-def look_for_batch_means(
-    once: Totals, reseeded: Totals, twice: Totals, compute_metrics: Callable[[dict[str, Any]], Totals], is_trained: bool
-) -> MeansCheck:
-    """Compare the totals of a batch, of that batch with another seed, and of a batch with each of its samples twice.
-
-    Repeating the samples doubles a sum, and leaves a mean unchanged. An unchanged value is reported only if a metric
-    depends on it. A whole number may be a count that does not double, such as the hits of a contrastive task, so it is
-    reported only if it looks like the perfect accuracy of a model that `is_trained`.
-    """
-    sums = {name: _magnitudes(value) for name, value in once.items() if name in twice and name in reseeded}
-    is_random = not all(
-        np.array_equal(total, _magnitudes(reseeded[name]), equal_nan=True) for name, total in sums.items()
-    )
-    if is_random and once["samples"] < _FEWEST_RANDOM_SAMPLES:
-        return MeansCheck(is_certain=True)
-    unchanged = [
-        name for name in sums if _is_unchanged(sums[name], _magnitudes(twice[name]), 0.2 if is_random else 0.05)
-    ]
-    fractional = [name for name in unchanged if (sums[name] % 1).any()]
-    perfect = [
-        name for name in unchanged if is_trained and _is_float(once[name]) and np.isin(sums[name], (1, 100)).all()
-    ]
-    means = fractional + perfect
-    if not means or not _doubling_changes_a_metric(unchanged, twice, compute_metrics):
-        return MeansCheck(is_certain=not any(_is_float(once[name]) for name in unchanged if name not in means))
-    problem = (
-        f"eval_step gives the same {' and '.join(map(repr, means))} for a batch of {once['samples']} and for one of "
-        f"{twice['samples']}, as a mean does. Its results are added up over the batches and divided by the samples, "
-        "so return a sum: multiply a mean by the batch's size, or return Rows(...) and reduce them in compute_metrics."
-    )
-    return MeansCheck(
-        problem, not is_random and any(_is_unchanged(sums[name], _magnitudes(twice[name]), 1e-4) for name in fractional)
-    )
-
-
-def _is_float(value: Any) -> bool:
-    return value.is_floating_point() if isinstance(value, torch.Tensor) else isinstance(value, float)
-
-
-def _magnitudes(value: Any) -> np.ndarray:
-    """Empty for rows that are not numbers."""
-    if isinstance(value, list):
-        return np.empty(0)
-    return value.abs().double().numpy() if isinstance(value, torch.Tensor) else np.abs(value)
-
-
-def _is_unchanged(once: np.ndarray, twice: np.ndarray, tolerance: float) -> bool:
-    return once.shape == twice.shape and bool(np.abs(once - twice).sum() <= tolerance * once.sum())
-
-
-def _doubling_changes_a_metric(
-    means: list[str], totals: Totals, compute_metrics: Callable[[dict[str, Any]], Totals]
-) -> bool:
-    try:
-        as_given = compute_metrics(dict(totals))
-        as_sums = compute_metrics({**totals, **{name: 2 * totals[name] for name in means}})
-        return any(
-            not np.isclose(float(as_given[name]), float(as_sums[name]), rtol=1e-3, atol=0, equal_nan=True)
-            for name in as_given
-        )
-    except Exception:  # A metric may need more samples than these.
-        return False
 
 
 class _BatchRows(NamedTuple):
@@ -151,6 +79,7 @@ class Evaluator:
         self._meters = meters
         self._buffers = Buffers(self._models)
         self._current: MicroBatch | None = None
+        self.metric_objects = MetricObjects(accelerator)
 
     @property
     def active(self) -> bool:
@@ -182,6 +111,7 @@ class Evaluator:
 
         with self._evaluating(seed):
             totals = self._pool(eval_step, micro_batches)
+            self.metric_objects.pool()
             with self._meters.paused():
                 return on_main(self._accelerator, compute), totals  # So all ranks agree on the best checkpoint.
 
@@ -208,7 +138,7 @@ class Evaluator:
             with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
                 for micro_batch in micro_batches:
                     sums, pieces = self._local_totals(eval_step, [micro_batch])
-                    totals.append(_all_off_device(sums.total()) | _joined(pieces))
+                    totals.append(_all_off_device(sums.total()) | _in_dataset_order(_joined(pieces)))
             return on_main(self._accelerator, judge)
 
     def totals(self, eval_step: Callable[[Any], Any], micro_batches: Iterable[MicroBatch], seed: int) -> dict[str, Any]:
@@ -256,7 +186,7 @@ class Evaluator:
 
     def _weighted(self, values: Mapping[str, Any], weight: Tensor | float | None) -> dict[str, Any]:
         assert self._current
-        count = self._current.samples if weight is None else weight
+        count = self._current.samples if weight is None or not self._current.samples else weight
         if not isinstance(count, Tensor):
             count = torch.full((), count, device=self._accelerator.device)
         widened = {name: _widen(torch.as_tensor(value, device=count.device)) for name, value in values.items()}
@@ -284,7 +214,7 @@ class Evaluator:
         chunks = gather_on_main(accelerator, _in_chunks(pieces) if accelerator.num_processes > 1 else [pieces])
 
         def join() -> dict[str, Any]:
-            totals.update(_joined(list(chain.from_iterable(chunks))))
+            totals.update(_in_dataset_order(_joined(list(chain.from_iterable(chunks)))))
             return {name: totals[name] for name in ("predictions", "indices")} if Predictions.are_in(totals) else {}
 
         predictions = on_main(accelerator, join)
@@ -304,6 +234,7 @@ class Evaluator:
                 results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):
                     results.setdefault("indices", Rows(list(micro_batch.indices)))
+                    results[_PLACES] = Rows(torch.tensor(micro_batch.indices))
                 term = {"samples": 0}
                 for name, value in results.items():
                     if isinstance(value, Rows):
@@ -319,7 +250,7 @@ class Evaluator:
         self._current = micro_batch
         try:
             with self._precision.autocast():
-                results = function(micro_batch.batch)
+                results = self.metric_objects.without_objects(function(micro_batch.batch))
         except (MemoryError, RuntimeError, ValueError) as error:
             flags = "--validation-batch-size or --micro-batch-size"
             explain_size_error(error, "an evaluation batch", micro_batch.samples, flags)
@@ -361,10 +292,21 @@ def _widen(value: Tensor) -> Tensor:
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """A vector gives NAME/0, NAME/1 and so on, and as NAME the mean of those that are not NaN."""
+    numbers: dict[str, float] = {}
     for name, value in metrics.items():
-        if torch.as_tensor(value).numel() != 1:
-            raise UsageError(f"The metric {name!r} is not one number. Override compute_metrics to reduce it.")
-    return {name: float(value) for name, value in metrics.items()}
+        if is_metric_object(value):
+            numbers |= _numbers(computed(name, value))
+        elif (tensor := torch.as_tensor(value, dtype=torch.float64, device="cpu")).numel() == 1:
+            numbers[name] = tensor.item()
+        elif tensor.ndim == 1:
+            numbers[name] = tensor.nanmean().item()
+            numbers |= {f"{name}/{place}": each for place, each in enumerate(tensor.tolist())}
+        else:
+            raise UsageError(
+                f"The metric {name!r} is not one number or a vector. Override compute_metrics to reduce it."
+            )
+    return numbers
 
 
 def _add_by_name(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
@@ -403,6 +345,19 @@ def _joined(pieces: list[_BatchRows]) -> dict[str, Any]:
         name: torch.cat(batches) if isinstance(batches[0], Tensor) else list(chain.from_iterable(batches))
         for name, batches in by_name.items()
     }
+
+
+def _in_dataset_order(rows: dict[str, Any]) -> dict[str, Any]:
+    """A batch sampler's batches come in its own order. Rows that are not one for each sample stay in that order."""
+    places = np.asarray(rows.pop(_PLACES, ()))
+    if (places[1:] >= places[:-1]).all():
+        return rows
+    order = places.argsort().tolist()
+
+    def reordered(values: Any) -> Any:
+        return values[order] if isinstance(values, Tensor) else [values[place] for place in order]
+
+    return {name: reordered(values) if len(values) == len(order) else values for name, values in rows.items()}
 
 
 def _has_rows(name: str, rows: Any) -> bool:

@@ -77,9 +77,18 @@ def group_sync_batchnorm(accelerator: Accelerator, models: Iterable[nn.Module], 
 
 
 def _enable_checkpointing(models: Iterable[nn.Module]) -> None:
-    capable = [layer for model in models for layer in model.modules() if hasattr(layer, "set_grad_checkpointing")]
-    if not capable:
-        raise UsageError("--grad-checkpointing needs a model with set_grad_checkpointing(), as timm's have.")
+    layers = [layer for model in models for layer in model.modules()]
+    capable = [layer for layer in layers if hasattr(layer, "set_grad_checkpointing")]
+    of_transformers: list[Any] = [
+        layer for layer in layers if getattr(type(layer), "supports_gradient_checkpointing", 0)
+    ]
+    if not capable and not of_transformers:
+        raise UsageError(
+            "--grad-checkpointing needs a model with set_grad_checkpointing(), as timm's have, or one of transformers "
+            "that supports it."
+        )
+    for layer in of_transformers:
+        layer.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     for layer in capable:
         try:
             layer.set_grad_checkpointing(True)  # type: ignore[operator]

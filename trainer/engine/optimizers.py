@@ -1,6 +1,7 @@
 """timm's optimizers, fused where torch can, and learning rates as a function of the step."""
 
 import copy
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -61,6 +62,15 @@ def check_optimizers(optimizers: Any, models: Mapping[str, nn.Module]) -> None:
             )
 
 
+def refuse_closure(optimizer: Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if (closure and closure.default is closure.empty) or hasattr(optimizer, "second_step"):
+        raise UsageError(
+            f"{type(optimizer).__name__} needs a closure, to compute the loss several times in a step, and the Trainer "
+            "computes it once. Choose another optimizer."
+        )
+
+
 def _listed(trained: Iterable[Any]) -> list[Any]:
     """Parameters or groups of them, without any generator that could be read only once."""
 
@@ -95,7 +105,8 @@ def draws_nothing(optimizer: Optimizer) -> bool:
 
 def _count_step_hooks(optimizer: Optimizer) -> int:
     own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) + ("step" in vars(optimizer))
+    is_patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) + is_patched
 
 
 def prepare_optimizer(optimizer: Optimizer) -> None:
@@ -116,6 +127,7 @@ class SkippableStep:
     """Steps one optimizer unless a flag is false. Where it can, it leaves a flag that is a tensor to the device."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        refuse_closure(optimizer)
         self._optimizer = optimizer
         self._rollback = Rollback(optimizer) if is_asynchronous(device) and can_roll_back(optimizer) else None
 
@@ -127,21 +139,16 @@ class SkippableStep:
             optimizer.found_inf = (~torch.as_tensor(ok)).float()  # type: ignore[attr-defined]
             optimizer.step()
             del optimizer.found_inf  # type: ignore[attr-defined]
-        elif isinstance(ok, Tensor) and self._rollback and self._has_only_our_hooks:
+        elif isinstance(ok, Tensor) and self._rollback and _count_step_hooks(optimizer) == 1:
+            # That one hook is the rollback's own. A user's would see the weights before they are put back.
             self._rollback.step_if(ok)
         elif ok:
             optimizer.step()
 
-    @property
-    def _has_only_our_hooks(self) -> bool:
-        """A user's hook would see the weights before they are rolled back. A scheduler's wrapper only sets a flag."""
-        is_scheduled = hasattr(self._optimizer.step, "_wrapped_by_lr_sched")
-        return _count_step_hooks(self._optimizer) == 1 + is_scheduled
-
 
 SCHEDULE_ADVICE = (
-    "The Trainer sets the learning rate before every step, and would overwrite that. Use --sched, or override "
-    "lr_factor to return the share of the peak rate; keep anything that it depends on in self.state."
+    "The Trainer sets the learning rate before every step, and would overwrite that. Return a torch scheduler from "
+    "build_schedulers, and leave stepping it to the Trainer; or use --sched, or override lr_factor."
 )
 
 
@@ -161,7 +168,7 @@ class LearningRates:
     @property
     def highest(self) -> float:
         """The highest rate that the last step used."""
-        return float(max(self._as_used))
+        return float(max(self._as_used or [group["lr"] for group in self._optimizer.param_groups]))
 
     def set(self, factor: float) -> None:
         """Give every group `factor` times its own peak."""
@@ -204,17 +211,27 @@ class LearningRates:
         self._has_stepped = True
 
 
-def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int) -> float:
+def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int, plateaus: int = 0) -> float:
     """The share of the peak rate that a step uses, counted from 0 of `total`."""
     peak = settings.lr or 1.0
     first = settings.warmup_lr / peak
     floor = settings.min_lr / peak
     warmup = warmup_length(settings, steps_per_epoch)
+    if settings.sched == "onecycle":  # Unless the settings say otherwise, this is OneCycleLR with its defaults.
+        first, top = first or 1 / 25, warmup or 0.3 * total - 1
+        if step < top:
+            return 1 + (first - 1) * fade(step, 0, top, "cosine")
+        floor = floor or first / 1e4
+        return floor + (1 - floor) * fade(step, top, total - 1, "cosine")
     if step < warmup:
         return first + (1 - first) * step / warmup
     if settings.sched in ("cosine", "linear"):  # It begins where the warm-up ends; timm's by default jumps down there.
         return floor + (1 - floor) * fade(step, warmup, total, settings.sched)
+    if settings.sched == "wsd":
+        return floor + (1 - floor) * fade(step, max(warmup, total * (1 - settings.decay_fraction)), total)
     rates = settings.decay_rate
+    if settings.sched == "plateau":
+        return max(floor, rates[0] ** plateaus)
     if settings.decay_epochs:
         return max(floor, rates[0] ** (step // (settings.decay_epochs * steps_per_epoch)))
     by_epoch = [epoch * steps_per_epoch for epoch in settings.decay_milestones or ()]

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.core.containers import named_leaves
+from trainer.core.containers import named_leaves, sums_of_bits
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError, flag
 from trainer.core.introspection import Subclassing
 from trainer.core.layout import Layout
-from trainer.core.progress import Phase
+from trainer.core.progress import Criterion, Phase
 from trainer.core.settings.base import changed_from_default, setting_types, settings_with
 from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
+from trainer.core.stateful import as_states, stateful_objects
+from trainer.engine.batch_means import MeansCheck
 from trainer.engine.compiling import uses_cuda_graphs
-from trainer.engine.evaluation import MeansCheck
 from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
 
@@ -30,7 +31,6 @@ Bypassed = dict[str, list[str]]
 
 _MOST_TRIALS = 5  # of an `eval_step` whose results are still 0, and so could be sums or means
 _MUTATORS = ("add", "add_batch", "append", "extend", "update")
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pitfalls:
@@ -55,6 +55,7 @@ class Pitfalls:
         self._checked_loaders: set[str] = set()
         self._trials_for_means: Counter[str] = Counter()
         self._has_drifted = False
+        self._objects_in_state: set[str] = set()
 
     # ---- Before training ----
 
@@ -74,7 +75,7 @@ class Pitfalls:
             self._warn(
                 f"the number of ranks has decided that the batch is cut into {layout.micro_batches} micro-batch(es). "
                 "For --bitwise to give these bits from a start on another number of ranks, give --micro-batch-size "
-                f"{layout.largest(settings.batch_size)}."
+                f"{layout.largest(settings.batch_size)} with --batch-size {settings.batch_size}."
             )
 
     def check_settings(
@@ -94,6 +95,42 @@ class Pitfalls:
             )
         for note in notes:
             self._warn(note)
+
+    def check_criterion(self, criterion: Criterion) -> None:
+        if criterion.is_guessed:
+            self._warn(
+                f"is a higher or a lower {criterion.metric} better? Its name does not say, so the highest is taken for "
+                "the best. Give --lower-is-better=True or --lower-is-better=False."
+            )
+
+    def check_evaluation(self, batch_sizes: Iterable[int | None], uses_torchmetrics: bool) -> None:
+        """`batch_sizes` are those of the evaluation sets' own DataLoaders."""
+        asked = self._settings.validation_batch_size
+        if "validation_batch_size" in self.given and any(size not in (None, asked) for size in batch_sizes):
+            self._warn("--validation-batch-size has no effect on a DataLoader, whose own batches are used.")
+        if uses_torchmetrics and self._settings.bitwise:
+            self._warn("torchmetrics adds up each rank's batches apart, so --bitwise does not hold for its values.")
+
+    def check_optimizer_modes(self, optimizers: Collection[Any], models: Mapping[str, nn.Module]) -> None:
+        """`optimizers` are those that are evaluated at other weights than they train."""
+        layers = (layer for model in models.values() for layer in model.modules() if layer.training)
+        if optimizers and any(getattr(layer, "track_running_stats", False) for layer in layers):
+            self._warn(
+                "the optimizer is evaluated at other weights than it trains, and BatchNorm's running statistics are "
+                "those of the training weights. Evaluations may be poor until the two are close."
+            )
+
+    def note_objects_in_state(self, state: dict[str, Any]) -> None:
+        """Call it when `self.state` holds what a resumed run's would, before the checkpoint is loaded into it."""
+        self._objects_in_state = {path for path, _ in stateful_objects(state, "self.state")}
+
+    def late_objects_in_state(self, state: dict[str, Any]) -> Iterator[str]:
+        for path, _ in stateful_objects(state, "self.state"):
+            if path not in self._objects_in_state:
+                yield (
+                    f"{path} has a state_dict, but is created too late for a resumed run to load it, so the run cannot "
+                    "resume. Create it in __init__ or build_models."
+                )
 
     def check_repeatable(self, name: str, same_batch_twice: Iterable[Any]) -> None:
         if name in self._checked_loaders:
@@ -157,6 +194,7 @@ class Pitfalls:
                 "rank 0's is saved. Make each change on every rank, from what all of them share, such as the results "
                 "of self.update and self.measure. `trainer check` finds the first difference."
             )
+        self._report(*self.late_objects_in_state(state))
         if left_out := flags.newly_left_out(optimizers.values()):
             self._report(
                 f"{left_out[0]}{' and others' if left_out[1:] else ''} was unfrozen after the optimizers were built, "
@@ -168,6 +206,13 @@ class Pitfalls:
                     f"{name!r} has gained or lost {min(keys)} since it was built, so its checkpoints will not load. "
                     "Give the model all its parameters and buffers in build_models."
                 )
+
+    def check_sampler(self, name: str, changed_attribute: str | None) -> None:
+        if changed_attribute:
+            self._report(
+                f"the {name} sampler's {changed_attribute} has been changed during the run, which has no effect: the "
+                "Trainer reads a copy of it. Derive such changes from the epoch, in the sampler's set_epoch."
+            )
 
     def _ignored(self, subclassing: Subclassing, bypassed: Bypassed) -> Iterator[str]:
         for reason, names in bypassed.items():
@@ -188,6 +233,8 @@ def bypassed_settings(
     optimizers: Mapping[str, Optimizer],
     built_an_optimizer: bool,
     phases: int,
+    scheduled: Collection[str],
+    has_loss_fn: bool,
 ) -> Bypassed:
     bypassed = {}
     # Another phase may build its optimizers in another way.
@@ -198,8 +245,10 @@ def bypassed_settings(
     if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
         names = list(setting_types(ScheduleSettings))
         bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = names
+    if optimizers.keys() <= set(scheduled):
+        bypassed["has a torch scheduler"] = list(setting_types(ScheduleSettings))
     calls_the_loss = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
-    if not (calls_the_loss and subclassing.reaches_base("compute_loss")):
+    if has_loss_fn or not (calls_the_loss and subclassing.reaches_base("compute_loss")):
         names = ["bce_loss", "bce_target_thresh", *settings_with(type(settings), "read_by_loss")]
         if not subclassing.holds(settings.smoothing, "label_smoothing", "smoothing"):
             names.append("smoothing")
@@ -280,25 +329,15 @@ def first_drifted(accelerator: Accelerator, models: Mapping[str, nn.Module], sta
     if accelerator.num_processes == 1:
         return None
     values: dict[str, Any] = {path: p for name, model in models.items() for path, p in model.named_parameters(name)}
-    values |= dict(named_leaves(state, "self.state"))
-    checksums = {name: _checksum(value) for name, value in values.items()}
-    on_device = [name for name, value in checksums.items() if isinstance(value, Tensor)]
-    if on_device:  # They come to the host in one copy.
-        sums = torch.stack([checksums[name].to(accelerator.device) for name in on_device]).tolist()
-        checksums |= dict(zip(on_device, sums, strict=True))
+    values |= dict(named_leaves(as_states(state), "self.state"))
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    checksums = {name: None if name in tensors else _comparable(value) for name, value in values.items()}
+    checksums |= zip(tensors, sums_of_bits(list(tensors.values())), strict=True)
     first, *others = gather_objects(accelerator, checksums)
     return next((name for other in others for name in first | other if first.get(name) != other.get(name)), None)
 
 
-def _checksum(value: Any) -> Any:
-    """For a tensor, the sum of its bits as integers, which is exact in any order."""
+def _comparable(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tobytes()
-    if not isinstance(value, Tensor):
-        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
-    tensor = value.detach()
-    if tensor.layout != torch.strided:
-        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    bits = tensor.view(_INTEGERS[tensor.element_size()])
-    return bits.sum(dtype=torch.int32 if bits.element_size() <= 4 else torch.int64).long()
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)

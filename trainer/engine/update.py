@@ -97,7 +97,7 @@ class Updater:
         self._accelerator = accelerator
         self._device = accelerator.device
         self._is_asynchronous = is_asynchronous(self._device)
-        self._steps = {name: SkippableStep(optimizer, self._device) for name, optimizer in optimizers.items()}
+        self._steps: dict[str, SkippableStep] = {}
         self._flag = flag
         self._precision = precision
         self._meters = meters
@@ -210,6 +210,8 @@ class Updater:
                 raise UsageError(
                     f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
                 )
+            if name not in self._steps:  # A task may step another optimizer itself, such as one with a closure.
+                self._steps[name] = SkippableStep(self.optimizers[name], self._device)
             for group in self.optimizers[name].param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None  # One that has been frozen would keep stepping on its last gradient.
@@ -264,7 +266,7 @@ class Updater:
                 value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
         if value.ndim or value.dtype.itemsize < 4:
             value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
-        if weight is None:
+        if weight is None or not micro_batch.samples:
             weight = micro_batch.samples
         elif isinstance(weight, Tensor):
             stays_on_device = self._is_asynchronous and weight.device == value.device
@@ -277,7 +279,7 @@ class Updater:
         return value, logs, weight
 
     def _loss_of_no_samples(self, loss_fn: Callable[[Any], Any], batch: Any) -> Loss:
-        """For a micro-batch whose samples have all been left out, because they could not be read."""
+        """For a micro-batch that only pads an epoch's last step, or none of whose samples could be read."""
         if not self._loss_is_collective:
             return Loss(torch.full((), nan, dtype=self._precision.dtype, device=self._device))
         try:

@@ -25,15 +25,15 @@ _REDRAW_SECONDS = 0.25
 class Display:
     """Times the steps of one phase, and shows their progress and metrics."""
 
-    def __init__(self, log: RunLog, progress: Progress, batch_size: int, device: torch.device) -> None:
+    def __init__(self, log: RunLog, progress: Progress, device: torch.device) -> None:
         self._log = log
         self._progress = progress
-        self._batch_size = batch_size
         self._device = device
         self._last_step = progress.phase_start + progress.phase_length
         # The ETA is measured from the start, and the rate over the window since the last line of metrics.
         self._start_step = self._window_step = progress.step
         self._start_time = self._window_time = perf_counter()
+        self._window_samples = 0
         self._seconds_waited = self._drawn_at = 0.0
         self._warming_up = True
         self._loss = ""
@@ -58,7 +58,8 @@ class Display:
         if self._live:
             self._bar.stop()
 
-    def advance(self) -> None:
+    def advance(self, samples: int) -> None:
+        self._window_samples += samples
         step = self._progress.step
         now = perf_counter()
         if self._warming_up:  # The first step starts workers and compiles, which would spoil the ETA.
@@ -82,7 +83,7 @@ class Display:
         steps = self._progress.step - self._window_step
         seconds = perf_counter() - self._window_time
         waiting = (seconds_waited - self._seconds_waited) / seconds
-        timings = {"speed/samples_per_second": steps * self._batch_size / seconds, "speed/data_wait": 100 * waiting}
+        timings = {"speed/samples_per_second": self._window_samples / seconds, "speed/data_wait": 100 * waiting}
         self._log.record_timings(self._progress.step, {name: round(value, 2) for name, value in timings.items()})
         cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
@@ -94,6 +95,7 @@ class Display:
             self._log.show(f"step {self._progress.step}  {format_metrics(_main_metrics(metrics))}")
         (self._log.note if self._live else self._log.info)(line)
         self._window_step = self._progress.step
+        self._window_samples = 0
         self._window_time = perf_counter()
 
     @contextmanager
@@ -106,7 +108,7 @@ class Display:
     def _rate_and_eta(self) -> str:
         step = self._progress.step
         now = perf_counter()
-        rate = (step - self._window_step) * self._batch_size / (now - self._window_time)
+        rate = self._window_samples / (now - self._window_time)
         if step == self._start_step:
             return f"{rate:,.0f} samples/s"
         left = (self._last_step - step) * (now - self._start_time) / (step - self._start_step)
@@ -126,13 +128,15 @@ def announce_run(
     device: torch.device,
     models: Mapping[str, nn.Module],
     set_sizes: Mapping[str, int],
+    batches_are_sampled: bool,
 ) -> None:
     sizes = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items())
+    sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
     log.info(
         f"Run        {run}",
         *([f"Changes    {changes}"] if changes else []),
         f"Devices    {_describe_devices(config, device, layout.ranks)}",
-        f"Batch      {_describe_batch(config.batch_size, layout)}",
+        f"Batch      {_describe_batch(config.batch_size, layout)}{sampled}",
         f"Data       {sizes} samples; {_count(config.workers or 0, 'worker')} a rank",
         f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
@@ -145,12 +149,22 @@ def announce_run(
 
 
 def announce_phase(
-    log: RunLog, config: TrainerSettings, progress: Progress, phases: list[Phase], optimizers: Mapping[str, Optimizer]
+    log: RunLog,
+    config: TrainerSettings,
+    progress: Progress,
+    phases: list[Phase],
+    optimizers: Mapping[str, Optimizer],
+    schedulers: Mapping[str, object],
 ) -> None:
     if len(phases) > 1:
         log.info(f"Phase      {progress.phase + 1} of {len(phases)}: {phases[progress.phase].name}")
-    log.info(f"Optimizer  {_describe_optimizers(optimizers)}", f"Schedule   {_describe_schedule(config, progress)}")
-    if progress.phase == 0:
+    follows_config = len(schedulers) < len(optimizers)
+    shapes = [type(scheduler).__name__ for scheduler in schedulers.values()]
+    shapes += [_describe_schedule(config, progress)] if follows_config else []
+    steps, per_epoch = progress.phase_length, progress.steps_per_epoch
+    length = f"{_count(steps, 'step')} = {_count(steps / per_epoch, 'epoch')} of {per_epoch}"
+    log.info(f"Optimizer  {_describe_optimizers(optimizers)}", f"Schedule   {length}; {', '.join(shapes)}")
+    if progress.phase == 0 and follows_config:
         for warning in _schedule_warnings(config, progress):
             log.warning(warning)
 
@@ -214,7 +228,7 @@ def _describe_models(models: Mapping[str, nn.Module], ema_decay: float | None) -
 
 def _describe_optimizers(optimizers: Mapping[str, Optimizer]) -> str:
     def describe(name: str, optimizer: Optimizer) -> str:
-        peak = max(group.get("initial_lr", 0) for group in optimizer.param_groups)
+        peak = max(group.get("max_lr", group.get("initial_lr", 0)) for group in optimizer.param_groups)
         decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         kind = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}"
@@ -224,10 +238,8 @@ def _describe_optimizers(optimizers: Mapping[str, Optimizer]) -> str:
 
 
 def _describe_schedule(config: TrainerSettings, progress: Progress) -> str:
-    length, per_epoch = progress.phase_length, progress.steps_per_epoch
-    warmup = warmup_length(config, per_epoch)
-    shape = f"{_count(warmup, 'step')} of warm-up, then {config.sched}" if warmup else config.sched
-    return f"{_count(length, 'step')} = {_count(length / per_epoch, 'epoch')} of {per_epoch}; {shape}"
+    warmup = warmup_length(config, progress.steps_per_epoch)
+    return f"{_count(warmup, 'step')} of warm-up, then {config.sched}" if warmup else config.sched
 
 
 def _count(number: float, noun: str) -> str:

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from safetensors import SafetensorError
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.core.containers import map_tensors
+from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import flush_to_disk, local_path, replacing, to_json
 from trainer.core.launch import watchdog
+from trainer.core.stateful import as_states, placed_on, with_objects
 from trainer.run.manifest import DamagedError, read_info, sha256, verify, write_info
 from trainer.run.optimizer_state import restore_optimizer
 from trainer.run.tensors import Snapshot, load_nested
@@ -253,7 +255,10 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def _states(objects: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: item if isinstance(item, dict) else unwrapped(item).state_dict() for name, item in objects.items()}
+    return {
+        name: as_states(item) if isinstance(item, dict) else unwrapped(item).state_dict()
+        for name, item in objects.items()
+    }
 
 
 def _flush_log(file: Path) -> None:
@@ -275,14 +280,26 @@ def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> N
         state = load_nested(file)
         try:
             if isinstance(item, dict):
+                state = with_objects(state, item, name.replace("task.", "self."), partial(_load_beside, device))
                 item.clear()
-                item.update(map_tensors(lambda tensor: tensor.to(device), state))
-            elif isinstance(item, Optimizer):
-                restore_optimizer(item, state)
+                item.update(placed_on(device, state))
             else:
-                item.load_state_dict(with_versions(state, item) if isinstance(item, nn.Module) else state)
+                _load_into(item, state)
         except (RuntimeError, ValueError) as error:
             raise UsageError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
+
+
+def _load_into(item: Any, state: Any) -> None:
+    if isinstance(item, Optimizer):
+        restore_optimizer(item, state)
+    else:
+        item.load_state_dict(with_versions(state, item) if isinstance(item, nn.Module) else state)
+
+
+def _load_beside(device: torch.device, item: Any, state: Any) -> None:
+    """An object may simply keep the tensors that it is given, so they go to the device if its own are there."""
+    devices = {leaf.device.type for _, leaf in named_leaves(item.state_dict(), "") if isinstance(leaf, torch.Tensor)}
+    _load_into(item, state if devices == {"cpu"} else map_tensors(lambda tensor: tensor.to(device), state))
 
 
 def with_versions(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:

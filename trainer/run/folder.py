@@ -39,6 +39,7 @@ _RUN_FILES = (
     *("report.html", "curves.png"),
     *("checkpoints", "media", "diverged"),
 )
+_OPTIONAL = "loop.layers", "loop.schedulers", "loop.training_point"  # Not every checkpoint has these.
 _LOCK_TIMEOUT_SECONDS = 5  # The job that holds the lock may be on its way out.
 
 
@@ -59,6 +60,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(accelerator, self.path / "checkpoints", background=True)
         self.checkpoints.before_writing = self.check_ownership
         self.status = "running"
+        self.test_metrics: dict[str, float] | None = None
         self._progress = Progress()
         self._last_saved: dict[str, Any] | None = None
 
@@ -90,16 +92,21 @@ class RunFolder:
             read_progress(stored)  # It refuses a checkpoint that no Trainer wrote.
         return checkpoint, stored
 
-    def start_from(self, start: StartingPoint) -> Progress:
-        """Return the Progress at the starting point. Checkpoints and the summary record that object from now on."""
+    def start_from(self, start: StartingPoint, test_samples: int | None) -> Progress:
+        """Return the Progress at the starting point. Checkpoints and the summary record that object from now on.
+
+        A run is not finished until it has scored a test set of the size that is given.
+        """
         self._start = start
         if start.checkpoint:
             self._progress = read_progress(start.stored)
             self._note_saved()
         self._progress.patience = self._config.patience
         summary = on_main(self._accelerator, lambda: read_summary(self.path))
-        if (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes:
+        has_ended = (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes
+        if has_ended and test_samples in (None, summary.get("test", {}).get("test/samples")):
             self.status = "finished"
+            self.test_metrics = summary.get("test")
         return self._progress
 
     def restore(self, objects: Mapping[str, Any]) -> None:
@@ -110,7 +117,7 @@ class RunFolder:
         for name, item in objects.items():
             if f"{AFTER_EVALUATION}{name}" in saved:
                 by_file[f"{AFTER_EVALUATION}{name}"] = item
-            elif name in saved or name != "loop.layers":  # Checkpoints of release 1.0 have no loop.layers.
+            elif name in saved or name not in _OPTIONAL:
                 by_file[name] = item
         self.checkpoints.load(self._start.checkpoint, by_file)
 
@@ -145,7 +152,7 @@ class RunFolder:
 
         Those of the `objects` that the evaluation's hooks have changed are added too.
         """
-        names = "metrics", "best", "evaluations_since_best", "ended_early", "evaluation_due"
+        names = "metrics", "best", "evaluations_since_best", "plateaus", "ended_early", "evaluation_due"
         outcome = json.loads(to_json({name: getattr(self._progress, name) for name in names}))
 
         def add_outcome(checkpoint: Path, info: dict[str, Any]) -> None:
@@ -208,6 +215,8 @@ class RunFolder:
         }
         if len(best_by_phase) > 1:
             summary["phases"] = best_by_phase
+        if self.test_metrics:
+            summary["test"] = self.test_metrics
         return json.loads(to_json(summary))
 
     def _newest_on_this_node(self) -> str | None:

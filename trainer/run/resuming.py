@@ -118,6 +118,31 @@ def choose_layout(accelerator: Accelerator, config: TrainerSettings, stored: Map
     return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
 
 
+def layout_of_sampled_batches(
+    accelerator: Accelerator, config: TrainerSettings, stored: Mapping[str, Any], size: int, has_batch_size: bool
+) -> Layout:
+    """For a DataLoader or a batch sampler, whose batches of up to `size` samples are the micro-batches."""
+    ranks, accumulation = accelerator.num_processes, config.grad_accum_steps
+    keeps_count = bool(stored) and accumulation in (None, stored["grad_accum_steps"])
+    count = stored["micro_batches"] if keeps_count else ranks * (accumulation or 1)
+    fact = f"The training loader's batches of {size} are the micro-batches"
+    if config.micro_batch_size not in (None, size):
+        raise UsageError(f"{fact}, but --micro-batch-size is {config.micro_batch_size}. Unset it.")
+    if has_batch_size:
+        if config.batch_size % size or (accumulation and config.batch_size != count * size):
+            raise UsageError(
+                f"{fact}, and {count} of them make a step of {count * size} samples, but --batch-size is "
+                f"{config.batch_size}. Unset it, or give a multiple of {size} and no --grad-accum-steps."
+            )
+        count = config.batch_size // size
+    if count < ranks:
+        raise UsageError(
+            f"{fact}, and a step has {count} of them, too few for {ranks} ranks. Launch at most {count}, or give "
+            f"--batch-size {ranks * size}" + (" with --accept-changes." if stored else ".")
+        )
+    return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
+
+
 def identify(
     task: str,
     config: TrainerSettings,
@@ -126,6 +151,8 @@ def identify(
     layout: Layout,
     device: torch.device,
     stored: Mapping[str, Any],
+    given: Mapping[str, Any],
+    frozen: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The run's identity, as each checkpoint's state.json records it."""
     count = layout.micro_batches
@@ -145,6 +172,8 @@ def identify(
         "models": model_names,
         "parent": stored.get("parent"),
         **({"arithmetic": describe_arithmetic(device)} if config.bitwise else {}),
+        **({"given": json.loads(to_json(given))} if given else {}),
+        **({"frozen": frozen} if frozen else {}),
     }
 
 
@@ -163,11 +192,13 @@ def find_changes(
     settings |= _changes_in_new_settings(stored["settings"], type(config), given)
     settings = {name: change for name, change in settings.items() if name not in may_change}
     data = _differences(_compared_data(stored["data"]), _compared_data(identity["data"]))
+    parts = _differences(stored.get("given", {}), identity.get("given", {}))
     tasks = [each["task"].rpartition(":")[2] for each in (stored, identity)]
     by_label = {
         "the task": tasks,
         **{flag(name): change for name, change in settings.items()},
         **{f"the data's {name}": change for name, change in data.items()},
+        **{f"the {name}": change for name, change in parts.items()},
         "the number of micro-batches": [stored["micro_batches"], identity["micro_batches"]],
         **_differences(stored.get("arithmetic", {}), identity.get("arithmetic", {})),
     }

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
@@ -31,6 +30,10 @@ class Saved:
         return "exported" in self.info
 
     @property
+    def label(self) -> str:
+        return "EMA" if self.weights == "ema" else "model"
+
+    @property
     def files(self) -> dict[str, str]:
         """For each model by name, the stem of the file that holds the chosen weights."""
         first, *others = self.info["models"]
@@ -40,16 +43,18 @@ class Saved:
     def config(self, config_class: Any, overrides: dict[str, Any], has_model: bool) -> Any:
         """The run's own settings, precision and preprocessing included, with the overrides."""
         known = setting_types(config_class).keys() - settings_with(config_class, "training_only").keys()
+        if "frozen" in self.info:  # The frozen weights must come from where they first did.
+            known |= settings_with(config_class, "new_run_only").keys()
         if "data" in overrides:  # The run's columns are those of its own data.
             known -= details_of(config_class, ["data"])
         if has_model:
-            known -= {"model", *details_of(config_class, ["model"])}
+            known -= {"model", "pretrained", *details_of(config_class, ["model"])}
         stored = stored_settings(self.info, has_model or "model" in overrides)
         return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
 
-    def restore(self, models: Mapping[str, nn.Module], state: dict[str, Any], device: torch.device) -> None:
-        """Load the chosen weights into the models, which are left in eval mode, and a run's `state`."""
-        objects: dict[str, Any] = {self.files.get(name, name): model.eval() for name, model in models.items()}
+    def restore(self, models: Mapping[str, Any], state: dict[str, Any], device: torch.device) -> None:
+        """Load the chosen weights into the models, and a run's `state`."""
+        objects: dict[str, Any] = {self.files.get(name, name): model for name, model in models.items()}
         if not self.is_export:
             objects["task.state"] = state
         verify(self.checkpoint, objects)

@@ -77,7 +77,8 @@ def load_weights(
         raise UsageError(f"There are no weights at {path}.")
     own = weights_in(model.state_dict())
     tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
-    file, settings = _weights_file_in(path, weights) if path.is_dir() else (path, {})
+    file, info = _weights_file_in(path, weights) if path.is_dir() else (path, {})
+    never_stored = {key for base in info.get("frozen", {}).values() for key in base["keys"]}
     found = {location: _strip_prefixes(state, prefix, own) for location, state in read_weights(file).items()}
     location = _choose_state_dict(file, found, own, None if path.is_dir() else weights)
     theirs = found[location]
@@ -93,10 +94,10 @@ def load_weights(
             for key in tensors
             if key in theirs and theirs[key].shape != own[key].shape
         },
-        settings=settings,
+        settings=info.get("settings", {}),
     )
     # Scalars do not count: BatchNorm's counter has the same shape in any network.
-    non_scalar = {key for key, tensor in tensors.items() if tensor.ndim}
+    non_scalar = {key for key, tensor in tensors.items() if tensor.ndim} - never_stored
     if len(non_scalar.intersection(matching)) < _MIN_MATCHING_SHARE * len(non_scalar):
         raise UsageError(f"Only {report}\n{_mismatch_advice(theirs, own)}")
     model.load_state_dict(with_versions({key: theirs[key] for key in matching}, model), strict=False)
@@ -119,7 +120,7 @@ def _weights_file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str,
     saved = find_saved(folder, weights if wants_first else None)
     name = next(iter(saved.files.values())) if wants_first else saved.info.get("exported", {}).get(weights, weights)
     verify(saved.checkpoint, [name])
-    return saved.checkpoint / f"{name}.safetensors", saved.info["settings"]
+    return saved.checkpoint / f"{name}.safetensors", saved.info
 
 
 def _strip_prefixes(state: Weights, prefix: str | None, own: Mapping[str, Tensor]) -> Weights:

@@ -173,11 +173,11 @@ def as_row(trial: Trial, swept: Mapping[str, Any]) -> dict[str, Any]:
         row["img_size"] = sides[0]
     batch_size = settings["batch_size"]
     count = count_micro_batches(batch_size, settings["micro_batch_size"], settings["grad_accum_steps"], trial.ranks)
-    row["micro_batch_size"] = math.ceil(batch_size / count)
+    row["micro_batch_size"] = math.ceil(batch_size / (trial.micro_batches or count))
     row["status"] = "out of memory" if trial.out_of_memory else "ok"
     for mode in _MODES:
         timing = timings.get(mode)
-        row[f"{mode}_samples_per_second"] = timing and batch_size / timing.seconds
+        row[f"{mode}_samples_per_second"] = timing and trial.samples.get(mode, batch_size) / timing.seconds
         row[f"{mode}_ms"] = timing and 1000 * timing.seconds
         row[f"{mode}_spread"] = timing and timing.spread
     row["peak_memory_bytes"] = trial.peak_memory

@@ -7,6 +7,7 @@ import re
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -70,6 +71,9 @@ class Trial:
     was_timed: bool = False
     """Whether the timings are complete. Counting FLOPs comes later, is never compiled, and may need more memory."""
     timings: dict[str, Timing] = field(default_factory=dict)
+    samples: dict[str, float] = field(default_factory=dict)
+    """The mean number of samples in a timed step, by the timing's name. A batch sampler's steps may differ in it."""
+    micro_batches: int | None = None
     flops: int = 0
     """The FLOPs of one step, summed over all ranks."""
     peak_memory: int | None = None
@@ -116,8 +120,10 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
     streams = trainer._phase_streams
     timings = trial.timings
     clock = Clock(accelerator, plan.seconds, plan.steps)
-    display = Display(trainer.log, trainer.progress, trainer.config.batch_size, trainer.device)
+    display = Display(trainer.log, trainer.progress, trainer.device)
     loader = next(iter(trainer.loaders.values()))
+    samples: defaultdict[str, list[int]] = defaultdict(list)
+    trial.micro_batches = streams.layout.micro_batches
     trial.model = type(trainer.model).__name__
     trial.synthetic = is_synthetic(getattr(loader.dataset, "images", None))
     burst = math.ceil(max(1, loader.workers) / (streams.layout.micro_batches // trial.ranks))
@@ -128,19 +134,25 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
         if trainer._stop_requests.reason:
             raise _StoppedError
 
+    def load(timing: str) -> tuple[list[Any], list[int]]:
+        loaded = next(source)
+        samples[timing].append(streams.samples_in_step)
+        return loaded
+
     def load_and_step() -> None:
-        step(*next(source))
+        step(*load("together"))
 
     with streams.batches(trainer.progress.steps_left) as source:
-        step_on_held_batch = partial(step, *next(source))
+        step_on_held_batch = partial(step, *load("step"))
         timings["step"] = clock.time(step_on_held_batch, _WARM_UP_STEPS)
         if plan.step_only:
             return
         # Each warm-up uses up the batches that the workers have prefetched.
-        timings["loader"] = clock.time(partial(next, source), 3 * burst, burst)
+        timings["loader"] = clock.time(partial(load, "loader"), 3 * burst, burst)
         if timings["loader"].seconds <= timings["step"].seconds / 2:
             burst = 1
         timings["together"] = clock.time(load_and_step, burst, burst)
+        trial.samples = {timing: statistics.fmean(sizes) for timing, sizes in samples.items()}
         peak = peak_memory()
         trial.peak_memory = peak and reduce(accelerator, peak, "max")
         if plan.profile:

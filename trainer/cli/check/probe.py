@@ -1,6 +1,7 @@
 """Running a shortened version of a task, and recording all of its state before each step."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.core.files import METRICS
+from trainer.core.layout import Layout
 from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
+from trainer.core.stateful import as_states
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
 from trainer.data.order import Job
 from trainer.engine.buffers import Buffers
@@ -26,6 +29,7 @@ from trainer.reporting.history import read_lines
 from trainer.trainer import Trainer
 
 _MAX_PHASES = 3
+_SAMPLED_BATCHES = 4  # two steps of two micro-batches
 
 Snapshots = dict[int, dict[str, Digest]]
 """Digests by the number of steps done, and then by name."""
@@ -76,6 +80,14 @@ class _Probe(Trainer):
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """Load only two batches, taken from across the dataset, so that epochs end within a few steps."""
+        if isinstance(dataset, DataLoader) or any(
+            options.get(name) is not None for name in ("sampler", "batch_sampler")
+        ):
+            loader = super().loader(dataset, **options)
+            assert loader.sampling
+            samples = 2 * (loader.batch_size or self.config.batch_size)
+            loader.sampling.limit = _SAMPLED_BATCHES if loader.sampling.gives_batches else samples
+            return loader
         check_dataset(dataset)
         weights = options.get("weights")
         usable = torch.arange(len(dataset)) if weights is None else torch.as_tensor(weights).nonzero().flatten()
@@ -85,6 +97,15 @@ class _Probe(Trainer):
             dataset = (_BatchSubset if isinstance(dataset, BatchDataset) else _Subset)(dataset, chosen.tolist())
             options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
         return super().loader(dataset, **options)
+
+    def _choose_layout(self, stored: Mapping[str, Any]) -> Layout:
+        """A DataLoader or a batch sampler decides the size of the micro-batches, and the check only their number."""
+        config = self.config
+        if size := next(iter(self._training_sets.values())).sampled_batch_size:
+            config.batch_size = size * math.ceil(config.batch_size / (config.micro_batch_size or config.batch_size))
+            config.micro_batch_size = size
+            self._has_batch_size = True
+        return super()._choose_layout(stored)
 
     @property
     def rng(self) -> torch.Generator:
@@ -108,9 +129,9 @@ class _Probe(Trainer):
             raise _GathersError
         return super().gather(rows)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, data: Any = None) -> dict[str, float]:
         before = attributes(self)
-        metrics = super().evaluate()
+        metrics = super().evaluate() if data is None else super().evaluate(data)
         after = attributes(self)
         changed = {name for name in after if name not in before or before[name].exact != after[name].exact}
         self._probe_trace.set_by_evaluation |= changed
@@ -118,7 +139,10 @@ class _Probe(Trainer):
 
     def take_snapshot(self) -> None:
         objects = {name: item for name, item in self._objects_to_save().items() if not name.startswith("loop.")}
-        states = {"self.state": objects.pop("task.state"), **{name: objects[name].state_dict() for name in objects}}
+        states = {
+            "self.state": as_states(objects.pop("task.state")),
+            **{name: objects[name].state_dict() for name in objects},
+        }
         trace = self._probe_trace
         step = self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
@@ -138,7 +162,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     task.take_snapshot()
     task._probe_trace.problems = task._pitfalls.problems
     for row in read_lines(Path(settings["output"], METRICS)):
-        task._probe_trace.logged[row["step"]] = {name: digest(value) for name, value in row.items()}
+        task._probe_trace.logged.setdefault(row["step"], {}).update({name: digest(row[name]) for name in row})
     return task._probe_trace
 
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 import jsonargparse
+import yaml
 
 from trainer.core.errors import UsageError, flag
 
@@ -47,6 +48,19 @@ _ROLES_BY_NAME: dict[str, dict[str, Any]] = {
 }
 
 
+class DefaultInt(int):
+    """A default that can be told from the same number given on purpose, because what is passed in may replace it."""
+
+
+class DefaultStr(str):
+    """The same for text."""
+
+
+for _dumper in yaml.Dumper, yaml.SafeDumper:  # Users write their Configs to YAML.
+    _dumper.add_representer(DefaultInt, lambda dumper, value: dumper.represent_int(int(value)))
+    _dumper.add_representer(DefaultStr, lambda dumper, value: dumper.represent_str(str(value)))
+
+
 @dataclasses.dataclass(kw_only=True)
 class Settings:
     """Each field is a flag, a recipe key and a line of `--help`, under the class that declares it."""
@@ -55,8 +69,10 @@ class Settings:
         cls = type(self)
         if "__dataclass_fields__" not in vars(cls) and cls.__annotations__:
             raise UsageError(f"{cls.__qualname__} declares settings, so it needs the @dataclass decorator.")
+        untouched = left_at_default(self)
         for name, value in self.as_dict().items():
-            setattr(self, name, _convert(cls, name, value))
+            if name not in untouched:
+                setattr(self, name, _convert(cls, name, value))
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain JSON values."""
@@ -122,6 +138,11 @@ def seconds(duration: float | str) -> float:
         return sum(int(count or 0) * units[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
     amount = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", text)
     return float(amount[1]) * units[amount[2] or "s"] if amount else math.nan
+
+
+def left_at_default(config: Settings) -> set[str]:
+    """Of the settings whose default is a DefaultInt or a DefaultStr, those that were not given."""
+    return {name for name, value in vars(config).items() if isinstance(value, DefaultInt | DefaultStr)}
 
 
 def default_of(field: dataclasses.Field) -> Any:

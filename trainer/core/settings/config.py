@@ -13,11 +13,14 @@ from trainer.core.settings.base import (
     NEW_RUN_ONLY,
     PER_NODE,
     TRAINING_ONLY,
+    DefaultInt,
+    DefaultStr,
     Settings,
     seconds,
 )
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+Schedule = Literal["cosine", "linear", "step", "multistep", "constant", "onecycle", "plateau", "wsd"]
 
 
 @dataclass(kw_only=True)
@@ -36,6 +39,8 @@ class RunSettings(Settings):
     """Steps between extra checkpoints."""
     keep: int = field(default=3, metadata=MAY_CHANGE)
     """How many of the newest checkpoints to keep, besides the best. 0 keeps them all."""
+    save_frozen: bool = True
+    """Whether checkpoints and the EMA hold frozen weights. If not, resuming and loading need the same base model."""
     eval_metric: str | None = field(default=None, metadata=CHANGES_SCORES)
     """The logged metric that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
     train/loss. Unset, the first that evaluation gives."""
@@ -114,8 +119,8 @@ class BatchSettings(Settings):
     """Passes over the training set, each of floor(samples / batch size) steps."""
     steps: int | None = field(default=None, metadata={"alternative_to": ["epochs"]})
     """Optimizer steps in all. Overrides --epochs."""
-    batch_size: int = 128
-    """Samples in one optimizer step, over all ranks together."""
+    batch_size: int = field(default=DefaultInt(128))
+    """Samples in one optimizer step, over all ranks together. With a DataLoader, unless given, one batch a rank."""
     micro_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass. With it, any number of ranks makes the same run."""
     grad_accum_steps: int | None = field(default=None, metadata=MAY_CHANGE | {"alternative_to": ["micro_batch_size"]})
@@ -199,8 +204,8 @@ class OptimizerSettings(Settings):
 class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
-    sched: Literal["cosine", "linear", "step", "multistep", "constant"] = "cosine"
-    """The schedule after the warm-up."""
+    sched: Schedule = field(default=DefaultStr("cosine"))  # type: ignore[assignment]
+    """The schedule after the warm-up. For an optimizer that is passed in, unless given, constant."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""
     warmup_steps: int | None = field(default=None, metadata={"alternative_to": ["warmup_epochs"]})
@@ -219,10 +224,15 @@ class ScheduleSettings(Settings):
     """For multistep: the steps after which the rate decays. Overrides --decay-milestones."""
     decay_rate: list[float] = field(default_factory=lambda: [0.1], metadata={"belongs_to": "sched"})
     """The factor of a decay; or, for multistep, one for each milestone."""
+    plateau_patience: int = field(default=2, metadata={"belongs_to": "sched"})
+    """For plateau: the rate decays after more than this many evaluations in a row with no new best."""
+    decay_fraction: float = field(default=0.1, metadata={"belongs_to": "sched"})
+    """For wsd: the last share of the steps, over which the rate falls linearly to --min-lr."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("warmup_epochs warmup_steps warmup_lr min_lr", lambda value: value >= 0, "at least 0")
+        self.require("warmup_epochs warmup_steps warmup_lr min_lr plateau_patience", lambda n: n >= 0, "at least 0")
+        self.require("decay_fraction", lambda share: 0 < share <= 1, "above 0 and at most 1")
         self.require("decay_epochs", lambda value: value > 0, "above 0")
         milestones = self.milestone_steps or self.decay_milestones or []
         if self.sched == "step" and not self.decay_epochs:
@@ -241,8 +251,12 @@ class ScheduleSettings(Settings):
 
     def warnings_about_unused(self) -> Iterator[str]:
         yield from super().warnings_about_unused()
-        yield from self.changed_without("decay_rate", self.sched in ("step", "multistep"), "--sched step or multistep")
-        yield from self.changed_without("warmup_lr", self.warmup_epochs or self.warmup_steps, "a warm-up")
+        decays_in_steps = self.sched in ("step", "multistep", "plateau")
+        yield from self.changed_without("decay_rate", decays_in_steps, "--sched step, multistep or plateau")
+        yield from self.changed_without("plateau_patience", self.sched == "plateau", "--sched plateau")
+        yield from self.changed_without("decay_fraction", self.sched == "wsd", "--sched wsd")
+        warms_up = self.warmup_epochs or self.warmup_steps or self.sched == "onecycle"
+        yield from self.changed_without("warmup_lr", warms_up, "a warm-up")
         yield from self.changed_without("min_lr", self.sched != "constant", "a schedule that decays")
         yield from self.overridden("warmup_epochs", by="warmup_steps")
         yield from self.overridden("decay_milestones", by="milestone_steps")
@@ -263,7 +277,7 @@ class DeviceSettings(Settings):
     compile: bool | CompileMode = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Run the training passes through torch.compile. It may name a mode: reduce-overhead adds CUDA graphs."""
     grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Save memory in timm's models by computing activations again in the backward pass. The run stays the same."""
+    """Save memory in models of timm and transformers by computing activations again. The run stays the same."""
     tf32: bool = True
     """Let a GPU's float32 products and convolutions round their inputs to TF32."""
     deterministic: bool = field(default=False, metadata=MAY_CHANGE)

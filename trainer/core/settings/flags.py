@@ -247,7 +247,7 @@ _TIMM_ADVICE = {
     "--wandb-tags --wandb-resume-id": "Set WANDB_TAGS for tags. A resumed run finds its wandb run by itself.",
     "--log-wandb": "Use --tracker wandb.",
     "--wandb-project": "Use --project.",
-    "--patience-epochs": "There is no plateau schedule. To stop early, use --patience.",
+    "--patience-epochs": "Use --sched plateau with --plateau-patience. To stop early, use --patience.",
     "--model-ema-warmup --sched-on-updates --pin-mem": "That is always so here. Remove it.",
     "--warmup-prefix": "The cosine always starts after the warm-up, but --epochs counts both. Raise that instead.",
     "--dist-bn": "All ranks always have the same statistics. Remove it.",

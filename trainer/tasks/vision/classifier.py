@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,12 +18,14 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first
 from trainer.core.errors import UsageError, flag
 from trainer.core.settings.base import setting_types, superseded_settings
 from trainer.core.settings.references import is_reference
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
+from trainer.data.samplers import dataset_of, with_dataset
 from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.models import freeze_statistics
@@ -84,9 +86,10 @@ class ImageClassifier(Trainer):
         return {"model": model}
 
     def build_loaders(self) -> tuple[Loaders, Loaders]:
-        train, *others = self.datasets
+        train, val, test = self.datasets
+        train, val = with_dataset(self.train_data, train), with_dataset(self.val_data, val)
         streams = {} if train is None else {"train": self.image_loader(train, training=True)}
-        eval_sets = {name: images for name, images in zip(("val", "test"), others, strict=True) if images is not None}
+        eval_sets = {name: images for name, images in (("val", val), ("test", test)) if images is not None}
         if self.class_weights is not None:
             pairs = zip(self.classes or range(len(self.class_weights)), self.class_weights.tolist(), strict=False)
             self.log.info(f"Class weights: {shorten(', '.join(f'{name} {weight:.3g}' for name, weight in pairs), 100)}")
@@ -106,9 +109,13 @@ class ImageClassifier(Trainer):
         return optimizer
 
     def compute_loss(self, batch: Any) -> Any:
+        if self._given_loss:
+            return super().compute_loss(batch)
         return classification_loss(*classify(self.model, batch, self._is_first_step), self.config, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        if self._given_loss:
+            return self._given_loss.sums(self.model, batch, self._evaluator.weighted_sums)
         return classification_sums(*classify(self.model, batch, check_values=True))
 
     def describe_data(self) -> dict[str, Any]:
@@ -127,6 +134,7 @@ class ImageClassifier(Trainer):
         """
         config = self.config
         self._resolve_loader_settings()
+        source, images = images, dataset_of(images)
         if not training and is_hugging_face(images):
             raise UsageError(
                 "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
@@ -141,6 +149,11 @@ class ImageClassifier(Trainer):
             options["weights"] = balancing_weights(labels)[labels]
         runs_only_our_code = isinstance(images, ImageSet) and not options.get("collate_fn")
         if isinstance(images, ImageSet) or not len(images) or self._gives_pillow_images(images):
+            if isinstance(source, DataLoader) and source.collate_fn is not default_collate:
+                raise UsageError(
+                    "An ImageClassifier makes the batches of Pillow images itself, and would ignore the DataLoader's "
+                    "collate_fn. Remove it, or have the dataset give tensors."
+                )
             per_view = [self._view_settings(changes) for changes in views]
             config.fill_augmentation(self._dataset_defaults)
             channels_last = bool(config.channels_last)
@@ -165,17 +178,20 @@ class ImageClassifier(Trainer):
             else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
         )
         on_device = Preview(normalize, config, self.log.media) if training else normalize
-        loader = self.loader(images, on_device=on_device, **options)
+        loader = self.loader(with_dataset(source, images), on_device=on_device, **options)
         bad_images = BadImages()
         loader.runs_user_code &= not runs_only_our_code
         loader.on_drop = lambda error: bad_images.add(error, config.output)
         return loader
 
-    def predict(self, paths: Iterable[str | os.PathLike[str]] | str, topk: int = 1) -> list[dict[str, Any]]:
+    def predict(self, paths: Any, topk: int = 1) -> Any:
         """The "file", "label" and "probability" of each image among the files and under the folders.
 
-        With `topk`, each image has that many entries, from the likeliest down.
+        With `topk`, each image has that many entries, from the likeliest down. Given a dataset or a DataLoader of
+        (image, label) in place of paths, it returns the logits, as any Trainer does.
         """
+        if isinstance(paths, Dataset | DataLoader) or is_hugging_face(paths):
+            return super().predict(paths)
         if not 1 <= topk <= MOST_GUESSES:
             raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
@@ -184,7 +200,8 @@ class ImageClassifier(Trainer):
         self._share_models()  # This builds the model, which decides how images are prepared.
         with closing(self.image_loader(images, training=False)) as loader:
             batches = loader.whole_pass(self.accelerator, self._eval_batch_size, self.config.seed)
-            totals = self._evaluator.totals(self.eval_step, batches, self.config.seed)
+            with self._scoring("predict", is_trial=True):
+                totals = self._evaluator.totals(self.eval_step, batches, self.config.seed)
         if not totals["samples"]:
             raise UsageError("None of the images can be read.")
         if not (predictions := Predictions.of(totals, classes, images)):
@@ -209,9 +226,9 @@ class ImageClassifier(Trainer):
         if (found := self._splits) is None:
             if self._builds_own_loaders:
                 return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
-            train = as_pairs(self.train_data, self.config)
+            train = as_pairs(dataset_of(self.train_data), self.config)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
-            return Datasets(train, as_pairs(self.val_data, self.config, classes))
+            return Datasets(train, as_pairs(dataset_of(self.val_data), self.config, classes))
         if not self._was_loaded:
             return Datasets(found.train, found.val, found.test)
         assert found.val
@@ -419,6 +436,12 @@ class ImageClassifier(Trainer):
             if (saved := report.settings.get(name)) and saved != current[name]:
                 self.log.warning(f"those weights learned with {flag(name)} {saved}, and this run has {current[name]}.")
         return report
+
+    def _loader_to_score(self, data: Any) -> Loader:
+        if self._builds_own_loaders:
+            return super()._loader_to_score(data)
+        images = as_pairs(dataset_of(data), self.config, self.classes)
+        return self.image_loader(with_dataset(data, images), training=False)
 
     def _class_names(self) -> list[str] | None:
         return self.classes or getattr(self.datasets.val, "classes", None)

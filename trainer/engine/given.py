@@ -1,0 +1,86 @@
+"""The parts of a user's script that were passed to the constructor, beside the model and its data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainer.core.errors import UsageError
+from trainer.core.introspection import Subclassing
+
+_READERS = {"loss_fn": "compute_loss", "optimizer": "build_optimizers", "scheduler": "build_schedulers"}
+_KERNEL_OPTIONS = "fused", "foreach", "capturable"
+
+
+@dataclass
+class GivenParts:
+    """They are no attributes of the Trainer, where a subclass may have its own of the same names."""
+
+    test_data: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+    loss_fn: Callable[[Any, Any], Any] | None
+    optimizer: Any
+    scheduler: Any
+
+    def __post_init__(self) -> None:
+        self._optimizer_facts: dict[str, Any] | None = None
+        for name, example in (
+            ("collate_fn", "a function from a list of samples to a batch"),
+            ("loss_fn", "a function of (output, target), such as nn.CrossEntropyLoss()"),
+            ("optimizer", "an optimizer, or a function such as lambda model: AdamW(model.parameters())"),
+            ("scheduler", "one of torch.optim.lr_scheduler, or a function from the optimizer to one"),
+        ):
+            value = getattr(self, name)
+            if type(value).__module__.startswith("accelerate."):
+                raise UsageError(f"The {name} has been through accelerator.prepare. Pass it as it was before that.")
+            is_usable = isinstance(value, Optimizer | LRScheduler) or callable(value)
+            is_bare_class = isinstance(value, type) and issubclass(value, Optimizer | nn.Module)
+            if value is not None and (is_bare_class or not is_usable):
+                raise UsageError(f"{name}= is {value!r:.80}. Give {example}.")
+
+    def refuse_unused(self, subclassing: Subclassing, collate_fns: Iterable[Any], phases: int) -> None:
+        for name, method in _READERS.items():
+            if getattr(self, name) is not None and not subclassing.reaches_base(method):
+                raise UsageError(f"{name}= would be ignored, as the task overrides {method}. Give only one of them.")
+        if self.collate_fn is not None and self.collate_fn not in collate_fns:
+            raise UsageError("collate_fn= would be ignored, as each loader has its own way to make a batch. Remove it.")
+        if phases > 1 and (isinstance(self.optimizer, Optimizer) or isinstance(self.scheduler, LRScheduler)):
+            raise UsageError(
+                "Each phase needs a new optimizer and scheduler, so give them as functions that build one."
+            )
+
+    def optimizer_for(self, model: nn.Module) -> Optimizer:
+        if not isinstance(self.optimizer, Optimizer):
+            built = self.optimizer(model)
+            if not isinstance(built, Optimizer):
+                raise UsageError(f"The function that is optimizer= gave a {type(built).__name__}, not an optimizer.")
+            return built
+        if self.optimizer.state:  # Adagrad's exists from the start. This moves it to where the model is now.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+        return self.optimizer
+
+    def scheduler_for(self, optimizer: Optimizer) -> Any:
+        return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)
+
+    def describe(self, model: nn.Module) -> dict[str, Any]:
+        """Facts that must be the same for a run to resume, as settings must."""
+        facts: dict[str, Any] = {}
+        if self.loss_fn is not None:
+            facts["loss_fn"] = getattr(self.loss_fn, "__name__", type(self.loss_fn).__name__)
+        if self.optimizer is not None:
+            self._optimizer_facts = self._optimizer_facts or _describe_optimizer(self.optimizer_for(model))
+        return facts | (self._optimizer_facts or {})
+
+
+def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    groups = optimizer.param_groups
+    defaults = {name: value for name, value in optimizer.defaults.items() if name not in _KERNEL_OPTIONS}
+    options: dict[str, Any] = {
+        name: value for name, value in defaults.items() if isinstance(value, int | float | str | tuple | list)
+    }
+    options["lr"] = [float(group.get("initial_lr", group["lr"]) or 0) for group in groups]
+    options["weight_decay"] = [group.get("weight_decay") for group in groups]
+    return {"optimizer": type(optimizer).__name__} | {f"optimizer's {name}": value for name, value in options.items()}

@@ -1,0 +1,152 @@
+"""A task's torchmetrics objects, which see each rank's batches in an evaluation and are computed on rank 0 alone."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from itertools import chain
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from trainer.core.containers import map_tensors
+from trainer.core.distributed import gather_on_main
+
+_MOST_ITEMS = 100
+
+
+def is_metric_object(value: Any) -> bool:
+    torchmetrics = sys.modules.get("torchmetrics")  # A task that has one has imported the package.
+    return torchmetrics is not None and isinstance(value, torchmetrics.Metric | torchmetrics.MetricCollection)
+
+
+class MetricObjects:
+    """Those that an evaluation can reach from some named values, through dicts, lists and modules."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._values: Mapping[str, Any] = {}
+        self._named: dict[int, tuple[str, Any]] = {}
+        self.directions: dict[str, bool] = {}
+        """Whether a higher value is better, by the name of each object that has said so."""
+        self.were_used = False
+
+    @contextmanager
+    def emptied(self, values: Mapping[str, Any], keeps_results: bool) -> Iterator[None]:
+        """They start empty, and do not wait for other ranks. Afterwards each gets back the state that it had.
+
+        With `keeps_results`, one that was updated keeps the whole set's state instead, on rank 0.
+        """
+        self._values = values
+        before = {id(part): (_state_of(part), part._update_count) for part in self._find_parts()}
+        for part in self._find_parts():
+            part.to(self._accelerator.device).reset()
+        try:
+            with _without_syncing():
+                yield
+        finally:
+            for part in self._find_parts():
+                is_kept = keeps_results and part._update_count
+                if not is_kept and id(part) in before:
+                    _set_state(part, *before[id(part)])
+                elif not (is_kept and self._accelerator.is_main_process):
+                    part.reset()
+            self._values, self._named = {}, {}
+
+    def without_objects(self, results: Any) -> Any:
+        """An `eval_step` that updates such objects may return nothing, or return them under their metrics' names."""
+        if not isinstance(results, Mapping):
+            return {} if results is None and self._find_parts() else results
+        self._named |= {id(value): (name, value) for name, value in results.items() if is_metric_object(value)}
+        return {name: value for name, value in results.items() if not is_metric_object(value)}
+
+    def pool(self) -> None:
+        """Give rank 0's objects the state of all ranks'. torchmetrics' own way needs every rank to have had a batch."""
+        parts = self._find_parts()
+        self.were_used |= any(part._update_count for part in parts)
+        for name, metric in self._named.values():
+            for key, member in ({name: metric} if hasattr(metric, "_reductions") else metric).items():
+                if member.higher_is_better is not None:
+                    self.directions[key] = member.higher_is_better
+        if not parts or self._accelerator.num_processes == 1:
+            return
+        own = [map_tensors(Tensor.cpu, _state_of(part)) if part._update_count else None for part in parts]
+        by_rank = gather_on_main(self._accelerator, [own])
+        for part, *states in zip(parts, *by_rank, strict=True):
+            if states := [state for state in states if state is not None]:
+                pooled = {name: _reduce([each[name] for each in states], part._reductions[name]) for name in states[0]}
+                _set_state(part, pooled, len(states))
+
+    def results(self) -> dict[str, Any]:
+        """The numbers and vectors of those that the evaluation has given a batch. Matrices and curves are left out."""
+        values: dict[str, Any] = {}
+        for name, metric in self._named.values():
+            if any(getattr(part, "_update_count", 0) for part in metric.modules()):
+                values |= computed(name, metric)
+        return {name: value for name, value in values.items() if isinstance(value, Tensor) and value.ndim < 2}
+
+    def _find_parts(self) -> list[Any]:
+        """Each object that has a state, also inside a collection. `eval_step` may have created some since."""
+        if "torchmetrics" not in sys.modules:
+            return []
+        for name, metric in chain.from_iterable(_search(name, value, depth=3) for name, value in self._values.items()):
+            self._named.setdefault(id(metric), (name, metric))
+        modules = (part for _, metric in self._named.values() for part in metric.modules())
+        return list({id(part): part for part in modules if hasattr(part, "_reductions")}.values())
+
+
+def computed(name: str, metric: Any) -> dict[str, Any]:
+    """A collection's values keep their own names, and those of any other object begin with `name`."""
+    result = metric.compute()
+    if not isinstance(result, Mapping):
+        return {name: result}
+    is_collection = not hasattr(metric, "_reductions")
+    return {key if is_collection or key.startswith(name) else f"{name}_{key}": value for key, value in result.items()}
+
+
+@contextmanager
+def _without_syncing() -> Iterator[None]:
+    """`compute` would wait for the other ranks. The class is changed, as `compute_metrics` may make new objects."""
+    metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    if metric_class is None:
+        yield
+        return
+    sync = metric_class.sync
+    metric_class.sync = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        metric_class.sync = sync
+
+
+def _set_state(part: Any, state: dict[str, Any], count: int) -> None:
+    for name, value in map_tensors(lambda tensor: tensor.to(part.device), state).items():
+        setattr(part, name, value)
+    part._update_count = count
+    part._computed = None
+
+
+def _search(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if is_metric_object(value):
+        yield name, value
+    elif isinstance(value, nn.Module):
+        for key, child in value.named_children():
+            yield from _search(key, child, depth)
+    elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _search(key if isinstance(key, str) else f"{name}_{key}", item, depth - 1)
+
+
+def _state_of(metric: Any) -> dict[str, Any]:
+    """A copy, because `reset` works in place."""
+    return {
+        name: value.clone() if isinstance(value, Tensor) else copy(value) for name, value in metric.metric_state.items()
+    }
+
+
+def _reduce(values: list[Any], reduction: Any) -> Any:
+    if isinstance(values[0], list):
+        return list(chain.from_iterable(values))
+    return reduction(torch.stack(values)) if reduction else torch.stack(values)

@@ -1,0 +1,158 @@
+"""torch's learning-rate schedulers: stepping them, saving them, and giving a plateau its metric."""
+
+import copy
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ExponentialLR, LRScheduler, MultiStepLR, ReduceLROnPlateau, StepLR
+
+from trainer.core.containers import named_leaves
+from trainer.core.errors import UsageError, suggestion
+from trainer.core.progress import Criterion
+from trainer.core.stateful import as_states, with_objects
+
+_SCHEDULED = "lr", "momentum", "betas"
+_BY_EPOCH = "docs/porting.md shows how to step by epoch."
+# A scheduler that was passed in is the same one when `fit` is called again, though it has been stepped since.
+_AS_FIRST_SEEN: WeakKeyDictionary[LRScheduler, str] = WeakKeyDictionary()
+
+
+class Schedulers:
+    """A phase's schedulers, by the names of their optimizers. Those optimizers do not follow --sched."""
+
+    def __init__(self, schedulers: Any, optimizers: Mapping[str, Optimizer], metric_is_named: bool) -> None:
+        _check(schedulers, optimizers)
+        self.by_name: dict[str, LRScheduler] = dict(schedulers)
+        self._metric_is_named = metric_is_named
+        self._plateaus = [each for each in schedulers.values() if isinstance(each, ReduceLROnPlateau)]
+        self._stepped = [each for each in schedulers.values() if each not in self._plateaus]
+        self._first_values = self._values()
+        self._built = {}
+        for name, scheduler in schedulers.items():
+            description = [type(scheduler).__name__, *named_leaves(as_states(scheduler), ""), self._first_values[name]]
+            self._built[name] = _AS_FIRST_SEEN.setdefault(scheduler, repr(description))
+        self._counts = self._read_counts()
+
+    def step(self) -> None:
+        """After each training step, also one that was skipped."""
+        if self._read_counts() != self._counts:
+            raise UsageError("The task has stepped a scheduler that the Trainer steps too. Remove its call of step().")
+        for scheduler in self._stepped:
+            scheduler.optimizer._opt_called = True  # Otherwise torch warns after a skipped step.
+            scheduler.step()
+        self._counts = self._read_counts()
+
+    def step_plateaus(self, criterion: Criterion | None, metrics: Mapping[str, Any]) -> None:
+        """After each evaluation."""
+        for scheduler, name in zip(self._plateaus, self.watched_metrics(criterion, metrics), strict=True):
+            if metrics.get(name) is not None:
+                scheduler.step(metrics[name])
+        self._counts = self._read_counts()
+
+    def watched_metrics(self, criterion: Criterion | None, known: Collection[str]) -> Iterator[str]:
+        """For each plateau: the metric that picks the best checkpoint, or the loss if only that suits its mode."""
+        for scheduler in self._plateaus:
+            if criterion is None:
+                raise UsageError("ReduceLROnPlateau needs something to evaluate on, or --eval-metric train/loss.")
+            loss = f"{criterion.metric.partition('/')[0]}/loss"
+            if (scheduler.mode == "min") == criterion.lower_is_better:
+                yield criterion.metric
+            elif scheduler.mode == "min" and loss in known and not self._metric_is_named:
+                yield loss
+            else:
+                raise UsageError(
+                    f"ReduceLROnPlateau has mode={scheduler.mode!r}, but the best checkpoint is picked by {criterion}. "
+                    "Change its mode, or --eval-metric."
+                )
+
+    def check_length(self, steps: int, steps_per_epoch: int) -> Iterator[str]:
+        """Yields a warning for each scheduler that has been sized for another number of steps, or in epochs."""
+        for scheduler in chain.from_iterable(getattr(each, "_schedulers", [each]) for each in self._stepped):
+            kind = type(scheduler).__name__
+            stepped = f"but is stepped once for each of the run's {steps} steps"
+            is_whole = scheduler in self._stepped
+            total = getattr(scheduler, "total_steps", None)
+            if is_whole and isinstance(total, int) and total < steps:
+                raise UsageError(f"{kind} has total_steps={total}, {stepped}. Size it for those.")
+            if is_whole and (total := total or getattr(scheduler, "T_max", steps)) != steps:
+                yield f"{kind} is sized for {total} steps, {stepped}. {_BY_EPOCH}"
+            elif steps_per_epoch > 1 and _counts_epochs(scheduler, steps, steps / steps_per_epoch):
+                yield f"{kind} seems to be sized in epochs, {stepped}. {_BY_EPOCH}"
+
+    def state_dict(self) -> dict[str, Any]:
+        """A plateau changes the rates after the optimizers have been saved, so those are kept here too."""
+        return {"built": self._built, "states": as_states(self.by_name), "values": self._values()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        with_objects(saved["states"], self.by_name, "The scheduler", lambda each, state: each.load_state_dict(state))
+        self._apply(saved["values"])
+        self._counts = self._read_counts()
+
+    def resume(self, saved: Mapping[str, Any], steps_done: int, may_differ: bool) -> None:
+        """After the optimizers have been restored. Schedulers that have changed are stepped from their start."""
+        if saved.get("built", {}) == self._built:
+            if saved:
+                self.load_state_dict(saved)
+            return
+        if not may_differ:
+            raise UsageError(
+                "The scheduler, or its optimizer's learning rate, is not the one that the run was saved with. Build "
+                "them as before to resume it, give --accept-changes to go on with these, or give another --output."
+            )
+        self._apply(self._first_values)
+        with warnings.catch_warnings(action="ignore"):
+            for _ in range(steps_done):
+                self.step()
+
+    def _read_counts(self) -> list[int | None]:
+        return [getattr(scheduler, "last_epoch", None) for scheduler in self.by_name.values()]
+
+    def _values(self) -> dict[str, list[dict[str, Any]]]:
+        groups = {name: scheduler.optimizer.param_groups for name, scheduler in self.by_name.items()}
+        return {
+            name: [{key: copy.copy(group[key]) for key in _SCHEDULED if key in group} for group in groups[name]]
+            for name in groups
+        }
+
+    def _apply(self, values: Mapping[str, list[dict[str, Any]]]) -> None:
+        for name, scheduler in self.by_name.items():
+            for group, saved in zip(scheduler.optimizer.param_groups, values[name], strict=False):
+                group.update(saved)
+
+
+def _counts_epochs(scheduler: Any, steps: int, epochs: float) -> bool:
+    if isinstance(scheduler, StepLR | ExponentialLR):
+        period = getattr(scheduler, "step_size", 1)
+        return period <= epochs and scheduler.gamma ** (steps // period) < 1e-3
+    if isinstance(scheduler, MultiStepLR):
+        return max(scheduler.milestones, default=steps) <= epochs
+    return any(getattr(scheduler, name, steps) <= epochs for name in ("T_max", "T_0"))
+
+
+def _check(schedulers: Any, optimizers: Mapping[str, Optimizer]) -> None:
+    if not isinstance(schedulers, Mapping):
+        raise UsageError(f"build_schedulers must return a dict by optimizer name, not a {type(schedulers).__name__}.")
+    for name, scheduler in schedulers.items():
+        if name not in optimizers:
+            known = ", ".join(optimizers)
+            raise UsageError(
+                f"build_schedulers has {name!r}, but the optimizers are {known}.{suggestion(name, optimizers)}"
+            )
+        if not isinstance(scheduler, LRScheduler):
+            raise UsageError(
+                f"The scheduler is a {type(scheduler).__name__}, not one of torch.optim.lr_scheduler. For timm's "
+                "schedules use --sched, and for any other function of the step use LambdaLR or override lr_factor."
+            )
+        if scheduler.optimizer is not optimizers[name]:
+            raise UsageError(
+                f"The {type(scheduler).__name__} belongs to another optimizer than the one named {name!r}. Pass its "
+                "optimizer as optimizer=, or give a function that builds the scheduler from the optimizer."
+            )
+        if any(group.get("lr_scale", 1) != 1 for group in scheduler.optimizer.param_groups):
+            raise UsageError(
+                "A torch scheduler would ignore --layer-decay and --head-lr-scale. Use --sched with those."
+            )

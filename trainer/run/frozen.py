@@ -1,0 +1,109 @@
+"""Checkpoints without the weights that can be had elsewhere: frozen ones, and second names of tied ones."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core.containers import sums_of_bits
+from trainer.core.errors import UsageError
+from trainer.run.checkpoints import with_versions
+
+
+class StoredWeights:
+    """Decides which of one model's keys a checkpoint leaves out. Make it while the model is as it was built."""
+
+    def __init__(self, model: nn.Module, saves_frozen: bool, ties_once: bool) -> None:
+        self._model = model
+        self._ties_once = ties_once
+        named = {} if saves_frozen else dict(model.named_parameters(remove_duplicate=False))
+        frozen = [key for key in (model.state_dict() if named else ()) if key in named and not named[key].requires_grad]
+        self.frozen = {key: named[key] for key in frozen}
+        self._sums = sums_of_bits(list(self.frozen.values()))
+        self.base = {"keys": frozen, "sha256": _fingerprint(model, frozen)} if frozen else None
+        """What state.json records of the frozen weights."""
+
+    def view(self, source: Any, base: Mapping[str, Any] | None = None) -> Any:
+        """The model or its EMA as it is saved, or as it is loaded from a checkpoint with that `base`."""
+        leaves_out = self.frozen or base or self._ties_once
+        return _View(source, self, {*self.frozen, *(base["keys"] if base else ())}) if leaves_out else source
+
+    def check_base(self, name: str, base: Mapping[str, Any] | None) -> None:
+        if base and base != self.base and base["sha256"] != _fingerprint(self._model, base["keys"]):
+            raise UsageError(
+                f"The checkpoint leaves out the frozen weights of {name!r}, and those of the model that was built now "
+                "differ from the ones that it was trained with. Build it from the same pretrained weights, in the same "
+                "dtype, or from the same seed."
+            )
+
+    def left_out(self) -> set[str]:
+        """A frozen weight that has changed, as by a hook or by being thawed, is written after all."""
+        sums = sums_of_bits(list(self.frozen.values()))
+        unchanged = {key for key, now, before in zip(self.frozen, sums, self._sums, strict=True) if now == before}
+        return unchanged | self.twins().keys()
+
+    def twins(self) -> dict[str, str]:
+        """For each further name of a tied weight, its first name."""
+        first: dict[Tensor, str] = {}
+        named = self._model.named_parameters(remove_duplicate=False) if self._ties_once else ()
+        return {key: twin for key, parameter in named if (twin := first.setdefault(parameter, key)) != key}
+
+
+class _View:
+    def __init__(self, source: Any, weights: StoredWeights, frozen: set[str]) -> None:
+        self._source = source
+        self._weights = weights
+        self._frozen = frozen
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._source.state_dict()
+        for key in self._weights.left_out():
+            state.pop(key, None)
+        return state
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = {key: value for key, value in self._source.state_dict().items() if key in self._frozen} | saved
+        state |= {key: saved[twin] for key, twin in self._weights.twins().items() if twin in saved}
+        self._source.load_state_dict(with_versions(state, self._source))
+
+
+def _fingerprint(model: nn.Module, keys: list[str]) -> str:
+    """It is the same on any device and in any memory layout, and under --precision fp64."""
+    state = model.state_dict()
+    digest = hashlib.sha256()
+    for key in keys:
+        tensor = state.get(key, torch.empty(0)).cpu()
+        tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+        digest.update(f"{key} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class StoredModels:
+    """The same for all of a task's models, by name."""
+
+    def __init__(self, models: Mapping[str, nn.Module], saves_frozen: bool, ties_once: bool) -> None:
+        self._weights = {name: StoredWeights(model, saves_frozen, ties_once) for name, model in models.items()}
+        self._first = next(iter(self._weights.values()))
+        self.bases = {name: weights.base for name, weights in self._weights.items() if weights.base}
+        self._stored_bases: dict[str, Any] = {}
+
+    @property
+    def frozen_in_first(self) -> list[nn.Parameter]:
+        return list(self._first.frozen.values())
+
+    def check_bases(self, info: Mapping[str, Any]) -> None:
+        """Before loading from the checkpoint whose state.json is `info`."""
+        self._stored_bases = info.get("frozen", {})
+        for name, weights in self._weights.items():
+            weights.check_base(name, self._stored_bases.get(name))
+
+    def views(self, sources: Mapping[str, Any]) -> dict[str, Any]:
+        """Of models by their names, and of the first one's EMA under any other name."""
+        owners = {name: name if name in self._weights else next(iter(self._weights)) for name in sources}
+        return {
+            name: self._weights[owner].view(sources[name], self._stored_bases.get(owner))
+            for name, owner in owners.items()
+        }

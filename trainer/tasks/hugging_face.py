@@ -1,0 +1,193 @@
+"""TransformersTrainer, the task for models of `transformers` and `peft`."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core.distributed import on_main
+from trainer.core.errors import UsageError
+from trainer.core.files import local_path, new_folder, writing
+from trainer.engine.classification import classification_sums
+from trainer.engine.pitfalls import Bypassed
+from trainer.engine.predictions import IGNORED
+from trainer.engine.update import Loss
+from trainer.trainer import Trainer
+
+try:
+    from transformers import PreTrainedModel, default_data_collator
+except ImportError as error:
+    raise ImportError('TransformersTrainer needs the hf extra: pip install "accel-trainer[hf]"') from error
+
+
+class TransformersTrainer(Trainer):
+    """Trains a Hugging Face model on dict batches, by the loss that the model itself computes from "labels"."""
+
+    @dataclass(kw_only=True)
+    class Config(Trainer.Config):
+        save_frozen: bool = False
+
+    _stores_tied_weights_once = True
+
+    def compute_loss(self, batch: Any) -> Any:
+        return self._loss_and_outputs(batch)[0]
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any]:
+        if type(self).compute_loss is not TransformersTrainer.compute_loss:
+            return super().eval_step(batch)
+        loss, outputs = self._loss_and_outputs(batch)
+        sums = self._evaluator.weighted_sums(loss)
+        labels, logits = batch.get("labels"), outputs.get("logits")
+        if self._predicts_tokens or not _are_classes(labels) or logits is None or logits.shape[:-1] != labels.shape:
+            return sums
+        # The loss comes first, so that it picks the best checkpoint, and it stays the model's own.
+        return sums | classification_sums(logits.movedim(-1, 1), labels) | sums if logits.shape[-1] > 1 else sums
+
+    def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
+        metrics = dict(super().compute_metrics(totals))
+        if self._predicts_tokens and "loss" in metrics and not self._subclassing.overrides("compute_loss"):
+            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
+        return metrics
+
+    def predict_step(self, batch: Any) -> Any:
+        """The logits; or for a model without them, its other outputs by name."""
+        inputs = self._model_inputs(batch)
+        if not self._is_seq2seq:  # There, the labels give the decoder its inputs.
+            inputs.pop("labels", None)
+        outputs = self.model(**inputs)
+        return outputs.get("logits", outputs)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write a new folder for `from_pretrained`, or for peft. After `fit`, it gets the best checkpoint's weights."""
+        if self._saved is None and not self._fit_has_started:
+            raise UsageError("There is nothing to export. Call fit first, or use load(RUN, model=model).export(DIR).")
+        path = local_path(folder, "The folder for the export").resolve()
+        with nullcontext() if self._saved else self._best_weights():
+            model = next(iter(self.export_models().values()))
+            if not hasattr(model, "save_pretrained"):
+                return super().export(folder)
+            collate_fns = self._given_parts.collate_fn, getattr(self.train_data, "collate_fn", None)
+            tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
+            on_main(self.accelerator, partial(_save_pretrained, path, [model, *tokenizers[:1]]))
+        reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"
+        return self.log.info(f"Wrote {path}. Load it with {reader}.")
+
+    def _loss_and_outputs(self, batch: Any) -> tuple[Loss, Any]:
+        if self._given_loss:
+            inputs = self._model_inputs(batch)
+            outputs = self.model(**{name: value for name, value in inputs.items() if name != "labels"})
+            return self._given_loss.of(outputs["logits"], batch["labels"]), outputs
+        outputs = self.model(**self._model_inputs(batch))
+        if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
+            raise UsageError(
+                f"{type(self._pretrained).__name__} gave no loss for a batch with {', '.join(batch)}. Give the batch "
+                '"labels", use a model with a head such as AutoModelForCausalLM, or override compute_loss.'
+            )
+        return Loss(outputs["loss"], weight=self._count_targets(batch)), outputs
+
+    def _count_targets(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """What the model's loss is a mean over. None stands for the samples."""
+        labels: Any = batch.get("labels")
+        if not _are_classes(labels) or type(self._pretrained).__name__.endswith("CTC"):
+            return None
+        if "shift_labels" in batch:
+            labels = batch["shift_labels"]
+        elif self._shifts_labels:
+            labels = labels[..., 1:]  # Nothing predicts the first token.
+        return labels.ne(IGNORED).count_nonzero()
+
+    def _model_inputs(self, batch: Any) -> dict[str, Any]:
+        """As in Hugging Face's Trainer, columns that the model does not name, such as an id, are left out."""
+        if not isinstance(batch, Mapping):
+            raise UsageError(
+                f"A batch must be a dict of the model's inputs, but is a {type(batch).__name__}. Have the dataset or "
+                "collate_fn give dicts, or override compute_loss."
+            )
+        names = self._input_names
+        inputs = {name: value for name, value in batch.items() if name in names or name.startswith(_PASSED_ON)}
+        return {"use_cache": False} | inputs if "use_cache" in names else inputs
+
+    @cached_property
+    def _pretrained(self) -> Any:
+        """The model of `transformers`, inside any wrapper of peft's or the user's."""
+        found = next((layer for layer in self.model.modules() if isinstance(layer, PreTrainedModel)), None)
+        if found is None:
+            raise UsageError(f"{type(self.model).__name__} holds no model of transformers. Use the plain Trainer.")
+        return found
+
+    @cached_property
+    def _input_names(self) -> set[str]:
+        caller = self._pretrained if hasattr(self.model, "peft_config") else self.model
+        parameters = inspect.signature(caller.forward).parameters
+        if caller is not self._pretrained and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return {*parameters, *inspect.signature(self._pretrained.forward).parameters}
+        return set(parameters)
+
+    @property
+    def _is_seq2seq(self) -> bool:
+        return self._pretrained.config.is_encoder_decoder and self._pretrained.can_generate()
+
+    @cached_property
+    def _predicts_tokens(self) -> bool:
+        return self._pretrained.can_generate() or type(self._pretrained).__name__.endswith("ForMaskedLM")
+
+    @cached_property
+    def _shifts_labels(self) -> bool:
+        """Whether the model drops the first label. The decoders of BART and its relatives expect shifted ones."""
+        if not self._pretrained.can_generate() or self._is_seq2seq:
+            return False
+        adapter = getattr(self.model, "active_peft_config", None)
+        if getattr(adapter, "is_prompt_learning", False) and adapter.peft_type != "PREFIX_TUNING":  # type: ignore[union-attr]
+            return False  # The label that is dropped is a virtual token's.
+        code = inspect.unwrap(type(self._pretrained).forward).__code__
+        return "loss_function" in code.co_names or any(name.startswith("shift") for name in code.co_varnames)
+
+    def _bypassed_settings(self) -> Bypassed:
+        return {"uses the model's own loss": ["smoothing", "bce_loss", "bce_target_thresh"]}
+
+    def _default_collate_fn(self) -> Callable[[list[Any]], Any]:
+        return self._given_parts.collate_fn or _collate
+
+    def _build_models_for_training(self) -> dict[str, nn.Module]:
+        """`from_pretrained` leaves a model in eval mode, and peft's wrapper around it hides that."""
+        models = super()._build_models_for_training()
+        for model in models.values() if isinstance(models, dict) else ():
+            learns = any(parameter.requires_grad for parameter in model.parameters())
+            pretrained = next((layer for layer in model.modules() if isinstance(layer, PreTrainedModel)), model)
+            if learns and not pretrained.training:
+                model.train()
+        return models
+
+
+# Models take these among their further keywords. The last three are for packed sequences.
+_PASSED_ON = "labels", "shift_labels", "cu_seq_lens", "max_length_", "seq_idx"
+
+
+def _are_classes(labels: Any) -> bool:
+    return isinstance(labels, Tensor) and labels.dtype in (torch.int64, torch.int32)
+
+
+def _collate(samples: list[Any]) -> Any:
+    try:
+        return default_data_collator(samples)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"The samples cannot be stacked ({error}). If their lengths differ, pass a collate_fn that pads, such as "
+            "DataCollatorWithPadding or DataCollatorForSeq2Seq."
+        ) from error
+
+
+def _save_pretrained(folder: Path, objects: list[Any]) -> None:
+    with writing(folder), new_folder(folder) as draft:
+        if not draft:
+            raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
+        for each in objects:
+            each.save_pretrained(draft)
