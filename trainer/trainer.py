@@ -371,7 +371,8 @@ class Trainer:
         for phase in self.phases():
             self._streams_of_phase(phase)  # A set that is too small is refused now, and not when its phase comes.
 
-        self.progress = run.start_from(self._starting_point, self._test_set and len(self._test_set.indices))
+        test_samples = len(self._test_set.indices) if self._test_set else None
+        self.progress = run.start_from(self._starting_point, test_samples)
         self.meters.reset()
         self.state.update(placed_on(self.device, self.state))
         self._pitfalls.note_objects_in_state(self.state)
@@ -620,9 +621,9 @@ class Trainer:
         sampler: Any = None,
         batch_sampler: Any = None,
     ) -> Loader:
-        """For `build_loaders`, from a dataset or a DataLoader. A DataLoader's or batch sampler's batch is a micro-batch.
+        """For `build_loaders`, from a dataset or a DataLoader. `on_device` transforms a batch after the copy.
 
-        Training draws samples by `weights` or a sampler. `on_device` transforms a batch after the copy.
+        Training draws samples by `weights` or a sampler. A DataLoader's or batch sampler's batch is one micro-batch.
         """
         options: dict[str, Any] = {"collate_fn": collate_fn, "batch_sampler": batch_sampler}
         workers = self.config.workers or 0
@@ -760,7 +761,7 @@ class Trainer:
         return metrics
 
     def predict(self, data: Any) -> Any:
-        """What `predict_step` gives for each sample of a dataset or a DataLoader, in the dataset's order, on the CPU."""
+        """What `predict_step` gives for each sample of a dataset or DataLoader, in the dataset's order, on the CPU."""
         loader = self._checked_loader_to_score("prediction", data)
         size, seed = self._size_and_seed("predict", loader)
         with closing(loader), self._evaluation_point.evaluating():
@@ -1009,7 +1010,8 @@ class Trainer:
         check_finite((self.models | self._ema_by_name()).values(), step)
         self._pitfalls.check_before_saving(self.models, self.state, self._layer_flags, self.optimizers, step)
         for name, loader in self._training_sets.items():
-            self._pitfalls.check_sampler(name, loader.sampling and loader.sampling.changed_attribute())
+            if loader.sampling:
+                self._pitfalls.check_sampler(name, loader.sampling.changed_attribute())
 
     def _check_repeatable_loading(self, name: str, job: Job) -> None:
         if self.loaders[name].runs_user_code:
@@ -1183,7 +1185,7 @@ class Trainer:
         if self._given_parts.collate_fn or getattr(data, "collate_fn", default_collate) is not default_collate:
             collate_fn = None
         size = None if isinstance(data, DataLoader) or not like else like.batch_size or like.sampled_batch_size
-        return self.loader(data, collate_fn=collate_fn, on_device=like and like.on_device, batch_size=size)
+        return self.loader(data, collate_fn=collate_fn, on_device=like.on_device if like else None, batch_size=size)
 
     def _find_data(self) -> None:
         """For work that the ranks should do one after another, such as indexing a folder."""

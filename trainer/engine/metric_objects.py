@@ -132,8 +132,8 @@ def _search(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if is_metric_object(value):
         yield name, value
     elif isinstance(value, nn.Module):
-        for key, child in value.named_children():
-            yield from _search(key, child, depth)
+        for attribute, child in value.named_children():
+            yield from _search(attribute, child, depth)
     elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _search(key if isinstance(key, str) else f"{name}_{key}", item, depth - 1)

@@ -35,7 +35,7 @@ def as_rows(output: Any) -> dict[str, Rows]:
         parts = {f"{_NUMBERED}{place}": part for place, part in enumerate(output)}
     else:
         parts = {_WHOLE: output}
-    parts = {name: part for name, part in parts.items() if isinstance(part, list) or getattr(part, "ndim", 0)}
+    parts = {name: part for name, part in parts.items() if isinstance(part, list) or getattr(part, "ndim", 0) > 0}
     if not parts:
         raise UsageError(
             f"predict_step gave a {type(output).__name__}, and no tensor or list with an item for each sample."

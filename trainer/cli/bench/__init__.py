@@ -18,6 +18,7 @@ from trainer.core.files import to_json
 from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.layout import count_micro_batches
+from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.engine.precision import fastest_precision
 from trainer.run.provenance import describe_machine
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str]) -> None:
             _print_status(f"Timing {number} of {len(configs)}")
             trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
             plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
-            trial = run_trial(task, config.as_dict(), plan)
+            trial = run_trial(task, values_to_rebuild(config), plan)
             results.append((trial, as_row(trial, swept)))
         for trial, row in results:
             others = swept.keys() - {"micro_batch_size"}

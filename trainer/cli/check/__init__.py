@@ -11,6 +11,7 @@ from trainer.cli.check.comparisons import SHORT_RUN, check_task
 from trainer.core.console import emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
+from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.run.resuming import DEFAULT_TASK
 
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
     if not recipe:
         raise UsageError("trainer check needs a RECIPE: a shipped name, a YAML file, or a task as file.py:Class.")
     as_json = given.pop("json")
-    results = check_task(reference, combine(task.Config, recipe | SHORT_RUN, given).as_dict())
+    results = check_task(reference, values_to_rebuild(combine(task.Config, recipe | SHORT_RUN, given)))
     passed = all(result.status != "failed" for result in results)
     report = {"passed": passed, "checks": [dataclasses.asdict(result) for result in results]}
     counts = Counter(result.status for result in results)

@@ -145,6 +145,12 @@ def left_at_default(config: Settings) -> set[str]:
     return {name for name, value in vars(config).items() if isinstance(value, DefaultInt | DefaultStr)}
 
 
+def values_to_rebuild(config: Settings) -> dict[str, Any]:
+    """Plain values for building the Config again in another process, where what was not given must stay so."""
+    untouched = left_at_default(config)
+    return {name: value for name, value in config.as_dict().items() if name not in untouched}
+
+
 def default_of(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 

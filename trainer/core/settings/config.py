@@ -204,7 +204,7 @@ class OptimizerSettings(Settings):
 class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
-    sched: Schedule = field(default=DefaultStr("cosine"))  # type: ignore[assignment]
+    sched: Schedule = field(default=DefaultStr("cosine"))  # type: ignore[arg-type]
     """The schedule after the warm-up. For an optimizer that is passed in, unless given, constant."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""

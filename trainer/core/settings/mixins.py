@@ -6,11 +6,15 @@ import inspect
 import typing
 from typing import Any
 
+from trainer.core.errors import UsageError
 from trainer.core.settings.base import Settings
 
 
 def composed_config(task: type) -> type | None:
     """A Config with the settings of the task and of all its mixins. None if the one that it inherits has them all."""
+    for config in (vars(cls).get("Config") for cls in task.__mro__[1:]):
+        if isinstance(config, type) and inspect.get_annotations(config) and not dataclasses.is_dataclass(config):
+            raise UsageError(f"{config.__qualname__} declares settings, so it needs the @dataclass decorator.")
     found = [vars(cls)["Config"] for cls in task.__mro__ if dataclasses.is_dataclass(vars(cls).get("Config"))]
     bases = [config for config in dict.fromkeys(found) if not any(config in each.__mro__[1:] for each in found)]
     if bases == found[:1] or len(task.__bases__) == 1:
