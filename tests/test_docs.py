@@ -141,6 +141,52 @@ def test_distill():
     assert f"top1 {max(row['val/top1'] for row in (first, last)):.4g}" in ended.out, ended.err
 
 
+def test_the_port_reaches_the_weights_and_the_accuracy_of_the_loop_that_it_replaces():
+    plain, ported = (runpy.run_path(str(EXAMPLES / "port.py")) for _ in range(2))
+    assert ported["after"]() == pytest.approx(plain["before"]())
+    assert_near(ported["model"].state_dict(), plain["model"].state_dict(), 1e-4)
+    assert read_summary("runs/port")["best"]["score"] > 50
+
+
+def test_lora():
+    from peft import AutoPeftModelForCausalLM
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    GPT2Tokenizer(vocabulary, merges=[]).save_pretrained("base")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.3}
+    GPT2LMHeadModel(GPT2Config(vocab_size=len(vocabulary), **sizes)).save_pretrained("base")
+    flags = "--base base --steps 20 --eval-every 10 --lr 0.01 --output run"
+    on_ranks(2, script, EXAMPLES / "lora.py", *flags.split())
+    first, last = (row["val/perplexity"] for row in read_metrics())
+    assert last < first
+    cli.main(["export", "run", "adapter", "--task", f"{EXAMPLES}/lora.py:Lora"])
+    exported = AutoPeftModelForCausalLM.from_pretrained("adapter").state_dict()
+    assert_near({key: exported[key] for key in last_weights()}, last_weights(), 0)
+
+
+def test_detection():
+    on_ranks(2, script, EXAMPLES / "detection.py", "--output", "run")
+    assert read_summary()["best"]["score"] > 60
+    example = runpy.run_path(str(EXAMPLES / "detection.py"))
+    outputs = example["Detection"].load("run").predict(example["Squares"](range(5)))
+    assert [{"boxes", "scores", "labels"} <= output.keys() for output in outputs] == 5 * [True]
+
+
+def test_diffusion():
+    on_ranks(2, script, EXAMPLES / "diffusion.py", "--epochs", 4, "--sample-every", 2, "--output", "run")
+    first, *_, last = read_metrics()
+    assert last["train/loss"] < 0.8 * first["train/loss"]
+    assert [file.stem for file in sorted(Path("run/media/samples").iterdir())] == ["step-00000028", "step-00000056"]
+
+
+def test_mixin():
+    script(EXAMPLES / "mixin.py", "digits", "--max-norm", 0.25, "--steps", 2, "--workers", 0, "--output", "run")
+    norms = [weight.flatten(1).norm(dim=1).max().item() for weight in last_weights().values() if weight.ndim > 1]
+    assert max(norms) == pytest.approx(0.25, abs=1e-5)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())

@@ -93,7 +93,9 @@ class Trackers:
         """Media for a step after the last line wait for that step's line, so that each step is sent all at once."""
         if not self._mirrors:
             return
-        by_step = {line["step"]: line for line in lines}
+        by_step: dict[int, dict[str, Any]] = defaultdict(dict)
+        for line in lines:  # The test set's metrics are a second line of the last step.
+            by_step[line["step"]] |= line
         for file in media:
             self._pending_media[file.step].add(file)
         last = max(by_step, default=0)

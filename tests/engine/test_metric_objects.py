@@ -1,0 +1,83 @@
+"""torchmetrics objects, written as Lightning's users write them, give the whole set's value on any number of ranks."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics
+from processes import on_ranks
+from sklearn import metrics as sklearn
+from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassRecall
+from toys import fit, mlp, points, read_metrics, read_summary
+
+from trainer import Trainer
+
+
+class WithObjects(Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.auroc = MulticlassAUROC(3)
+        self.others = torchmetrics.MetricCollection({"f1": MulticlassF1Score(3), "recall": MulticlassRecall(3, average=None)})
+        self.pearson = torchmetrics.PearsonCorrCoef()
+
+    def eval_step(self, batch):
+        logits = self.model(batch[0])
+        self.auroc.update(logits.softmax(1), batch[1])
+        self.others(logits, batch[1])
+        self.pearson.update(logits[:, 0], batch[0][:, 0])
+
+
+class ComputesThem(WithObjects):
+    def compute_metrics(self, totals):
+        metrics = {"auroc": self.auroc.compute(), **self.others.compute(), "pearson": self.pearson.compute()}
+        self.auroc.reset()
+        return metrics
+
+
+def train(task, batch):
+    trainer = fit(task, val_data=points(41, seed=1), validation_batch_size=batch, precision="fp64", eval_metric="auroc")
+    return trainer.model
+
+
+@pytest.mark.parametrize(
+    ("task", "ranks", "batch"), [(WithObjects, 1, 8), (WithObjects, 3, 8), (ComputesThem, 3, 30)], ids=["1", "3", "idle"]
+)
+def test_the_values_are_scikit_learns_for_the_whole_set(task, ranks, batch):
+    inputs, labels = points(41, seed=1).tensors
+    logits = on_ranks(ranks, train, task, batch)[0](inputs.double()).detach()
+    recalls = sklearn.recall_score(labels, logits.argmax(1), average=None)
+    expected = {
+        "val/auroc": sklearn.roc_auc_score(labels, logits.softmax(1), multi_class="ovr"),
+        "val/f1": sklearn.f1_score(labels, logits.argmax(1), average="macro"),
+        "val/recall": recalls.mean(),
+        **{f"val/recall/{label}": recall for label, recall in enumerate(recalls)},
+        "val/pearson": torch.corrcoef(torch.stack([logits[:, 0], inputs[:, 0]]))[0, 1].item(),
+    }
+    last = read_metrics()[-1]
+    assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_object_in_the_model_is_found_and_says_which_way_is_best():
+    class Task(Trainer):
+        def eval_step(self, batch):
+            self.model.distance.update(self.model[0](batch[0]).argmax(1), batch[1])
+
+    class Model(torch.nn.Sequential):
+        def forward(self, inputs):
+            return self[0](inputs)
+
+    model = Model(mlp())
+    model.distance = torchmetrics.HammingDistance("multiclass", num_classes=3)
+    fit(Task, model, val_data=points(41), eval_every=1)
+    assert read_summary()["best"]["score"] == min(row["val/distance"] for row in read_metrics())
+    assert "warning" not in Path("run/log.txt").read_text().lower()
+
+
+@pytest.mark.parametrize("lower_is_better", [None, False])
+def test_the_user_is_asked_which_way_is_best_if_nothing_says_so(lower_is_better):
+    class Task(Trainer):
+        def eval_step(self, batch):
+            return {"spread": self.model(batch[0]).std(1).sum()}
+
+    fit(Task, val_data=points(), lower_is_better=lower_is_better)
+    assert ("is a higher or a lower val/spread better?" in Path("run/log.txt").read_text()) == (lower_is_better is None)
