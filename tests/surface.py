@@ -21,7 +21,7 @@ from trainer.tasks.vision.loaders import ImageLoader
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.sources.image_set import ImageSet
 
-EXPORTS = {name: getattr(trainer, name) for name in trainer.__all__}
+EXPORTS = {name: getattr(trainer, name) for name in [*trainer.__all__, "TransformersTrainer"]}
 TASKS = [each for each in EXPORTS.values() if isinstance(each, type) and issubclass(each, Trainer)]
 
 # Of a task, whatever has no underscore is public. Of other objects, only these members are.

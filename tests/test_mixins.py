@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
-from toys import assert_near, assert_same_run, fit, last_weights, mlp
+from toys import assert_near, assert_same_run, fit, mlp
 
 from trainer import ImageClassifier, Trainer, UsageError
 from trainer.core.settings.flags import parse_config

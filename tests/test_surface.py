@@ -12,7 +12,7 @@ from trainer import ImageClassifier, Trainer
 from trainer.core.settings.flags import TIMM_FLAGS
 
 PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
-METHODS = [task for task in TASKS if task not in (Trainer, ImageClassifier)]
+METHODS = [task for task in TASKS if ".methods." in task.__module__]
 
 
 def test_the_public_surface_is_the_pinned_one():

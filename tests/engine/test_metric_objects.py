@@ -17,7 +17,9 @@ class WithObjects(Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.auroc = MulticlassAUROC(3)
-        self.others = torchmetrics.MetricCollection({"f1": MulticlassF1Score(3), "recall": MulticlassRecall(3, average=None)})
+        self.others = torchmetrics.MetricCollection(
+            {"f1": MulticlassF1Score(3), "recall": MulticlassRecall(3, average=None)}
+        )
         self.pearson = torchmetrics.PearsonCorrCoef()
 
     def eval_step(self, batch):
@@ -40,7 +42,9 @@ def train(task, batch):
 
 
 @pytest.mark.parametrize(
-    ("task", "ranks", "batch"), [(WithObjects, 1, 8), (WithObjects, 3, 8), (ComputesThem, 3, 30)], ids=["1", "3", "idle"]
+    ("task", "ranks", "batch"),
+    [(WithObjects, 1, 8), (WithObjects, 3, 8), (ComputesThem, 3, 30)],
+    ids=["1", "3", "idle"],
 )
 def test_the_values_are_scikit_learns_for_the_whole_set(task, ranks, batch):
     inputs, labels = points(41, seed=1).tensors

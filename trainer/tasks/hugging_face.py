@@ -74,7 +74,8 @@ class TransformersTrainer(Trainer):
             model = next(iter(self.export_models().values()))
             if not hasattr(model, "save_pretrained"):
                 return super().export(folder)
-            collate_fns: list[Any] = [self._given_parts.collate_fn, getattr(self.train_data, "collate_fn", None)]
+            loaders = self.loaders.values()
+            collate_fns: list[Any] = [self._given_parts.collate_fn, *(loader.collate_fn for loader in loaders)]
             tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
             on_main(self.accelerator, partial(_save_pretrained, path, [model, *tokenizers[:1]]))
         reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"

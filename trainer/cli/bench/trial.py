@@ -1,5 +1,6 @@
 """One benchmark: the time of a task's loader, its step and both together, and the step's memory and arithmetic."""
 
+import copy
 import gc
 import math
 import os
@@ -99,7 +100,6 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
                 with trainer._holding_run_folder():
                     trainer._set_up()
                     trainer._start_or_resume()
-                    trainer.progress.phase_length = _ENDLESS
                     with trainer._running(), suppress(_StoppedError):
                         _measure(trainer, plan, trial, peak_memory)
             except Exception as error:
@@ -128,7 +128,12 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
     trial.synthetic = is_synthetic(getattr(loader.dataset, "images", None))
     burst = math.ceil(max(1, loader.workers) / (streams.layout.micro_batches // trial.ranks))
 
+    length, trainer.progress.phase_length = trainer.progress.phase_length, _ENDLESS
+    schedulers_at_start = copy.deepcopy(trainer._phase_schedulers.state_dict())
+
     def step(batches: list[Any], sizes: list[int]) -> None:
+        if trainer.progress.phase_step % length == 0:  # OneCycleLR raises past its last step.
+            trainer._phase_schedulers.load_state_dict(schedulers_at_start)
         trainer._take_training_step(batches, sizes)
         trainer._log_save_and_evaluate(display)
         if trainer._stop_requests.reason:
