@@ -198,6 +198,44 @@ def five_methods(machine):
     return "each trains and evaluates in bf16 on two ranks, with finite metrics and no skipped step"
 
 
+def train_language_model(device, output):
+    """A script's own parts, with a model of transformers whose embeddings are frozen and tied."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    from trainer import TransformersTrainer
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0))
+    model.transformer.wte.requires_grad_(False)
+    texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(50, (24, 16))]
+    loader = torch.utils.data.DataLoader(texts, 4, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=6)
+    settings = {"epochs": 2, "precision": "bf16", "deterministic": True, "grad_checkpointing": True, "keep": 0}
+    config = TransformersTrainer.Config(output=output, device=device, report=False, **settings)
+    parts = {
+        "train_data": loader,
+        "val_data": texts,
+        "test_data": texts,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+    }
+    trainer = TransformersTrainer(config, model=model, **parts)
+    assert math.isfinite(trainer.fit()["test"]["test/perplexity"])
+    assert trainer.predict(texts).shape == (24, 16, 50)
+
+
+def ported_script(machine):
+    if not importlib.util.find_spec("transformers"):
+        raise NotPossibleError("transformers is not installed.")
+    machine.on_ranks(2, train_language_model, machine.device, "ported")
+    later = last_checkpoint("ported").name
+    shutil.copytree("ported", "ported resumed", ignore=shutil.ignore_patterns(later))
+    machine.on_ranks(2, train_language_model, machine.device, "ported resumed")
+    assert_same_files("ported", "ported resumed")
+    return "it trains, tests and predicts in bf16 on two ranks, and resumes bit for bit"
+
+
 def from_a_jpeg_pack(machine):
     write_photos("large photos", 16 if machine.is_rehearsal else 16384, (500, 375), "jpg")
     machine.on_ranks(1, with_a_jpeg_decoder, partial(cli.main, ["pack", "large photos", "pack", "--format", "jpeg"]))
@@ -222,6 +260,7 @@ STAGES = {  # Each has its row's title, its seconds at most, and its function.
     "gloo": ("Two ranks on one GPU, over gloo", 120, partial(two_ranks, backend="gloo")),
     "nccl": ("Two ranks on one GPU, over NCCL", 120, partial(two_ranks, backend="nccl")),
     "methods": ("The five methods", 120, five_methods),
+    "ported": ("A language model with a script's own optimizer and scheduler", 120, ported_script),
     "small": ("ResNet-18 at 32 px", 90, partial(Machine.race, **SMALL)),
     "graphs": (
         "The same with `--compile reduce-overhead`",

@@ -2,8 +2,8 @@
 
 python benchmarks/lora.py [--steps 30] [--rounds 5] [--base NAME]
 
-Each contender runs in a process of its own, and they take turns. A step accumulates two micro-batches of four paragraphs of
-Python's built-in help, in fp32, with AdamW, clipping and a linear schedule. The first three steps are not timed.
+The contenders take turns, each in a new process. A step accumulates two micro-batches of four paragraphs
+of Python's built-in help, in fp32, with AdamW, clipping and a linear schedule. The first three steps are not timed.
 """
 
 import argparse

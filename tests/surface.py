@@ -69,6 +69,14 @@ def attributes(task):
     return set() if task is object else assigned(task) | attributes(task.__base__)
 
 
+def adds_to(parent, task, name):
+    """Whether the parent lacks this member, or takes other arguments for it."""
+    if not hasattr(parent, name):
+        return True
+    own, inherited = getattr(task, name), getattr(parent, name)
+    return inspect.isfunction(own) and signature(own) != signature(inherited)
+
+
 def python_lines():
     for name, export in EXPORTS.items():
         if (export in TASKS and export is not Trainer) or name.endswith("Error"):
@@ -77,7 +85,7 @@ def python_lines():
             yield name + signature(export)
     for task in TASKS:
         parent = task.__base__
-        yield from (member(task, name) for name in vars(task) if name[0] != "_" and not hasattr(parent, name))
+        yield from (member(task, name) for name in vars(task) if name[0] != "_" and adds_to(parent, task, name))
         yield from (f"{task.__name__}.{name}" for name in sorted(attributes(task) - attributes(parent) - {*dir(task)}))
     for owner, names in MEMBERS.items():
         yield from (member(owner, name) for name in names.split())

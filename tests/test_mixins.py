@@ -60,6 +60,8 @@ def test_the_configs_of_mixins_compose_with_the_tasks():
         Task.Config(bound=0)
     with pytest.raises(UsageError, match="--batch-size"):
         Task.Config(batch_size=0)
+    with pytest.raises(UsageError, match="--hflip"):
+        type("Task", (Averaging, ImageClassifier), {}).Config(hflip=2)
 
 
 def test_a_mixins_config_needs_the_decorator():

@@ -224,7 +224,7 @@ def test_a_loaded_run_is_evaluated_by_its_loss_fn():
     with pytest.raises(UsageError, match="Give load that loss_fn= too"):
         Trainer.load("run", model=mlp()).evaluate(points(30))
     metrics = Trainer.load("run", model=mlp(), loss_fn=loss_fn).evaluate(points(30))
-    assert metrics["eval/loss"] == pytest.approx(read_metrics()[-1]["val/loss"])
+    assert metrics["eval/loss"] == pytest.approx(read_summary()["best"]["metrics"]["val/loss"])
 
 
 def test_an_image_classifier_takes_dataloaders_a_loss_and_a_test_set():
@@ -262,7 +262,7 @@ def other_optimizer():
         ({"loss_fn": nn.CrossEntropyLoss(reduction="sum")}, "must give a mean"),
         ({"loss_fn": nn.Bilinear(3, 3, 1)}, "with parameters"),
         ({"optimizer": torch.optim.AdamW}, "optimizer= is <class"),
-        ({"optimizer": other_optimizer()}, "none of the models"),
+        ({"optimizer": other_optimizer()}, "a tensor of shape .* that is in no model"),
         ({"optimizer": lambda model: torch.optim.LBFGS(model.parameters())}, "LBFGS needs a closure"),
         ({"scheduler": StepLR(other_optimizer(), 1)}, "belongs to another optimizer"),
         ({"scheduler": lambda optimizer: OneCycleLR(optimizer, 0.1, total_steps=5)}, "total_steps=5.* 16 steps"),
@@ -308,5 +308,5 @@ def test_check_and_bench_take_a_task_with_a_batch_sampler_and_a_scheduler():
     assert ended.statuses == [0], ended.out + ended.err
     ended = command("bench", "task.py:Task", "--epochs", 1, "--steps", 30, "--json")
     assert ended.statuses == [0], ended.err
-    (row,) = json.loads(ended.out)["results"]
+    (row,) = json.loads(ended.out)
     assert row["micro_batch_size"] == 6

@@ -45,7 +45,7 @@ from trainer.core.settings.config import TrainerSettings
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
-from trainer.core.stateful import placed_on
+from trainer.core.stateful import placed_on, stateful_objects
 from trainer.data.loader import BatchDataset, Loader, Loaders, check_loader, check_loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.data.samplers import dataset_of, options_of
@@ -122,6 +122,7 @@ class Trainer:
     _best_criterion: Criterion | None
     # these for each phase,
     _phase_streams: Streams
+    _phase_optimizers: dict[str, Optimizer]
     _phase_updater: Updater
     _named_optimizers: dict[str, NamedOptimizer]
     _phase_schedulers: Schedulers
@@ -419,11 +420,9 @@ class Trainer:
         # The optimizers come after the rest, because a task may build them from its restored state.
         self._build_phase_updater()
         ema = self._stored_models.views(self._ema_by_name()) if start.stored["settings"]["model_ema"] else {}
-        saved_schedulers: dict[str, Any] = {}
-        others = {"loop.schedulers": saved_schedulers, "loop.training_point": self._evaluation_point}
+        others = {"loop.schedulers": self._phase_schedulers, "loop.training_point": self._evaluation_point}
         run.restore(self._named_optimizers | ema | others)
-        may_differ = self.config.accept_changes or start.is_forking
-        self._phase_schedulers.resume(saved_schedulers, self.progress.phase_step, may_differ)
+        self._phase_schedulers.check_resumed(self.progress.phase_step, self.config.accept_changes or start.is_forking)
         self._layer_flags.restore_later_changes()
         for name, optimizer in self._named_optimizers.items():
             if optimizer.started_afresh:
@@ -455,6 +454,15 @@ class Trainer:
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
         check_optimizers(optimizers, self.models)
+        optimizers = self._phase_optimizers = dict(optimizers)
+        # A task from before `build_schedulers` and `after_step` may have methods of those names, which it calls itself.
+        subclassing = self._subclassing
+        self._calls_after_step = not subclassing.mentions("self.after_step")
+        self._has_step_hooks = any(map(subclassing.defines, _STEP_HOOKS))
+        with self._seeded("schedulers"):
+            schedulers = {} if subclassing.mentions("self.build_schedulers") else self.build_schedulers()
+        self._phase_schedulers = Schedulers(schedulers, optimizers, metric_is_named=bool(self.config.eval_metric))
+        refuse_schedulers({n: each for n, each in optimizers.items() if n not in schedulers}, vars(self), subclassing)
         self._phase_updater = Updater(
             self.accelerator,
             self.config,
@@ -465,18 +473,10 @@ class Trainer:
             self._skipped_updates,
             streams.layout,
             streams.batch_size,
-            self._subclassing,
+            subclassing,
             self._stop_requests.flag,
         )
         self._evaluation_point = EvaluationPoint(optimizers.values())
-        subclassing = self._subclassing
-        self._has_step_hooks = any(map(subclassing.defines, _STEP_HOOKS))
-        # A task from before these two hooks were added may have methods of their names, which it calls itself.
-        self._calls_after_step = not subclassing.mentions("self.after_step")
-        with self._seeded("schedulers"):
-            schedulers = {} if subclassing.mentions("self.build_schedulers") else self.build_schedulers()
-        self._phase_schedulers = Schedulers(schedulers, optimizers, metric_is_named=bool(self.config.eval_metric))
-        refuse_schedulers({n: each for n, each in optimizers.items() if n not in schedulers}, vars(self), subclassing)
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
         self._named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(optimizer, self.models) for name, optimizer in optimizers.items()
@@ -727,7 +727,7 @@ class Trainer:
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
-        return self._phase_updater.optimizers
+        return self._phase_optimizers
 
     @property
     def phase(self) -> Phase:
@@ -1058,6 +1058,9 @@ class Trainer:
         if self._prepared_models is None:
             with self._seeded("models"):
                 self._prepared_models = prepare_models(self._build_models_for_training, self.accelerator, self.config)
+            for _, item in stateful_objects(self.state, "self.state"):
+                if isinstance(item, nn.Module) and self.dtype == torch.float64:
+                    item.double()
         return self._prepared_models
 
     def _share_models(self) -> None:

@@ -53,7 +53,11 @@ class Detection(Trainer):
         backbone = nn.Sequential(nn.Conv2d(COLOURS, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 16, 5, 2, 2), nn.ReLU())
         backbone.out_channels = 16
         anchors = AnchorGenerator(sizes=[[16]], aspect_ratios=[[1.0]])
-        return {"model": RetinaNet(backbone, COLOURS, SIDE, SIDE, anchor_generator=anchors, score_thresh=0.3)}
+        return {
+            "model": RetinaNet(
+                backbone, COLOURS, SIDE, SIDE, anchor_generator=anchors, score_thresh=0.4, nms_thresh=0.2
+            )
+        }
 
     def build_loaders(self):
         train, val = Squares(range(256)), Squares(range(256, 320))

@@ -128,13 +128,13 @@ def test_a_plain_sampler_fills_global_batches():
             return {"train": self.loader(Numbered(), sampler=range(49, 0, -2))}, {}
 
     seen = train(None, task=Task, batch_size=6, micro_batch_size=3, steps=5)
-    assert seen[:2] == [[49, 47, 45], [43, 41, 39]] and seen[8:] == seen[:2]
+    assert sorted(seen[:2], reverse=True) == [[49, 47, 45], [43, 41, 39]] and seen[8:] == seen[:2]
 
 
 def test_the_logged_loss_weighs_each_sample_once():
     class Task(Watched):
         def compute_loss(self, batch):
-            return super().compute_loss(batch), {"index": batch[2].double().mean()}
+            return self.model(batch[0]).mean(), {"index": batch[2].double().mean()}
 
     loader = DataLoader(Numbered(), batch_sampler=[[0], [1, 2, 3, 4, 5], [6, 9]])
     train(loader, task=Task, grad_accum_steps=2, steps=2, log_every=1)

@@ -101,7 +101,7 @@ def test_micro_batches_on_two_ranks_make_the_update_of_the_whole_batch(head):
     loss = model.eval()(**pad(samples(head, 7))).loss.item()
     assert read_metrics()[-1]["val/loss"] == pytest.approx(loss, abs=10 * tolerance)
     assert ("val/top1" in read_metrics()[-1]) == (head in ("tokens", "classes"))
-    assert "warning" not in Path("run/log.txt").read_text().lower()
+    assert Path("run/log.txt").read_text().count("warning:") == 1  # It says that 2 ranks do not divide 3 micro-batches.
 
 
 def test_tied_weights_are_stored_once_and_the_export_has_the_best_weights():

@@ -273,7 +273,8 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
     if worker_init_fn:
         info = get_worker_info()
         assert info
-        vars(info)["dataset"] = cast(_Fetch, info.dataset).dataset  # Such a function looks for its own dataset there.
+        # Such a function looks for its own dataset in the info, which is frozen.
+        object.__setattr__(info, "dataset", cast(_Fetch, info.dataset).dataset)
         worker_init_fn(worker)
 
 

@@ -87,8 +87,9 @@ def _enable_checkpointing(models: Iterable[nn.Module]) -> None:
             "--grad-checkpointing needs a model with set_grad_checkpointing(), as timm's have, or one of transformers "
             "that supports it."
         )
-    for layer in of_transformers:
-        layer.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    for layer in of_transformers:  # The method was renamed during version 5.
+        enable = getattr(layer, "activation_checkpointing_enable", None) or layer.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     for layer in capable:
         try:
             layer.set_grad_checkpointing(True)  # type: ignore[operator]

@@ -35,12 +35,12 @@ class Schedulers:
         for name, scheduler in schedulers.items():
             description = [type(scheduler).__name__, *named_leaves(as_states(scheduler), ""), self._first_values[name]]
             self._built[name] = _AS_FIRST_SEEN.setdefault(scheduler, repr(description))
+        self._built_when_saved: Mapping[str, str] = {}
         self._counts = self._read_counts()
 
     def step(self) -> None:
         """After each training step, also one that was skipped."""
-        if self._read_counts() != self._counts:
-            raise UsageError("The task has stepped a scheduler that the Trainer steps too. Remove its call of step().")
+        self._refuse_other_steps()
         for scheduler in self._stepped:
             scheduler.optimizer._opt_called = True  # Otherwise torch warns after a skipped step.
             scheduler.step()
@@ -48,6 +48,7 @@ class Schedulers:
 
     def step_plateaus(self, criterion: Criterion | None, metrics: Mapping[str, Any]) -> None:
         """After each evaluation."""
+        self._refuse_other_steps()
         for scheduler, name in zip(self._plateaus, self.watched_metrics(criterion, metrics), strict=True):
             if metrics.get(name) is not None:
                 scheduler.step(metrics[name])
@@ -88,15 +89,17 @@ class Schedulers:
         return {"built": self._built, "states": as_states(self.by_name), "values": self._values()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        with_objects(saved["states"], self.by_name, "The scheduler", lambda each, state: each.load_state_dict(state))
-        self._apply(saved["values"])
-        self._counts = self._read_counts()
+        """If these schedulers were built in another way than the saved ones, they are left for `check_resumed`."""
+        self._built_when_saved = saved["built"]
+        if saved["built"] == self._built:
+            states = copy.deepcopy(saved["states"])  # Some schedulers take items out of what they load.
+            with_objects(states, self.by_name, "The scheduler", lambda each, state: each.load_state_dict(state))
+            self._apply(saved["values"])
+            self._counts = self._read_counts()
 
-    def resume(self, saved: Mapping[str, Any], steps_done: int, may_differ: bool) -> None:
-        """After the optimizers have been restored. Schedulers that have changed are stepped from their start."""
-        if saved.get("built", {}) == self._built:
-            if saved:
-                self.load_state_dict(saved)
+    def check_resumed(self, steps_done: int, may_differ: bool) -> None:
+        """Schedulers that have changed are refused, or else stepped from their start."""
+        if self._built_when_saved == self._built:
             return
         if not may_differ:
             raise UsageError(
@@ -107,6 +110,10 @@ class Schedulers:
         with warnings.catch_warnings(action="ignore"):
             for _ in range(steps_done):
                 self.step()
+
+    def _refuse_other_steps(self) -> None:
+        if self._read_counts() != self._counts:
+            raise UsageError("The task has stepped a scheduler that the Trainer steps too. Remove its call of step().")
 
     def _read_counts(self) -> list[int | None]:
         return [getattr(scheduler, "last_epoch", None) for scheduler in self.by_name.values()]

@@ -84,7 +84,7 @@ class Updater:
         settings: TrainerSettings,
         precision: Precision,
         models: Sequence[nn.Module],
-        optimizers: Mapping[str, Optimizer],
+        optimizers: dict[str, Optimizer],
         meters: Meters,
         skipped: "SkippedUpdates",
         layout: Layout,
@@ -92,7 +92,7 @@ class Updater:
         subclassing: Subclassing,
         flag: SharedFlag,
     ) -> None:
-        self.optimizers = dict(optimizers)
+        self.optimizers = optimizers
         self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
         self._accelerator = accelerator
         self._device = accelerator.device

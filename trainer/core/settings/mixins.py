@@ -12,26 +12,25 @@ from trainer.core.settings.base import Settings
 
 def composed_config(task: type) -> type | None:
     """A Config with the settings of the task and of all its mixins. None if the one that it inherits has them all."""
-    for config in (vars(cls).get("Config") for cls in task.__mro__[1:]):
-        if isinstance(config, type) and inspect.get_annotations(config) and not dataclasses.is_dataclass(config):
-            raise UsageError(f"{config.__qualname__} declares settings, so it needs the @dataclass decorator.")
+    for base in (vars(cls).get("Config") for cls in task.__mro__[1:]):
+        if isinstance(base, type) and inspect.get_annotations(base) and not dataclasses.is_dataclass(base):
+            raise UsageError(f"{base.__qualname__} declares settings, so it needs the @dataclass decorator.")
     found = [vars(cls)["Config"] for cls in task.__mro__ if dataclasses.is_dataclass(vars(cls).get("Config"))]
     bases = [config for config in dict.fromkeys(found) if not any(config in each.__mro__[1:] for each in found)]
     if bases == found[:1] or len(task.__bases__) == 1:
         return None
-    checked = next(config for config in bases if issubclass(config, Settings))
-    plain = [config for config in bases if not issubclass(config, Settings) and hasattr(config, "__post_init__")]
+    # A mixin's Config may be a plain dataclass, whose checks call no others. Those go last, and are called one by one.
+    plain = [base for base in bases if not issubclass(base, Settings)]
+    ordered = *(base for base in bases if base not in plain), *plain
 
     def post_init(self: Any) -> None:
-        """A mixin's Config may be a plain dataclass, whose checks know nothing of the others."""
-        checked.__post_init__(self)
-        for config in plain:
-            config.__post_init__(self)
+        super(config, self).__post_init__()  # type: ignore[arg-type]
+        for base in plain:
+            if hasattr(base, "__post_init__"):
+                base.__post_init__(self)
 
     namespace = {"__module__": task.__module__, "__post_init__": post_init}
-    config = dataclasses.make_dataclass(
-        "Config", _redeclared(bases), bases=(*bases,), namespace=namespace, kw_only=True
-    )
+    config = dataclasses.make_dataclass("Config", _redeclared(bases), bases=ordered, namespace=namespace, kw_only=True)
     config.__module__ = task.__module__
     config.__qualname__ = f"{task.__qualname__}.Config"
     return config
