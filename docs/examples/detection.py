@@ -4,12 +4,14 @@ python detection.py --output runs/detection
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.ops import box_iou
 
 from trainer import Trainer
@@ -45,19 +47,17 @@ def as_lists(samples):
 class Detection(Trainer):
     @dataclass
     class Config(Trainer.Config):
-        epochs: int = 8
+        epochs: int = 5
         batch_size: int = 8
-        lr: float = 0.003
+        lr: float = 0.002
 
     def build_models(self):
-        backbone = nn.Sequential(nn.Conv2d(COLOURS, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 16, 5, 2, 2), nn.ReLU())
-        backbone.out_channels = 16
+        backbone = nn.Sequential(nn.Conv2d(COLOURS, 32, 5, 2, 2), nn.ReLU(), nn.Conv2d(32, 32, 5, 2, 2), nn.ReLU())
+        backbone.out_channels = 32
         anchors = AnchorGenerator(sizes=[[16]], aspect_ratios=[[1.0]])
-        return {
-            "model": RetinaNet(
-                backbone, COLOURS, SIDE, SIDE, anchor_generator=anchors, score_thresh=0.4, nms_thresh=0.2
-            )
-        }
+        head = RetinaNetHead(32, num_anchors=1, num_classes=COLOURS, norm_layer=partial(nn.GroupNorm, 4))
+        options = {"anchor_generator": anchors, "head": head, "score_thresh": 0.4, "nms_thresh": 0.2}
+        return {"model": RetinaNet(backbone, COLOURS, min_size=SIDE, max_size=SIDE, **options)}
 
     def build_loaders(self):
         train, val = Squares(range(256)), Squares(range(256, 320))
