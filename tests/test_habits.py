@@ -396,7 +396,7 @@ class Accumulating(Trainer):
 
 
 def test_the_trials_disturb_neither_a_metric_with_state_nor_a_count_within_the_batch(capsys):
-    fit(Accumulating, val_data=points(50), eval_every=5)
+    fit(Accumulating, val_data=points(50), eval_every=5, lower_is_better=False)
     assert [line["val/seen"] for line in read_metrics()] == [50, 50] and warnings(capsys) == []
     assert Accumulating.load("run", model=mlp(), val_data=points(50)).evaluate()["val/seen"] == 50
 

@@ -103,3 +103,13 @@ def test_an_object_that_a_resumed_run_could_not_load_is_refused():
     with pytest.raises(UsageError, match=r"self.state\['average'\] has a state_dict, but is created too late"):
         fit(Task)
     assert not list(Path("run").glob("checkpoints/step-*"))
+
+
+def test_a_mixin_adds_a_penalty_to_the_default_loss():
+    class Task(Trainer):
+        def compute_loss(self, batch):
+            return torch.tensor(1.0) + super().compute_loss(batch) + 2
+
+    assert fit(Task).progress.metrics["train/loss"] == pytest.approx(
+        3 + fit(output="plain").progress.metrics["train/loss"]
+    )

@@ -282,6 +282,12 @@ def test_a_run_is_not_resumed_with_another_optimizer():
         trained(optimizer=lambda model: torch.optim.Adam(model.parameters(), 0.02))
 
 
+def test_a_run_is_not_resumed_with_other_class_weights():
+    trained(loss_fn=nn.CrossEntropyLoss())
+    with pytest.raises(UsageError, match="loss_fn's weight"):
+        trained(loss_fn=nn.CrossEntropyLoss(torch.tensor([1.0, 1, 9])))
+
+
 TASK = """
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader

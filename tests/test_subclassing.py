@@ -265,8 +265,7 @@ class WithVectorLoss(Trainer):
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        (Trainer, {"train_data": DataLoader(points())}, r"self\.loader\(dataset"),
-        (WithDataLoader, {}, r"DataLoader as 'train'.*self\.loader\(dataset"),
+        (WithDataLoader, {}, r"DataLoader as 'train'.*self\.loader\(data\)"),
         (Trainer, {"train_data": Endless()}, "iterable datasets are not supported"),
         (Trainer, {"train_data": [{"x": 1.0}] * 20}, "override compute_loss"),
         (Trainer, {"model": nn.LSTM(4, 3)}, "LSTM returns a tuple"),

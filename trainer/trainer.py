@@ -202,7 +202,8 @@ class Trainer:
             self._start_or_resume()
             run = self._run_on_disk
             if run.status == "finished":
-                self.log.info(f"{run.path} has finished already, at step {self.progress.step}.")
+                tested = " Its test metrics are the stored ones." if self._test_set else ""
+                self.log.info(f"{run.path} has finished already, at step {self.progress.step}.{tested}")
                 return run.summary()
             self._check_before_training()
             with self._running():
@@ -590,7 +591,7 @@ class Trainer:
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         """Metrics from the whole set's totals, which include "samples". It runs on rank 0 alone."""
         metrics = self._given_loss.metrics(totals) if self._given_loss else mean_metrics(totals)
-        return metrics | (self._evaluator.metric_objects.results() if self._subclassing.overrides("eval_step") else {})
+        return metrics | self._evaluator.metric_objects.results()
 
     def predict_step(self, batch: Any) -> Any:
         """For `predict`: a tensor or list with an item for each sample, or a dict or tuple of those."""
@@ -794,7 +795,8 @@ class Trainer:
         self._set_being_evaluated = name
         subclassing = self._subclassing
         reachable = ChainMap(vars(self), subclassing.variables())
-        with self._evaluator.metric_objects.emptied(reachable, not is_trial and subclassing.overrides("eval_step")):
+        keeps_results = not is_trial and not name.endswith("_ema") and subclassing.overrides("eval_step")
+        with self._evaluator.metric_objects.emptied(reachable, keeps_results):
             yield
 
     @contextmanager
@@ -1113,7 +1115,7 @@ class Trainer:
             else:  # `load` waits for no other rank.
                 source = config.initial_checkpoint
                 load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
-        return StoredModels(self.models, config.save_frozen, self._stores_tied_weights_once)
+        return self._choose_stored_weights()
 
     def _streams_of_phase(self, phase: Phase) -> Streams:
         loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
@@ -1173,7 +1175,8 @@ class Trainer:
 
     # ---- What the tasks that we ship override ----
 
-    _stores_tied_weights_once = False
+    def _choose_stored_weights(self) -> StoredModels:
+        return StoredModels(self.models, self.config.save_frozen)
 
     def _build_models_for_training(self) -> dict[str, nn.Module]:
         return self.build_models()

@@ -10,7 +10,7 @@ from sklearn import metrics as sklearn
 from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassRecall
 from toys import fit, mlp, points, read_metrics, read_summary
 
-from trainer import Trainer
+from trainer import Trainer, UsageError
 
 
 class WithObjects(Trainer):
@@ -85,3 +85,56 @@ def test_the_user_is_asked_which_way_is_best_if_nothing_says_so(lower_is_better)
 
     fit(Task, val_data=points(), lower_is_better=lower_is_better)
     assert ("is a higher or a lower val/spread better?" in Path("run/log.txt").read_text()) == (lower_is_better is None)
+
+
+class ReadsThemLater(WithObjects):
+    def end_evaluation(self):
+        self.seen = self.auroc.compute().item()
+
+
+def read_later():
+    return fit(ReadsThemLater, val_data=points(41, seed=1), validation_batch_size=30, model_ema=True).seen
+
+
+def test_every_rank_may_compute_the_models_value_after_the_evaluation():
+    assert on_ranks(3, read_later) == pytest.approx(3 * [read_metrics()[-1]["val/auroc"]])
+
+
+def test_objects_that_would_log_the_same_name_are_told_apart():
+    class Task(Trainer):
+        macro, micro = (
+            torchmetrics.MetricCollection({"f1": MulticlassF1Score(3, average=a)}) for a in ("macro", "micro")
+        )
+
+        def eval_step(self, batch):
+            for collection in self.macro, self.micro:
+                collection.update(self.model(batch[0]), batch[1])
+
+    inputs, labels = points(41).tensors
+    guesses = fit(Task, val_data=points(41)).model(inputs).argmax(1)
+    for average in "macro", "micro":
+        assert read_metrics()[-1][f"val/{average}_f1"] == pytest.approx(
+            sklearn.f1_score(labels, guesses, average=average)
+        )
+
+
+def test_a_value_that_the_loss_logs_from_an_object_is_the_whole_sets():
+    class Task(Trainer):
+        auroc = MulticlassAUROC(3)
+
+        def compute_loss(self, batch):
+            logits = self.model(batch[0])
+            return torch.nn.functional.cross_entropy(logits, batch[1]), {
+                "auroc": self.auroc(logits.softmax(1), batch[1])
+            }
+
+    inputs, labels = points(41).tensors
+    scores = fit(Task, val_data=points(41), validation_batch_size=8).model(inputs).softmax(1).detach()
+    assert read_metrics()[-1]["val/auroc"] == pytest.approx(sklearn.roc_auc_score(labels, scores, multi_class="ovr"))
+
+
+def test_an_object_in_the_state_is_refused():
+    trainer = Trainer(Trainer.Config(output="run", batch_size=12), model=mlp(), train_data=points())
+    trainer.state["mean"] = torchmetrics.MeanMetric()
+    with pytest.raises(UsageError, match="would not be saved"):
+        trainer.fit()

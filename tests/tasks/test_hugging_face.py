@@ -164,3 +164,40 @@ def test_data_that_the_model_cannot_learn_from_is_refused(data, message):
     config = TransformersTrainer.Config(output="run", steps=2, batch_size=4, report=False)
     with pytest.raises(UsageError, match=message):
         TransformersTrainer(config, model=built("causal"), train_data=data).fit()
+
+
+def test_frozen_weights_that_were_drawn_at_random_are_stored():
+    def classifier():
+        base = hf.AutoModelForSequenceClassification.from_pretrained("base")
+        return peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", r=2))
+
+    built("masked").save_pretrained("base")
+    train("classes", classifier())
+    assert not any("embeddings" in key for key in last_weights())
+    loaded = TransformersTrainer.load("run", model=classifier(), collate_fn=pad)
+    assert loaded.evaluate(samples("classes", 7))["eval/loss"] == pytest.approx(read_summary()["best"]["score"])
+
+
+def test_columns_that_a_collator_cannot_pad_are_left_out():
+    vocabulary = {token: number for number, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b"])}
+    tokenizer = hf.BertTokenizer(vocabulary)
+    data = [{**tokenizer(text), "text": text, "places": [*range(len(text))], "label": 1} for text in ("a", "b a b")]
+    trainer = TransformersTrainer(model=built("classes"), collate_fn=hf.DataCollatorWithPadding(tokenizer))
+    assert trainer.evaluate(data)["eval/samples"] == 2
+
+
+@pytest.mark.parametrize("head", ["causal", "tokens"])
+def test_torchs_cross_entropy_as_loss_fn_is_the_models_own_loss(head):
+    own, given = (
+        TransformersTrainer(model=built(head), collate_fn=pad, loss_fn=loss_fn).evaluate(samples(head))["eval/loss"]
+        for loss_fn in (None, torch.nn.CrossEntropyLoss())
+    )
+    assert given == pytest.approx(own)
+
+
+def test_an_optimizer_may_choose_its_own_learning_rate():
+    config = TransformersTrainer.Config(output="run", steps=20, batch_size=6, log_every=10, report=False)
+    model = built("causal")
+    parts = {"train_data": samples(), "collate_fn": pad, "optimizer": hf.Adafactor(model.parameters())}
+    TransformersTrainer(config, model=model, **parts).fit()
+    assert read_metrics()[-1]["train/loss"] < read_metrics()[0]["train/loss"]

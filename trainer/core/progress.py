@@ -158,7 +158,7 @@ class Criterion:
         `higher` says, of the metrics that know it themselves, whether a higher value is better.
         """
         names = [*trial_metrics, *(name.replace("/", "_ema/", 1) for name in trial_metrics if has_ema)]
-        asked = settings.eval_metric or next(iter(names), None)
+        asked = settings.eval_metric or next((name for name in names if not name.endswith("/samples")), None)
         if asked is None:
             if settings.patience or settings.sched == "plateau":
                 needs = "--patience" if settings.patience else "--sched plateau"

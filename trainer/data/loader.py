@@ -182,6 +182,10 @@ class Loader:
         with keep_generators(self.device), explaining_size_errors("a batch", len(job.indices), "--micro-batch-size"):
             yield from (fetched.batch for fetched in self.load([job, job], trial=True))
 
+    def prepare_samples_with(self, function: Callable[[Any], Any]) -> None:
+        """Apply it to each sample before the batch is made."""
+        self._fetch.prepare_sample = function
+
     def prefetch_at_least(self, batches: int) -> None:
         """Have the workers together prepare that many batches ahead."""
         if self.workers and batches > self.workers * self._fetch.prefetched:
@@ -351,6 +355,7 @@ class _Fetch(Dataset):
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.collate_fn = collate_fn
+        self.prepare_sample: Callable[[Any], Any] | None = None
         self.prefetched = _FEWEST_PREFETCHED
         self._shared: deque[list[Tensor]] = deque()
         self._generators: OwnGenerators | None = None
@@ -403,6 +408,8 @@ class _Fetch(Dataset):
             samples = self.dataset.__getitems__(job.indices)
         else:
             samples = [self.dataset[index] for index in job.indices]
+        if self.prepare_sample:
+            samples = list(map(self.prepare_sample, samples))
         return Fetched((self.collate_fn or default_collate)(samples), len(job.indices))
 
     def _allocator(self) -> Allocate:

@@ -32,8 +32,8 @@ def look_for_batch_means(
     for name in (name for name in sums if sums[name].shape != _magnitudes(twice[name]).shape):
         if _is_reported_as_a_vector(name, twice, compute_metrics):
             problem = (
-                f"eval_step's {name!r} has a value for each sample, and would be added up place by place. Return its "
-                "sum, or wrap it in Rows(...) and reduce it in compute_metrics."
+                f"eval_step's {name!r} has a value for each sample, so it cannot be a metric. Return its sum, or "
+                "wrap it in Rows(...) and reduce it in compute_metrics."
             )
             return MeansCheck(problem, is_certain=True)
     is_random = not all(
@@ -78,7 +78,8 @@ def _is_unchanged(once: np.ndarray, twice: np.ndarray, tolerance: float) -> bool
 
 def _is_reported_as_a_vector(name: str, totals: Totals, compute_metrics: Callable[[dict[str, Any]], Totals]) -> bool:
     try:
-        return _magnitudes(compute_metrics(dict(totals))[name]).size > 1
+        metric = _magnitudes(compute_metrics(dict(totals))[name])
+        return metric.ndim == 1 and metric.size > 1
     except Exception:  # It may not be among the metrics, or one of those may need more samples.
         return False
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -70,9 +70,22 @@ class GivenParts:
         facts: dict[str, Any] = {}
         if self.loss_fn is not None:
             facts["loss_fn"] = getattr(self.loss_fn, "__name__", type(self.loss_fn).__name__)
+            facts |= _describe_loss_options(self.loss_fn)
         if self.optimizer is not None:
             self._optimizer_facts = self._optimizer_facts or _describe_optimizer(self.optimizer_for(model))
         return facts | (self._optimizer_facts or {})
+
+
+def _describe_loss_options(function: Any) -> dict[str, Any]:
+    """Those of torch's own losses, and of a `partial`. Another object's attributes may be state that changes."""
+    options = dict(getattr(function, "keywords", {}))
+    if type(function).__module__.startswith("torch.nn"):
+        options = {**vars(function), **function._buffers, "training": None}
+    return {
+        f"loss_fn's {name}": value.tolist() if isinstance(value, Tensor) else value
+        for name, value in options.items()
+        if name[0] != "_" and isinstance(value, Tensor | int | float | str | None)
+    }
 
 
 def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class LossFunction:
         if (reduction := options.get("reduction")) in ("sum", "none"):
             raise UsageError(f"loss_fn has reduction={reduction!r}, and must give a mean. Use reduction='mean'.")
         # These divide by the labels that count, or by their class weights, and not by the samples.
-        self._is_over_labels = type(function) in _OVER_LABELS or getattr(function, "func", function) in _OVER_LABELS
+        self.is_over_labels = type(function) in _OVER_LABELS or getattr(function, "func", function) in _OVER_LABELS
         self._class_weights = options.get("weight")
         self._ignored = IGNORED if options.get("ignore_index") is None else options["ignore_index"]
 
@@ -64,7 +64,7 @@ class LossFunction:
 
     def of(self, output: Any, target: Any) -> Loss:
         loss = as_loss(self._function(output, target))
-        if not self._is_over_labels or target.is_floating_point():
+        if not self.is_over_labels or target.is_floating_point():
             return loss
         counts = target != self._ignored
         weights = counts if self._class_weights is None else self._class_weights[target * counts] * counts

@@ -1,6 +1,7 @@
-"""A task's torchmetrics objects, which see each rank's batches in an evaluation and are computed on rank 0 alone."""
+"""A task's torchmetrics objects, which see one rank's batches in an evaluation and then get the state of all."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
@@ -12,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
-from trainer.core.distributed import gather_on_main
+from trainer.core.distributed import gather_objects
 
 _MOST_ITEMS = 100
 
@@ -28,7 +29,9 @@ class MetricObjects:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._values: Mapping[str, Any] = {}
-        self._named: dict[int, tuple[str, Any]] = {}
+        self._named: dict[int, tuple[tuple[str, ...], Any]] = {}
+        """Each object, with the names that lead to it."""
+        self._updated: set[int] = set()
         self.directions: dict[str, bool] = {}
         """Whether a higher value is better, by the name of each object that has said so."""
         self.were_used = False
@@ -37,7 +40,7 @@ class MetricObjects:
     def emptied(self, values: Mapping[str, Any], keeps_results: bool) -> Iterator[None]:
         """They start empty, and do not wait for other ranks. Afterwards each gets back the state that it had.
 
-        With `keeps_results`, one that was updated keeps the whole set's state instead, on rank 0.
+        With `keeps_results`, one that was updated keeps the whole set's state instead, and so has no need to sync.
         """
         self._values = values
         before = {id(part): (_state_of(part), part._update_count) for part in self._find_parts()}
@@ -48,51 +51,67 @@ class MetricObjects:
                 yield
         finally:
             for part in self._find_parts():
-                is_kept = keeps_results and part._update_count
-                if not is_kept and id(part) in before:
+                if keeps_results and id(part) in self._updated:
+                    part._to_sync = False
+                elif id(part) in before:
                     _set_state(part, *before[id(part)])
-                elif not (is_kept and self._accelerator.is_main_process):
+                else:
                     part.reset()
-            self._values, self._named = {}, {}
+            self._values, self._named, self._updated = {}, {}, set()
 
     def without_objects(self, results: Any) -> Any:
         """An `eval_step` that updates such objects may return nothing, or return them under their metrics' names."""
         if not isinstance(results, Mapping):
             return {} if results is None and self._find_parts() else results
-        self._named |= {id(value): (name, value) for name, value in results.items() if is_metric_object(value)}
+        self._named |= {id(value): ((name,), value) for name, value in results.items() if is_metric_object(value)}
         return {name: value for name, value in results.items() if not is_metric_object(value)}
 
     def pool(self) -> None:
-        """Give rank 0's objects the state of all ranks'. torchmetrics' own way needs every rank to have had a batch."""
+        """Give the objects the state of all ranks'. torchmetrics' own way needs every rank to have had a batch."""
         parts = self._find_parts()
-        self.were_used |= any(part._update_count for part in parts)
-        for name, metric in self._named.values():
-            for key, member in ({name: metric} if hasattr(metric, "_reductions") else metric).items():
+        if parts and self._accelerator.num_processes > 1:
+            own = [map_tensors(Tensor.cpu, _state_of(part)) if part._update_count else None for part in parts]
+            for part, *states in zip(parts, *gather_objects(self._accelerator, own), strict=True):
+                if states := [state for state in states if state is not None]:
+                    reductions = part._reductions
+                    pooled = {name: _reduce([each[name] for each in states], reductions[name]) for name in states[0]}
+                    _set_state(part, pooled, len(states))
+        self._updated = {id(part) for part in parts if part._update_count}
+        self.were_used |= bool(self._updated)
+        for prefix, name, metric in self._updated_objects():
+            for key, member in _members(name, metric).items():
                 if member.higher_is_better is not None:
-                    self.directions[key] = member.higher_is_better
-        if not parts or self._accelerator.num_processes == 1:
-            return
-        own = [map_tensors(Tensor.cpu, _state_of(part)) if part._update_count else None for part in parts]
-        by_rank = gather_on_main(self._accelerator, [own])
-        for part, *states in zip(parts, *by_rank, strict=True):
-            if states := [state for state in states if state is not None]:
-                pooled = {name: _reduce([each[name] for each in states], part._reductions[name]) for name in states[0]}
-                _set_state(part, pooled, len(states))
+                    self.directions[prefix + key] = member.higher_is_better
 
     def results(self) -> dict[str, Any]:
         """The numbers and vectors of those that the evaluation has given a batch. Matrices and curves are left out."""
-        values: dict[str, Any] = {}
-        for name, metric in self._named.values():
-            if any(getattr(part, "_update_count", 0) for part in metric.modules()):
-                values |= computed(name, metric)
-        return {name: value for name, value in values.items() if isinstance(value, Tensor) and value.ndim < 2}
+        return {
+            prefix + key: value
+            for prefix, name, metric in self._updated_objects()
+            for key, value in computed(name, metric).items()
+            if isinstance(value, Tensor) and value.ndim < 2
+        }
+
+    def _updated_objects(self) -> Iterator[tuple[str, str, Any]]:
+        """Each with a prefix and its name. If two would log the same name, the prefix is the way to each."""
+        objects = [
+            (path, metric)
+            for path, metric in self._named.values()
+            if any(getattr(part, "_update_count", 0) for part in metric.modules())
+        ]
+        uses = Counter(key for path, metric in objects for key in _members(path[-1], metric))
+        for path, metric in objects:
+            way = path[:-1] if hasattr(metric, "_reductions") else path
+            is_ambiguous = any(uses[key] > 1 for key in _members(path[-1], metric))
+            yield "".join(f"{name}_" for name in way if is_ambiguous and name[0] != "_"), path[-1], metric
 
     def _find_parts(self) -> list[Any]:
         """Each object that has a state, also inside a collection. `eval_step` may have created some since."""
         if "torchmetrics" not in sys.modules:
             return []
-        for name, metric in chain.from_iterable(_search(name, value, depth=3) for name, value in self._values.items()):
-            self._named.setdefault(id(metric), (name, metric))
+        for name, value in self._values.items():
+            for path, metric in _search((name,), value, depth=3):
+                self._named.setdefault(id(metric), (path, metric))
         modules = (part for _, metric in self._named.values() for part in metric.modules())
         return list({id(part): part for part in modules if hasattr(part, "_reductions")}.values())
 
@@ -128,15 +147,21 @@ def _set_state(part: Any, state: dict[str, Any], count: int) -> None:
     part._computed = None
 
 
-def _search(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _members(name: str, metric: Any) -> dict[str, Any]:
+    return {name: metric} if hasattr(metric, "_reductions") else dict(metric.items())
+
+
+def _search(path: tuple[str, ...], value: Any, depth: int) -> Iterator[tuple[tuple[str, ...], Any]]:
     if is_metric_object(value):
-        yield name, value
+        yield path, value
     elif isinstance(value, nn.Module):
         for attribute, child in value.named_children():
-            yield from _search(attribute, child, depth)
+            inner = (*path[:-1], f"{path[-1]}_{attribute}") if attribute.isdecimal() else (*path, attribute)
+            yield from _search(inner, child, depth)
     elif depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _search(key if isinstance(key, str) else f"{name}_{key}", item, depth - 1)
+            inner = (*path, key) if isinstance(key, str) and key else (*path[:-1], f"{path[-1]}_{key}")
+            yield from _search(inner, item, depth - 1)
 
 
 def _state_of(metric: Any) -> dict[str, Any]:

@@ -168,7 +168,9 @@ class LearningRates:
     @property
     def highest(self) -> float:
         """The highest rate that the last step used."""
-        return float(max(self._as_used or [group["lr"] for group in self._optimizer.param_groups]))
+        return float(
+            max(rate or 0 for rate in self._as_used or [group["lr"] for group in self._optimizer.param_groups])
+        )
 
     def set(self, factor: float) -> None:
         """Give every group `factor` times its own peak."""
@@ -176,6 +178,10 @@ class LearningRates:
         if len(groups) != self._groups:  # A hook has added one.
             prepare_optimizer(self._optimizer)
             self._groups = len(groups)
+        if groups[0]["initial_lr"] is None:  # It chooses its own rate, as the Adafactor of transformers does.
+            if factor != 1:
+                raise UsageError(f"The optimizer {self._name!r} has lr=None, so it cannot follow --sched. Give it one.")
+            return
         # timm's layer decay only leaves an `lr_scale` for the schedule to apply.
         rates = [group["initial_lr"] * group.get("lr_scale", 1.0) * factor for group in groups]
         if self._has_stepped:

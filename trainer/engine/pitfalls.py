@@ -23,6 +23,7 @@ from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, Tr
 from trainer.core.stateful import as_states, stateful_objects
 from trainer.engine.batch_means import MeansCheck
 from trainer.engine.compiling import uses_cuda_graphs
+from trainer.engine.metric_objects import is_metric_object
 from trainer.engine.models import LayerFlags
 from trainer.engine.optimizers import SCHEDULE_ADVICE
 
@@ -122,6 +123,11 @@ class Pitfalls:
 
     def note_objects_in_state(self, state: dict[str, Any]) -> None:
         """Call it when `self.state` holds what a resumed run's would, before the checkpoint is loaded into it."""
+        for path in (path for path, item in stateful_objects(state, "self.state") if is_metric_object(item)):
+            raise UsageError(
+                f"{path} is a torchmetrics object, whose state differs between the ranks and would not be saved. Keep "
+                "it in an attribute for evaluations, and log training metrics with self.meters.update."
+            )
         self._objects_in_state = {path for path, _ in stateful_objects(state, "self.state")}
 
     def late_objects_in_state(self, state: dict[str, Any]) -> Iterator[str]:

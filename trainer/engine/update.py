@@ -43,6 +43,13 @@ class Loss(NamedTuple):
     weight: Tensor | float | None = None
     """How many things the mean is over: tokens, pixels, summed class weights. Unset, the samples."""
 
+    def __add__(self, other: Any) -> Any:
+        """Lets a mixin write `super().compute_loss(batch) + penalty`."""
+        return tuple(self) + other if isinstance(other, tuple) else self._replace(value=self.value + other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + tuple(self) if isinstance(other, tuple) else self + other
+
 
 def as_loss(result: Any) -> Loss:
     loss = Loss(*result) if isinstance(result, tuple) and 1 <= len(result) <= 3 else Loss(result)

@@ -228,11 +228,12 @@ def _describe_models(models: Mapping[str, nn.Module], ema_decay: float | None) -
 
 def _describe_optimizers(optimizers: Mapping[str, Optimizer]) -> str:
     def describe(name: str, optimizer: Optimizer) -> str:
-        peak = max(group.get("max_lr", group.get("initial_lr", 0)) for group in optimizer.param_groups)
+        peak = max(group.get("max_lr", group.get("initial_lr")) or 0 for group in optimizer.param_groups)
         decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         kind = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}"
-        return f"{kind if len(optimizers) == 1 else f'{name}: {kind}'}, lr {peak:g}, weight decay {decay:g}"
+        rate = f"lr {peak:g}, " if peak else ""
+        return f"{kind if len(optimizers) == 1 else f'{name}: {kind}'}, {rate}weight decay {decay:g}"
 
     return "; ".join(describe(name, optimizer) for name, optimizer in optimizers.items())
 

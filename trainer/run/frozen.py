@@ -1,7 +1,7 @@
 """Checkpoints without the weights that can be had elsewhere: frozen ones, and second names of tied ones."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from trainer.run.checkpoints import with_versions
 class StoredWeights:
     """Decides which of one model's keys a checkpoint leaves out. Make it while the model is as it was built."""
 
-    def __init__(self, model: nn.Module, saves_frozen: bool, ties_once: bool) -> None:
+    def __init__(self, model: nn.Module, saves_frozen: bool, ties_once: bool, random: Set[Tensor]) -> None:
+        """Weights that are `random` cannot be had again, so they are stored even if they are frozen."""
         self._model = model
         self._ties_once = ties_once
         named = {} if saves_frozen else dict(model.named_parameters(remove_duplicate=False))
+        named = {key: parameter for key, parameter in named.items() if parameter not in random}
         frozen = [key for key in (model.state_dict() if named else ()) if key in named and not named[key].requires_grad]
         self.frozen = {key: named[key] for key in frozen}
         self._sums = sums_of_bits(list(self.frozen.values()))
@@ -84,8 +86,14 @@ def _fingerprint(model: nn.Module, keys: list[str]) -> str:
 class StoredModels:
     """The same for all of a task's models, by name."""
 
-    def __init__(self, models: Mapping[str, nn.Module], saves_frozen: bool, ties_once: bool) -> None:
-        self._weights = {name: StoredWeights(model, saves_frozen, ties_once) for name, model in models.items()}
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        saves_frozen: bool,
+        ties_once: bool = False,
+        random: Set[Tensor] = frozenset(),
+    ) -> None:
+        self._weights = {name: StoredWeights(model, saves_frozen, ties_once, random) for name, model in models.items()}
         self._first = next(iter(self._weights.values()))
         self.bases = {name: weights.base for name, weights in self._weights.items() if weights.base}
         self._stored_bases: dict[str, Any] = {}

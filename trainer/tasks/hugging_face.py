@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path, new_folder, writing
+from trainer.data.loader import Loader
 from trainer.engine.classification import classification_sums
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import IGNORED
 from trainer.engine.update import Loss
+from trainer.run.frozen import StoredModels
 from trainer.trainer import Trainer
 
 try:
@@ -34,8 +36,6 @@ class TransformersTrainer(Trainer):
     @dataclass(kw_only=True)
     class Config(Trainer.Config):
         save_frozen: bool = False
-
-    _stores_tied_weights_once = True
 
     def compute_loss(self, batch: Any) -> Any:
         return self._loss_and_outputs(batch)[0]
@@ -62,8 +62,22 @@ class TransformersTrainer(Trainer):
         inputs = self._model_inputs(batch)
         if not self._is_seq2seq:  # There, the labels give the decoder its inputs.
             inputs.pop("labels", None)
+        elif inputs.keys().isdisjoint(("labels", "decoder_input_ids")):
+            raise UsageError(
+                'A sequence-to-sequence model gives logits only for given "labels". To generate text, override '
+                "predict_step(batch), and call self.model.generate there."
+            )
         outputs = self.model(**inputs)
         return outputs.get("logits", outputs)
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        """The collators of `transformers` fail on columns such as the text, so they are not given those."""
+        loader = super().loader(dataset, **options)
+        if getattr(loader.collate_fn, "__module__", "").startswith("transformers."):
+            reads_batches = any(map(self._subclassing.overrides, ("compute_loss", "eval_step", "predict_step")))
+            names = None if reads_batches else {*self._input_names, *_READ_BY_COLLATORS}
+            loader.prepare_samples_with(partial(_without_unused_columns, names))
+        return loader
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write a new folder for `from_pretrained`, or for peft. After `fit`, it gets the best checkpoint's weights."""
@@ -79,13 +93,18 @@ class TransformersTrainer(Trainer):
             tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
             on_main(self.accelerator, partial(_save_pretrained, path, [model, *tokenizers[:1]]))
         reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"
-        return self.log.info(f"Wrote {path}. Load it with {reader}.")
+        lack = "" if tokenizers else " It has no tokenizer, as no collate_fn holds one."
+        return self.log.info(f"Wrote {path}. Load it with {reader}.{lack}")
 
     def _loss_and_outputs(self, batch: Any) -> tuple[Loss, Any]:
         if self._given_loss:
             inputs = self._model_inputs(batch)
             outputs = self.model(**{name: value for name, value in inputs.items() if name != "labels"})
-            return self._given_loss.of(outputs["logits"], batch["labels"]), outputs
+            logits, labels = outputs["logits"], batch["labels"]
+            if self._given_loss.is_over_labels and logits.ndim == 3:  # torch's losses need the classes second.
+                labels = labels[:, 1:] if self._shifts_labels else labels
+                logits = (logits[:, :-1] if self._shifts_labels else logits).movedim(-1, 1)
+            return self._given_loss.of(logits, labels), outputs
         outputs = self.model(**self._model_inputs(batch))
         if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
             raise UsageError(
@@ -151,6 +170,15 @@ class TransformersTrainer(Trainer):
         code = inspect.unwrap(type(self._pretrained).forward).__code__
         return "loss_function" in code.co_names or any(name.startswith("shift") for name in code.co_varnames)
 
+    def _choose_stored_weights(self) -> StoredModels:
+        """`from_pretrained` marks the weights that it has read. It draws the others, such as a new head, at random."""
+        random: set[Tensor] = set()
+        for layer in (layer for model in self.models.values() for layer in model.modules()):
+            weights = list(layer.parameters()) if isinstance(layer, PreTrainedModel) else []
+            if any(hasattr(weight, "_is_hf_initialized") for weight in weights):
+                random.update(weight for weight in weights if not hasattr(weight, "_is_hf_initialized"))
+        return StoredModels(self.models, self.config.save_frozen, ties_once=True, random=random)
+
     def _bypassed_settings(self) -> Bypassed:
         return {"uses the model's own loss": ["smoothing", "bce_loss", "bce_target_thresh"]}
 
@@ -170,6 +198,19 @@ class TransformersTrainer(Trainer):
 
 # Models take these among their further keywords. The last three are for packed sequences.
 _PASSED_ON = "labels", "shift_labels", "cu_seq_lens", "max_length_", "seq_idx"
+
+
+_READ_BY_COLLATORS = "label", "label_ids", "special_tokens_mask", "offset_mapping"
+
+
+def _without_unused_columns(names: set[str] | None, sample: Any) -> Any:
+    """Without `names`, only text is left out."""
+    if not isinstance(sample, Mapping):
+        return sample
+    if names is not None:
+        return {name: value for name, value in sample.items() if name in names or name.startswith(_PASSED_ON)}
+    firsts = {name: value[0] if isinstance(value, list) and value else value for name, value in sample.items()}
+    return {name: value for name, value in sample.items() if not isinstance(firsts[name], str)}
 
 
 def _are_classes(labels: Any) -> bool:
