@@ -39,6 +39,8 @@ def parts(base, steps):
         tokenizer(each, truncation=True, max_length=96) for each in paragraphs[: steps * MICRO_BATCH * ACCUMULATION]
     ]
     model = hf.AutoModelForCausalLM.from_pretrained(base, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    # GPT-2 does not name its loss, and Hugging Face's Trainer then counts each text's first token as a target too.
+    model.loss_type = "ForCausalLM"
     torch.manual_seed(0)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True))
     return model, texts, hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)

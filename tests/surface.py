@@ -100,7 +100,7 @@ def settings_lines():
 
 def flags_of(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        importlib.import_module(f"trainer.cli.{command}").main(["--help"])
+        importlib.import_module(f"trainer.cli.{command.replace('-', '_')}").main(["--help"])
     headings = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
     return {*re.findall(r"--[\w-]+", " ".join(headings))}
 

@@ -66,6 +66,7 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack():
         shutil.copytree("runs/photos", f"runs/{name}")
     commands = [words for words in shell_commands() if words[0] in ("pack", "predict", "eval", "export", "report")]
     commands = [words for words in commands if "resnet18.a1_in1k" not in words]
+    shutil.copytree("runs/photos", "runs/xrays")
     assert len(commands) > 10
     for words in commands:
         cli.main([word.replace("step-00001200", "step-00000002") for word in words])
@@ -185,6 +186,15 @@ def test_mixin():
     script(EXAMPLES / "mixin.py", "digits", "--max-norm", 0.25, "--steps", 2, "--workers", 0, "--output", "run")
     norms = [weight.flatten(1).norm(dim=1).max().item() for weight in last_weights().values() if weight.ndim > 1]
     assert max(norms) == pytest.approx(0.25, abs=1e-5)
+
+
+def test_optuna_prunes_trials_whose_runs_are_whole():
+    script(EXAMPLES / "optuna_sweep.py")
+    summaries = {run: read_summary(run) for run in Path("runs/optuna").iterdir()}
+    assert {summary["status"] for summary in summaries.values()} == {"finished", "pruned"}
+    for run, summary in summaries.items():
+        assert summary["last"]["metrics"]["val/top1"] == read_metrics(run)[-1]["val/top1"]
+        assert (run / summary["best"]["checkpoint"]).is_dir()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -66,6 +66,7 @@ from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refus
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.schedulers import Schedulers
+from trainer.engine.sizing import find_accumulation
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
 from trainer.reporting.log import RunLog
@@ -80,6 +81,7 @@ from trainer.run.stops import StopRequests
 from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
 
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
+_QUICK_STEPS = 2  # of each phase, and batches of each evaluation
 _STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
 
 
@@ -158,6 +160,8 @@ class Trainer:
         self._has_batch_size = "batch_size" not in left_at_default(given) or self.config.batch_size != given.batch_size
         if optimizer is not None and "sched" in left_at_default(given):
             self.config.sched = "constant"  # as in the script that it comes from
+        if self.config.is_quick:
+            self.config.tracker = []
         self.accelerator = create_accelerator(self.config.device, self.config.least_used_gpu)
         self.device: torch.device = self.accelerator.device
         self._precision = Precision(self.config.precision, self.device)
@@ -185,6 +189,7 @@ class Trainer:
         self._saved: Saved | None = None
         self._prepared_models: dict[str, nn.Module] | None = None
         self._checked_loaders: tuple[Loaders, Loaders] | None = None
+        self._short_evaluation_sets: Loaders = {}
         self._weight_average: Ema | None = None
         self._evaluation_point = EvaluationPoint(())
         self._pitfalls = Pitfalls(self.accelerator, self.config, self._given_settings, self.log.warning)
@@ -320,7 +325,8 @@ class Trainer:
         progress.evaluation_due = False
         best_set = criterion.update_best(progress) if criterion else None
         self._phase_schedulers.step_plateaus(criterion, progress.metrics)
-        self.end_evaluation()
+        with self._stop_requests.deferring_pruning():
+            self.end_evaluation()
         details = self._details_for_report(best_set) if best_set and self.accelerator.is_main_process else None
         self._run_on_disk.save_evaluation(self._objects_that_evaluation_may_change(), details)
         self.log.show_evaluation(progress, metrics, criterion)
@@ -350,28 +356,20 @@ class Trainer:
         """Find the checkpoint to go on from, refuse it if it is another run's, and restore it. With none, begin."""
         config, run = self.config, self._run_on_disk
         check_phases(self.phases(), self._training_sets)
+        self._short_evaluation_sets = {}
         self._check_given_parts()
         samplings = {name: loader.sampling for name, loader in self._training_sets.items() if loader.sampling}
         data = self.describe_data() | {f"{name} sampler": each.fingerprint for name, each in samplings.items()}
         checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
-        layout = self._choose_layout(stored)
-        with self._seeded("optimizers"):
-            given = self._given_parts.describe(self.model)
-        self._resolve_unset_settings(layout, given)
-        task, bases = reference_to(type(self)), self._stored_models.bases
-        identity = resuming.identify(task, config, data, list(self.models), layout, self.device, stored, given, bases)
-        changes = resuming.find_changes(stored, identity, config, self._given_settings)
-        if self._precision.was_chosen_automatically:
-            changes.allow_precision_change(self.log.warning)
-        step = stored.get("step", 0)
-        self._starting_point = resuming.StartingPoint(checkpoint, stored, step, layout, identity, changes)
-        self._starting_point.check(config, run.path)
+        self._choose_starting_point(checkpoint, stored, data)
         if self.progress.step and not checkpoint:
             raise UsageError(
                 f"This Trainer has taken {self.progress.step} steps that no checkpoint holds. Make a new one."
             )
         for phase in self.phases():
             self._streams_of_phase(phase)  # A set that is too small is refused now, and not when its phase comes.
+        if config.is_quick and self._test_set:
+            self._test_set = self._test_set.shortened(_QUICK_STEPS, *self._size_and_seed("test", self._test_set))
 
         test_samples = len(self._test_set.indices) if self._test_set else None
         self.progress = run.start_from(self._starting_point, test_samples)
@@ -389,6 +387,25 @@ class Trainer:
             self._restore_run()
         else:
             self._begin_new_run()
+        if config.micro_batch_size == "auto" and not checkpoint:
+            self._find_micro_batch_size(data)
+        self._shorten_evaluation(on_training_batches=bool(config.fixed_batches))
+
+    def _choose_starting_point(self, checkpoint: Path | None, stored: dict[str, Any], data: dict[str, Any]) -> None:
+        """Decide how the batch is cut, and refuse a checkpoint whose run had other settings or data."""
+        config = self.config
+        layout = self._choose_layout(stored)
+        with self._seeded("optimizers"):
+            given = self._given_parts.describe(self.model)
+        self._resolve_unset_settings(layout, given)
+        task, bases = reference_to(type(self)), self._stored_models.bases
+        identity = resuming.identify(task, config, data, list(self.models), layout, self.device, stored, given, bases)
+        changes = resuming.find_changes(stored, identity, config, self._given_settings)
+        if self._precision.was_chosen_automatically:
+            changes.allow_precision_change(self.log.warning)
+        step = stored.get("step", 0)
+        self._starting_point = resuming.StartingPoint(checkpoint, stored, step, layout, identity, changes)
+        self._starting_point.check(config, self._run_on_disk.path)
 
     def _choose_layout(self, stored: Mapping[str, Any]) -> Layout:
         """A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks."""
@@ -443,7 +460,8 @@ class Trainer:
         number = len(self.progress.phase_names)
         phase = self.phases()[number]
         steps_per_epoch = self._steps_per_epoch_of(phase)
-        self.progress.begin_phase(phase.name, phase.length(self.config, steps_per_epoch), steps_per_epoch)
+        length = steps_per_epoch if self.config.is_quick else phase.length(self.config, steps_per_epoch)
+        self.progress.begin_phase(phase.name, length, steps_per_epoch)
         with self._seeded("phase", number):
             self.start_phase(phase)
         self._build_phase_updater()
@@ -785,7 +803,7 @@ class Trainer:
                 with self._scoring(name + suffix, is_trial):
                     metrics, totals = score(loader.whole_pass(self.accelerator, size, seed, self.config.bitwise))
             all_metrics |= {f"{name}{suffix}/{metric}": value for metric, value in (metrics or {}).items()}
-            if Predictions.are_in(totals) and (found := Predictions.of(totals, self._class_names(), loader.dataset)):
+            if found := self._predictions_in(totals, loader.dataset):
                 self._predictions_by_set[name + suffix] = found
         return all_metrics
 
@@ -858,7 +876,7 @@ class Trainer:
         path = local_path(folder, "The folder for the export").resolve()
         models = self.models if self._saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
-        write = partial(write_export, path, models, self._saved, self._describe_exported_model)
+        write = partial(write_export, path, *self._as_exported(models, self._saved), self._describe_exported_model)
         advice = distributed.on_main(self.accelerator, write)
         self.log.info(f"Wrote {path}. {advice}")
 
@@ -895,7 +913,7 @@ class Trainer:
                     resuming.check_number_of_ranks(self.accelerator, config, run.checkpoints.folder)
                     yield
             finally:
-                for loaders in self._checked_loaders or ():
+                for loaders in *(self._checked_loaders or ()), self._short_evaluation_sets:
                     for loader in loaders.values():
                         loader.close()
                 vars(self).pop("_test_set", None)  # This ends its workers.
@@ -914,7 +932,7 @@ class Trainer:
             info = RunInfo(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
             with self.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
                 yield
-                status = "stopped" if stops.reason else "finished"
+                status = "pruned" if stops.pruning else "stopped" if stops.reason else "finished"
                 if status == "finished":
                     stops.poll()  # A signal that came during the last evaluation must be passed on too.
                 run.close(status)
@@ -938,6 +956,57 @@ class Trainer:
         if not loader:
             return None
         return {"set": name, **self.predictions[name].details(partial(self._thumbnails_of_samples, loader))}
+
+    # ---- --micro-batch-size auto, --quick and --overfit ----
+
+    def _find_micro_batch_size(self, data: dict[str, Any]) -> None:
+        """The run has begun with one micro-batch for each rank, so that the task's loss has all that it may read."""
+        config, subclassing, ranks = self.config, self._subclassing, self.accelerator.num_processes
+        has_one_loss = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
+        if not has_one_loss or subclassing.mentions("self.gather") or config.sync_bn:
+            raise UsageError(
+                "--micro-batch-size auto tries compute_loss on each rank alone, so it cannot be used with self.gather, "
+                "--sync-bn, or a train_step with other losses. Give a number; `trainer bench` shows which sizes fit."
+            )
+
+        def load(accumulation: int) -> Any:
+            count = ranks * accumulation
+            with self._streams_of_phase(self.phase, Layout(count, count, 0)).batches(range(1)) as source:
+                return next(source)[0][0]
+
+        def compute_loss(batch: Any) -> Tensor:
+            with self._trial_state(), self.meters.paused(), self._precision.autocast():
+                return as_loss(self.compute_loss(batch)).value
+
+        most = max(1, config.batch_size // ranks)
+        config.grad_accum_steps = find_accumulation(self.accelerator, self.models.values(), most, load, compute_loss)
+        config.micro_batch_size = None
+        config.validation_batch_size = self._given_settings["validation_batch_size"]
+        for loader in self._training_sets.values():
+            loader.close()  # Their workers were started under a limit on memory.
+        self._choose_starting_point(None, {}, data)
+        self._run_on_disk.start_from(self._starting_point, None)
+        self._build_phase_updater()
+        size = self._starting_point.layout.largest(config.batch_size)
+        self.log.info(f"Micro-batches of {size} fit in memory. The run keeps that size when it is resumed.")
+
+    def _shorten_evaluation(self, on_training_batches: bool) -> None:
+        sets = self._build_loaders_once()[1]
+        if on_training_batches:
+            whole = Layout(self._starting_point.layout.micro_batches, 1, 0)
+            loader = self._streams_of_phase(self.phases()[0], whole).first_epoch_as_a_set()
+            self._short_evaluation_sets = {next(iter(sets), "val"): loader}
+            try:
+                with self._trial_state():
+                    self._evaluate_sets(self._short_evaluation_sets, is_trial=True)
+                self.log.info("With --overfit, evaluations score the very batches that are trained on.")
+                return
+            except Exception as error:  # They may have another form, such as several views.
+                self.log.warning(f"--overfit cannot evaluate the training batches ({error}), and scores a few others.")
+        if on_training_batches or self.config.is_quick:
+            self._short_evaluation_sets = {
+                name: each.shortened(_QUICK_STEPS, *self._size_and_seed(name, each)) for name, each in sets.items()
+            }
 
     # ---- Checks before training ----
 
@@ -984,7 +1053,8 @@ class Trainer:
         progress, schedulers = self.progress, self._phase_schedulers
         announce_phase(self.log, self.config, progress, self.phases(), self.optimizers, schedulers.by_name)
         for warning in schedulers.check_length(progress.phase_length, progress.steps_per_epoch):
-            self.log.warning(warning)
+            if not self.config.is_quick:
+                self.log.warning(warning)
         self._pitfalls.check_optimizer_modes(self._evaluation_point.optimizers, self.models)
         if not progress.phase_ended:
             for name, job in self._phase_streams.first_jobs(progress.steps_left).items():
@@ -1092,7 +1162,7 @@ class Trainer:
 
     @property
     def _evaluation_sets(self) -> Loaders:
-        return self._build_loaders_once()[1]
+        return self._short_evaluation_sets or self._build_loaders_once()[1]
 
     @cached_property
     def _test_set(self) -> Loader | None:
@@ -1117,14 +1187,17 @@ class Trainer:
                 load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
         return self._choose_stored_weights()
 
-    def _streams_of_phase(self, phase: Phase) -> Streams:
+    def _streams_of_phase(self, phase: Phase, layout: Layout | None = None) -> Streams:
+        config = self.config
         loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
-        seed = derive_seed(self.config.seed, "phase", phase.name)
+        seed = derive_seed(config.seed, "phase", (self.phases()[0] if config.fixed_batches else phase).name)
         may_pad = not self._subclassing.mentions("self.gather")  # The padding's rows would count in the others' loss.
-        return Streams(loaders, self.config.batch_size, self._starting_point.layout, seed, may_pad, self.log.warning)
+        layout = layout or self._starting_point.layout
+        return Streams(loaders, config.batch_size, layout, seed, may_pad, self.log.warning, config.fixed_batches)
 
     def _steps_per_epoch_of(self, phase: Phase) -> int:
-        return self._streams_of_phase(phase).steps_per_epoch
+        steps = self._streams_of_phase(phase).steps_per_epoch
+        return min(steps, _QUICK_STEPS) if self.config.is_quick else steps
 
     def _as_micro_batches(self, batches: list[Any], *purpose: int | str) -> list[MicroBatch]:
         """This rank's batches of the step, each with its size and its seed for that purpose."""
@@ -1162,7 +1235,7 @@ class Trainer:
         config, ranks = self.config, self.accelerator.num_processes
         if config.validation_batch_size:
             return config.validation_batch_size
-        count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+        count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
         return math.ceil(config.batch_size / count)
 
     def _ema_by_name(self) -> dict[str, Any]:
@@ -1209,6 +1282,10 @@ class Trainer:
         """Those of this class's own settings that a subclass's overrides leave without effect."""
         return {}
 
+    def _predictions_in(self, totals: dict[str, Any], dataset: Any) -> Any:
+        """Every rank calls it with an evaluation's totals, and gets the same."""
+        return Predictions.of(totals, self._class_names(), dataset) if Predictions.are_in(totals) else None
+
     def _class_names(self) -> list[str] | None:
         names = getattr(dataset_of(self.val_data), "classes", None)
         return None if names is None else [str(name) for name in names]
@@ -1216,6 +1293,9 @@ class Trainer:
     def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
         """For the report, a base64 JPEG of each of those samples that has one."""
         return [None] * len(indices)
+
+    def _as_exported(self, models: dict[str, nn.Module], saved: Saved) -> tuple[dict[str, nn.Module], Saved]:
+        return models, saved
 
     def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
         """Write an export's config.json. Returns why timm cannot load the export, or None if it can."""

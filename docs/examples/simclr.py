@@ -2,6 +2,7 @@
 
 python simclr.py digits --img-size 16 --scale 0.5 1 --output runs/simclr
 trainer eval runs/simclr --task simclr.py:SimCLR
+python simclr.py --data photos --target none --val-fraction 0 --grayscale-prob 0.2 --gaussian-blur-prob 0.5
 """
 
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class SimCLR(ImageClassifier):
         streams, eval_sets = super().build_loaders()
         if streams:  # There are none when a run is loaded to be evaluated.
             streams = {"train": self.image_loader(self.datasets.train, training=True, views=[{}, {}])}
-        return streams, eval_sets
+        return streams, eval_sets if self.classes else {}  # The metric below needs labels.
 
     def compute_loss(self, batch):
         views, _ = batch

@@ -1,13 +1,14 @@
 """wandb and TensorBoard, read back from the real clients' files. Any server that wandb is given is the test's own."""
 
 import json
+import runpy
 import socket
 import sys
 from pathlib import Path
 
 import pytest
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker
-from processes import command, launch, start
+from processes import ROOT, command, launch, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Killable, fit, points, read_metrics, read_summary
 
@@ -100,6 +101,19 @@ def test_an_open_run_is_joined_and_left_open(env):
     ids, rows = history("own")
     assert ids == {"mine"} and rows[-1]["after"] == 1
     assert losses(row for row in rows if "step" in row) == losses(read_metrics())
+
+
+def test_the_sweep_examples_trial_trains_with_the_agents_values(env):
+    Path("trial.yaml").write_text("lr: {value: 0.002}\nweight_decay: {value: 0.05}\nwandb_version: 1\n")
+    env |= {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial", "WANDB_SWEEP_PARAM_PATH": "trial.yaml"}
+    on_agent = start(1, run_sweep_trial, env=env | {"WANDB_MODE": "offline"})
+    assert on_agent.statuses == [0], on_agent.err
+    assert "lr: 0.002" in Path("runs/wandb/trial/config.yaml").read_text()
+    assert history(".")[1][-1]["val/top1"] == read_metrics("runs/wandb/trial")[-1]["val/top1"]
+
+
+def run_sweep_trial():
+    runpy.run_path(str(ROOT / "docs/examples/wandb_sweep.py"))["trial"]()
 
 
 def test_an_agents_command_line_and_environment_make_a_trial(env):

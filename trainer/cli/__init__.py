@@ -15,6 +15,8 @@ COMMANDS = {
     "eval": "score a run, a checkpoint or a timm model",
     "predict": "label image files",
     "export": "write a run's weights for use without this package",
+    "average": "export the mean of several checkpoints' weights",
+    "lr-find": "suggest a learning rate from a short test",
     "pack": "resize a dataset once, for fast reading",
     "bench": "time a recipe, and say what limits it",
     "check": "test that a task keeps the promises",
@@ -38,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     follow_launcher()  # before the imports, which take seconds
     gc.disable()  # The imports create a million objects that all stay, which the collector would scan repeatedly.
-    body = importlib.import_module(f"trainer.cli.{command}").main
+    body = importlib.import_module(f"trainer.cli.{command.replace('-', '_')}").main
     gc.freeze()
     gc.enable()
     if command not in _WITHOUT_TORCH:

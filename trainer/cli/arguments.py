@@ -7,12 +7,12 @@ from typing import Any
 
 import trainer
 from trainer.core.errors import UsageError
-from trainer.core.settings.base import setting_types
+from trainer.core.settings.base import redeclared, setting_types
 from trainer.core.settings.flags import Parser
 from trainer.core.settings.references import resolve
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import find_saved
-from trainer.tasks.vision.classifier import ImageClassifier
+from trainer.tasks.vision.classifier import LATER_SETTINGS, ImageClassifier
 from trainer.trainer import Trainer
 
 PREDICT_SETTINGS = {
@@ -42,13 +42,17 @@ def add_loading_flags(parser: Parser, arguments: Sequence[str], settings: set[st
     parser.add_argument(
         "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
     )
-    task = resolve_task(_task_to_load(arguments))
+    task = task_to_load(arguments)
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
-    parser.add_settings(task.Config, settings | own)
+    parser.add_settings(task.Config, settings | own | redeclared(task.Config, [*LATER_SETTINGS, "quick", "overfit"]))
     return task
 
 
-def _task_to_load(arguments: Sequence[str]) -> str:
+def task_to_load(arguments: Sequence[str]) -> type[Trainer]:
+    return resolve_task(_name_of_task(arguments))
+
+
+def _name_of_task(arguments: Sequence[str]) -> str:
     """The task that `--task` names; else the run's, if it is one that we ship."""
     early_parser = Parser("trainer eval", "", "", add_help=False)
     early_parser.add_argument("--task")

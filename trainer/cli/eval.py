@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments
+from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments, task_to_load
 from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import replace_text, to_json, writing
+from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
 from trainer.reporting.log import format_metrics
+from trainer.tasks.vision.sources.image_set import ImageSet
+from trainer.tasks.vision.sources.names import split_in
+from trainer.trainer import Trainer
 
 _EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", *PREDICT_SETTINGS}
 
@@ -22,16 +26,20 @@ def main(arguments: Sequence[str]) -> None:
         "Score the validation split; on a run's own unsplit data, its hold-out; any other unsplit folder, whole. "
         "A run brings its own data, preprocessing and precision, unless flags say otherwise.",
     )
-    parser.add_argument("--per-class", action="store_true", help="also each class's precision, recall and F1")
+    parser.add_argument("--per-class", action="store_true", help="also the metrics of each class, label or column")
     parser.add_argument("--predictions", metavar="FILE", type=Path, help="write each sample's, as .csv or .json")
+    if "split" not in setting_types(task_to_load(arguments).Config):  # A task may have a setting of that name.
+        parser.add_argument("--split", dest="scored_split", metavar="NAME", help="show only this set, such as test")
     task, settings = parse_model_arguments(parser, arguments, _EVAL_SETTINGS)
+    split = settings.pop("scored_split", None)
     as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
     if file and (file.suffix not in (".csv", ".json") or not file.expanduser().parent.is_dir()):
         raise UsageError(f"--predictions is {file}, but must be a .csv or .json file in a folder that exists.")
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = task.load(**settings)
         metrics = loaded.evaluate()
-    first_set = next(iter(metrics)).partition("/")[0]
+    first_set = _choose_set(loaded, split) if split else next(iter(metrics)).partition("/")[0]
+    metrics = {name: value for name, value in metrics.items() if not split or name.startswith(f"{first_set}/")}
     shown = {name.removeprefix(f"{first_set}/"): value for name, value in metrics.items()}
     if (per_class or file) and first_set not in loaded.predictions:
         raise UsageError(
@@ -48,3 +56,14 @@ def main(arguments: Sequence[str]) -> None:
         format_rows = as_csv if file.suffix == ".csv" else to_json
         with writing(file):
             replace_text(file.expanduser(), format_rows(loaded.predictions[first_set].rows()))
+
+
+def _choose_set(loaded: Trainer, split: str) -> str:
+    """If the data has a test split and no other to validate on, that split is the set named val."""
+    sets = loaded._evaluation_sets
+    images = getattr(next(iter(sets.values())).dataset, "images", None)
+    if split not in sets and isinstance(images, ImageSet) and split_in(Path(images.store.place).name) == split:
+        return next(iter(sets))
+    if split not in sets:
+        raise UsageError(f"--split is {split}, but the labelled sets to score are {', '.join(sets)}.")
+    return split

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.core.console import as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
-from trainer.reporting.history import differing_settings
+from trainer.reporting.history import differing_settings, over_folds
 from trainer.reporting.page import write_report
 
 
@@ -36,4 +36,6 @@ def main(arguments: Sequence[str]) -> None:
             }
             rows.append(row | {name: str(values[number]) for name, values in differences.items()})
         emit(as_text(rows))
+        for folds in over_folds(records):
+            emit(f"\nOver {folds.title}:\n{as_text(folds.rows)}")
     emit(f"Wrote {page}.")

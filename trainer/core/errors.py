@@ -92,6 +92,11 @@ def explaining_dead_workers() -> Iterator[None]:
         ) from error
 
 
+def is_pruning(error: BaseException) -> bool:
+    """Whether it is the exception with which Optuna's users end a trial that is not promising."""
+    return any(cls.__name__ == "TrialPruned" for cls in type(error).__mro__)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     pattern = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
     return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(pattern, str(error)))

@@ -1,5 +1,6 @@
 """Loading the batches that the order of samples asks for, in workers, and copying them to the device."""
 
+import copy
 import math
 import pickle
 import re
@@ -31,7 +32,7 @@ from trainer.core.layout import Layout, MicroBatch
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
-from trainer.data.order import Job, whole_pass
+from trainer.data.order import Job, trial_job, whole_pass
 from trainer.data.samplers import Sampling
 
 _FEWEST_PREFETCHED = 2  # batches that each worker prepares beside the one in use
@@ -113,6 +114,7 @@ class Loader:
         self._fetch = _Fetch(dataset, collate_fn)
         self._device_generators = find_generators({"on_device": on_device})
         self._idle: list[DataLoader] = []
+        self._only_jobs: list[Job] = []
         self._stays_on_cpu = device.type == "cpu"
         self._pins_memory = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -141,12 +143,14 @@ class Loader:
     @property
     def indices(self) -> Sequence[int]:
         """The samples of one pass: all of them, or those that a sampler chooses."""
+        if self._only_jobs:
+            return [index for job in self._only_jobs for index in job.indices]
         return (self.sampling and self.sampling.chosen) or range(len(self.dataset))
 
     @property
     def trial_indices(self) -> Sequence[int]:
         """Samples that may be put together in a batch."""
-        batches = self.sampling and self.sampling.own_batches
+        batches = [job.indices for job in self._only_jobs] or (self.sampling and self.sampling.own_batches)
         return max(batches, key=len) if batches else self.indices
 
     @property
@@ -159,6 +163,9 @@ class Loader:
     ) -> Iterator[MicroBatch]:
         """This rank's share of all the samples."""
         ranks, rank = accelerator.num_processes, accelerator.process_index
+        if self._only_jobs:
+            held = Layout(len(self._only_jobs), ranks, rank, consecutive).held
+            return self.micro_batches([self._only_jobs[number] for number in held])
         if batches := self.sampling and self.sampling.own_batches:
             held = Layout(len(batches), ranks, rank, consecutive).held
             return self.micro_batches([Job(derive_seed(seed, n), batches[n], None, n) for n in held])
@@ -167,6 +174,20 @@ class Loader:
         if len(indices) < len(self.dataset):
             jobs = [job._replace(indices=[indices[place] for place in job.indices]) for job in jobs]
         return self.micro_batches(jobs)
+
+    def with_only(self, jobs: Sequence[Job]) -> "Loader":
+        """A loader whose whole pass is those batches."""
+        loader = copy.copy(self)
+        loader._idle = []
+        loader._only_jobs = [job._replace(number=number) for number, job in enumerate(jobs)]
+        return loader
+
+    def shortened(self, batches: int, batch_size: int, seed: int) -> "Loader":
+        """A loader whose whole pass is a few batches from across the set."""
+        chosen = trial_job(self.indices, batches * batch_size, seed).indices
+        own = self.sampling and self.sampling.own_batches
+        parts = own[:batches] if own else [chosen[first::batches] for first in range(min(batches, len(chosen)))]
+        return self.with_only([Job(derive_seed(seed, number), part) for number, part in enumerate(parts)])
 
     def micro_batches(self, jobs: Sequence[Job], *, trial: bool = False) -> Iterator[MicroBatch]:
         """The jobs' batches for an evaluation. One that has lost all its samples is left out."""

@@ -106,6 +106,22 @@ class Stream:
                 yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
 
 
+class FixedBatches:
+    """For --overfit: a stream's first steps again and again, each with the same seeds and so the same augmentation."""
+
+    def __init__(self, stream: Any, steps: int) -> None:
+        self.batch_size = stream.batch_size
+        self.steps_per_epoch = min(steps, stream.steps_per_epoch)
+        self._indices = [stream.indices(step) for step in range(self.steps_per_epoch)]
+        self._jobs = [list(stream.jobs(range(step, step + 1))) for step in range(self.steps_per_epoch)]
+
+    def indices(self, step: int) -> list[int]:
+        return self._indices[step % self.steps_per_epoch]
+
+    def jobs(self, steps: range) -> Iterator[Job]:
+        return (job._replace(position=None) for step in steps for job in self._jobs[step % self.steps_per_epoch])
+
+
 @dataclass(frozen=True)
 class _Pass(Sequence[Job]):
     """The jobs of one pass, made on demand, because lists of indices would take 36 bytes a sample."""

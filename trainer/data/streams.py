@@ -9,8 +9,8 @@ from typing import Any
 
 from trainer.core.errors import explaining_size_errors
 from trainer.core.layout import Layout
-from trainer.data.loader import Fetched, Loaders
-from trainer.data.order import Job, Stream
+from trainer.data.loader import Fetched, Loader, Loaders
+from trainer.data.order import FixedBatches, Job, Stream
 from trainer.data.samplers import SampledStream
 
 
@@ -25,10 +25,11 @@ class Streams:
         seed: int,
         may_pad: bool = True,
         warn: Callable[[str], None] = warnings.warn,
+        fixed_steps: int | None = None,
     ) -> None:
         """Unless the first stream `may_pad`, a batch sampler's last batches are dropped if they do not fill a step."""
         self._loaders = loaders
-        self._orders: dict[str, Stream | SampledStream] = {}
+        self._orders: dict[str, Stream | SampledStream | FixedBatches] = {}
         for name, loader in loaders.items():
             size = loader.batch_size or layout.micro_batches * (loader.sampled_batch_size or 0) or batch_size
             if loader.sampling:
@@ -37,6 +38,8 @@ class Streams:
             else:
                 weights = loader.cumulative_weights
                 self._orders[name] = Stream(name, len(loader.dataset), size, layout, seed, weights, loader.repeats)
+            if fixed_steps:
+                self._orders[name] = FixedBatches(self._orders[name], fixed_steps)
         # The first stream decides the length of an epoch, and the size that a batch is said to have.
         first = next(iter(self._orders.values()))
         self.steps_per_epoch = first.steps_per_epoch
@@ -75,6 +78,12 @@ class Streams:
     def first_jobs(self, steps: range) -> dict[str, Job]:
         """Each stream's first micro-batch on this rank."""
         return {name: next(order.jobs(steps)) for name, order in self._orders.items()}
+
+    def first_epoch_as_a_set(self) -> Loader:
+        """The first stream's very micro-batches, to be evaluated on. The layout must be that of a single rank."""
+        name, order = next(iter(self._orders.items()))
+        jobs = order.jobs(range(self.steps_per_epoch))
+        return self._loaders[name].with_only([Job(job.seed, job.indices) for job in jobs if not job.is_padding])
 
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""

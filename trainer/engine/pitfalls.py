@@ -72,7 +72,7 @@ class Pitfalls:
 
     def check_layout(self, layout: Layout, is_new_run: bool) -> None:
         settings = self._settings
-        if settings.bitwise and is_new_run and not settings.micro_batch_size:
+        if settings.bitwise and is_new_run and not settings.micro_batch_limit:
             self._warn(
                 f"the number of ranks has decided that the batch is cut into {layout.micro_batches} micro-batch(es). "
                 "For --bitwise to give these bits from a start on another number of ranks, give --micro-batch-size "

@@ -174,13 +174,15 @@ def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_r
     if summary["status"] == "stopped":
         log.info(f"Saved and stopped by {stop_reason} {where} The same command with that --output resumes it.")
         return
-    log.info(f"Finished {where}")
+    log.info(f"{summary['status'].capitalize()} {where}")
     if best := summary["best"]:
         weights = "EMA" if best["weights"] == "ema" else "model"
         log.info(f"Best: {best['score']:.4g}, by the {weights} of step {best['step']}.")
 
 
 def _schedule_warnings(config: TrainerSettings, progress: Progress) -> Iterator[str]:
+    if config.is_quick:  # No schedule fits its few steps.
+        return
     length, per_epoch = progress.phase_length, progress.steps_per_epoch
     decays: dict[str, dict[Any, float]] = {
         "--decay-epochs": {config.decay_epochs: config.decay_epochs * per_epoch} if config.decay_epochs else {},

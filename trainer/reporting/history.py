@@ -19,6 +19,7 @@ import yaml
 from trainer.core.errors import UsageError
 from trainer.core.files import EVALUATION, METRICS, TIMINGS, replacing
 
+_MAY_DIFFER_BY_FOLD = "fold", "data", "stage", "workers", "device", "validation_batch_size", "time_limit"
 _CHUNK_BYTES = 1 << 20
 _PLAIN_LINE = re.compile(rb'\{"step": (\d+),[^{\0]*+(?<=\}\n)')
 
@@ -153,3 +154,41 @@ def differing_settings(records: Sequence[Record]) -> dict[str, list[Any]]:
     names = sorted({name for record in records for name in record.settings})
     table = {name: [record.settings.get(name) for record in records] for name in names}
     return {name: values for name, values in table.items() if any(value != values[0] for value in values)}
+
+
+class OverFolds(NamedTuple):
+    title: str
+    rows: list[dict[str, Any]]
+    """For each metric, its "mean", its sample standard deviation as "std", its "min" and its "max"."""
+
+
+def over_folds(records: Sequence[Record]) -> list[OverFolds]:
+    """For each set of runs that differ in --fold alone, the spread of the metrics of their best checkpoints."""
+    sets: dict[str, dict[int, Record]] = defaultdict(dict)
+    for record in records:
+        settings = record.settings
+        if settings.get("folds") and isinstance(settings.get("fold"), int) and record.summary["best"]:
+            others = {name: value for name, value in settings.items() if name not in _MAY_DIFFER_BY_FOLD}
+            sets[json.dumps(others, sort_keys=True)].setdefault(settings["fold"], record)
+    return [_over_one_set(list(runs.values())) for runs in sets.values() if len(runs) > 1]
+
+
+def _over_one_set(runs: list[Record]) -> OverFolds:
+    by_run = []
+    for run in runs:
+        best = run.summary["best"]
+        ending = "_ema" if best["weights"] == "ema" else ""
+        named = (name.partition("/")[::2] for name in best["metrics"] if "/" in name and not name.endswith("/samples"))
+        own = ((owner, metric) for owner, metric in named if owner != "train" and not owner.endswith("_ema"))
+        by_run.append({f"{owner}/{metric}": best["metrics"].get(f"{owner}{ending}/{metric}") for owner, metric in own})
+    rows = []
+    for metric in by_run[0]:
+        values = np.array([metrics.get(metric) for metrics in by_run], float)
+        figures = {"mean": values.mean(), "std": values.std(ddof=1), "min": values.min(), "max": values.max()}
+        rows.append({"metric": metric} | {name: float(value) for name, value in figures.items()})
+    names = ", ".join(run.name for run in runs)
+    unfinished = sum(run.summary["status"] != "finished" for run in runs)
+    note = f"; {unfinished} not finished" if unfinished else ""
+    return OverFolds(
+        f"{len(runs)} of {runs[0].settings['folds']} folds, each at its best checkpoint ({names}{note})", rows
+    )

@@ -16,7 +16,7 @@ from torchvision.utils import save_image
 
 from trainer.core.console import SafeStream, Table, as_csv, printable
 from trainer.core.distributed import on_main
-from trainer.core.errors import UsageError
+from trainer.core.errors import UsageError, is_pruning
 from trainer.core.files import METRICS, TIMINGS, local_path, replace_text, replacing, to_json, writing
 from trainer.core.launch import watchdog
 from trainer.core.progress import Criterion, Progress
@@ -79,7 +79,7 @@ class RunLog:
         try:
             yield
         except BaseException as error:
-            failed = True
+            failed = not is_pruning(error)
             self.record_failure(error)
             raise
         finally:

@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trainer.core.files import replacing, writing
-from trainer.reporting.history import Record, differing_settings, read_records
+from trainer.reporting.history import Record, differing_settings, over_folds, read_records
 
 _TITLES = {
     "loss": "Loss",
@@ -30,6 +30,10 @@ _TITLES = {
     "top5": "Top-5 accuracy, %",
     "balanced_accuracy": "Balanced accuracy, %",
     "macro_f1": "Macro-F1, %",
+    "map": "mAP, %",
+    "mae": "Mean absolute error",
+    "rmse": "Root mean squared error",
+    "r2": "R²",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "skipped": "Steps skipped so far",
@@ -63,9 +67,9 @@ def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
     records = read_records(folders)
     charts = curves(records)
     if len(records) == 1:
-        parts = {"run": records[0], **_media(records[0])}
+        parts = {"run": records[0], "scatter_plots": _scatter_plots(records[0]), **_media(records[0])}
     else:
-        parts = {"differences": differing_settings(records), "colour_of": colour_of}
+        parts = {"differences": differing_settings(records), "colour_of": colour_of, "folds": over_folds(records)}
     text = _template().render(runs=records, charts=charts, **parts)
     with writing(page), replacing(page) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -74,6 +78,13 @@ def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
         with writing(picture), replacing(picture) as draft:
             save_png(charts, draft)
     return records
+
+
+def _scatter_plots(run: Record) -> list["Chart"]:
+    plots = (run.evaluation or {}).get("predicted_against_true", {})
+    return [
+        Chart(f"{name}: predicted against true", x="true", y="predicted", dots=dots) for name, dots in plots.items()
+    ]
 
 
 def _media(run: Record) -> dict[str, list[Any]]:
@@ -119,6 +130,9 @@ class Chart:
     x: str = "step"
     y: str = ""
     histogram: Mapping[str, list[float]] | None = None
+    dots: Points | None = None
+    is_logarithmic: bool = False
+    y_limits: tuple[float, float] | None = None
 
     def svg(self) -> str:
         """Draw only the axes, because the page shows the title and legend as text that can wrap."""
@@ -132,12 +146,16 @@ class Chart:
     def draw(self, axes: Axes) -> None:
         if self.histogram:
             axes.stairs(self.histogram["counts"], self.histogram["edges"], fill=True)
+        if self.dots:
+            axes.scatter(*np.transpose(self.dots), s=7, alpha=0.5, linewidths=0)  # type: ignore[arg-type, misc]
+            axes.axline((self.dots[0][0],) * 2, slope=1, color="#999999", lw=1)  # type: ignore[arg-type]
         for label, points, colour, dashes in self.lines:
             marker = "o" if len(points) <= 30 else None
             axes.plot(*_thinned(points).T, label=label, color=colour, ls=dashes, lw=1.4, marker=marker, markersize=3)
         axes.set(xlabel=self.x, ylabel=self.y)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.x == "step", min_n_ticks=1))
+        axes.set(ylim=self.y_limits, **{"xscale": "log"} if self.is_logarithmic else {})
         if self.x == "step":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if self.title in (_TITLES["samples_per_second"], _TITLES["data_wait"]):

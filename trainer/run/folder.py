@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
 from trainer.core.distributed import check_same_on_all_ranks, on_main
-from trainer.core.errors import UsageError
+from trainer.core.errors import UsageError, is_pruning
 from trainer.core.files import EVALUATION, METRICS, local_path, remove_drafts, replace_text, to_json, writing
 from trainer.core.launch import watchdog
 from trainer.core.progress import Progress
@@ -31,7 +31,15 @@ from trainer.run.checkpoints import (
 )
 from trainer.run.manifest import read_info
 from trainer.run.provenance import describe_start
-from trainer.run.resuming import DEFAULT_TASK, StartingPoint, copy_parent, data_facts, is_fork_of, read_parent
+from trainer.run.resuming import (
+    DEFAULT_TASK,
+    StartingPoint,
+    copy_parent,
+    data_facts,
+    is_fork_of,
+    parent_checkpoint,
+    read_parent,
+)
 from trainer.run.saved import read_progress
 
 _RUN_FILES = (
@@ -53,7 +61,9 @@ class RunFolder:
         self._config = config
         self._output_as_given = config.output
         self._warn = warn
-        self.path, token = on_main(accelerator, lambda: (_choose_folder(config.output), uuid.uuid4().hex))
+        self.path, token = on_main(accelerator, lambda: (_choose_folder(config), uuid.uuid4().hex))
+        if config.is_quick:
+            self._output_as_given = str(self.path)
         self._lock = RunLock(self.path, warn)
         self._ownership = Ownership(self.path, token)
         self.check_ownership = self._ownership.check
@@ -85,7 +95,8 @@ class RunFolder:
         if self._config.fork:
             parent = local_path(self._config.fork, "--fork").resolve()
             if not stored:
-                return parent, on_main(self._accelerator, lambda: read_parent(parent))
+                found = on_main(self._accelerator, lambda: parent_checkpoint(parent))
+                return found, on_main(self._accelerator, lambda: read_parent(found))
             if not is_fork_of(stored, parent):
                 raise UsageError(f"{self.path} holds a run that is no fork of {parent}. Give another --output.")
         if stored:
@@ -194,6 +205,7 @@ class RunFolder:
         """Record the failure in summary.json. Any rank may, because the launcher may kill rank 0 before it knows."""
         self.checkpoints.abandon()
         status = "stopped" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
+        status = "pruned" if is_pruning(error) else status
         with suppress(OSError, UsageError):
             self.check_ownership()
             if on_disk := read_summary(self.path):  # The summary on disk names only checkpoints that were written.
@@ -250,13 +262,26 @@ class RunFolder:
         self.checkpoints.after_writing(lambda: _write_summary(self.path, summary))
 
 
-def _choose_folder(output: str | None) -> Path:
+def _choose_folder(config: TrainerSettings) -> Path:
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
     name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    folder = local_path(output or name, "--output").resolve()
+    folder = local_path(config.output or name, "--output").resolve()
+    if config.is_quick:
+        folder = _new_quick_folder(folder if folder.name == "quick" else folder / "quick")
     taken = [name for name in _RUN_FILES if (folder / name).exists()]
     if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
+    return folder
+
+
+def _new_quick_folder(folder: Path) -> Path:
+    """It is apart from the real run, which the same command without --quick makes. An earlier quick run is removed."""
+    recipe = folder / "config.yaml"
+    if recipe.exists():
+        if "quick: true" not in recipe.read_text(encoding="utf-8"):
+            raise UsageError(f"--quick would replace {folder}, which holds a real run. Give another --output.")
+        with writing(folder):
+            shutil.rmtree(folder)
     return folder
 
 

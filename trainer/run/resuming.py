@@ -25,7 +25,7 @@ from trainer.core.layout import Layout, check_micro_batch_count, count_micro_bat
 from trainer.core.progress import Phase, Progress
 from trainer.core.settings.base import default_of, settings_with
 from trainer.core.settings.config import TrainerSettings
-from trainer.run.checkpoints import newest_info, step_folders, step_name
+from trainer.run.checkpoints import newest_info, newest_intact, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
 from trainer.run.saved import read_progress, stored_settings
 
@@ -111,10 +111,10 @@ def choose_layout(accelerator: Accelerator, config: TrainerSettings, stored: Map
     """A run keeps its number of micro-batches on any number of ranks, unless the batch is cut in another way."""
     ranks = accelerator.num_processes
     is_same_batch = stored and config.batch_size == stored["settings"]["batch_size"]
-    if is_same_batch and not config.micro_batch_size and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
+    if is_same_batch and not config.micro_batch_limit and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
         count = stored["micro_batches"]
     else:
-        count = count_micro_batches(config.batch_size, config.micro_batch_size, config.grad_accum_steps, ranks)
+        count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
     return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
 
 
@@ -248,7 +248,7 @@ def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, che
     """Refuse too many ranks before any data is indexed, as far as the settings alone can tell."""
     ranks = accelerator.num_processes
     resumed = on_main(accelerator, lambda: bool(step_folders(checkpoints)))
-    if config.micro_batch_size:
+    if config.micro_batch_limit:
         _check_layout(choose_layout(accelerator, config, {}), config, resumed)
     elif not resumed and not config.fork:
         check_micro_batch_count(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
@@ -272,11 +272,15 @@ def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> Non
 # ---- Forks ----
 
 
+def parent_checkpoint(fork: Path) -> Path:
+    """The checkpoint that --fork names, or the newest intact one of the run that it names."""
+    checkpoint = fork if (fork / MANIFEST).exists() else newest_intact(fork / "checkpoints")[0]
+    if not checkpoint:
+        raise UsageError(f"--fork is {fork}, which is not a checkpoint, or a run that has saved one.")
+    return checkpoint
+
+
 def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
-    if not (checkpoint / MANIFEST).exists():
-        choices = ", ".join(map(str, step_folders(checkpoint / "checkpoints")))
-        advice = f"Give one of {choices}." if choices else "Give one as RUN/checkpoints/step-N."
-        raise UsageError(f"--fork is {checkpoint}, which is not a checkpoint. {advice}")
     info = read_info(checkpoint)
     if "exported" in info:
         raise UsageError(f"{checkpoint} is an export, which holds weights alone. Give it as --initial-checkpoint.")
@@ -320,13 +324,16 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
         write_info(draft / step_name(info["step"]), info)
 
 
-def is_fork_of(stored: dict[str, Any], checkpoint: Path) -> bool:
-    """Whether the stored run was forked from this checkpoint. Either run may have been moved since."""
+def is_fork_of(stored: dict[str, Any], fork: Path) -> bool:
+    """Whether the stored run was forked from this checkpoint or run. Either may have been moved since."""
     parent = stored.get("parent") or {}
-    if (checkpoint / MANIFEST).exists():
-        has_same_path = parent.get("checkpoint") == str(checkpoint)
-        return has_same_path or parent.get("checksum") == read_info(checkpoint)["checksum"]
-    return Path(parent.get("checkpoint", "")).name == checkpoint.name
+    origin = Path(parent.get("checkpoint", ""))
+    if fork in (origin, origin.parent.parent):
+        return bool(parent)
+    for checkpoint in fork, fork / "checkpoints" / origin.name:
+        if (checkpoint / MANIFEST).exists():
+            return parent.get("checksum") == read_info(checkpoint)["checksum"]
+    return bool(parent) and fork.name in (origin.name, origin.parent.parent.name)
 
 
 def inherit_from_fork(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dict[str, Any], str | None]:
@@ -339,5 +346,5 @@ def inherit_from_fork(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dic
         return recipe, None
     # Once the fork has checkpoints of its own, it must resume even if its parent is gone.
     info = newest_info(Path(given.output, "checkpoints").expanduser()) if given.output else {}
-    info = info or _read_parent_info(local_path(given.fork, "--fork").resolve())
+    info = info or _read_parent_info(parent_checkpoint(local_path(given.fork, "--fork").resolve()))
     return stored_settings(info, has_model=given.model is not None) | {"time_limit": None} | recipe, info["task"]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 from trainer.core.distributed import SharedFlag, gather_objects
-from trainer.core.errors import TrainerError
+from trainer.core.errors import TrainerError, is_pruning
 from trainer.core.launch.lifetime import seconds_since_launch, signals_to_handle
 from trainer.core.launch.rendezvous import choose_gloo_interface, master_address
 from trainer.core.launch.watchdog import Watchdog
@@ -26,9 +26,10 @@ from trainer.core.settings.config import FaultSettings
 class StopRequests:
     def __init__(self, accelerator: Accelerator, settings: FaultSettings) -> None:
         self.reason: str | None = None
-        """Why the ranks have agreed to stop: the name of a signal, or --time-limit."""
+        """Why the ranks have agreed to stop: the name of a signal, --time-limit, or pruning."""
         self.flag = SharedFlag(accelerator.device)
         """Raised on a rank that has a signal, is out of time, or wants a save."""
+        self.pruning: Exception | None = None
         self._agreed_signal = 0
         self._is_first_poll = True  # Starting up may have used all the time.
         self._accelerator = accelerator
@@ -101,8 +102,20 @@ class StopRequests:
         self._saved_at = now
         return True
 
+    @contextmanager
+    def deferring_pruning(self) -> Iterator[None]:
+        """A hook that prunes the trial stops the run as a signal does, so its evaluation is still saved and logged."""
+        try:
+            yield
+        except Exception as error:
+            if not is_pruning(error):
+                raise
+            self.reason, self.pruning = "pruning", error
+
     def pass_signal_on(self) -> None:
         """End the program as the signal would have, so that a loop over runs does not begin the next."""
+        if self.pruning:
+            raise self.pruning
         if self._agreed_signal:
             raise KeyboardInterrupt if self._agreed_signal == signal.SIGINT else SystemExit(128 + self._agreed_signal)
 

@@ -35,7 +35,7 @@ _SAFE_GLOBALS: list[Any] = [
     np.dtype,
     *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
 ]
-_EXPORTED_KEYS = ("task", "settings", "data", "step", "progress", "models")
+_EXPORTED_KEYS = ("task", "settings", "data", "step", "progress", "models", "averaged")
 
 
 @dataclass
@@ -50,6 +50,8 @@ class WeightsReport:
     """The shape in the file, and the shape in the model. These tensors were not loaded."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that the weights were trained with, if they come from a run."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """The facts about that run's data."""
 
     def __str__(self) -> str:
         shapes = [f"{key} {list(theirs)} for {list(ours)}" for key, (theirs, ours) in self.misshapen.items()]
@@ -95,6 +97,7 @@ def load_weights(
             if key in theirs and theirs[key].shape != own[key].shape
         },
         settings=info.get("settings", {}),
+        data=info.get("data", {}),
     )
     # Scalars do not count: BatchNorm's counter has the same shape in any network.
     non_scalar = {key for key, tensor in tensors.items() if tensor.ndim} - never_stored
@@ -249,8 +252,7 @@ def write_export(
                 raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
             for name, model in models.items():
                 Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
-            info = {key: saved.info[key] for key in _EXPORTED_KEYS}
-            write_info(draft, info | {"weights": saved.weights, "exported": files})
+            write_info(draft, exported_info(saved, files))
             obstacle = describe(models[first], draft)
     except SafetensorError as error:
         raise UsageError(f"{folder} cannot be written: {error}.") from error
@@ -258,6 +260,12 @@ def write_export(
         return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
     task = saved.info["task"].rpartition(":")[2]
     return f"{obstacle}. Use {task}.load(DIR).model, or build the layers that config.json lists for model.safetensors."
+
+
+def exported_info(saved: Saved, files: Mapping[str, str]) -> dict[str, Any]:
+    """An export's state.json. `files` has the stem of each model's file."""
+    info = {key: saved.info[key] for key in _EXPORTED_KEYS if key in saved.info}
+    return info | {"weights": saved.weights, "exported": files}
 
 
 def describe_layers(model: nn.Module, folder: Path, /, **card: Any) -> None:

@@ -54,6 +54,9 @@ def main(arguments: Sequence[str]) -> None:
     as_json, seconds, profile = (given.pop(name) for name in ("json", "seconds", "profile"))
     if not 0 < seconds < math.inf or (profile and not profile.parent.is_dir()):
         raise UsageError("--seconds must be above 0, and --profile a file in a folder that exists.")
+    columns = given.get("label_column")
+    if isinstance(columns, list) and given.get("target", recipe.get("target", "class")) == "class":
+        given["label_column"] = tuple(columns)  # One class has one column, so these are to be compared.
     choices = {name: _choices(name, value) for name, value in given.items()}
     swept = {name: values for name, values in choices.items() if len(values) > 1}
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]

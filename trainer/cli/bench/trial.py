@@ -3,7 +3,6 @@
 import copy
 import gc
 import math
-import os
 import re
 import statistics
 import sys
@@ -17,7 +16,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from accelerate import Accelerator
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_backward_flop_count, sdpa_flop_count
@@ -25,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
 from trainer.core.launch.command import keep_freed_memory, release_free_memory
+from trainer.core.memory import limited_memory
 from trainer.reporting.display import Display
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
@@ -95,7 +94,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
             trainer.train_data = synthetic_images(
                 config.img_size, config.in_chans, config.num_classes, config.batch_size
             )
-        with watching_memory(trainer.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) as peak_memory:
+        with watching_memory(trainer.device) as peak_memory:
             try:
                 with trainer._holding_run_folder():
                     trainer._set_up()
@@ -234,7 +233,7 @@ def flop_counter() -> FlopCounterMode:
 
 
 @contextmanager
-def watching_memory(device: torch.device, local_ranks: int) -> Iterator[Callable[[], int | None]]:
+def watching_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
     """Yield a function that gives the peak so far, in bytes: a GPU's allocated memory, or on Linux the process's."""
     gc.collect()
     release_free_memory()
@@ -245,15 +244,7 @@ def watching_memory(device: torch.device, local_ranks: int) -> Iterator[Callable
     elif device.type == "cpu" and sys.platform == "linux":
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-        # With a limit, allocating too much raises an error that can be reported, instead of getting the process killed.
-        process = psutil.Process()
-        share = psutil.virtual_memory().available // local_ranks
-        limits = process.rlimit(psutil.RLIMIT_DATA)
-        if limits[0] == psutil.RLIM_INFINITY:
-            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + share, limits[1]))
-        try:
+        with limited_memory(device):
             yield lambda: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-        finally:
-            process.rlimit(psutil.RLIMIT_DATA, limits)
     else:
         yield lambda: None

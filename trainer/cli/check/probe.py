@@ -102,7 +102,7 @@ class _Probe(Trainer):
         """A DataLoader or a batch sampler decides the size of the micro-batches, and the check only their number."""
         config = self.config
         if size := next(iter(self._training_sets.values())).sampled_batch_size:
-            config.batch_size = size * math.ceil(config.batch_size / (config.micro_batch_size or config.batch_size))
+            config.batch_size = size * math.ceil(config.batch_size / (config.micro_batch_limit or config.batch_size))
             config.micro_batch_size = size
             self._has_batch_size = True
         return super()._choose_layout(stored)

@@ -25,6 +25,10 @@ def has_launcher() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
 
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def is_main_rank() -> bool:
     """Whether this is rank 0, for code that has no Accelerator to ask."""
     return os.environ.get("RANK", "0") == "0"

@@ -1,15 +1,17 @@
 """The base class of every Config, the roles that a setting can have, and the conversion of values to their types."""
 
 import argparse
+import copy
 import dataclasses
 import functools
+import inspect
 import json
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -149,6 +151,20 @@ def values_to_rebuild(config: Settings) -> dict[str, Any]:
     """Plain values for building the Config again in another process, where what was not given must stay so."""
     untouched = left_at_default(config)
     return {name: value for name, value in config.as_dict().items() if name not in untouched}
+
+
+def redeclared(config: type, names: Iterable[str]) -> set[str]:
+    """Those that a user's Config declares. One from before they were added may mean something else by them."""
+    own_classes = (cls for cls in config.__mro__ if not cls.__module__.startswith("trainer."))
+    return {name for cls in own_classes for name in inspect.get_annotations(cls)}.intersection(names)
+
+
+def copy_with_defaults(config: Any, owner: Any, names: Iterable[str]) -> Any:
+    """A copy in which those settings have the defaults that the Config class `owner` gives them."""
+    result = copy.copy(config)
+    for name in names:
+        setattr(result, name, default_of(owner.__dataclass_fields__[name]))
+    return result
 
 
 def default_of(field: dataclasses.Field) -> Any:

@@ -16,6 +16,7 @@ from trainer.core.settings.base import (
     DefaultInt,
     DefaultStr,
     Settings,
+    redeclared,
     seconds,
 )
 
@@ -80,7 +81,8 @@ class StartSettings(Settings):
     )
     """A prefix to remove from the keys of the initial weights, such as backbone."""
     fork: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Start a new run from this checkpoint's whole state. With no RECIPE, its settings are the defaults."""
+    """Start a new run from the whole state of this checkpoint, or of this run's newest. With no RECIPE, its settings
+    are the defaults."""
     accept_changes: bool = field(default=False, metadata=MAY_CHANGE)
     """Resume although the settings or the data have changed, and record that."""
 
@@ -121,17 +123,38 @@ class BatchSettings(Settings):
     """Optimizer steps in all. Overrides --epochs."""
     batch_size: int = field(default=DefaultInt(128))
     """Samples in one optimizer step, over all ranks together. With a DataLoader, unless given, one batch a rank."""
-    micro_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
-    """The most samples in one forward pass. With it, any number of ranks makes the same run."""
+    micro_batch_size: int | Literal["auto"] | None = field(default=None, metadata=MAY_CHANGE)
+    """The most samples in one forward pass. With it, any number of ranks makes the same run. auto finds the largest
+    that fits in memory at the first start, and the run then keeps it."""
     grad_accum_steps: int | None = field(default=None, metadata=MAY_CHANGE | {"alternative_to": ["micro_batch_size"]})
     """Micro-batches for each rank in one step, as an alternative to --micro-batch-size. Unset, 1."""
     validation_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
+    quick: bool = field(default=False, metadata=TRAINING_ONLY)
+    """Try every stage in seconds: two steps of each phase, and two batches of each evaluation, in OUTPUT/quick."""
+    overfit: int | None = field(default=None, metadata=TRAINING_ONLY | CHANGES_SCORES)
+    """Train and evaluate on this many fixed batches, which are then an epoch. A sound model learns them by heart."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         counts = "epochs steps batch_size micro_batch_size grad_accum_steps validation_batch_size"
-        self.require(counts, lambda count: count >= 1, "at least 1")
+        self.require(counts, lambda count: count == "auto" or count >= 1, "at least 1")
+        self.require(
+            "grad_accum_steps", lambda _: self.micro_batch_size != "auto", "unset with --micro-batch-size auto"
+        )
+        self.require("overfit", lambda _: self.fixed_batches is None or self.fixed_batches >= 1, "at least 1")
+
+    @property
+    def micro_batch_limit(self) -> int | None:
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def is_quick(self) -> bool:
+        return self.quick and not redeclared(type(self), ["quick"])
+
+    @property
+    def fixed_batches(self) -> int | None:
+        return None if redeclared(type(self), ["overfit"]) else self.overfit
 
     def warnings_about_unused(self) -> Iterator[str]:
         yield from super().warnings_about_unused()
@@ -315,3 +338,4 @@ class TrainerSettings(
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
+        self.require("fork", lambda _: not self.is_quick, "unset with --quick")

@@ -73,7 +73,14 @@ class Parser(argparse.ArgumentParser):
         unknown = [name for name in names if name.startswith("--") and name not in TIMM_FLAGS]
         reasons = [f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown]
         _raise_if_any(reasons + _advice_for_timm_flags(names))
-        return vars(self.parse_args(arguments))
+        try:
+            return vars(self.parse_args(arguments))
+        except UsageError:
+            if "--label-column" not in arguments[:-1]:
+                raise
+        # It took one name in release 1.0, where the words after that name could be the command's own arguments.
+        at = arguments.index("--label-column")
+        return vars(self.parse_args([*arguments[:at], "=".join(arguments[at : at + 2]), *arguments[at + 2 :]]))
 
 
 def _advice_for_timm_flags(arguments: Sequence[str]) -> list[str]:
@@ -121,7 +128,7 @@ def _argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str
         return options | {"nargs": "+", "action": action, "const": choices, "metavar": "X"}
     number = "N" if int in kinds(hint) else "X"
     placeholder = number if kinds(hint) & {int, float} else "TEXT"
-    return options | {"metavar": "|".join(choices) or placeholder}
+    return options | {"metavar": "|".join([placeholder] * (int in kinds(hint)) + choices) or placeholder}
 
 
 class _SeveralValues(argparse.Action):
@@ -258,7 +265,7 @@ _TIMM_ADVICE = {
     "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",
     "--aug-splits --jsd-loss --split-bn --resplit --recount --epoch-repeats": _NO_EQUIVALENT,
     "--mixup-mode --mixup-off-epoch --cutmix-minmax --model-ema-force-cpu": _NO_EQUIVALENT,
-    "--train-crop-mode --color-jitter-prob --grayscale-prob --gaussian-blur-prob --tta": _NO_EQUIVALENT,
+    "--train-crop-mode --color-jitter-prob --tta": _NO_EQUIVALENT,
     "--jsd --bce-sum --bce-pos-weight --layer-decay-min-scale --layer-decay-no-opt-scale": _NO_EQUIVALENT,
     "--fast-norm --fuser --no-ddp-bb --synchronize-step --device-modules --dataset-trust-remote-code": _NO_EQUIVALENT,
 }

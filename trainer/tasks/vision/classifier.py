@@ -20,19 +20,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first
+from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first, on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.settings.base import setting_types, superseded_settings
+from trainer.core.files import local_path as local_path_of
+from trainer.core.settings.base import copy_with_defaults, redeclared, setting_types, superseded_settings
 from trainer.core.settings.references import is_reference
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
 from trainer.data.samplers import dataset_of, with_dataset
-from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
-from trainer.engine.evaluation import eval_mode
+from trainer.engine.classification import logits_of
+from trainer.engine.evaluation import Rows, eval_mode
 from trainer.engine.models import freeze_statistics
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import MOST_GUESSES, Predictions
+from trainer.engine.update import as_loss
 from trainer.run.checkpoints import newest_info
-from trainer.run.manifest import DamagedError, read_info
+from trainer.run.manifest import DamagedError, read_info, verify
+from trainer.run.saved import Saved, find_saved
 from trainer.run.weights import WeightsReport, describe_layers
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
@@ -42,6 +45,7 @@ from trainer.tasks.vision.loaders import (
     balancing_weights,
     default_workers,
     is_hugging_face,
+    label_rows_of,
     labels_of,
 )
 from trainer.tasks.vision.models import (
@@ -54,10 +58,19 @@ from trainer.tasks.vision.models import (
     scale_head_lr,
     write_timm_config,
 )
+from trainer.tasks.vision.onnx import ONNX_FILE, OnnxModel, write_onnx_export
 from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, training_splits
+from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
+from trainer.tasks.vision.targets import TARGETS, Regression, Target, scale_of
+from trainer.tasks.vision.vector_predictions import ROWS
 from trainer.trainer import Origin, Trainer
+
+LATER_SETTINGS = "target", "group_column", "folds", "fold"
+"""A task from before these were added may have settings of its own under these names."""
+_PICTURE_SETTINGS = "color_jitter", "grayscale_prob", "gaussian_blur_prob", "aa", "train_img_size"
+_UNITS_IN_HEAD = "target units are in the head"
 
 
 class Datasets(NamedTuple):
@@ -111,17 +124,35 @@ class ImageClassifier(Trainer):
     def compute_loss(self, batch: Any) -> Any:
         if self._given_loss:
             return super().compute_loss(batch)
-        return classification_loss(*classify(self.model, batch, self._is_first_step), self.config, self.class_weights)
+        outputs, targets = self._label_kind.forward(self.model, batch, self._is_first_step)
+        return self._label_kind.loss(outputs, targets, self.config, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
-        if self._given_loss:
+        kind = self._label_kind
+        if kind.name == "none":
+            return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
+        if self._given_loss and kind.name == "class":
             return self._given_loss.sums(self.model, batch, self._evaluator.weighted_sums)
-        return classification_sums(*classify(self.model, batch, check_values=True))
+        outputs, targets = kind.forward(self.model, batch, check_values=True)
+        given = self._evaluator.weighted_sums(self._given_loss.of(outputs, targets)) if self._given_loss else {}
+        return kind.sums(outputs, targets) | given
+
+    def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
+        if ROWS not in totals:
+            return super().compute_metrics(totals)
+        averages = self._label_kind.predictions(totals, self.classes).averages()
+        return averages | {**super().compute_metrics({name: each for name, each in totals.items() if name != ROWS})}
 
     def describe_data(self) -> dict[str, Any]:
         sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
-        facts = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
+        facts: dict[str, Any] = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
         facts |= {"origin": self._splits.origin} if self._splits and self._splits.origin else {}
+        if self._splits:
+            columns = {"label columns": self._splits.label_columns, "group column": self._splits.group_column}
+            facts |= {name: value for name, value in columns.items() if value}
+        facts |= self._label_kind.facts()
+        if self._label_kind.name in ("multilabel", "regression"):
+            facts["outputs"] = self.num_classes
         return {**super().describe_data(), "classes": self.classes, **facts, "path": self.config.data or ""}
 
     def image_loader(
@@ -140,12 +171,13 @@ class ImageClassifier(Trainer):
                 "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
                 "Pass it as val_data=, and give self.datasets.val to image_loader."
             )
-        images = as_pairs(images, config)
+        images = as_pairs(images, self._data_settings)
         check_dataset(images)
         if training:
             options.setdefault("repeats", config.aug_repeats)
         if training and config.balanced_sampling and "weights" not in options:
-            labels = labels_of(images, self._workers)
+            labels = self._labels_of(images)
+            labels = labels if labels.ndim == 1 else strata((labels == 1).astype(np.int8))
             options["weights"] = balancing_weights(labels)[labels]
         runs_only_our_code = isinstance(images, ImageSet) and not options.get("collate_fn")
         if isinstance(images, ImageSet) or not len(images) or self._gives_pillow_images(images):
@@ -169,13 +201,14 @@ class ImageClassifier(Trainer):
         elif training:
             defaults = ImageSettings()
             defaults.fill_augmentation({})
-            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", "color_jitter", "aa", "train_img_size":
+            for name in "scale", "ratio", "crop_padding", "hflip", "vflip", *_PICTURE_SETTINGS:
                 if getattr(config, name) not in (None, getattr(defaults, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
+        classes = self.num_classes or 0 if self._data_settings.target == "class" else None
         normalize = (
             NormalizeViews(per_view, self.device, self.dtype, training=training)
             if views
-            else Normalize(config, self.num_classes or 0, self.device, self.dtype, training=training)
+            else Normalize(config, classes, self.device, self.dtype, training=training)
         )
         on_device = Preview(normalize, config, self.log.media) if training else normalize
         loader = self.loader(with_dataset(source, images), on_device=on_device, **options)
@@ -187,13 +220,19 @@ class ImageClassifier(Trainer):
     def predict(self, paths: Any, topk: int = 1) -> Any:
         """The "file", "label" and "probability" of each image among the files and under the folders.
 
-        With `topk`, each image has that many entries, from the likeliest down. Given a dataset or a DataLoader of
-        (image, label) in place of paths, it returns the logits, as any Trainer does.
+        With `topk`, each image has that many entries, from the likeliest down. With another --target, an image has one
+        entry, with a number for each label or value. Given a dataset or a DataLoader of (image, label) in place of
+        paths, it returns the model's outputs, as any Trainer does.
         """
         if isinstance(paths, Dataset | DataLoader) or is_hugging_face(paths):
             return super().predict(paths)
         if not 1 <= topk <= MOST_GUESSES:
             raise UsageError(f"--topk is {topk}, but must be from 1 to {MOST_GUESSES}.")
+        kind = self._label_kind
+        if topk != 1 and kind.name != "class":
+            raise UsageError(
+                f"--topk is for one class, and with --target {kind.name} every output is given. Remove it."
+            )
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
         is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
         classes = self.classes or (pretrained_names(self.model) if is_pretrained else None)
@@ -201,24 +240,50 @@ class ImageClassifier(Trainer):
         with closing(self.image_loader(images, training=False)) as loader:
             batches = loader.whole_pass(self.accelerator, self._eval_batch_size, self.config.seed)
             with self._scoring("predict", is_trial=True):
-                totals = self._evaluator.totals(self.eval_step, batches, self.config.seed)
+                step = self.eval_step if kind.name == "class" else self._outputs_as_rows
+                totals = self._evaluator.totals(step, batches, self.config.seed)
         if not totals["samples"]:
             raise UsageError("None of the images can be read.")
-        if not (predictions := Predictions.of(totals, classes, images)):
+        predictions = (
+            Predictions.of(totals, classes, images) if kind.name == "class" else self._predictions_in(totals, images)
+        )
+        if not predictions:
             raise UsageError(f"{type(self).__name__} predicts no classes: its eval_step gives no classification_sums.")
         return predictions.ranked(topk)
 
     def new_model(self) -> nn.Module:
         """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
         if self.given_model is None:
-            model = create_model(self.config, self.num_classes)
+            model = create_model(self.config, self._size_of_head)
         else:
             model = copy.deepcopy(self.given_model)
             for layer in model.modules():
                 getattr(layer, "reset_parameters", lambda: None)()
         if self.config.freeze_bn:
             freeze_statistics(model)
+        self._label_kind.prepare(model)
         return model
+
+    def export(self, folder: str | os.PathLike[str], format: str = "safetensors") -> None:
+        """After `load`, write the model to a new folder, with its class names and preprocessing.
+
+        "safetensors" is for timm if it can rebuild the model. "onnx" is for ONNX Runtime, and is checked there.
+        """
+        if format not in ("safetensors", "onnx"):
+            raise UsageError(f"The format is {format}, but must be safetensors or onnx.")
+        if self._saved is None:
+            return super().export(folder)
+        if isinstance(self.model, OnnxModel):
+            raise UsageError(f"{self._saved.checkpoint} is an ONNX export. Export the run that it came from.")
+        if format == "safetensors":
+            return super().export(folder)
+        path = local_path_of(folder, "The folder for the export").resolve()
+        model = self.model if self._saved.is_export else next(iter(self.export_models().values()))
+        card = self._model_card()
+        difference = on_main(self.accelerator, partial(write_onnx_export, path, model, card, self._saved))
+        return self.log.info(
+            f"Wrote {path / ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's."
+        )
 
     @cached_property
     def datasets(self) -> Datasets:
@@ -226,15 +291,18 @@ class ImageClassifier(Trainer):
         if (found := self._splits) is None:
             if self._builds_own_loaders:
                 return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
-            train = as_pairs(dataset_of(self.train_data), self.config)
+            train = as_pairs(dataset_of(self.train_data), self._data_settings)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
-            return Datasets(train, as_pairs(dataset_of(self.val_data), self.config, classes))
+            return Datasets(train, as_pairs(dataset_of(self.val_data), self._data_settings, classes))
         if not self._was_loaded:
             return Datasets(found.train, found.val, found.test)
         assert found.val
         is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
         classes = self.classes or (pretrained_classes(self.model, found.val) if is_pretrained else found.val.classes)
-        return Datasets(None, *(split and split.numbered_as(classes, "the model") for split in (found.val, found.test)))
+        splits = (
+            split and split.numbered_as(classes, "the model", found.are_tags) for split in (found.val, found.test)
+        )
+        return Datasets(None, *splits)
 
     @property
     def classes(self) -> list[str] | None:
@@ -242,7 +310,7 @@ class ImageClassifier(Trainer):
         if self._was_loaded:
             return (self.trained_on or {}).get("classes")
         names = getattr(self.datasets.train, "classes", None)
-        return None if names is None else [str(name) for name in names]
+        return None if names is None or self._data_settings.target == "none" else [str(name) for name in names]
 
     @cached_property
     def class_weights(self) -> torch.Tensor | None:
@@ -252,7 +320,7 @@ class ImageClassifier(Trainer):
         if asked is None or self.datasets.train is None:
             return None
         weights = (
-            balancing_weights(labels_of(self.datasets.train, self._workers), classes or 0)
+            self._label_kind.balanced_weights(self._labels_of(self.datasets.train), classes or 0)
             if asked == "balanced"
             else asked
         )
@@ -263,6 +331,13 @@ class ImageClassifier(Trainer):
     @property
     def num_classes(self) -> int | None:
         named = len(self.classes or ())
+        target = self._data_settings.target
+        if target in ("multilabel", "regression"):
+            named = named or (self.trained_on or {}).get("outputs") or self._count_of_labels
+            if self.config.num_classes not in (None, named):
+                raise UsageError(
+                    f"--num-classes is {self.config.num_classes}, but a label has {named} values. Unset it."
+                )
         if self.config.num_classes and self.config.num_classes < named:
             raise UsageError(f"--num-classes is {self.config.num_classes}, but the data has {named} classes.")
         return self.config.num_classes or named or None
@@ -272,6 +347,8 @@ class ImageClassifier(Trainer):
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
         """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
+        if Path(source, ONNX_FILE).expanduser().exists():
+            return cls._load_onnx(find_saved(source, weights), val_data, settings)
         if Path(source).expanduser().exists() or "://" in os.fspath(source):
             return super().load(source, weights=weights, val_data=val_data, **settings)
         if not is_timm_name(name := os.fspath(source)):
@@ -285,6 +362,86 @@ class ImageClassifier(Trainer):
         tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
+
+    @classmethod
+    def _load_onnx(cls, saved: Saved, val_data: Any, settings: dict[str, Any]) -> Self:
+        config = saved.config(cls.Config, {"precision": "fp32"} | settings, has_model=True)
+        verify(saved.checkpoint)
+        self = cls(config, val_data=val_data)
+        self._trainer_origin, self._saved = Origin.LOADED_RUN, saved
+        self.trained_on, self.progress = saved.info["data"], saved.progress
+        self.models = {"model": OnnxModel(saved.checkpoint / ONNX_FILE).eval()}
+        self.log.info(f"Loaded {saved.checkpoint / ONNX_FILE} into ONNX Runtime.")
+        return self
+
+    # ---- The kind of label ----
+
+    @cached_property
+    def _label_kind(self) -> Target:
+        name = self._data_settings.target
+        for setting in TARGETS[name].refused_settings:
+            self.config.require(setting, lambda value: not value, f"unset with --target {name}")
+        if name != "regression":
+            return TARGETS[name]()
+        if self.trained_on:
+            return Regression(self.trained_on["target mean"], self.trained_on["target std"], self.device)
+        if self.datasets.train is None:
+            raise UsageError("--target regression takes the scale of its values from --data or train_data=. Give one.")
+        return Regression.of_labels(self._labels_of(self.datasets.train), self.classes, self.device)
+
+    @property
+    def _data_settings(self) -> Config:
+        """The Config, with the defaults in place of any of `LATER_SETTINGS` that are the task's own."""
+        return copy_with_defaults(self.config, ImageClassifier.Config, self._own_setting_names)
+
+    @cached_property
+    def _own_setting_names(self) -> set[str]:
+        names = {name for name in redeclared(type(self.config), LATER_SETTINGS) if self._subclassing.may_read(name)}
+        target = self.config.target
+        if not isinstance(target, str) or target not in TARGETS:
+            return names | {"target"}
+        return names - {"target"} if self._reads_data_flag else names
+
+    def _labels_of(self, dataset: Any) -> np.ndarray:
+        return (labels_of if self._data_settings.target == "class" else label_rows_of)(dataset, self._workers)
+
+    @cached_property
+    def _count_of_labels(self) -> int:
+        dataset = next((each for each in self.datasets if each is not None), None)
+        return 0 if dataset is None else label_rows_of(dataset, self._workers, count=1).shape[1]
+
+    def _build_models_for_training(self) -> dict[str, nn.Module]:
+        kind = self._label_kind
+        models = super()._build_models_for_training()
+        if isinstance(models, dict) and models and not (self.trained_on or {}).get(_UNITS_IN_HEAD):
+            kind.prepare(next(iter(models.values())))
+        return models
+
+    def _outputs_as_rows(self, batch: Any) -> dict[str, Any]:
+        outputs = logits_of(self.model, batch[0]).float().reshape(len(batch[0]), -1)
+        return {ROWS: Rows(torch.stack([outputs, torch.full_like(outputs, torch.nan)], dim=1))}
+
+    def _predictions_in(self, totals: dict[str, Any], dataset: Any) -> Any:
+        if self._label_kind.name == "class":
+            return super()._predictions_in(totals, dataset)
+        found = on_main(self.accelerator, partial(self._label_kind.predictions, totals, self.classes))
+        return found and dataclasses.replace(found, dataset=dataset)
+
+    def _as_exported(self, models: dict[str, nn.Module], saved: Saved) -> tuple[dict[str, nn.Module], Saved]:
+        """timm knows nothing of a regression's scale, so that goes into the last layer."""
+        kind = self._label_kind
+        if not isinstance(kind, Regression) or saved.info["data"].get(_UNITS_IN_HEAD):
+            return models, saved
+        name, model = next(iter(models.items()))
+        shape = self._model_card()["pretrained_cfg"]["input_size"]
+        images = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(self.device, self.dtype)
+        if (folded := kind.with_units_in_head(model, images)) is None:
+            self.log.warning(
+                "the model's outputs are standardised: multiply by target_std and add target_mean, of config.json."
+            )
+            return models, saved
+        info = saved.info | {"data": saved.info["data"] | {_UNITS_IN_HEAD: True}}
+        return models | {name: folded}, dataclasses.replace(saved, info=info)
 
     # ---- Filling in the unset settings, in the order in which it happens ----
 
@@ -312,7 +469,8 @@ class ImageClassifier(Trainer):
         if config.channels_last is None:  # A user's model may `view` its feature maps, which fails in channels-last.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         reads_our_images = bool(config.data) or isinstance(self.train_data, ImageSet)
-        if reads_our_images and type(self).compute_loss is ImageClassifier.compute_loss:
+        has_classes = self._data_settings.target == "class"
+        if reads_our_images and has_classes and type(self).compute_loss is ImageClassifier.compute_loss:
             training_sides = () if self._was_loaded else config.train_img_size or ()
             for side in {config.img_size, *training_sides}:
                 outputs = self._count_outputs(model, side)
@@ -349,14 +507,16 @@ class ImageClassifier(Trainer):
             return None
         path = self._resolve_data_path()
         if not self._was_loaded:
-            found = training_splits(config, self.log.info, self._stored_classes())
+            found = training_splits(self._data_settings, self.log.info, self._stored_classes())
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
             assert found.train
-            found.notes.append(f"{len(found.train.classes):,} classes: {shorten(', '.join(found.train.classes), 100)}")
+            if names := found.train.classes:
+                noun = TARGETS[self._data_settings.target].noun
+                found.notes.append(f"{len(names):,} {noun}: {shorten(', '.join(names), 100)}")
         else:
-            found = evaluation_splits(config, self.trained_on or {}, self.log.info)
+            found = evaluation_splits(self._data_settings, self.trained_on or {}, self.log.info)
         self.log.info(*found.notes)
         return found
 
@@ -414,6 +574,9 @@ class ImageClassifier(Trainer):
         config = self.config
         layers = (layer for model in self.models.values() for layer in model.modules())
         has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+        kind = self._label_kind
+        unused = [name for name in kind.unused_settings if not self._subclassing.overrides("compute_loss")]
+        yield from config.changed_without(" ".join(unused), False, "classes or tags")
         yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
         micro_batch_size = self._starting_point.layout.largest(config.batch_size)
         yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
@@ -421,16 +584,27 @@ class ImageClassifier(Trainer):
     def _warnings_about_data(self) -> Iterator[str]:
         if not self._reads_data_flag and self.train_data is None:
             return
+        settings = self._data_settings
         if splits := self._splits:
-            is_held_out = splits.origin or not splits.val
-            yield from self.config.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
+            is_held_out = bool(splits.origin or not splits.val)
+            yield from settings.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
+            yield from settings.overridden("val_fraction", by="folds")
+            for name, images in splits.named().items() if settings.target == "multilabel" else ():
+                if absent := [
+                    label for label, seen in zip(images.classes, (images.labels == 1).any(0), strict=True) if not seen
+                ]:
+                    effect = "cannot be learned" if name == "train" else "count as 0 in mAP and F1, and not in AUROC"
+                    yield f"labels that no {name} image has {effect}: {shorten(', '.join(absent), 100)}."
         else:  # The datasets were passed in.
-            yield from self.config.changed_without("val_fraction stage", False, "--data")
+            yield from settings.changed_without("val_fraction stage folds fold group_column", False, "--data")
         for name in sorted(self._pitfalls.given & {"mean", "std"}) if self._has_float_inputs else ():
             yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
 
     def _load_initial_weights(self) -> WeightsReport:
         report = super()._load_initial_weights()
+        kind = self._label_kind
+        if isinstance(kind, Regression) and report.data.get(_UNITS_IN_HEAD) and not report.misshapen:
+            kind.take_units_out_of_head(self.model)
         current = self.config.as_dict()
         for name in "mean", "std":
             if (saved := report.settings.get(name)) and saved != current[name]:
@@ -440,7 +614,7 @@ class ImageClassifier(Trainer):
     def _loader_to_score(self, data: Any) -> Loader:
         if self._builds_own_loaders:
             return super()._loader_to_score(data)
-        images = as_pairs(dataset_of(data), self.config, self.classes)
+        images = as_pairs(dataset_of(data), self._data_settings, self.classes)
         return self.image_loader(with_dataset(data, images), training=False)
 
     def _class_names(self) -> list[str] | None:
@@ -453,7 +627,7 @@ class ImageClassifier(Trainer):
         return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
 
     def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
-        card = self._model_card()
+        card = self._model_card() | scale_of(model)
         if obstacle := write_timm_config(folder, model, card):
             describe_layers(model, folder, **card)
         return obstacle
@@ -466,6 +640,7 @@ class ImageClassifier(Trainer):
         preprocessing |= {name: (getattr(config, name) * 3)[: config.in_chans] for name in ("mean", "std")}
         preprocessing["input_size"] = [config.in_chans, config.img_size, config.img_size]
         card = {"model": config.model, "model_args": config.model_kwargs, "num_classes": self.num_classes}
+        card |= {"target": self._label_kind.name, "activation": self._label_kind.activation}
         return card | {"label_names": self.classes, "pretrained_cfg": preprocessing}
 
     def _view_settings(self, changes: Mapping[str, Any]) -> ImageSettings:
@@ -490,13 +665,22 @@ class ImageClassifier(Trainer):
         config = self.config
         if config.model is None and self._was_loaded:
             raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
-        if self.num_classes is None and not self._was_loaded:
+        if self._size_of_head is None and not self._was_loaded:
             raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
-        model = create_model(config, self.num_classes)
+        model = create_model(config, self._size_of_head)
         original = getattr(model, "pretrained_cfg", {}).get("num_classes")
         if config.pretrained and self.num_classes not in (None, original):
             self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
         return model
+
+    @property
+    def _size_of_head(self) -> int | None:
+        """With no labels and no --num-classes, a model has no head, and gives its features."""
+        if self.num_classes or self._data_settings.target != "none":
+            return self.num_classes
+        if not is_reference(self.config.model or "") and not is_timm_name(self.config.model or ""):
+            raise UsageError(f"With --target none, {self.config.model} needs --num-classes, the size of its output.")
+        return 0
 
     def _count_outputs(self, model: nn.Module, side: int | None) -> int:
         """Run the model on a dummy batch, so that a mismatch with the images or the classes gets a clear error."""

@@ -31,11 +31,13 @@ from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.decode import BadImageError
 from trainer.tasks.vision.images.normalize import Normalize
 from trainer.tasks.vision.settings import DataSettings, ImageSettings, SourceSettings
+from trainer.tasks.vision.sources.cells import Column, read_labels
 from trainer.tasks.vision.sources.find import training_splits
-from trainer.tasks.vision.sources.image_set import ImageSet
-from trainer.tasks.vision.sources.names import LABEL_COLUMNS, in_class_order
+from trainer.tasks.vision.sources.image_set import ImageSet, Pixels
+from trainer.tasks.vision.sources.names import LABEL_COLUMNS, MEASUREMENTS, SEVERAL_LABELS, in_class_order
 
 _IMAGE_KEYS = ("pixel_values", "image", "img")
+_NO_IMAGES = Pixels("The dataset", np.empty(0))
 
 
 def default_workers(device: torch.device) -> int:
@@ -125,7 +127,13 @@ def image_loaders(
             device,
             workers=default_workers(device) if workers is None else workers,
             channels_last=channels_last,
-            on_device=Normalize(config, len(images.classes), device, torch.float32, training=training),
+            on_device=Normalize(
+                config,
+                len(images.classes) if images.labels.ndim == 1 else None,
+                device,
+                torch.float32,
+                training=training,
+            ),
         )
         loader.on_drop = BadImages().add
         return ImageLoader(loader, images.classes, plan)
@@ -170,6 +178,20 @@ def labels_of(dataset: Any, workers: int) -> np.ndarray:
     return labels
 
 
+def label_rows_of(dataset: Any, workers: int, count: int | None = None) -> np.ndarray:
+    """The labels of a multilabel or regression dataset as rows, of all samples or of the first `count`."""
+    if isinstance(dataset, ImageSet | HuggingFacePairs):
+        return dataset.labels[:count]
+    if isinstance(dataset, TensorDataset):
+        listed: Any = dataset.tensors[1][:count].cpu()
+    else:
+        listed = read_in_workers(partial(_label, dataset), count or len(dataset), workers)
+    try:
+        return np.asarray(listed, np.float64).reshape(len(listed), -1)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Each sample's label must be a number, or a row of numbers of one length: {error}") from error
+
+
 def _label(dataset: Any, index: int) -> Any:
     return np.asarray(dataset[index][1]).tolist()
 
@@ -193,30 +215,62 @@ class HuggingFacePairs(Dataset):
         is_transformed = "pixel_values" in keys
         likely_images = by_name[:1] if is_transformed else images or by_name
         self._image = _choose_column(settings.image_column, likely_images, keys, "image")
-        typed = [name for name, feature in features.items() if hasattr(feature, "names")]
-        named_like_labels = [name for name in LABEL_COLUMNS if name in features]
-        label = _choose_column(settings.label_column, typed or named_like_labels[:1], list(features), "label")
-
-        values = dataset.with_format("arrow", columns=[label])[:].column(label).to_pylist()
-        names = getattr(features[label], "names", None)
-        for row, value in enumerate(values):
-            if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
-                raise UsageError(f'Row {row} of the dataset has {value!r} in "{label}", which is not one class.')
-        if names is None and all(isinstance(value, int) for value in values):
-            names = classes or [str(number) for number in range(max(values, default=-1) + 1)]
-        if names is not None:
-            values = [names[value] if value < len(names) else str(value) for value in values]
-        self.classes = classes or list(names or in_class_order(values))
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        for name in sorted(set(values) - numbers.keys()):
-            raise UsageError(f'The validation data has a class "{name}" that the training data lacks. Remove it.')
-        self.labels = np.array([numbers[value] for value in values], np.int64)
+        if settings.target == "class":
+            self._labelled = self._with_classes(settings, classes)
+        else:
+            self._labelled = self._with_rows(settings, classes)
+        self.classes = self._labelled.classes
+        self.labels = self._labelled.labels
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.dataset[int(index)][self._image], int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self.dataset[int(index)][self._image], self._labelled.targets_of([index])[0]
+
+    def _column(self, name: str) -> Any:
+        return self.dataset.with_format("arrow", columns=[name])[:].column(name)
+
+    def _with_rows(self, settings: SourceSettings, known: list[str] | None) -> ImageSet:
+        from trainer.tasks.vision.sources.hugging_face import named_values
+
+        features = self.dataset.features
+        if settings.target == "none":
+            return ImageSet.unlabelled(_NO_IMAGES, np.arange(len(self.dataset)))
+        names = [_choose_column(name, [], list(features), "label") for name in settings.label_columns or [""]]
+        columns = [
+            Column(name, named_values(self._column(name), features[name]), "Row {} of the dataset".format)
+            for name in names
+        ]
+        labels = read_labels(settings.target, columns, known or ())
+        images = ImageSet(_NO_IMAGES, labels.values, labels.names, np.arange(len(labels.values)))
+        return images.numbered_as(known, "the training data", labels.are_tags) if known else images
+
+    def _with_classes(self, settings: SourceSettings, classes: list[str] | None) -> ImageSet:
+        features = self.dataset.features
+        typed = [name for name, feature in features.items() if hasattr(feature, "names")]
+        named_like_labels = [name for name in LABEL_COLUMNS if name in features]
+        label = _choose_column(settings.class_column, typed or named_like_labels[:1], list(features), "label")
+
+        values = self._column(label).to_pylist()
+        names = getattr(features[label], "names", None)
+        for row, value in enumerate(values):
+            if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
+                advice = {list: f" {SEVERAL_LABELS}", float: f" {MEASUREMENTS}"}.get(type(value), "")
+                raise UsageError(
+                    f'Row {row} of the dataset has {value!r} in "{label}", which is not one class.{advice}'
+                )
+        if names is None and all(isinstance(value, int) for value in values):
+            names = classes or [str(number) for number in range(max(values, default=-1) + 1)]
+        if names is not None:
+            values = [names[value] if value < len(names) else str(value) for value in values]
+        classes = classes or list(names or in_class_order(values))
+        numbers = {name: number for number, name in enumerate(classes)}
+        for name in sorted(set(values) - numbers.keys()):
+            raise UsageError(f'The validation data has a class "{name}" that the training data lacks. Remove it.')
+        return ImageSet(
+            _NO_IMAGES, np.array([numbers[value] for value in values], np.int64), classes, np.arange(len(values))
+        )
 
 
 def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:

@@ -160,6 +160,7 @@ def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | N
         stale = ("test_", "label_", "min_input_size", "pool_size")
         kept = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
         config |= {"pretrained_cfg": kept | card["pretrained_cfg"], "label_names": card["label_names"]}
+        config |= {name: card[name] for name in ("target", "activation")}
         replace_text(path, to_json(config, indent=2))
         rebuilt = timm.create_model(f"local-dir:{folder}", pretrained=True)
         images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

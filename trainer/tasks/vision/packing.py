@@ -118,7 +118,10 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
             check_disk_space(draft, size)
             facts = {name: _write_split(draft / f"{name}.safetensors", each, console) for name, each in splits.items()}
             is_complete = not any(each["left_out"] for each in facts.values())
-            manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "format": kind, "size": settings.size}
+            version = 1 if settings.target == "class" else FORMAT_VERSION
+            manifest: dict[str, Any] = {"format_version": version, "format": kind, "size": settings.size}
+            manifest |= {"target": settings.target, "label_columns": found.label_columns} if version > 1 else {}
+            manifest |= {"group_column": found.group_column} if found.group_column else {}
             manifest |= {"quality": None if kind == "raw" else settings.quality, "usual": found.defaults}
             # A pack that lacks images holds out different ones than its source, so its origin must differ.
             suffix = "" if is_complete else f"-{next(iter(facts.values()))['digest'][:16]}"
@@ -133,7 +136,7 @@ def write_pack(settings: PackSettings, folder: Path) -> None:
 def _estimate_bytes(encoded: _EncodedSplit) -> int:
     chosen = np.random.RandomState(0).permutation(len(encoded))[:_ESTIMATE_SAMPLES]
     sizes = [len(entry.content) for index in chosen if isinstance(entry := encoded[index], _Entry)]
-    overhead = 48 + len(_short_name(encoded.images, 0))  # two offsets, a shape, a label and a name
+    overhead = 40 + encoded.images.labels[0].nbytes + len(_short_name(encoded.images, 0))  # 40 for offsets and a shape
     return round(len(encoded) * (overhead + sum(sizes) / max(1, len(sizes))))
 
 
@@ -159,6 +162,7 @@ def _write_split(file: Path, encoded: _EncodedSplit, console: Console) -> dict[s
             raise UsageError(f"No image of {images.store.place} can be read.")
         names = Ragged.of(_short_name(images, index) for index in kept)
         arrays = {"image_offsets": np.array(offsets), "shapes": np.array(shapes), "labels": images.labels[kept]}
+        arrays |= {} if images.groups is None else {"groups": images.groups[kept]}
         for name, array in (arrays | {"name_offsets": names.offsets, "names": names.content}).items():
             writer.add(name, array)
             digest.update(array.tobytes())

@@ -24,12 +24,41 @@ class SourceSettings(Settings):
     data: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
     """A folder of class folders, tables, tars or parquet; a pack; a hub dataset as OWNER/NAME; or digits, mnist,
     fashion_mnist, svhn, cifar10 or cifar100."""
+    target: Literal["class", "multilabel", "regression", "none"] = "class"
+    """What a label is: one class, any number of tags, numbers, or nothing, as for a self-supervised task."""
     image_column: str | None = field(default=None, metadata={"belongs_to": "data"})
     """The column of a table or dataset that holds the images. Unset, it is found by its content."""
-    label_column: str | None = field(default=None, metadata={"belongs_to": "data"})
-    """The column that holds the labels. Unset, it is found by its type or heading."""
+    label_column: str | list[str] | None = field(default=None, metadata={"belongs_to": "data"})
+    """The column that holds the labels, or for multilabel and regression several. For one class, it may be left unset,
+    and is then found by its type or heading."""
+    group_column: str | None = field(default=None, metadata={"belongs_to": "data"})
+    """A column such as the patient. Images with the same value in it are never on both sides of a hold-out or fold."""
     skip_bad_images: bool = field(default=False, metadata=MAY_CHANGE)
     """Leave out and list the images that cannot be read, rather than stop."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.label_column, list) and len(self.label_column) < 2:
+            self.label_column = next(iter(self.label_column), None)
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [self.label_column] if isinstance(self.label_column, str) else list(self.label_column or ())
+
+    @property
+    def class_column(self) -> str | None:
+        return next(iter(self.label_columns), None)
+
+    def check_source(self) -> None:
+        """It is called when the data is read, because a task's Config may use these names for settings of its own."""
+        columns = self.label_columns
+        self.require("label_column", lambda _: len({*columns}) == len(columns), "without repeats")
+        self.require("label_column", lambda _: self.target != "none", "unset with --target none")
+        self.require(
+            "label_column",
+            lambda _: self.target != "class" or len(columns) == 1,
+            "one column, unless --target is multilabel or regression",
+        )
 
 
 @dataclass(kw_only=True)
@@ -38,6 +67,10 @@ class DataSettings(SourceSettings):
 
     val_fraction: float = 0.1
     """The share of each class that is held out if the data has no validation split. 0 evaluates nothing."""
+    folds: int | None = None
+    """For cross-validation, the number of stratified folds that the training images are divided into."""
+    fold: int | None = None
+    """The fold that this run validates on, counted from 0."""
     stage: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """A folder on each node's own disk, to which the pack is copied once."""
 
@@ -45,6 +78,13 @@ class DataSettings(SourceSettings):
         super().__post_init__()
         self.require("val_fraction", lambda share: 0 <= share < 1, "at least 0 and below 1")
         local_path(self.stage or "", "--stage")
+
+    def check_source(self) -> None:
+        super().check_source()
+        if (self.folds is None) != (self.fold is None):
+            raise UsageError("--folds K and --fold I go together. Train once for each I from 0 to K - 1.")
+        self.require("folds", lambda count: count >= 2, "at least 2")
+        self.require("fold", lambda fold: 0 <= fold < (self.folds or 0), f"from 0 to {(self.folds or 0) - 1}")
 
 
 @dataclass(kw_only=True)
@@ -108,6 +148,10 @@ class AugmentationSettings(Settings):
     """Chance of a vertical flip."""
     color_jitter: float = 0.0
     """Strength of random brightness, contrast and saturation."""
+    grayscale_prob: float = 0.0
+    """Chance that an image is made grey."""
+    gaussian_blur_prob: float = 0.0
+    """Chance of a Gaussian blur, with a standard deviation from 0.1 to 2 pixels."""
     aa: str | None = field(default=None, metadata={"alternative_to": ["no_aug"]})
     """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
     aug_repeats: int = 1
@@ -129,14 +173,16 @@ class AugmentationSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("hflip vflip reprob mixup_prob mixup_switch_prob", lambda p: 0 <= p <= 1, "from 0 to 1")
+        chances = "hflip vflip grayscale_prob gaussian_blur_prob reprob mixup_prob mixup_switch_prob"
+        self.require(chances, lambda p: 0 <= p <= 1, "from 0 to 1")
         self.require("crop_padding cutout color_jitter mixup cutmix", lambda value: value >= 0, "at least 0")
         self.require("train_img_size", lambda sides: min(sides, default=0) > 0, "sides above 0")
         self.require("train_img_size", lambda sides: max(sides) <= _LONGEST_SIDE, f"sides of at most {_LONGEST_SIDE:,}")
         self.require("aug_repeats", lambda count: count >= 1, "at least 1")
         self.require("scale ratio", lambda pair: len(pair) == 2 and 0 < pair[0] <= pair[1], "two rising values above 0")
         if self.no_aug:
-            self.require("aa crop_padding vflip color_jitter", lambda value: not value, "unset with --no-aug")
+            names = "aa crop_padding vflip color_jitter grayscale_prob gaussian_blur_prob"
+            self.require(names, lambda value: not value, "unset with --no-aug")
         if self.crop_padding is not None and (self.scale or _SCALE, self.ratio or _RATIO) != (_SCALE, _RATIO):
             raise UsageError("--crop-padding replaces the random resized crop, so --scale and --ratio do not apply.")
 
@@ -178,7 +224,8 @@ class BalanceSettings(Settings):
     """Classes of unequal size"""
 
     class_weights: Literal["balanced"] | list[float] | None = field(default=None, metadata={"read_by_loss": True})
-    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals."""
+    """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals. With
+    --target multilabel, the weight of each label's positives against its negatives."""
     balanced_sampling: bool = field(default=False, metadata={"alternative_to": ["class_weights"]})
     """Draw each class equally often, with replacement. An epoch keeps its length."""
 

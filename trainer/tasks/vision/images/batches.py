@@ -7,15 +7,16 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from timm.data import DEFAULT_CROP_PCT
 from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
 from torch.utils.data import default_collate
-from torchvision.transforms import InterpolationMode, TrivialAugmentWide
+from torchvision.transforms import InterpolationMode, RandomGrayscale, TrivialAugmentWide
 
 from trainer.core.errors import UsageError
 from trainer.data.loader import Allocate, BatchDataset, Fetched
@@ -82,7 +83,7 @@ class ImageBatches(BatchDataset):
         if self._cache and (cached := self._cache.take(self.images.rows[indices])) is not None:
             for write in writers:
                 write(cached, 0)
-            labels = self.images.labels[indices].tolist()
+            labels = self.images.targets_of(indices)
         else:
             for index in indices:
                 try:
@@ -113,7 +114,8 @@ class ImageBatches(BatchDataset):
         images = self.images
         if isinstance(images, ImageSet):
             least_side = None if self._cache else least_side
-            return images.store.pixels(int(images.rows[index]), self._channels, least_side), int(images.labels[index])
+            pixels = images.store.pixels(int(images.rows[index]), self._channels, least_side)
+            return pixels, images.targets_of([index])[0]
         image, label = images[index]
         return as_pixels(image, self._channels), label
 
@@ -192,6 +194,10 @@ class _RandomView(_View):
             raise UsageError(f"--aa is {settings.aa}, which is not one of timm's policies: {error}") from error
         if settings.aa == "trivial":
             policy.transforms.insert(0, TrivialAugmentWide(interpolation=InterpolationMode(self._interpolation)))
+        if settings.grayscale_prob:
+            policy.transforms.append(RandomGrayscale(settings.grayscale_prob))
+        if settings.gaussian_blur_prob:
+            policy.transforms.append(partial(_blur, settings.gaussian_blur_prob))
         self.policy = policy if policy.transforms else None
 
     def crop_writer(self, batch: np.ndarray) -> CropWriter:
@@ -216,6 +222,11 @@ class _RandomView(_View):
             batch[places] = crops
 
         return write_resized_crops if settings.crop_padding is None else write_shifted
+
+
+def _blur(chance: float, picture: Image.Image) -> Image.Image:
+    """Pillow's blur is much faster than torchvision's, and needs no kernel that fits in the image."""
+    return picture.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2))) if random.random() < chance else picture
 
 
 def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:

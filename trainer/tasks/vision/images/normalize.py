@@ -27,8 +27,10 @@ class Normalize:
     """For a batch of (images, labels): normalise uint8, and in training erase and mix."""
 
     def __init__(
-        self, settings: ImageSettings, classes: int, device: torch.device, dtype: torch.dtype, *, training: bool
+        self, settings: ImageSettings, classes: int | None, device: torch.device, dtype: torch.dtype, *, training: bool
     ) -> None:
+        """`classes` is None if each label is a row of numbers."""
+        self._has_rows = classes is None
         self._mean, self._std = (
             255 * torch.tensor(values, device=device, dtype=dtype).view(-1, 1, 1)
             for values in (settings.mean, settings.std)
@@ -45,6 +47,8 @@ class Normalize:
 
     def __call__(self, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
         images, labels = batch
+        if self._has_rows and isinstance(labels, list):  # torch collates lists into a tensor for each place.
+            labels = torch.stack(labels, dim=1)
         if images.dtype == torch.uint8:
             images = torch.sub(images, self._mean).div_(self._std) if self._is_asynchronous else self._on_cpu(images)
         if self._cutout:
@@ -114,6 +118,8 @@ class _AnySizeMixup(Mixup):
 
     def __call__(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         share = self._mix_batch(x)
+        if self.num_classes is None:  # What is not known of either image is NaN, and stays so in their mix.
+            return x, target if share == 1 else share * target.to(x.dtype) + (1 - share) * target.flip(0).to(x.dtype)
         return x, mixup_target(target, self.num_classes, share).to(x.dtype)  # The loss does the smoothing.
 
 

@@ -5,9 +5,10 @@ import os
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.images.decode import EXTENSIONS
@@ -25,6 +26,8 @@ from trainer.tasks.vision.sources.names import (
     split_in,
     visible,
 )
+from trainer.tasks.vision.sources.records import Records, read_splits
+from trainer.tasks.vision.sources.table_records import ListedRecord, as_records, table_records
 from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS
 
 
@@ -34,6 +37,8 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings,
     outer.archives = archives
     outer.others = [name for name in outer.others if name not in archives]
     sidecars: dict[tuple[int, str], str] = {}
+    fields: dict[tuple[int, str], dict[str, Any]] = defaultdict(dict)
+    wanted = [*(settings.label_columns if settings.target != "class" else ()), *filter(None, [settings.group_column])]
     tables = []
     for number, archive in enumerate(archives):
         path = outer.watch(outer.root / archive)
@@ -43,16 +48,40 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings,
                     if extension(name) in EXTENSIONS:
                         outer.images.append(name)
                         outer.spans.append((number, offset, size))
-                    elif label := _read_label(file, f"{path}/{name}", offset, size, settings.label_column):
-                        if extension(name) != ".json" or (number, _sample_key(name)) not in sidecars:
-                            sidecars[number, _sample_key(name)] = label
+                        continue
+                    key = number, _sample_key(name)
+                    read = partial(_read_fields, file, f"{path}/{name}", offset, size)
+                    if wanted and (found := read(wanted)):
+                        fields[key] |= found
+                    if settings.target == "class" and (
+                        label := _class_in(f"{path}/{name}", read, settings.class_column)
+                    ):
+                        if extension(name) != ".json" or key not in sidecars:
+                            sidecars[key] = label
                     elif extension(name) in TABLE_EXTENSIONS - {".txt"}:
                         tables.append(f"{path}/{name} is not read inside its tar. If it has labels, copy it beside it.")
         except tarfile.TarError as error:
             raise UsageError(f"{path} cannot be read as an uncompressed tar: {error}.") from error
-    if sidecars:
-        return _webdataset(outer, sidecars, rules)
-    return Labelling(_as_folders(outer), settings, rules, None, tables[:3]).splits()
+    if not (sidecars or (fields and settings.target != "class")):
+        keys = (
+            [(span[0], _sample_key(name)) for name, span in zip(outer.images, outer.spans, strict=True)]
+            if fields
+            else []
+        )
+        _as_folders(outer)
+        fields = {(outer.spans[at][0], _sample_key(outer.images[at])): fields[key] for at, key in enumerate(keys)}
+
+    def read_classes() -> Splits:
+        if sidecars:
+            return _webdataset(outer, sidecars, rules)
+        return Labelling(outer, settings, rules, None, tables[:3]).splits()
+
+    def read_records(columns: list[str], flag: str) -> tuple[dict[str, Records], list[str]]:
+        if any(name in sample for sample in fields.values() for name in columns):
+            return _webdataset_records(outer, fields, columns, flag), []
+        return table_records(outer, settings, None, columns, flag)
+
+    return read_splits(settings, rules, read_classes, read_records)
 
 
 def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int, int]]:
@@ -76,20 +105,25 @@ def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int,
             yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), content.offset_data, content.size
 
 
-def _read_label(file: IO[bytes], name: str, offset: int, size: int, field: str | None) -> str | None:
-    """The label in a WebDataset sample's .cls file, or in a field of its .json. None for any other file."""
-    if extension(name) not in (".json", f".{field or 'cls'}"):
-        return None
+def _read_fields(file: IO[bytes], name: str, offset: int, size: int, wanted: list[str]) -> dict[str, Any]:
+    """Those of a WebDataset sample's fields that this file has: the one of its extension, or those in its JSON."""
+    if extension(name) not in (".json", *(f".{field}" for field in wanted)):
+        return {}
     file.seek(offset)
     try:
-        label: object = file.read(size).decode()
-        if extension(name) == ".json":
-            record = json.loads(str(label))
-            label = record.get(field or "label") if isinstance(record, dict) else None
+        text = file.read(size).decode()
+        record = json.loads(text) if extension(name) == ".json" else {extension(name)[1:]: text.strip()}
     except ValueError as error:
         raise UsageError(f"{name} cannot be read: {error}.") from error
     except RecursionError:
         raise UsageError(f"{name} is nested too deeply to be read. Flatten it, or remove the sample.") from None
+    return {field: record[field] for field in wanted if field in record} if isinstance(record, dict) else {}
+
+
+def _class_in(name: str, read: Callable[[list[str]], dict[str, Any]], column: str | None) -> str | None:
+    """The label in a WebDataset sample's .cls file, or in a field of its .json. None for any other file."""
+    field = column or ("label" if extension(name) == ".json" else "cls")
+    label = read([field]).get(field)
     if isinstance(label, list) or re.fullmatch(r"\d+([\s,]+\d+)+\s*", str(label)):
         raise UsageError(f"{name} has several labels. {SEVERAL_LABELS}")
     return None if label is None else str(label).strip()
@@ -122,6 +156,20 @@ def _webdataset(listing: Listing, sidecars: dict[tuple[int, str], str], rules: L
     return Splits(found.get("train"), found.get("val"), found.get("test"))
 
 
+def _webdataset_records(
+    listing: Listing, fields: dict[tuple[int, str], dict[str, Any]], columns: list[str], flag: str
+) -> dict[str, Records]:
+    for name in (name for name in columns if not any(name in sample for sample in fields.values())):
+        raise UsageError(f"{flag} has {name}, but no sample in {listing.root} has such a file or JSON field.")
+    splits = _splits_of(listing)
+    listed = defaultdict(list)
+    for at, (name, (archive, _, _)) in enumerate(zip(listing.images, listing.spans, strict=True)):
+        sample = fields.get((archive, _sample_key(name)), {})
+        source = f"{listing.root / listing.archives[archive]}/{name}"
+        listed[splits[archive]].append(ListedRecord(at, [sample.get(column) for column in columns], source))
+    return {split: as_records(listing, f"The {split} split", records) for split, records in listed.items()}
+
+
 def _splits_of(listing: Listing) -> list[str]:
     """The split of each shard. A shard whose name gives no split is train, unless other shards are named train."""
     named = [split_in(archive) for archive in listing.archives]
@@ -131,7 +179,7 @@ def _splits_of(listing: Listing) -> list[str]:
     return [split or "train" for split in named]
 
 
-def _as_folders(listing: Listing) -> Listing:
+def _as_folders(listing: Listing) -> None:
     """Name the members as if each tar were unpacked into its split's folder."""
     by_archive = defaultdict(list)
     for at, (archive, _, _) in enumerate(listing.spans):
@@ -148,4 +196,3 @@ def _as_folders(listing: Listing) -> Listing:
             listing.images[at] = "/".join(parts)
             folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
     listing.folders = sorted(folders)
-    return listing

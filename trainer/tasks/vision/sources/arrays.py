@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-_DTYPES = {"U8": "u1", "I64": "<i8"}
+_DTYPES = {"U8": "u1", "I8": "i1", "I64": "<i8", "F64": "<f8"}
 _HEADER_BYTES = 4096
 
 
@@ -43,7 +43,7 @@ def map_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 class ArrayWriter:
-    """Writes a safetensors file of uint8 and int64 arrays. The library would need them all in memory at once."""
+    """Writes a safetensors file of numpy arrays. The library would need them all in memory at once."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
@@ -58,8 +58,8 @@ class ArrayWriter:
         self._entries[name] = {"dtype": "U8", "shape": [self._size - first], "data_offsets": [first, self._size]}
 
     def add(self, name: str, values: np.ndarray) -> None:
-        kind = "U8" if values.dtype == np.uint8 else "I64"
-        if kind == "I64" and self._size % 8:  # The format allows no gaps, and numbers must be aligned.
+        kind = next((kind for kind, dtype in _DTYPES.items() if values.dtype == dtype), "I64")
+        if kind.endswith("64") and self._size % 8:  # The format allows no gaps, and numbers must be aligned.
             self.append(f"padding before {name}", bytes(-self._size % 8))
         self.append(name, values.astype(_DTYPES[kind]).tobytes())
         self._entries[name] |= {"dtype": kind, "shape": values.shape}

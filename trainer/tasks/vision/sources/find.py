@@ -1,9 +1,11 @@
 """Detecting what kind of data `--data` names, choosing its splits, and listing images to predict on."""
 
+import copy
 import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +17,19 @@ from trainer.tasks.vision.settings import DataSettings, SourceSettings
 from trainer.tasks.vision.sources.archives import read_archives
 from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.builtin import BUILTIN, read_builtin
+from trainer.tasks.vision.sources.folds import divide
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.labelling import KAGGLE_IMAGES, Labelling
 from trainer.tasks.vision.sources.listing import Listing, indexed, list_folder
 from trainer.tasks.vision.sources.names import LabelRules, extension, notes_on_classes
 from trainer.tasks.vision.sources.packs import is_pack, read_pack, stage
+from trainer.tasks.vision.sources.records import read_splits
+from trainer.tasks.vision.sources.table_records import table_records
 from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS, NoLabelsError
 
 KINDS = f"a folder of images, a pack, a hub dataset as OWNER/NAME, or one of {', '.join(BUILTIN)}"
 Say = Callable[[str], None]
+_MOST_STRAY_IMAGES = 10
 
 
 def local_path(data: str) -> Path | None:
@@ -49,15 +55,16 @@ def find_splits(
     packed = path is not None and is_pack(path)
     if stage_in and not packed:
         raise UsageError(f"--stage copies a pack, and {data} is not one. Make one with: trainer pack {data} DIR")
-    if (packed or (data in BUILTIN and not path)) and (settings.image_column or settings.label_column):
-        raise UsageError(f"{data} has no columns to choose from. Remove --image-column and --label-column.")
+    settings.check_source()
     try:
         if path and packed:
-            return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path)
+            return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path, settings)
         found = _read(data, path, settings, LabelRules(stored_classes), say)
         found.origin = found.train.origin() if found.train and not found.val else None
     except OSError as error:
         raise UsageError(f"{error.filename or data} cannot be read: {error.strerror or error}.") from error
+    found.label_columns = settings.label_columns if settings.target != "class" else []
+    found.group_column = settings.group_column
     return found
 
 
@@ -70,53 +77,88 @@ def training_splits(settings: DataSettings, say: Say = print, stored_classes: Se
         raise UsageError(f"{data} has a validation split but no train split.")
     classes = found.train.classes
     owner = found.train.store.place
-    if len(classes) < 2:
+    if len(classes) < 2 and settings.target == "class":
         raise UsageError(
             f'{owner} has only the class "{classes[0]}". Give each class a folder, or add a table of labels.'
         )
     found.notes += notes_on_classes(classes)
+    found.val, found.test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
+    if settings.folds:
+        return _with_fold(found, settings)
     if found.val is not None or not fraction:
-        val, test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
-        return dataclasses.replace(found, val=val, test=test)
-    train, val = found.train.hold_out(fraction)
+        return found
+    train, val = divide(found.train, settings)
     if not len(val):
         raise UsageError(
             f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
         )
-    note = f"{data} has no validation split: holding out a fixed {fraction:.0%} of each class, {len(val):,} images."
+    share = f"{fraction:.0%} of {'each class' if settings.target == 'class' else 'the images'}"
+    note = f"{data} has no validation split: holding out a fixed {share}, {_count(val, found.group_column)}."
     return dataclasses.replace(found, train=train, val=val, notes=[*found.notes, note])
+
+
+def _with_fold(found: Splits, settings: DataSettings) -> Splits:
+    """Only the training split is divided, so that the data's own held-out images stay unseen by every fold."""
+    assert found.train
+    found.origin = found.origin or found.train.origin()
+    train, val = divide(found.train, settings)
+    notes = [f"Validating on fold {settings.fold} of {settings.folds}, {_count(val, found.group_column)}."]
+    if found.val:
+        fate = "is not used" if found.test else "is scored as test"
+        notes.append(f"{found.val.store.place} is in no fold, and {fate}.")
+    return dataclasses.replace(found, train=train, val=val, test=found.test or found.val, notes=found.notes + notes)
+
+
+def _count(images: ImageSet, group_column: str | None) -> str:
+    groups = "" if images.groups is None else f' in {len(np.unique(images.groups)):,} whole groups by "{group_column}"'
+    return f"{len(images):,} images{groups}"
 
 
 def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print) -> Splits:
     """The validation and test splits. Without them, the hold-out if this is the run's own data, or else all images."""
-    found = find_splits(settings, say, settings.stage, trained_on.get("classes") or ())
+    settings = copy.copy(settings)
     data = settings.data
-    if found.val is not None:
+    path = local_path(data or "")
+    if not (path and is_pack(path)):  # Other data is taken to have the run's columns, unless flags name others.
+        settings.label_column = settings.label_column or trained_on.get("label columns")
+    read = partial(find_splits, settings, say, settings.stage, trained_on.get("classes") or ())
+    found = read()
+    is_own = found.train is not None and trained_on.get("origin") == (found.origin or found.train.origin())
+    if found.val is not None and not (is_own and settings.folds):
         return dataclasses.replace(found, train=None)
-    assert found.train is not None and data
-    val = found.train
-    note = f"{data} has no validation split: scoring all {len(found.train):,} images."
-    if found.origin == trained_on.get("origin"):
-        if not settings.val_fraction:
+    if is_own:
+        if not (settings.val_fraction or settings.folds):
             raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
-        val = found.train.hold_out(settings.val_fraction)[1]
-        note = f"{data} is the run's own data: scoring its {len(val):,} held-out images."
-    elif str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
+        settings.group_column = trained_on.get("group column")
+        found = read() if settings.group_column not in (None, found.group_column) else found
+        assert found.train
+        found.train.groups = found.train.groups if settings.group_column else None
+        val = divide(found.train, settings)[1]
+        notes = [*found.notes, f"{data} is the run's own data: scoring its {len(val):,} held-out images."]
+        return dataclasses.replace(found, train=None, val=val, test=found.test or found.val, notes=notes)
+    assert found.train is not None
+    if str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
         raise UsageError(
             f"{data} and the run's data are the same but for images that a pack left out, so they hold out "
             f"different ones. Give {trained_on['path']}, or other images, as --data."
         )
-    elif str(local_path(data)) == trained_on.get("path"):
+    if str(path) == trained_on.get("path"):
         raise UsageError(
             f"{data} has changed since the run trained on it, so its hold-out cannot be told from its training "
             "images. Restore it, or give other images as --data."
         )
-    return dataclasses.replace(found, train=None, val=val, notes=[*found.notes, note])
+    note = f"{data} has no validation split: scoring all {len(found.train):,} images."
+    return dataclasses.replace(found, train=None, val=found.train, notes=[*found.notes, note])
 
 
 def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits:
     if path is None and data in BUILTIN:
-        return read_builtin(data)
+        if settings.image_column or settings.label_column or settings.group_column:
+            raise UsageError(
+                f"{data} has no columns to choose from. Remove --image-column, --label-column and --group-column."
+            )
+        settings.require("target", lambda target: target in ("class", "none"), f"class or none for {data}")
+        return read_builtin(data) if settings.target == "class" else read_builtin(data).without_labels()
     if path is None or any((path / name).is_file() for name in ("dataset_dict.json", "dataset_info.json")):
         from trainer.tasks.vision.sources import hugging_face  # This import takes a second.
 
@@ -124,7 +166,8 @@ def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRu
     if not path.exists():
         raise UsageError(f"--data is {data}, which does not exist.{suggestion(data, BUILTIN)} Give {KINDS}.")
     path = path / KAGGLE_IMAGES if (path / KAGGLE_IMAGES).is_dir() else path
-    key = [str(path), settings.image_column, settings.label_column, *sorted(rules.exceptions)]
+    key = [str(path), settings.image_column, settings.label_column, settings.target, settings.group_column]
+    key += sorted(rules.exceptions if settings.target == "class" else rules.stored_classes)
     return indexed(key, lambda: _scan(path, settings, rules, say))
 
 
@@ -139,13 +182,20 @@ def _scan(path: Path, settings: SourceSettings, rules: LabelRules, say: Say) -> 
     if (photos := sum(extension(name) in HEIC for name in listing.images)) and not can_read_heic():
         raise UsageError(f"{path} has {photos:,} .heic or .heif files. {NEEDS_HEIC}")
     try:
-        labelled = Labelling(listing, settings, rules, table).splits()
+        read_records = partial(table_records, listing, settings, table)
+        labelled = read_splits(
+            settings, rules, lambda: Labelling(listing, settings, rules, table).splits(), read_records
+        )
     except NoLabelsError:
         if not table and (found := _read_containers(listing, settings, rules, say)):
             return found, listing
         raise
     # One folder of pictures beside parquet files or tars, such as a README's, is not the data.
-    is_stray = not table and not labelled.val and labelled.train and len(labelled.train.classes) == 1
+    is_stray = False
+    if not table and not labelled.val and (images := labelled.train):
+        is_stray = {"class": len(images.classes) == 1, "none": len(images) <= _MOST_STRAY_IMAGES}.get(
+            settings.target, False
+        )
     return (is_stray and _read_containers(listing, settings, rules, say)) or labelled, listing
 
 
@@ -175,7 +225,7 @@ def loose_images(paths: Iterable[str | os.PathLike[str]]) -> ImageSet:
     if not names:
         raise UsageError("There is nothing to predict. Give image files, or folders of them.")
     store = Files("the images", "", Ragged.of(map(os.fsencode, names)), (), np.empty(0))
-    return ImageSet.whole(store, np.zeros(len(names)), [])
+    return ImageSet.unlabelled(store)
 
 
 def _images_under(folder: Path) -> list[str]:

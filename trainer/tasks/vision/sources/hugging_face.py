@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -20,6 +20,7 @@ from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
+    MEASUREMENTS,
     SEVERAL_LABELS,
     SPLITS,
     LabelRules,
@@ -27,6 +28,7 @@ from trainer.tasks.vision.sources.names import (
     plain,
     split_in,
 )
+from trainer.tasks.vision.sources.records import Records, read_splits
 
 _MAX_OPEN_ZIPS = 64
 
@@ -133,18 +135,56 @@ def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceS
         raise UsageError(f"{place} has the splits {', '.join(names)}, and none is train, validation or test.")
     chosen = chosen or {"train": next(iter(found))}
     notes = [f"The {name} split of {place} is not used." for name in found if name not in chosen.values()]
-    columns = {split: _columns(f"{place}:{name}", found[name], split, settings) for split, name in chosen.items()}
-    sets = {
-        split: pair and _image_set(f"{place}:{name}", found[name], split, *pair, rows.get(name), rules)
-        for (split, name), pair in zip(chosen.items(), columns.values(), strict=True)
-    }
-    notes += [
-        f"The {chosen[split]} split of {place} has no labels, so it is not used." for split in sets if not sets[split]
+    parts = {split: _Part(f"{place}:{name}", found[name], rows.get(name)) for split, name in chosen.items()}
+
+    def read_classes() -> Splits:
+        columns = {split: _columns(part.place, part.dataset, split, settings) for split, part in parts.items()}
+        sets = {split: pair and _image_set(*parts[split], split, *pair, rules) for split, pair in columns.items()}
+        notes = [f"The {chosen[s]} split of {place} has no labels, so it is not used." for s in sets if not sets[s]]
+        notes += {f'The labels "{c[1]}" of the images "{c[0]}" come from {place}.' for c in columns.values() if c}
+        return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
+
+    def read_records(columns: list[str], flag: str) -> tuple[dict[str, Records], list[str]]:
+        return {split: _records(part, settings, columns, flag, split) for split, part in parts.items()}, []
+
+    splits = read_splits(settings, rules, read_classes, read_records)
+    splits.notes[:0] = notes
+    return splits
+
+
+class _Part(NamedTuple):
+    place: str
+    dataset: datasets.Dataset
+    rows: np.ndarray | None
+    """The split's rows, if the dataset holds other splits too."""
+
+
+def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: str, split: str) -> Records:
+    place, dataset, rows = part
+    images = [name for name in dataset.features if _holds_images(dataset.data.schema.field(name).type)]
+    store = _ImageColumn(place, dataset, _choose_column(place, images, settings.image_column, images, "image"))
+    if not len(store):
+        raise UsageError(f"{place} is empty.")
+    for name in (name for name in columns if name not in dataset.features and split != "test"):
+        raise UsageError(f"{flag} has {name}, but {place} has {', '.join(dataset.features)}.")
+    values = [
+        named_values(dataset.data.column(name), dataset.features[name])
+        if name in dataset.features
+        else len(store) * [None]
+        for name in columns
     ]
-    notes += {
-        f'The labels "{pair[1]}" of the images "{pair[0]}" come from {place}.' for pair in columns.values() if pair
-    }
-    return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
+    kept = list(range(len(store))) if rows is None else rows.tolist()
+    return Records(store, kept, [[each[row] for each in values] for row in kept], lambda at: store.name(kept[at]))
+
+
+def named_values(column: pa.ChunkedArray, feature: Any) -> list[Any]:
+    """A list of ClassLabel gives names. A single one keeps its numbers, as a column of 0 and 1 has, but -1 is None."""
+    values = column.to_pylist()
+    if isinstance(feature, datasets.ClassLabel):
+        return [None if value == -1 else value for value in values]
+    if isinstance(inner := getattr(feature, "feature", None), datasets.ClassLabel):
+        return [numbers and [inner.names[number] for number in numbers if number >= 0] for numbers in values]
+    return values
 
 
 def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
@@ -155,27 +195,27 @@ def _columns(place: str, dataset: datasets.Dataset, split: str, settings: Source
     # A list of ClassLabel counts too, so that it is later refused for holding several labels.
     typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
     others = [name for name in features if name not in images]
-    label_headings = {*LABEL_COLUMNS, plain(settings.label_column or "")}
+    label_headings = {*LABEL_COLUMNS, plain(settings.class_column or "")}
     if split == "test" and not typed and label_headings.isdisjoint(map(plain, others)):
         return None
     likely = typed or [name for name in others if plain(name) in LABEL_COLUMNS]
-    return image, _choose_column(place, likely, settings.label_column, others, "label")
+    return image, _choose_column(place, likely, settings.class_column, others, "label")
 
 
 def _image_set(
     place: str,
     dataset: datasets.Dataset,
+    rows: np.ndarray | None,
     split: str,
     image: str,
     label: str,
-    rows: np.ndarray | None,
     rules: LabelRules,
 ) -> ImageSet | None:
     column = dataset.data.column(label)
     if pa.types.is_nested(column.type):
         raise UsageError(f'The column "{label}" of {place} holds several labels for an image. {SEVERAL_LABELS}')
     if pa.types.is_floating(column.type):
-        raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. See --label-column.')
+        raise UsageError(f'The column "{label}" of {place} holds measurements, not classes. {MEASUREMENTS}')
     values = column.to_pylist()
     declared = getattr(dataset.features[label], "names", None)
     classes, numbers = _declared_classes(declared, rules) if declared else _found_classes(values, rules)

@@ -26,6 +26,9 @@ from trainer.tasks.vision.images.decode import (
 from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.names import normalized
 
+UNKNOWN = -1
+"""Among an image's several labels, one that is neither present nor absent."""
+
 
 class Store(ABC):
     place: str
@@ -125,25 +128,45 @@ class ImageSet(Dataset):
 
     store: Store
     labels: np.ndarray
+    """A class number for each sample; or a row of 1, 0 and UNKNOWN as int8; or a row of float64 values and NaN."""
     classes: list[str]
+    """The names of the classes, or of a row's columns."""
     rows: np.ndarray
     """Each sample's row in the store."""
+    groups: np.ndarray | None = None
+    """A number for each sample, which is the same for those that must stay in one split."""
 
     @classmethod
-    def whole(cls, store: Store, labels: ArrayLike, classes: list[str]) -> Self:
-        return cls(store, np.asarray(labels, np.int64), classes, np.arange(len(store), dtype=np.int32))
+    def whole(cls, store: Store, labels: ArrayLike, classes: list[str], groups: np.ndarray | None = None) -> Self:
+        labels = np.asarray(labels)
+        labels = labels if labels.ndim == 2 else labels.astype(np.int64, copy=False)
+        return cls(store, labels, classes, np.arange(len(store), dtype=np.int32), groups)
+
+    @classmethod
+    def unlabelled(cls, store: Store, rows: np.ndarray | None = None, groups: np.ndarray | None = None) -> Self:
+        """Every label is 0."""
+        rows = np.arange(len(store)) if rows is None else rows
+        return cls(store, np.zeros(len(rows), np.int64), [], rows.astype(np.int32), groups)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return self.store.picture(int(self.rows[index])), int(self.labels[index])
+    def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
+        return self.store.picture(int(self.rows[index])), self.targets_of([index])[0]
+
+    def targets_of(self, indices: list[int]) -> list[Any]:
+        """Class numbers, or float32 vectors with NaN for what is not known."""
+        labels = self.labels[indices]
+        if labels.ndim == 1:
+            return labels.tolist()
+        return list((np.where(labels == UNKNOWN, np.nan, labels) if labels.dtype == np.int8 else labels).astype("f4"))
 
     def sample_name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
 
     def subset(self, indices: np.ndarray | list[int]) -> Self:
-        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices])
+        groups = None if self.groups is None else self.groups[indices]
+        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
 
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
         """Split off that share of each class for validation. The choice depends on no seed."""
@@ -154,13 +177,15 @@ class ImageSet(Dataset):
             held[random.permutation(members)[:count]] = True
         return self.subset(~held), self.subset(held)
 
-    def numbered_as(self, classes: list[str], owner: str) -> Self:
-        """The same images, with each label as an index into `classes`. `owner` names their source in errors."""
+    def numbered_as(self, classes: list[str], owner: str, are_tags: bool = False) -> Self:
+        """The same images, with their labels in the order of `classes`. `owner` names that list's source in errors."""
         if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
             return self
         by_spelling = {name: number for number, name in enumerate(classes)}
         by_name = {normalized(name): number for number, name in enumerate(classes)}
         numbers = [by_spelling.get(name, by_name.get(normalized(name), -1)) for name in self.classes]
+        if self.labels.ndim == 2:
+            return self._with_columns(numbers, classes, owner, are_tags)
         for label in np.unique(self.labels):
             if numbers[label] < 0:
                 raise UsageError(
@@ -168,6 +193,21 @@ class ImageSet(Dataset):
                     "Rename it to one of those classes, or remove it."
                 )
         return dataclasses.replace(self, labels=np.array(numbers)[self.labels], classes=classes)
+
+    def _with_columns(self, numbers: list[int], classes: list[str], owner: str, are_tags: bool) -> Self:
+        """A tag that no image has is absent from all. A column that the data lacks is unknown."""
+        if not are_tags and max(numbers) < 0 and len(numbers) == len(classes):  # The columns only have other headings.
+            numbers = list(range(len(classes)))
+        for name in (name for name, number in zip(self.classes, numbers, strict=True) if number < 0):
+            raise UsageError(
+                f'{self.store.place} has a label "{name}" that {owner} lacks. Rename it to one of those, or remove it.'
+            )
+        absent = np.nan if self.labels.dtype.kind == "f" else 0 if are_tags else UNKNOWN
+        labels = np.full((len(self), len(classes)), absent, self.labels.dtype)
+        labels[:, numbers] = self.labels
+        if are_tags:
+            labels[(self.labels == UNKNOWN).all(1)] = UNKNOWN
+        return dataclasses.replace(self, labels=labels, classes=classes)
 
     def fingerprint(self) -> str:
         """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""
@@ -179,7 +219,8 @@ class ImageSet(Dataset):
 
     def _digest(self, identity: bytes) -> str:
         digest = hashlib.blake2b(identity, digest_size=8)
-        digest.update(np.stack([self.rows, self.labels]).astype("<i8", copy=False).data)
+        digest.update(self.rows.astype("<i8").data)
+        digest.update(np.ascontiguousarray(self.labels, "<i8" if self.labels.ndim == 1 else None).data)
         return digest.hexdigest()
 
 
@@ -198,10 +239,26 @@ class Splits:
     """`train.origin()` before any hold-out. A pack keeps its source's origin, with a suffix if it left images out."""
     short_side: int | None = None
     """For a pack, the short side that its images were reduced to."""
+    label_columns: list[str] = field(default_factory=list)
+    """The columns that a multilabel or regression target was read from."""
+    group_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.val is None:
             self.val, self.test = self.test, None
+
+    @property
+    def are_tags(self) -> bool:
+        images = next(iter(self.named().values()))
+        return len(self.label_columns) == 1 and images.labels.dtype == np.int8 and images.classes != self.label_columns
+
+    def without_labels(self) -> "Splits":
+        train, val, test = (
+            images and ImageSet.unlabelled(images.store, images.rows, images.groups)
+            for images in (self.train, self.val, self.test)
+        )
+        origin = train.origin() if train and not val else None
+        return dataclasses.replace(self, train=train, val=val, test=test, origin=origin, label_columns=[])
 
     def named(self) -> dict[str, ImageSet]:
         splits = {"train": self.train, "val": self.val, "test": self.test}

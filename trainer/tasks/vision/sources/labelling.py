@@ -103,10 +103,35 @@ def image_set(
     numbers = {label: class_numbers[name] for label, name in class_names.items()}
     places = sorted(labels, key=listing.images.__getitem__)
     places.sort(key=lambda at: numbers[labels[at]])
-    names = Ragged.of(os.fsencode(listing.images[at]) for at in places)
-    spans = np.array([listing.spans[at] for at in places] if listing.spans else [], np.int64)
-    store = Files(place, os.fspath(listing.root), names, listing.archives, spans)
-    return ImageSet.whole(store, [numbers[labels[at]] for at in places], classes)
+    return ImageSet.whole(store_of(listing, place, places), [numbers[labels[at]] for at in places], classes)
+
+
+def store_of(listing: Listing, place: str, images: Sequence[int]) -> Files:
+    names = Ragged.of(os.fsencode(listing.images[at]) for at in images)
+    spans = np.array([listing.spans[at] for at in images] if listing.spans else [], np.int64)
+    return Files(place, os.fspath(listing.root), names, listing.archives, spans)
+
+
+def locate(listing: Listing, lookup: Lookup, cell: str, split: str | None, where: str) -> int:
+    """The place in the listing of the image that a table's cell names."""
+    names = listing.images
+    found = lookup.find(cell)
+    if len(found) > 1:  # Each split's folder may have its own 1.jpg.
+        found = [at for at in found if split_in(names[at].rpartition("/")[0]) == (split or "train")] or found
+    if not found:
+        raise UsageError(f'{where} names "{cell}", and there is no such image in {listing.root}.')
+    if len(found) > 1:
+        raise UsageError(f'{where} names "{cell}", which may be {names[found[0]]} or {names[found[1]]}. Say which.')
+    return found[0]
+
+
+def may_label(name: str, groups: Sequence[SplitGroup]) -> bool:
+    """Whether the file's name and place are those of a table of labels."""
+    folder, _, file = name.lower().rpartition("/")
+    if extension(file) not in TABLE_EXTENSIONS or re.search("submission|predict", file):
+        return False
+    has_likely_name = extension(file) != ".txt" or split_in(file) or "label" in file
+    return bool(has_likely_name) and folder in ("", "meta", *(group.prefix[:-1].lower() for group in groups))
 
 
 class Labelling:
@@ -187,6 +212,7 @@ class Labelling:
             files += [name for name in self._listing.others if name.startswith(group.prefix)]
             held = f" (its files: {_format_counts(Counter(map(extension, files)))})" if files else ""
             advice = f"Lay it out as {folder.name}/CLASS/IMAGE.jpg, or add a table of files and labels."
+            advice += " For a task that needs no labels, give --target none."
             advice = MISSING_LABELS if self._is_imagenet_val(group) else advice
             problem = f"{folder} has no class folders with images in them{held}."
             raise NoLabelsError(" ".join([problem, advice, *self._skip_reasons]))
@@ -208,7 +234,7 @@ class Labelling:
         listing = self._listing
         # Folders named for synsets need no table, which spares ImageNet a search of 1.3 million names.
         uncertain = [group for group in self._groups if self._only_table or not _are_synsets(group.classes)]
-        candidates = map(self._path, filter(self._may_label, listing.others))
+        candidates = (self._path(name) for name in listing.others if may_label(name, self._groups))
         paths = [self._only_table] if self._only_table else list(candidates)
         if not self._only_table and any(map(self._is_imagenet_val, uncertain)):
             paths = list(dict.fromkeys([*paths, *_imagenet_label_files(listing)]))
@@ -246,7 +272,7 @@ class Labelling:
             own_split = row.split or split
             if not row.label and own_split == "test":
                 continue
-            at = self._locate(lookup, row.image, own_split, where)
+            at = locate(self._listing, lookup, row.image, own_split, where)
             if not row.label:
                 raise UsageError(f"{where} has no label for {row.image}. Add one, or remove the row.")
             annotation = _Annotation(names.get(row.label, row.label), own_split, path)
@@ -303,24 +329,6 @@ class Labelling:
                     f"{len(classes) - 1}. Write their names instead."
                 )
         return {label: classes[int(label)] for label in labels}
-
-    def _locate(self, lookup: Lookup, cell: str, split: str | None, where: str) -> int:
-        names = self._listing.images
-        found = lookup.find(cell)
-        if len(found) > 1:  # Each split's folder may have its own 1.jpg.
-            found = [at for at in found if split_in(names[at].rpartition("/")[0]) == (split or "train")] or found
-        if not found:
-            raise UsageError(f'{where} names "{cell}", and there is no such image in {self._listing.root}.')
-        if len(found) > 1:
-            raise UsageError(f'{where} names "{cell}", which may be {names[found[0]]} or {names[found[1]]}. Say which.')
-        return found[0]
-
-    def _may_label(self, name: str) -> bool:
-        folder, _, file = name.lower().rpartition("/")
-        if extension(file) not in TABLE_EXTENSIONS or re.search("submission|predict", file):
-            return False
-        has_likely_name = extension(file) != ".txt" or split_in(file) or "label" in file
-        return bool(has_likely_name) and folder in ("", "meta", *(group.prefix[:-1].lower() for group in self._groups))
 
     def _is_imagenet_val(self, group: SplitGroup) -> bool:
         return any(VAL_PREFIX in self._listing.images[at] for at in group.indices[:1])

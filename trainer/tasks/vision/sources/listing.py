@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -87,7 +88,7 @@ def list_folder(root: Path, say: Callable[[str], None]) -> Listing:
     return listing
 
 
-def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
+def indexed(key: list[Any], scan: Callable[[], tuple[Splits, Listing]]) -> Splits:
     """The splits from the cached index if it is still valid, and otherwise from `scan`."""
     digest = hashlib.sha256(json.dumps([_INDEX_VERSION, key]).encode()).hexdigest()
     file = cache_folder() / "index" / f"{digest}.safetensors"
@@ -95,8 +96,9 @@ def indexed(key: list[str | None], scan: Callable[[], tuple[Splits, Listing]]) -
         if known := _read_index(file):
             return known
     splits, listing = scan()
-    stores = [images.store for images in splits.named().values()]
-    if listing.is_cacheable and sum(map(len, stores)) >= _MIN_IMAGES_TO_INDEX and isinstance(stores[0], Files):
+    sets = splits.named().values()
+    are_whole_files = all(isinstance(images.store, Files) and len(images) == len(images.store) for images in sets)
+    if listing.is_cacheable and sum(map(len, sets)) >= _MIN_IMAGES_TO_INDEX and are_whole_files:
         try:
             _write_index(file, splits, listing)
         except OSError as error:
@@ -113,7 +115,7 @@ def _read_index(file: Path) -> Splits | None:
     for name, (place, classes) in facts["splits"].items():
         names, offsets, spans, labels = (arrays[f"{name}/{part}"] for part in ("names", "offsets", "spans", "labels"))
         store = Files(place, facts["root"], Ragged(names, offsets), facts["archives"], spans)
-        splits[name] = ImageSet.whole(store, labels, classes)
+        splits[name] = ImageSet.whole(store, labels, classes, arrays.get(f"{name}/groups"))
     return Splits(splits.get("train"), splits.get("val"), splits.get("test"), facts["notes"])
 
 
@@ -125,6 +127,7 @@ def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
         assert isinstance(store, Files)
         about[name] = store.place, images.classes
         parts = {"names": store.names.content, "offsets": store.names.offsets, "spans": store.spans}
+        parts |= {} if images.groups is None else {"groups": images.groups}
         arrays |= {f"{name}/{part}": array for part, array in (parts | {"labels": images.labels}).items()}
     facts = {"root": os.fspath(listing.root), "archives": listing.archives, "stamps": listing.stamps}
     text = json.dumps(facts | {"splits": about, "notes": splits.notes})

@@ -18,7 +18,8 @@ SPLITS = {
 SYNSET = re.compile(r"n\d{8}")
 LABEL_COLUMNS = ("label", "labels", "classname", "class", "classes", "category", "target", "tags", "species", "breed")
 """Headings of label columns, in order of preference and in the form that `plain` returns."""
-SEVERAL_LABELS = 'A classifier takes one. For several, see "Several labels" in docs/data.md.'
+SEVERAL_LABELS = "For several labels on an image, give --target multilabel, and name their columns with --label-column."
+MEASUREMENTS = "To predict numbers, give --target regression. To choose another column, give --label-column."
 _MISSING = re.compile(
     r"""
     NA | NaN | nan | NaT | NULL | null | <NA> | -nan | -NaN | \\N | -?1\.\#(IND|QNAN)  # R, pandas, SQL and C
@@ -77,7 +78,7 @@ class LabelRules:
     """Turns labels into classes. A class of a stored run stays a class, whatever its name."""
 
     def __init__(self, stored_classes: Iterable[str] = ()) -> None:
-        names = set(stored_classes)
+        names = self.stored_classes = frozenset(stored_classes)
         spellings = Counter(map(normalized, names))
         self.exceptions = frozenset(name for name in names if _is_missing(name) or spellings[normalized(name)] > 1)
         """The stored classes that would otherwise be refused or merged."""

@@ -14,10 +14,12 @@ from rich.filesize import decimal
 from trainer.core.errors import UsageError
 from trainer.core.files import check_disk_space, new_folder
 from trainer.tasks.vision.images.decode import decode_plain_jpeg
+from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A pack of one class for each image is written as version 1, which has no other kind of label."""
 MANIFEST = "pack.json"
 
 
@@ -31,6 +33,7 @@ class _PackStore(Store):
         self._names = Ragged(arrays["names"], arrays["name_offsets"])
         self._shapes = arrays["shapes"]
         self.labels = arrays["labels"]
+        self.groups = arrays.get("groups")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (Path(self.place), self._raw, self._digest)  # A spawned worker maps the file again.
@@ -67,9 +70,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{folder / MANIFEST} is not a pack's: {error!r}.") from error
     except RecursionError:
         raise UsageError(f"{folder / MANIFEST} is nested too deeply to be a pack's. Make the pack again.") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
-            f"{folder} is a pack of format version {version}, and this release reads version {FORMAT_VERSION}. "
+            f"{folder} is a pack of format version {version}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade accel-trainer."
         )
     if missing := {"format", "size", "usual", "origin", "splits"} - manifest.keys():
@@ -79,18 +82,29 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_pack(folder: Path) -> Splits:
+def read_pack(folder: Path, settings: SourceSettings) -> Splits:
     manifest = read_manifest(folder)
+    target, columns = manifest.get("target", "class"), manifest.get("label_columns", [])
+    group_column = manifest.get("group_column")
+    if settings.target not in (target, "none"):
+        raise UsageError(f"{folder} was packed with --target {target}, and --target is {settings.target} here.")
+    if settings.image_column or settings.label_columns not in ([], columns):
+        raise UsageError(f"{folder} has no columns to choose from. Remove --image-column and --label-column.")
+    if settings.group_column not in (None, group_column):
+        raise UsageError(f"{folder} lacks those groups. Make the pack with --group-column {settings.group_column}.")
     found = {}
     for split, facts in manifest["splits"].items():
         file = folder / f"{split}.safetensors"
         try:
             store = _PackStore(file, manifest["format"] == "raw", facts["digest"])
-            found[split] = ImageSet.whole(store, store.labels, facts["classes"])
+            found[split] = ImageSet.whole(store, store.labels, facts["classes"], store.groups)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
-    return Splits(train, val, test, defaults=manifest["usual"], origin=manifest["origin"], short_side=manifest["size"])
+    splits = Splits(
+        train, val, test, [], manifest["usual"], manifest["origin"], manifest["size"], columns, group_column
+    )
+    return splits if settings.target == target else splits.without_labels()
 
 
 def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:

@@ -17,6 +17,7 @@ from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
+    MEASUREMENTS,
     SEVERAL_LABELS,
     SPLITS,
     SYNSET,
@@ -88,26 +89,45 @@ class Table:
     image_column: str | None = None
 
 
-def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSettings, rules: LabelRules) -> Table:
+class OpenTable(NamedTuple):
+    path: Path
+    file: JsonLines | Delimited
+    header: list[str]
+    lines: Callable[[], Iterator[Line]]
+    """The rows, padded to one length."""
+    used: list[int]
+    """The columns that are not empty."""
+    image: int
+    split: int | None
+
+
+def open_table(
+    path: Path, is_image: Callable[[str], bool], image_column: str | None, headings: Sequence[str] = ()
+) -> OpenTable:
+    """Find a table's form, and its columns of images and splits. `headings` help to tell its headings from a title."""
     is_json = extension(path.name) in (".jsonl", ".ndjson")
-    file = JsonLines(path) if is_json else Delimited(path, is_image, {*_IMAGE_COLUMNS, *LABEL_COLUMNS})
-    header = file.header
+    known_headings = {*_IMAGE_COLUMNS, *LABEL_COLUMNS, *map(plain, headings)}
+    file = JsonLines(path) if is_json else Delimited(path, is_image, known_headings)
     width, used = _width_and_used_columns(file)
-    width = max(width, len(header))
+    width = max(width, len(file.header))
 
     def lines() -> Iterator[Line]:
         return ((number, cells + [""] * (width - len(cells))) for number, cells in file)
 
-    image = _image_column(path, header, list(islice(lines(), SNIFF_ROWS)), is_image, settings.image_column)
+    image = _image_column(path, file.header, list(islice(lines(), SNIFF_ROWS)), is_image, image_column, headings)
     if isinstance(file, Delimited):
         file.check_quotes(image)
-    split = _split_column(header, lines)
+    return OpenTable(path, file, file.header, lines, used, image, _split_column(file.header, lines))
+
+
+def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSettings, rules: LabelRules) -> Table:
+    _, _, header, lines, used, image, split = open_table(path, is_image, settings.image_column)
     rest = [place for place in used if place not in (image, split) and (not header or any(header[place : place + 1]))]
     if header and max(used, default=0) >= len(header):
         number = next(number for number, cells in lines() if any(cells[len(header) :]))
         raise UsageError(f"{path}, row {number}, has more cells than headings: several labels? {SEVERAL_LABELS}")
 
-    column, label_of = _label_column(path, header, lines, rest, settings.label_column)
+    column, label_of = _label_column(path, header, lines, rest, settings.class_column)
     if column and header.count(column) > 1:
         raise UsageError(f'{path} has several columns headed "{column}". {SEVERAL_LABELS}')
 
@@ -115,7 +135,7 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
         label = label_of(cells)
         if label == column:  # The table's first row was taken for headings.
             raise UsageError(f'{path} begins with "{header[image]}", and there is no such image.')
-        own_split = None if split is None else _parse_split(path, number, cells[split])
+        own_split = None if split is None else parse_split(path, number, cells[split])
         return Row(number, cells[image], "" if rules.is_missing(label) else label, own_split)
 
     rows = Rows(starmap(read_row, lines()))
@@ -146,7 +166,7 @@ def check_labels(table: Table) -> None:
                 advice = " If that is one class, remove its comma." if separator and len(each) > 1 else advice
                 raise UsageError(f"{where}, which is several labels. {SEVERAL_LABELS}{advice}")
             if re.fullmatch(r"-?\d*\.\d+", label):
-                raise UsageError(f"{where}, which is a measurement, not a class. See --label-column.")
+                raise UsageError(f"{where}, which is a measurement, not a class. {MEASUREMENTS}")
 
 
 def _width_and_used_columns(lines: Iterable[Line]) -> tuple[int, list[int]]:
@@ -182,13 +202,18 @@ def _require_column(path: Path, header: Sequence[str], name: str, flag: str) -> 
 
 
 def _image_column(
-    path: Path, header: list[str], lines: list[Line], is_image: Callable[[str], bool], asked: str | None
+    path: Path,
+    header: list[str],
+    lines: list[Line],
+    is_image: Callable[[str], bool],
+    asked: str | None,
+    taken: Sequence[str],
 ) -> int:
     def rank(place: int) -> tuple[int, ...]:
         found = {cells[place] for _, cells in lines if is_image(cells[place])}
         heading = plain("".join(header[place : place + 1]))
         # Row numbers and numeric labels may happen to be the names of images, without their extension.
-        possible = bool(found) and (not header or heading not in ("", "unnamed0", *LABEL_COLUMNS))
+        possible = bool(found) and (not header or heading not in ("", "unnamed0", *LABEL_COLUMNS, *map(plain, taken)))
         by_name = bool(re.search("file|path|image|img|photo", heading))
         return possible, any(extension(cell) in EXTENSIONS for cell in found), by_name, heading == "id", len(found)
 
@@ -216,7 +241,10 @@ def _label_column(
             return None, lambda cells: "|".join(header[at] for at in rest if float(cells[at]) == 1)
         if not header:
             raise UsageError(f'{path} has several columns that may be labels. Head one "label". {SEVERAL_LABELS}')
-        raise NoLabelsError(f"{path} has the columns {', '.join(header)}. Name the labels' with --label-column.")
+        raise NoLabelsError(
+            f"{path} has the columns {', '.join(header)}. Name the labels' with --label-column. For tags or numbers, "
+            "also give --target multilabel or regression."
+        )
     column = header[place] if header else None
     if plain(column or "") == _KAGGLE_BOXES:
         return column, lambda cells: "|".join(set(cells[place].split()[::5]))
@@ -224,7 +252,7 @@ def _label_column(
     return column, lambda cells: re.sub(r"^(-?\d+)\.0+$", r"\1", cells[place])
 
 
-def _parse_split(path: Path, number: int, cell: str) -> str:
+def parse_split(path: Path, number: int, cell: str) -> str:
     if cell.lower() not in SPLITS:
         raise UsageError(f'{path}, row {number}, has the split "{cell}". Write train, val or test.')
     return SPLITS[cell.lower()]

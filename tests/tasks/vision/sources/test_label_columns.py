@@ -1,0 +1,240 @@
+"""Tags, 0/1 columns and numbers give the clean table's labels in any form and source, or an error with the row."""
+
+import io
+import json
+import os
+import tarfile
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from processes import ROOT
+from tables import TAGS, TARGETS, write_photos, write_table
+from toys import write_image
+
+from trainer import UsageError, cli
+from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources import listing
+from trainer.tasks.vision.sources.find import find_splits
+
+
+def read(target, columns, data="photos", **settings):
+    return find_splits(SourceSettings(data=str(data), target=target, label_column=columns, **settings))
+
+
+def labels_of(cells, target, separator=",", encoding="utf-8"):
+    """The labels of a table with those cells, written as they are, in its second column."""
+    for number in range(len(cells)):
+        write_image(f"photos/{number}.png")
+    lines = [f"file{separator}y", *(f"{number}.png{separator}{cell}" for number, cell in enumerate(cells))]
+    Path("photos/labels.csv").write_text("\r\n".join(lines), encoding=encoding)
+    images = read(target, "y").train
+    return images.classes, images.labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"),
+    [
+        (["a|b", "b", ""], ","),
+        (["b; a", "b;", " "], ","),
+        (['"a, b"', "b", '""'], ","),
+        (["a,b", "b", ""], ";"),
+        (["a b", "b", ""], "\t"),
+        (["\"['a', 'b']\"", "['b']", "[]"], ","),
+        (['"[""a"", ""b""]"', '"[""b""]"', "[]"], ","),
+        (["['a' 'b']", "['b']", "[]"], ","),
+        (["a|b|a", "b", ""], ";"),
+    ],
+)
+def test_tags_in_any_form(cells, separator):
+    assert labels_of(cells, "multilabel", separator) == (["a", "b"], [[1, 1], [0, 1], [0, 0]])
+
+
+def test_tags_keep_their_spaces_beside_another_separator_and_may_be_unknown():
+    expected = ["Edema", "No Finding", "Pleural Effusion"], [[0, 1, 0], [1, 0, 1], [-1, -1, -1]]
+    assert labels_of(["No Finding", "Edema|Pleural Effusion", "#N/A"], "multilabel") == expected
+
+
+@pytest.mark.parametrize(
+    "cells", [["1", "0", ""], ["1.0", "0.0", "NaN"], ["TRUE", "False", "n/a"], ["Yes", "no", " "], ["1,00", "0,00", ""]]
+)
+def test_a_column_of_truths_in_any_form(cells):
+    assert labels_of(cells, "multilabel", ";", "utf-8-sig") == (["y"], [[1], [0], [-1]])
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"),
+    [
+        (["1234.5", "-0.25", "7"], ","),
+        (["1234,5", "-0,25", "7"], ";"),
+        (['"1234,5"', '"-0,25"', "7"], ","),
+        (["1.234,5", "-,25", "7,00"], ";"),
+        (['"1,234.5"', "-.25", "+7"], ","),
+        (["1\N{NARROW NO-BREAK SPACE}234,5", "\N{MINUS SIGN}0,25", "7"], "\t"),
+        (["1'234.5", "-2.5E-01", "7."], ";"),
+        (["1234,500", "-0,250", "7,000"], ";"),
+    ],
+)
+def test_numbers_in_any_form(cells, separator):
+    assert labels_of(cells, "regression", separator) == (["y"], [[1234.5], [-0.25], [7]])
+
+
+@pytest.mark.parametrize(
+    ("target", "cells", "separator", "message"),
+    [
+        ("regression", ["3", "3,5"], ",", "row 3, has more cells than headings"),
+        ("regression", ["3", "1,234"], ";", "row 3, .* may be 1234 or 1.234"),
+        ("regression", ["950", "1.200"], ";", "row 3, .* may be 1.2 or 1200"),
+        ("regression", ["3.5", "3,5", "2.5"], ";", "row 3, .* the other decimal mark"),
+        ("regression", ["3", "12%"], ",", 'row 3, has "12%" under "y", which is not a finite number'),
+        ("regression", ["3", "03-May"], ",", "row 3, .* not a finite number"),
+        ("regression", ["3", "inf"], ",", "row 3, .* not a finite number"),
+        ("regression", ["3", "#DIV/0!"], ",", "row 3, has no value"),
+        ("multilabel", ["1", "-1", "0"], ",", "row 3, .* must be 1 or 0"),
+        ("multilabel", ["a", "a,b"], ",", "row 3, has more cells than headings"),
+        ("multilabel", ["a|b", "a,b"], ";", "row 3, .* Use one separator"),
+    ],
+)
+def test_a_cell_that_could_be_misread_is_refused_by_its_row(target, cells, separator, message):
+    with pytest.raises(UsageError, match=message):
+        labels_of(cells, target, separator)
+
+
+def test_a_spreadsheets_title_blank_rows_order_and_trailing_separators_change_nothing():
+    rows = write_photos(count=9)
+    clean = read("regression", ["age", "score"]).train
+    lines = [f"{row['score']};{row['age']};".replace(".", ",") + f"images\\{row['file']};" for row in reversed(rows)]
+    Path("photos/labels.csv").write_text(
+        "\n".join(["sep=;", "Study;2026;;", "Score;AGE;Photo;", *lines, ";;;", lines[0]])
+    )
+    assert read("regression", ["age", "score"]).train.fingerprint() == clean.fingerprint()
+
+
+def test_the_rows_of_one_image_add_up_their_tags_and_must_agree_on_numbers():
+    write_image("photos/a.png")
+    Path("photos/labels.csv").write_text("file,tag,age\na.png,x,1\na.png,y,2\n")
+    assert read("multilabel", "tag").train.labels.tolist() == [[1, 1]]
+    with pytest.raises(UsageError, match=r"row 2, than in .*row 3"):
+        read("regression", "age")
+
+
+def as_json_lines(rows):
+    Path("photos/labels.csv").unlink()
+    Path("photos/labels.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return "photos"
+
+
+def as_dataset(rows):
+    columns = {name: [row[name] for row in rows] for name in rows[0] if name != "file"}
+    columns["image"] = [{"bytes": Path("photos/images", row["file"]).read_bytes(), "path": None} for row in rows]
+    columns["tags"] = [[TAGS.index(tag) for tag in tags] for tags in columns["tags"]]
+    dataset = datasets.Dataset.from_dict(columns).cast_column("tags", datasets.List(datasets.ClassLabel(names=TAGS)))
+    dataset.save_to_disk("saved")
+    return "saved"
+
+
+def as_shard(rows):
+    with tarfile.open("shard.tar", "w") as tar:
+        for row in rows:
+            tar.add(f"photos/images/{row['file']}", row["file"])
+            member = tarfile.TarInfo(row["file"].replace("png", "json"))
+            member.size = len(content := json.dumps(row).encode())
+            tar.addfile(member, io.BytesIO(content))
+    return "shard.tar"
+
+
+def as_tar_beside_a_table(rows):
+    Path("tarred").mkdir()
+    with tarfile.open("tarred/images.tar", "w") as tar:
+        tar.add("photos/images", "images")
+    write_table(rows, "tarred/labels.csv")
+    return "tarred"
+
+
+@pytest.mark.parametrize("convert", [as_json_lines, as_dataset, as_shard, as_tar_beside_a_table])
+def test_every_source_gives_the_tables_labels_and_groups(convert):
+    rows = write_photos(count=9)
+    cases = [("multilabel", "tags"), *TARGETS.items(), ("class", "kind"), ("none", None)]
+    tables = [read(*case, group_column="patient").train for case in cases]
+    pictures = [[np.asarray(picture).sum() for picture, _ in images] for images in tables]
+    data = convert(
+        [row | {"tags": [*filter(None, row["tags"].split("|"))], "hot": [row[t] for t in TAGS]} for row in rows]
+    )
+    for case, table, sums in zip(cases, tables, pictures, strict=True):
+        images = read(*case, data, group_column="patient").train
+        order = [sums.index(np.asarray(picture).sum()) for picture, _ in images]
+        assert images.classes == table.classes and len(order) == 9
+        assert images.labels.tolist() == table.labels[order].tolist()
+        assert images.groups.tolist() == table.groups[order].tolist()
+    assert read("multilabel", "hot", data).train.labels.tolist() == tables[1].labels.tolist()
+
+
+def test_the_index_keeps_labels_and_groups(monkeypatch):
+    monkeypatch.setattr(listing, "_MIN_IMAGES_TO_INDEX", 1)
+    write_photos(count=9)
+    for path in "photos", "photos/images", "photos/labels.csv":
+        os.utime(path, (0, 0))
+    scanned = [read(*case, group_column="patient").train for case in TARGETS.items()]
+    monkeypatch.setattr("trainer.tasks.vision.sources.find._scan", None)
+    for case, expected in zip(TARGETS.items(), scanned, strict=True):
+        images = read(*case, group_column="patient").train
+        assert images.fingerprint() == expected.fingerprint() and images.groups.tolist() == expected.groups.tolist()
+
+
+@pytest.mark.parametrize(
+    ("target", "columns", "version"), [("class", ["kind"], 1), *((*c, 2) for c in TARGETS.items())]
+)
+def test_a_pack_keeps_labels_and_groups(target, columns, version):
+    write_photos(count=9)
+    flags = "--target", target, "--group-column", "patient", "--workers", "0"
+    cli.main(["pack", "photos", "pack", *flags, "--label-column", *columns])
+    assert json.loads(Path("pack/pack.json").read_text())["format_version"] == version
+    source, packed = read(target, columns, group_column="patient").train, read(target, None, "pack").train
+    assert (packed.labels.tolist(), packed.groups.tolist()) == (source.labels.tolist(), source.groups.tolist())
+    assert read("none", None, "pack").train.classes == []
+    with pytest.raises(UsageError, match=f"packed with --target {target}"):
+        read("class" if version == 2 else "regression", None, "pack")
+
+
+def test_a_pack_of_format_2_opens():
+    images = read("regression", None, ROOT / "tests/fixtures/pack_v2").train
+    assert images.classes == ["age", "score"] and len(set(images.groups)) == 2
+    np.testing.assert_equal(images.labels, [[1100.5, np.nan], [1200.5, -0.25], [900.5, 0.25], [1000.5, 0.25]])
+
+
+def test_one_label_column_may_still_come_before_a_commands_arguments():
+    write_photos(count=9)
+    cli.main(["pack", "--workers", "0", "--label-column", "kind", "photos", "pack"])
+    assert read("class", None, "pack").train.classes == list(TAGS)
+
+
+def test_splits_come_from_tables_and_a_test_table_without_labels_is_passed_over():
+    rows = write_photos(count=9)
+    Path("photos/labels.csv").unlink()
+    write_table(rows[:5], "photos/train.csv")
+    write_table([row | {"tags": "rare"} for row in rows[5:7]], "photos/val.csv")
+    write_table([{"file": row["file"], "patient": 1} for row in rows[7:]], "photos/test.csv")
+    found = read("multilabel", "tags")
+    assert {name: len(images) for name, images in found.named().items()} == {"train": 5, "val": 2}
+    assert found.train.classes == found.val.classes and "rare" in found.train.classes
+    with pytest.raises(UsageError, match=r'"patient" P1 has images in train, and .*005.png in val'):
+        read("multilabel", "tags", group_column="patient")
+
+
+@pytest.mark.parametrize(
+    ("target", "columns", "message"),
+    [
+        ("class", "tags", "give --target multilabel"),
+        ("class", "score", "give --target regression"),
+        ("class", ["red", "blue"], "unless --target is multilabel or regression"),
+        ("multilabel", None, "needs --label-column"),
+        ("regression", ["age", "scor"], "--label-column has scor.* Did you mean score"),
+        ("regression", "weight", "--label-column has weight, but .* has file, tags"),
+        ("none", "age", "unset with --target none"),
+    ],
+)
+def test_flags_that_do_not_fit_the_table_are_named(target, columns, message):
+    write_photos(count=9)
+    with pytest.raises(UsageError, match=message):
+        read(target, columns)

@@ -1,0 +1,150 @@
+"""`trainer average`: export the mean of several checkpoints' weights, with BatchNorm's statistics measured again."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.cli.arguments import add_loading_flags
+from trainer.core.errors import UsageError, flag
+from trainer.core.files import local_path
+from trainer.core.layout import Layout
+from trainer.core.seeding import derive_seed, seed_generators
+from trainer.core.settings.flags import Parser
+from trainer.data.streams import Streams
+from trainer.engine.evaluation import eval_mode
+from trainer.reporting.log import format_metrics
+from trainer.run.checkpoints import step_folders
+from trainer.run.saved import Saved, find_saved
+from trainer.trainer import Trainer
+
+_ABOUT = (
+    "Average the weights of checkpoints, or of runs that began from the same weights, and write them as an export. "
+    "BatchNorm's statistics are measured again on the first one's training data."
+)
+_SAME_SETTINGS = "model", "model_kwargs", "target", "in_chans", "mean", "std"
+_SAME_FACTS = "classes", "target mean", "target std"
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("trainer average", "SOURCE... --output DIR [flags]", _ABOUT)
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help="a run (its best checkpoint) or a checkpoint")
+    parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--last", metavar="N", type=int, help="take each run's N newest checkpoints instead")
+    parser.add_argument("--batches", metavar="N", type=int, default=200, help="for BatchNorm (default: 200 steps)")
+    task = add_loading_flags(parser, arguments, {"data", "model", "model_kwargs", "device", "workers"})
+    settings = parser.parse(arguments)
+    sources, output, last, batches, weights, _ = (
+        settings.pop(name) for name in ("sources", "output", "last", "batches", "weights", "task")
+    )
+    if batches < 1 or (last is not None and last < 1):
+        raise UsageError("--last and --batches must be at least 1.")
+    if any(local_path(output, "--output").glob("*")):
+        raise UsageError(f"{output} is not empty. Give another --output, or remove it.")
+    chosen = [find_saved(each, weights) for source in sources for each in _newest(source, last)]
+    first = _check_alike(chosen)
+
+    own_data = {name: first.info["settings"].get(name) for name in ("image_column", "label_column", "group_column")}
+    settings = {name: value for name, value in own_data.items() if value} | settings  # --data may only have moved.
+    trainer = task(first.config(task.Config, settings, has_model=False))
+    trainer._set_up()
+    if (data := trainer.describe_data()).get("classes") != first.info["data"].get("classes"):
+        raise UsageError(f"{data.get('path') or 'The data'} has other classes than the run was trained on.")
+    trainer.progress = first.progress
+    stale = _load_mean(trainer, chosen)
+    if stale:
+        steps = _measure_statistics(trainer, stale, first.info["micro_batches"], batches)
+        trainer.log.info(f"Measured the statistics of {len(stale)} BatchNorm layers on the batches of {steps} steps.")
+    for model in trainer.models.values():
+        model.eval()
+    metrics = trainer.evaluate() if trainer._evaluation_sets else {}
+    names = [f"{each.checkpoint} ({each.label})" for each in chosen]
+    trainer.log.info("Averaged:", *(f"  {name}" for name in names), format_metrics(metrics))
+
+    progress = first.info["progress"] | {"metrics": metrics, "best": {}}
+    trainer._saved = dataclasses.replace(first, info=first.info | {"progress": progress, "averaged": names})
+    trainer.export(output)
+
+
+def _newest(source: str, count: int | None) -> list[Path]:
+    path = local_path(source, "SOURCE")
+    if count is None:
+        return [path]
+    folders = sorted(step_folders(path / "checkpoints"))
+    if len(folders) < count:
+        raise UsageError(f"--last is {count}, but {source} has kept {len(folders)} checkpoint(s). See --keep.")
+    return folders[-count:]
+
+
+def _check_alike(chosen: list[Saved]) -> Saved:
+    first = chosen[0]
+    if len({(each.checkpoint.resolve(), each.weights) for each in chosen}) < max(2, len(chosen)):
+        raise UsageError("Give at least two different checkpoints or runs, each once; or one run with --last N.")
+    for each in chosen:
+        if each.is_export:
+            raise UsageError(f"{each.checkpoint} is an export. Give the run or the checkpoint that it came from.")
+        for part, names in ("settings", _SAME_SETTINGS), ("data", _SAME_FACTS):
+            for name in (name for name in names if name in first.info[part] and name in each.info[part]):
+                if first.info[part][name] != each.info[part][name]:
+                    what = flag(name) if part == "settings" else name
+                    raise UsageError(
+                        f"{each.checkpoint} and {first.checkpoint} differ in their {what}, and cannot be averaged."
+                    )
+    return first
+
+
+@torch.no_grad()
+def _load_mean(trainer: Trainer, chosen: list[Saved]) -> list[nn.Module]:
+    """Returns the BatchNorm layers whose statistics differ between the checkpoints. Frozen ones do not."""
+    models = nn.ModuleDict(trainer.models)
+    firsts: dict[str, Tensor] = {}
+    differences: dict[str, Tensor] = {}  # A weight that is the same in all then stays so, to the last bit.
+    for saved in reversed(chosen):  # The first one is loaded last, and gives the counters and `self.state`.
+        trainer._stored_models.check_bases(saved.info)
+        saved.restore(trainer._stored_models.views(trainer.models), trainer.state, trainer.device)
+        for key, value in models.state_dict().items():
+            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+                wide = value.to("cpu", torch.promote_types(value.dtype, torch.float64), copy=True)
+                differences[key] = differences.get(key, 0) + (wide - firsts.setdefault(key, wide))
+    for key, value in models.state_dict().items():
+        if key in firsts:
+            value.copy_(firsts[key] + differences[key] / len(chosen))
+    return [
+        layer
+        for name, layer in models.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        and layer.track_running_stats
+        and differences[f"{name}.running_mean"].any()
+    ]
+
+
+@torch.no_grad()
+def _measure_statistics(trainer: Trainer, layers: list[Any], micro_batches: int, most_steps: int) -> int:
+    """Every rank takes the same micro-batches, of the size and with the augmentation of training, and no dropout."""
+    config = trainer.config
+    seed = derive_seed(config.seed, "average")
+    names = trainer.phase.streams or trainer._training_sets
+    streams = Streams(
+        {n: trainer._training_sets[n] for n in names}, config.batch_size, Layout(micro_batches, 1, 0), seed
+    )
+    steps = min(most_steps, streams.steps_per_epoch)
+    has_one_loss = not trainer._subclassing.overrides("train_step")
+    run_models = trainer.compute_loss if has_one_loss else trainer.predict_step
+    before = [(layer.momentum, layer.running_mean.clone(), layer.running_var.clone()) for layer in layers]
+    with eval_mode(trainer.models.values()), streams.batches(range(steps)) as source, trainer._precision.autocast():
+        for layer in layers:
+            layer.reset_running_stats()
+            layer.momentum, layer.training = None, True
+        for step, (batches, sizes) in enumerate(source):
+            seed_generators(derive_seed(seed, step), trainer.device)
+            for batch in (batch for batch, size in zip(batches, sizes, strict=True) if size):
+                run_models(batch)
+    for layer, (momentum, mean, variance) in zip(layers, before, strict=True):
+        layer.momentum = momentum
+        if not layer.num_batches_tracked:  # The pass did not reach it, so it keeps the mean of its statistics.
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_(variance)
+    return steps
