@@ -155,7 +155,12 @@ class Chart:
         axes.set(xlabel=self.x, ylabel=self.y)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.x == "step", min_n_ticks=1))
-        axes.set(ylim=self.y_limits, **{"xscale": "log"} if self.is_logarithmic else {})
+        if self.y_limits:
+            axes.set_ylim(self.y_limits)
+        if self.is_logarithmic:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
         if self.x == "step":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if self.title in (_TITLES["samples_per_second"], _TITLES["data_wait"]):

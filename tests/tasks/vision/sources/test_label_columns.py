@@ -26,8 +26,8 @@ def read(target, columns, data="photos", **settings):
 def labels_of(cells, target, separator=",", encoding="utf-8"):
     """The labels of a table with those cells, written as they are, in its second column."""
     for number in range(len(cells)):
-        write_image(f"photos/{number}.png")
-    lines = [f"file{separator}y", *(f"{number}.png{separator}{cell}" for number, cell in enumerate(cells))]
+        write_image(f"photos/p{number}.png")
+    lines = [f"file{separator}y", *(f"p{number}.png{separator}{cell}" for number, cell in enumerate(cells))]
     Path("photos/labels.csv").write_text("\r\n".join(lines), encoding=encoding)
     images = read(target, "y").train
     return images.classes, images.labels.tolist()
@@ -45,10 +45,35 @@ def labels_of(cells, target, separator=",", encoding="utf-8"):
         (['"[""a"", ""b""]"', '"[""b""]"', "[]"], ","),
         (["['a' 'b']", "['b']", "[]"], ","),
         (["a|b|a", "b", ""], ";"),
+        (["('a', 'b')", "('b',)", "()"], ";"),
+        (["{'a', 'b'}", "{'b'}", "set()"], ";"),
+        (['c("a", "b")', "b", "character(0)"], ";"),
     ],
 )
 def test_tags_in_any_form(cells, separator):
     assert labels_of(cells, "multilabel", separator) == (["a", "b"], [[1, 1], [0, 1], [0, 0]])
+
+
+@pytest.mark.parametrize("cells", [["[0 1 0]", "[1 0 1]"], ["[0. 1. 0.]", "[1. 0. 1.]"], ["(0, 1, 0)", "(1, 0, 1)"]])
+def test_vectors_in_any_form(cells):
+    assert labels_of(cells, "multilabel", ";") == (["y_0", "y_1", "y_2"], [[0, 1, 0], [1, 0, 1]])
+
+
+def test_a_class_label_is_read_by_its_names_and_a_tars_field_by_its_whole_ending():
+    rows = write_photos(count=2)
+    images = [{"bytes": Path("photos/images", row["file"]).read_bytes(), "path": None} for row in rows]
+    dataset = datasets.Dataset.from_dict({"image": images, "dose": [0, 1], "ill": [0, 1]})
+    for name, names in ("dose", ["10", "50"]), ("ill", ["yes", "no"]):
+        dataset = dataset.cast_column(name, datasets.ClassLabel(names=names))
+    dataset.save_to_disk("saved")
+    assert read("regression", "dose", "saved").train.labels.tolist() == [[10], [50]]
+    assert read("multilabel", "ill", "saved").train.labels.tolist() == [[1], [0]]
+    with tarfile.open("shard.tar", "w") as tar:
+        tar.add("photos/images/000.png", "0.png")
+        for ending, value in ("age.txt", "20"), ("txt", "5"), ("weight.txt", "70"):
+            Path("value").write_text(value)
+            tar.add("value", f"0.{ending}")
+    assert read("regression", ["txt", "age.txt"], "shard.tar").train.labels.tolist() == [[5, 20]]
 
 
 def test_tags_keep_their_spaces_beside_another_separator_and_may_be_unknown():

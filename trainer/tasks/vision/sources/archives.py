@@ -105,14 +105,20 @@ def _members(file: IO[bytes], start: int, stem: str) -> Iterator[tuple[str, int,
             yield f"{stem}/{name.name}" if SYNSET.fullmatch(stem) else str(name), content.offset_data, content.size
 
 
-def _read_fields(file: IO[bytes], name: str, offset: int, size: int, wanted: list[str]) -> dict[str, Any]:
-    """Those of a WebDataset sample's fields that this file has: the one of its extension, or those in its JSON."""
-    if extension(name) not in (".json", *(f".{field}" for field in wanted)):
+def _read_fields(
+    file: IO[bytes], name: str, offset: int, size: int, wanted: list[str], ending: str | None = None
+) -> dict[str, Any]:
+    """Those of a WebDataset sample's fields that this file has: those in its JSON, or the one that it is named for.
+
+    That name is `ending`, or else all that follows the first dot.
+    """
+    own = name.rpartition("/")[2].partition(".")[2] if ending is None else ending
+    if extension(name) != ".json" and own not in wanted:
         return {}
     file.seek(offset)
     try:
         text = file.read(size).decode()
-        record = json.loads(text) if extension(name) == ".json" else {extension(name)[1:]: text.strip()}
+        record = json.loads(text) if extension(name) == ".json" else {own: text.strip()}
     except ValueError as error:
         raise UsageError(f"{name} cannot be read: {error}.") from error
     except RecursionError:
@@ -120,10 +126,10 @@ def _read_fields(file: IO[bytes], name: str, offset: int, size: int, wanted: lis
     return {field: record[field] for field in wanted if field in record} if isinstance(record, dict) else {}
 
 
-def _class_in(name: str, read: Callable[[list[str]], dict[str, Any]], column: str | None) -> str | None:
+def _class_in(name: str, read: Callable[[list[str], str], dict[str, Any]], column: str | None) -> str | None:
     """The label in a WebDataset sample's .cls file, or in a field of its .json. None for any other file."""
     field = column or ("label" if extension(name) == ".json" else "cls")
-    label = read([field]).get(field)
+    label = read([field], extension(name)[1:]).get(field)
     if isinstance(label, list) or re.fullmatch(r"\d+([\s,]+\d+)+\s*", str(label)):
         raise UsageError(f"{name} has several labels. {SEVERAL_LABELS}")
     return None if label is None else str(label).strip()

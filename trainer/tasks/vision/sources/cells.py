@@ -71,9 +71,9 @@ def _elements(column: Column, are_truths: bool) -> list[Column]:
     """A column for each place, if every cell is a vector of one length, such as [0, 1, 0]. Otherwise none."""
     vectors: list[list[Any]] = []
     for cell in column.cells:
-        parts = (
-            re.split(r"\s*[|,]\s*", cell.strip("[] ")) if isinstance(cell, str) and re.search(r"\||^\[", cell) else cell
-        )
+        parts = cell
+        if isinstance(cell, str):
+            parts = cell.split("|") if "|" in cell else _listed(cell)
         if not isinstance(parts, list) or (vectors and len(parts) != len(vectors[0])):
             return []
         vectors.append(parts)
@@ -87,7 +87,20 @@ def _elements(column: Column, are_truths: bool) -> list[Column]:
     return [Column(f"{column.name}_{place}", cells, column.where) for place, cells in by_place]
 
 
+def _listed(cell: str) -> list[str] | None:
+    """The items of a list, a tuple, a set or an array, as Python, numpy or R prints it. None for any other text."""
+    if not (listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}|(?:c|set|list)?\(([^()]*)\)|character\(0\)", cell, re.DOTALL)):
+        return None
+    inside = "".join(filter(None, listed.groups()))
+    quoted = [*map("".join, re.findall(r"'([^']*)'|\"([^\"]*)\"", inside))]
+    return quoted or [item.strip() for item in inside.split("," if "," in inside else None) if item.strip()]
+
+
 # ---- Columns of 0 and 1 ----
+
+
+def is_truth(cell: Any) -> bool:
+    return _truth(cell) is not None
 
 
 def _truth(cell: Any) -> int | None:
@@ -144,10 +157,8 @@ def _split_tags(cell: Any, marks: str, known: Collection[str]) -> list[str] | No
         parts = []
     elif is_missing(cell):
         return None
-    elif listed := re.fullmatch(r"\[(.*)\]|\{(.*)\}", str(cell), re.DOTALL):  # as pandas writes a list, array or set
-        inside = listed[1] or listed[2] or ""
-        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", inside)
-        parts = [*map("".join, quoted)] or re.split("," if "," in inside else r"\s+", inside)
+    elif (listed := _listed(str(cell))) is not None and cell not in known:
+        parts = listed
     else:
         parts = [cell] if cell in known else re.split(marks, str(cell))
     tags = (re.sub(r"^(\d+)\.0+$", r"\1", normalized(str(part))) for part in parts if part is not None)
@@ -161,6 +172,8 @@ def _numbers(column: Column) -> np.ndarray:
     """One decimal mark holds for the whole column. It is the one with which all cells can be read."""
     by_point, by_comma = (np.array([_number(cell, mark) for cell in column.cells]) for mark in ".,")
     values = min(by_point, by_comma, key=lambda values: np.isinf(values).sum())
+    for at in np.flatnonzero(np.isfinite(values) & (abs(values) > np.finfo(np.float32).max))[:1].tolist():
+        column.refuse(at, "which is too large for float32. Rescale the column.")
     for at in np.flatnonzero(np.isinf(values))[:1].tolist():
         if np.isfinite(by_point[at]) or np.isfinite(by_comma[at]):
             column.refuse(at, "but other rows have the other decimal mark. Use the point or the comma throughout.")

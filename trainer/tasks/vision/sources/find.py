@@ -92,7 +92,7 @@ def training_splits(settings: DataSettings, say: Say = print, stored_classes: Se
         raise UsageError(
             f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
         )
-    share = f"{fraction:.0%} of {'each class' if settings.target == 'class' else 'the images'}"
+    share = f"{fraction:.0%} of {'each class' if settings.target == 'class' and val.groups is None else 'the images'}"
     note = f"{data} has no validation split: holding out a fixed {share}, {_count(val, found.group_column)}."
     return dataclasses.replace(found, train=train, val=val, notes=[*found.notes, note])
 
@@ -124,9 +124,11 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
     read = partial(find_splits, settings, say, settings.stage, trained_on.get("classes") or ())
     found = read()
     is_own = found.train is not None and trained_on.get("origin") == (found.origin or found.train.origin())
-    if found.val is not None and not (is_own and settings.folds):
+    if found.val is not None and not (is_own and settings.folds and not trained_on.get("has no hold-out")):
         return dataclasses.replace(found, train=None)
     if is_own:
+        if trained_on.get("has no hold-out"):
+            raise UsageError(f"The averaged runs held out different images of {data}. Give other images as --data.")
         if not (settings.val_fraction or settings.folds):
             raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
         settings.group_column = trained_on.get("group column")

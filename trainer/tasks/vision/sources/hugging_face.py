@@ -17,6 +17,7 @@ from datasets.utils.file_utils import is_local_path, xopen
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.images.decode import DecodeError
 from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.cells import is_truth
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
@@ -178,10 +179,12 @@ def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: st
 
 
 def named_values(column: pa.ChunkedArray, feature: Any) -> list[Any]:
-    """A list of ClassLabel gives names. A single one keeps its numbers, as a column of 0 and 1 has, but -1 is None."""
+    """A ClassLabel gives its names. Two that are not words like yes and no, as in neg and pos, stay 0 and 1."""
     values = column.to_pylist()
     if isinstance(feature, datasets.ClassLabel):
-        return [None if value == -1 else value for value in values]
+        names = feature.names
+        has_meaning = len(names) != 2 or all(map(is_truth, names)) or all(name.isdecimal() for name in names)
+        return [None if value in (None, -1) else names[value] if has_meaning else value for value in values]
     if isinstance(inner := getattr(feature, "feature", None), datasets.ClassLabel):
         return [numbers and [inner.names[number] for number in numbers if number >= 0] for numbers in values]
     return values

@@ -110,7 +110,7 @@ def _with_groups(splits: Splits, column: str, read_records: ReadRecords) -> Spli
             if is_missing(cell):
                 continue
             name = records.store.name(int(row))
-            group = normalized(str(cell)).removesuffix(".0")  # pandas writes 7.0 once a column has had a gap.
+            group = normalized(str(cell)).removesuffix(".0").upper()  # pandas writes 7.0 once a column has a gap.
             if groups.setdefault(name, group) != group:
                 raise UsageError(f'{records.where(at)} puts {name} in a second "{column}". Give it only one.')
     if splits.train is None:
