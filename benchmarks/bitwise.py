@@ -19,7 +19,7 @@ from pathlib import Path
 
 from trainer import ImageClassifier
 from trainer.cli.check.ranks import run_ranks
-from trainer.core.launch.command import keep_freed_memory
+from trainer.core.launch.command import tune_allocator
 
 SETTINGS = {"model": "resnet18", "img_size": 32, "crop_padding": 4, "opt": "sgd", "lr": 0.05, "warmup_steps": 10}
 SETTINGS |= {"batch_size": 128, "precision": "bf16", "device": "cpu", "workers": 0, "report": False}
@@ -44,7 +44,7 @@ class Unscored(Observed):
 def train(task_class, stop_at=None, **settings):
     task = task_class(task_class.Config(**SETTINGS | settings))
     task.ticks, task.stop_at = [], stop_at
-    keep_freed_memory(task.device)  # as train.py does
+    tune_allocator(task.device)  # as train.py does
     with contextlib.suppress(SystemExit):
         return task.fit(), task.ticks
 

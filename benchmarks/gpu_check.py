@@ -42,6 +42,7 @@ from trainer.cli.arguments import resolve_task
 from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core import devices
 from trainer.core.settings.flags import combine, split_recipe
+from trainer.run.tensors import load_nested
 
 TRAINING = {"data": "photos", "val_fraction": 0.25, "img_size": 32, "report": False, "workers": 0, "log_every": 2}
 CLASSIFIER = TRAINING | {"batch_size": 20, "micro_batch_size": 4, "steps": 6, "eval_every": 3, "keep": 0}
@@ -156,14 +157,43 @@ def sum_over_ranks(device):
     assert one.item() == 2
 
 
+def require_nccl(machine):
+    try:
+        machine.on_ranks(2, sum_over_ranks, machine.device, backend="nccl")
+    except RanksFailedError as error:
+        if "NCCL error" not in str(error):
+            raise
+        raise NotPossibleError(f"NCCL does not let two ranks share this GPU: {str(error)[-300:]}") from None
+
+
+def train_in_shards(device, output):
+    settings = {
+        "precision": "fp64",
+        "opt": "sgd",
+        "lr": 1e-3,
+        "deterministic": True,
+        "shard": True,
+        "init_on_meta": True,
+    }
+    ImageClassifier(ImageClassifier.Config(output=output, device=device, **CLASSIFIER | settings)).fit()
+
+
+def sharded_ranks(machine):
+    require_nccl(machine)
+    for ranks, output in (1, "not sharded"), (2, "sharded"):
+        machine.on_ranks(ranks, train_in_shards, machine.device, output, backend="nccl")
+    alone, shared = (load_nested(last_checkpoint(run) / "model_ema.safetensors") for run in ("not sharded", "sharded"))
+    distance = max((alone[key] - shared[key]).abs().max().item() for key in alone)
+    assert distance < 1e-9, f"In float64, the whole EMA and the sharded one differ by {distance:.1e}."
+    shutil.copytree("sharded", "sharded resumed", ignore=shutil.ignore_patterns(last_checkpoint("sharded").name))
+    machine.on_ranks(2, train_in_shards, machine.device, "sharded resumed", backend="nccl")
+    assert_same_files("sharded", "sharded resumed")
+    return f"it is within {distance:.0e} of one rank in float64, and resumes bit for bit"
+
+
 def two_ranks(machine, backend):
     if backend == "nccl":
-        try:
-            machine.on_ranks(2, sum_over_ranks, machine.device, backend=backend)
-        except RanksFailedError as error:
-            if "NCCL error" not in str(error):
-                raise
-            raise NotPossibleError(f"NCCL does not let two ranks share this GPU: {str(error)[-300:]}") from None
+        require_nccl(machine)
     if not Path("alone unbroken").exists():
         machine.on_ranks(1, train_classifiers, machine.device, "alone")
     machine.on_ranks(2, train_classifiers, machine.device, backend, backend=backend)
@@ -261,6 +291,7 @@ STAGES = {  # Each has its row's title, its seconds at most, and its function.
     "nccl": ("Two ranks on one GPU, over NCCL", 120, partial(two_ranks, backend="nccl")),
     "methods": ("The five methods", 120, five_methods),
     "ported": ("A language model with a script's own optimizer and scheduler", 120, ported_script),
+    "shard": ("`--shard` on two ranks, over NCCL", 120, sharded_ranks),
     "small": ("ResNet-18 at 32 px", 90, partial(Machine.race, **SMALL)),
     "graphs": (
         "The same with `--compile reduce-overhead`",

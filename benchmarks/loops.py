@@ -101,14 +101,14 @@ def mlp_lightning(args, watch):
 
 
 def fit(task, args, watch, given, **settings):
-    from trainer.core.launch.command import keep_freed_memory
+    from trainer.core.launch.command import tune_allocator
 
     class Watched(task):
         def train_step(self, batches):
             watch()
             super().train_step(batches)
 
-    keep_freed_memory(CPU)  # as train.py does
+    tune_allocator(CPU)  # as train.py does
     shared = {"steps": watch.total, "opt": "momentum", "device": "cpu", "output": args.output, "report": False}
     Watched(task.Config(**shared, **SGD, **settings), **given).fit()
 

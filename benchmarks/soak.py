@@ -24,6 +24,7 @@ import psutil
 
 FLAGS = """digits --img-size 16 --batch-size 64 --micro-batch-size 16 --model-ema --mixup 0.2 --smoothing 0.1
 --workers 1 --log-every 1 --save-every 4 --eval-every 10 --keep 2 --validation-batch-size 8"""
+OPTIONAL_FLAGS = []
 STEPS_PER_KILL = 30
 SIGNALS, VICTIMS = [signal.SIGTERM, signal.SIGKILL], ["launcher", "rank 0", "rank 1", "process group"]
 MOMENTS = {"saving": 0.002, "evaluating": 0.05, "training": 0.3, "starting": 4.0}
@@ -32,7 +33,7 @@ MOMENTS = {"saving": 0.002, "evaluating": 0.05, "training": 0.3, "starting": 4.0
 
 def launch(run, steps):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "trainer"]
-    command += ["train", *FLAGS.split(), "--steps", str(steps), "--output", str(run)]
+    command += ["train", *FLAGS.split(), *OPTIONAL_FLAGS, "--steps", str(steps), "--output", str(run)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "-1", "SOAK_RUN": str(run)}
     with run.with_suffix(".log").open("a") as log:
         return subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
@@ -112,7 +113,9 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, help="unset, a temporary folder")
+    parser.add_argument("--shard", action="store_true", help="train with --shard")
     options = parser.parse_args()
+    OPTIONAL_FLAGS.extend(["--shard"] * options.shard)
     folder = (options.output or Path(tempfile.mkdtemp())).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     steps, draw = STEPS_PER_KILL * (options.kills + 1), random.Random(options.seed)

@@ -22,7 +22,7 @@ import torch
 
 from trainer import cli
 from trainer.cli.check.ranks import run_ranks
-from trainer.core.launch.command import keep_freed_memory
+from trainer.core.launch.command import tune_allocator
 
 SWITCHES_OFF = {
     "skipping filter taps": lambda: mock.patch("trainer.engine.update.CpuConvolutions", lambda models: None),
@@ -51,7 +51,7 @@ def step_seconds(data, size, steps):
 def image_seconds(pack, tunes_allocator):
     """The loader alone, at 224 px with two workers."""
     if tunes_allocator:
-        keep_freed_memory(loops.CPU)
+        tune_allocator(loops.CPU)
     args = SimpleNamespace(batch_size=64, workers=2, interpolation="bilinear", channels_last=False)
     loader = loaders.our_loader(pack, args)
     loaders.epoch_rate(loader)  # It starts the workers.

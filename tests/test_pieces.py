@@ -141,8 +141,8 @@ def test_a_damaged_file_and_a_newer_format_are_named():
     (saved / "model.safetensors").write_bytes(b"half")
     with pytest.raises(UsageError, match=r"model\.safetensors is damaged"):
         checkpoints.load(saved, {"model": mlp()})
-    (saved / "state.json").write_text('{"format_version": 2}')
-    with pytest.raises(UsageError, match="format version 2"):
+    (saved / "state.json").write_text('{"format_version": 3}')
+    with pytest.raises(UsageError, match="format version 3"):
         checkpoints.load(saved, {})
 
 

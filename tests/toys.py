@@ -152,8 +152,8 @@ def assert_same_run(first, second):
     assert read_summary(first)["best"] == read_summary(second)["best"]
 
 
-def write_as_format_2(manifest):
+def write_as_format_3(manifest):
     """As a later release would write it, with a checksum that covers the new number."""
-    info = json.loads(manifest.read_text()) | {"format_version": 2}
+    info = json.loads(manifest.read_text()) | {"format_version": 3}
     del info["checksum"]
     manifest.write_text(json.dumps(info | {"checksum": hashlib.sha256(json.dumps(info).encode()).hexdigest()}))

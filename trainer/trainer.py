@@ -13,13 +13,13 @@ import math
 import os
 import sys
 import time
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -35,8 +35,8 @@ from trainer.core.devices import one_thread
 from trainer.core.errors import DivergedError, UsageError, check_names, explaining_failures
 from trainer.core.files import local_path
 from trainer.core.introspection import Subclassing
-from trainer.core.launch.accelerator import create_accelerator
-from trainer.core.launch.command import keep_freed_memory, run_command
+from trainer.core.launch.accelerator import create_accelerator, launcher_block_classes, launcher_sharding
+from trainer.core.launch.command import run_command, tune_allocator
 from trainer.core.layout import Layout, MicroBatch, count_micro_batches
 from trainer.core.progress import Criterion, Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
@@ -45,6 +45,7 @@ from trainer.core.settings.config import TrainerSettings
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
+from trainer.core.shards import own_part
 from trainer.core.stateful import placed_on, stateful_objects
 from trainer.data.loader import BatchDataset, Loader, Loaders, check_loader, check_loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
@@ -53,19 +54,21 @@ from trainer.data.streams import Streams
 from trainer.engine.buffers import share_state
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.compiling import checking_compilation
-from trainer.engine.ema import Ema
+from trainer.engine.ema import Ema, ShardedEma
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.evaluation_point import EvaluationPoint
 from trainer.engine.given import GivenParts
 from trainer.engine.loss_function import LossFunction
 from trainer.engine.meters import Meters
-from trainer.engine.models import LayerFlags, check_finite, group_sync_batchnorm, prepare_models
+from trainer.engine.models import LayerFlags, check_finite, fill_whole, group_sync_batchnorm, prepare_models
 from trainer.engine.optimizers import check_optimizers, create_optimizer, draws_nothing, schedule_factor
 from trainer.engine.outputs import as_rows, call_model, joined_outputs
 from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refuse_schedulers
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.schedulers import Schedulers
+from trainer.engine.sharding.blocks import checked_blocks, find_blocks
+from trainer.engine.sharding.filling import is_on_meta
 from trainer.engine.sizing import find_accumulation
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
@@ -79,6 +82,9 @@ from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.saved import Saved, find_saved
 from trainer.run.stops import StopRequests
 from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
+
+if TYPE_CHECKING:
+    from trainer.engine.sharding.sharded_models import ShardedModels
 
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
 _QUICK_STEPS = 2  # of each phase, and batches of each evaluation
@@ -155,7 +161,9 @@ class Trainer:
         given = config or self.Config()
         check_config(given, self.Config)
         # The Config is copied, because its unset values get filled in. See `_resolve_unset_settings`.
-        self.config = (type(given) if isinstance(given, self.Config) else self.Config)(**given.as_dict())
+        self.config = (type(given) if isinstance(given, self.Config) else self.Config)(
+            **given.as_dict() | launcher_sharding()
+        )
         self._given_settings = self.config.as_dict()
         self._has_batch_size = "batch_size" not in left_at_default(given) or self.config.batch_size != given.batch_size
         if optimizer is not None and "sched" in left_at_default(given):
@@ -190,6 +198,8 @@ class Trainer:
         self._prepared_models: dict[str, nn.Module] | None = None
         self._checked_loaders: tuple[Loaders, Loaders] | None = None
         self._short_evaluation_sets: Loaders = {}
+        self._sharded_models: ShardedModels | None = None
+        self._unset_tensors: dict[str, set[str]] = defaultdict(set)
         self._weight_average: Ema | None = None
         self._evaluation_point = EvaluationPoint(())
         self._pitfalls = Pitfalls(self.accelerator, self.config, self._given_settings, self.log.warning)
@@ -448,7 +458,9 @@ class Trainer:
 
     def _build_ema(self) -> None:
         if self.config.model_ema:
-            self._weight_average = Ema(self.model, self.config.model_ema_decay, self._stored_models.frozen_in_first)
+            parts = self.model, self.config.model_ema_decay, self._stored_models.frozen_in_first
+            copy_for_ema = self._sharded_models.copy_for_ema if self._sharded_models else None
+            self._weight_average = Ema(*parts) if copy_for_ema is None else ShardedEma(*parts, copy_for_ema)
 
     def _conclude_resumed_step(self) -> None:
         """A checkpoint is written before its step is concluded, so do that again. The logs have been cut back."""
@@ -494,6 +506,7 @@ class Trainer:
             streams.batch_size,
             subclassing,
             self._stop_requests.flag,
+            self._sharded_models,
         )
         self._evaluation_point = EvaluationPoint(optimizers.values())
         # These note each group's options, so they come after the Updater has added the peak learning rate to those.
@@ -621,6 +634,10 @@ class Trainer:
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
         return {f"{name} samples": len(loader.dataset) for name, loader in self.loaders.items()}
+
+    def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
+        """With --shard, the parts of a model whose weights are gathered only while they are called."""
+        return find_blocks(model, launcher_block_classes())
 
     def export_models(self) -> dict[str, nn.Module]:
         """What `export` writes, by name. Given the same structure, `load` must be able to call it too."""
@@ -824,7 +841,8 @@ class Trainer:
         run.checkpoints.wait()
         saved = distributed.on_main(self.accelerator, partial(find_saved, run.path))
         views = self._stored_models.views(self.models)
-        current = {name: copy.deepcopy(map_tensors(Tensor.cpu, view.state_dict())) for name, view in views.items()}
+        to_host = Tensor.detach if self._sharded_models else Tensor.cpu  # A shard stays on its device.
+        current = {name: copy.deepcopy(map_tensors(to_host, view.state_dict())) for name, view in views.items()}
         try:
             with self._trial_state():
                 saved.restore(views, self.state, self.device)
@@ -860,6 +878,8 @@ class Trainer:
         self._build_models_once()
         if saved.is_export:
             self.models = self.export_models()
+        if self._shards_models:
+            self._share_models()
         self._stored_models.check_bases(saved.info)
         saved.restore(self._stored_models.views(self.models), self.state, self.device)
         for each in self.models.values():
@@ -873,6 +893,10 @@ class Trainer:
         """After `load`, write the weights to a new folder: for timm if it can rebuild the model, else with JSON."""
         if self._saved is None:
             raise UsageError("export is for a run that was loaded, as in Task.load(RUN).export(DIR).")
+        if self._sharded_models:
+            raise UsageError(
+                "An export holds whole models. Load the run without --shard, in one process, to export it."
+            )
         path = local_path(folder, "The folder for the export").resolve()
         models = self.models if self._saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
@@ -888,7 +912,7 @@ class Trainer:
             recipe, flags = split_recipe(sys.argv[1:] if arguments is None else arguments)
             recipe, _ = resuming.inherit_from_fork(recipe, flags)
             task = cls(parse_config(cls.Config, recipe, flags, Path(sys.argv[0]).name))
-            keep_freed_memory(task.device)
+            tune_allocator(task.device, task.config.memory_is_short)
             task.fit()
 
         run_command(train)
@@ -1027,6 +1051,8 @@ class Trainer:
                 sizes,
                 batches_are_sampled=next(iter(loaders.values())).sampled_batch_size is not None,
             )
+            if config.is_sharded and not self._sharded_models:
+                self.log.info("--shard has nothing to split over a single rank.")
             self._pitfalls.check_layout(start.layout, is_new_run=not start.checkpoint)
             self._announce_and_check_phase()
             self._check_task()
@@ -1133,6 +1159,8 @@ class Trainer:
             for _, item in stateful_objects(self.state, "self.state"):
                 if isinstance(item, nn.Module) and self.dtype == torch.float64:
                     item.double()
+            if not self._shards_models and any(map(is_on_meta, self._prepared_models.values())):
+                self._fill_models()
         return self._prepared_models
 
     def _share_models(self) -> None:
@@ -1142,12 +1170,68 @@ class Trainer:
         was_built_early = self._prepared_models is not None and self._trainer_origin is Origin.CONSTRUCTED
         self._build_models_once()
         self._pitfalls.check_early_copies(self.models, was_built_early)
+        if self._shards_models and not self._sharded_models:
+            self._shard_models()
         for model in self.models.values():
             share_state(self.accelerator, model)
         if self.config.sync_bn_group:
             group_sync_batchnorm(self.accelerator, self.models.values(), self.config.sync_bn_group)
-        self._evaluator = Evaluator(self.accelerator, self.config, self._precision, self.models.values(), self.meters)
+        self._evaluator = Evaluator(
+            self.accelerator, self.config, self._precision, self.models.values(), self.meters, self._sharded_models
+        )
         self._models_are_shared = True
+
+    @property
+    def _shards_models(self) -> bool:
+        return self.config.is_sharded and self.accelerator.num_processes > 1
+
+    def _shard_models(self) -> None:
+        from trainer.engine.sharding.sharded_models import ShardedModels  # FSDP2 takes a while to import.
+
+        with self._replacing_parameters() as (blocks, seeds):
+            self._sharded_models = ShardedModels(
+                self.accelerator, self.config, self.models, blocks, seeds, self._unset_tensors
+            )
+        weights = [weight for model in self.models.values() for weight in model.parameters()]
+        inside = {weight for block in blocks for weight in block.parameters()}
+        held, outside = (
+            sum(own_part(each).numel() for each in weights),
+            sum(each.numel() for each in weights if each not in inside),
+        )
+        self.log.info(
+            f"Sharded    {len(blocks)} blocks, and {outside:,} parameters outside them; rank 0 keeps {held:,}"
+        )
+        if not blocks:
+            self.log.warning("no blocks were found, so each pass gathers the whole model. Override blocks_to_shard.")
+
+    def _fill_models(self) -> None:
+        with self._replacing_parameters() as (blocks, seeds):
+            for name, model in self.models.items():
+                if is_on_meta(model):
+                    channels_last = bool(self.config.channels_last)
+                    fill_whole(model, blocks, seeds[name], self._unset_tensors[name], self.device, channels_last)
+
+    @contextmanager
+    def _replacing_parameters(self) -> Iterator[tuple[list[nn.Module], dict[str, int]]]:
+        """For sharding or filling the models. It gives their blocks, and the seed of each one's first values."""
+        models = nn.ModuleDict(self.models)
+        before = dict(models.named_parameters())
+        blocks = checked_blocks(
+            self.models, [block for model in models.values() for block in self.blocks_to_shard(model)]
+        )
+        yield blocks, {name: derive_seed(self.config.seed, "first values", name) for name in models}
+        self._given_parts.follow_parameters({before[key]: new for key, new in models.named_parameters()})
+        is_loaded = self._trainer_origin is not Origin.CONSTRUCTED
+        for number, (name, model) in enumerate(self.models.items()):
+            will_be_read = is_loaded or (self.config.initial_checkpoint and not number)
+            self._refuse_unset_tensors(name, model.state_dict() if will_be_read else ())
+
+    def _refuse_unset_tensors(self, name: str, loaded: Iterable[str]) -> None:
+        if unset := sorted(self._unset_tensors[name].difference(loaded)):
+            raise UsageError(
+                f"{name!r} was built on the meta device, and nothing gives a value to {', '.join(unset[:3])}. Set it "
+                "in a reset_parameters or init_weights method of its layer, or load it with --initial-checkpoint."
+            )
 
     def _build_loaders_once(self) -> tuple[Loaders, Loaders]:
         if self._checked_loaders is None:
@@ -1252,7 +1336,8 @@ class Trainer:
         return StoredModels(self.models, self.config.save_frozen)
 
     def _build_models_for_training(self) -> dict[str, nn.Module]:
-        return self.build_models()
+        with torch.device("meta") if self.config.init_on_meta else nullcontext():
+            return self.build_models()
 
     def _default_collate_fn(self) -> Callable[[list[Any]], Any] | None:
         return self._given_parts.collate_fn
@@ -1273,7 +1358,10 @@ class Trainer:
         config = self.config
         source = config.initial_checkpoint or ""
         load = partial(load_weights, self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
-        report = distributed.on_main(self.accelerator, load)
+        report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)  # each its own rows
+        self._refuse_unset_tensors(
+            next(iter(self.models)), self.model.state_dict().keys() - {*report.missing, *report.misshapen}
+        )
         share_state(self.accelerator, self.model)
         self.log.info(*str(report).splitlines())
         return report

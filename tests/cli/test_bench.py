@@ -184,6 +184,6 @@ def test_the_gpu_check_rehearses_every_stage_on_a_cpu_without_our_compiled_depen
     ended = launch(ROOT / "benchmarks/gpu_check.py", "--rehearse", env={"PYTHONPATH": paths}, timeout=900)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     stages = json.loads(Path("gpu-check.json").read_text())["stages"]
-    assert list(stages) == ["gloo", "nccl", "methods", "ported", "small", "graphs", "ddp", "pack", "tests"]
+    assert list(stages) == ["gloo", "nccl", "methods", "ported", "shard", "small", "graphs", "ddp", "pack", "tests"]
     assert Path("gpu-check.md").read_text().count("| passed |") == len(stages)
     assert "Pillow" in stages["pack"]["result"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from processes import ROOT, command, start
-from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_summary, write_as_format_2
+from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_summary, write_as_format_3
 
 from trainer import Checkpoints, Trainer, UsageError
 from trainer.core.launch.command import run_command
@@ -263,7 +263,7 @@ def test_a_run_of_format_version_1_resumes():
 def test_a_newer_format_is_refused_and_not_taken_for_damage():
     train()
     file = Path("run/checkpoints/step-00000012/state.json")
-    write_as_format_2(file)
-    with pytest.raises(UsageError, match=r"format version 2.*Upgrade"):
+    write_as_format_3(file)
+    with pytest.raises(UsageError, match=r"format version 3.*Upgrade"):
         train()
     assert file.exists()

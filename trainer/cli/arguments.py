@@ -16,10 +16,10 @@ from trainer.tasks.vision.classifier import LATER_SETTINGS, ImageClassifier
 from trainer.trainer import Trainer
 
 PREDICT_SETTINGS = {
-    *("skip_bad_images", "model", "model_kwargs", "device", "precision", "channels_last", "workers"),
+    *("skip_bad_images", "model", "model_kwargs", "device", "precision", "channels_last", "workers", "shard"),
     *("img_size", "in_chans", "mean", "std", "interpolation", "crop_pct", "crop_mode"),
 }
-_SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images")
+_SWITCHES = ("--json", "--csv", "--per-class", "--skip-bad-images", "--shard")
 
 
 def parse_model_arguments(

@@ -60,12 +60,18 @@ def main(arguments: Sequence[str]) -> None:
         trainer.log.info(f"Measured the statistics of {len(stale)} BatchNorm layers on the batches of {steps} steps.")
     for model in trainer.models.values():
         model.eval()
-    metrics = trainer.evaluate() if trainer._evaluation_sets else {}
+    has_one_split = len({each.info["data"].get("val fingerprint") for each in chosen}) == 1
+    if not has_one_split:
+        trainer.log.warning("the runs hold out different images, so none is unseen by them all, and none is scored.")
+    metrics = trainer.evaluate() if trainer._evaluation_sets and has_one_split else {}
     names = [f"{each.checkpoint} ({each.label})" for each in chosen]
     trainer.log.info("Averaged:", *(f"  {name}" for name in names), format_metrics(metrics))
 
     progress = first.info["progress"] | {"metrics": metrics, "best": {}}
-    trainer._saved = dataclasses.replace(first, info=first.info | {"progress": progress, "averaged": names})
+    facts = first.info["data"] | ({} if has_one_split else {"has no hold-out": True})
+    trainer._saved = dataclasses.replace(
+        first, info=first.info | {"progress": progress, "data": facts, "averaged": names}
+    )
     trainer.export(output)
 
 

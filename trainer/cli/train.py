@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.cli.arguments import resolve_task, shipped_task
-from trainer.core.launch.command import keep_freed_memory
+from trainer.core.launch.command import tune_allocator
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.run.resuming import DEFAULT_TASK, inherit_from_fork
 
@@ -14,5 +14,5 @@ def main(arguments: Sequence[str]) -> None:
     reference = recipe.get("task") or shipped_task(parents_task or DEFAULT_TASK, "Give it as the first argument:")
     task = resolve_task(reference)
     trainer = task(parse_config(task.Config, recipe, flags, "trainer train"))
-    keep_freed_memory(trainer.device)
+    tune_allocator(trainer.device, trainer.config.memory_is_short)
     trainer.fit()

@@ -10,6 +10,12 @@ NO_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
     "or lower --workers; --workers 0 needs none."
 )
+UNSHARDED_USE = (
+    "With --shard, a block's weights are whole only while the block is called, and the task has used them at another "
+    "time. Call the model, or inside a loss or eval_step a whole block. To use a layer or weight on its own, leave "
+    "its block out of blocks_to_shard; in a hook, weight.full_tensor() gathers it."
+)
+SHARDING_ADVICE = "If the weights and the optimizer's state do not fit, split them over several ranks with --shard."
 
 
 class TrainerError(Exception):
@@ -62,7 +68,11 @@ def explaining_failures(timeout: object) -> Iterator[None]:
     try:
         with explaining_dead_workers():
             yield
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            raise UsageError(UNSHARDED_USE) from error
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"Out of memory outside the passes over a batch. {SHARDING_ADVICE}") from error
         if re.search(r"Timed out waiting \d+ms", str(error)):
             raise TrainerError(
                 f"A rank hangs: another has waited {timeout} for it. If a step or an evaluation really takes "
@@ -98,7 +108,7 @@ def is_pruning(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    pattern = "out of memory|can't allocate memory|bad_alloc|could not create a memory"
+    pattern = "out of memory|can't allocate memory|bad_alloc|could not create a (memory|primitive$)"
     return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(pattern, str(error)))
 
 
@@ -116,7 +126,9 @@ def explain_size_error(error: Exception, what: str, samples: int, settings: str)
     if isinstance(error, TrainerError):
         return
     if is_out_of_memory(error):
-        raise OutOfMemory(f"Out of memory on {what} of {samples} samples. Lower {settings}.") from error
+        raise OutOfMemory(
+            f"Out of memory on {what} of {samples} samples. Lower {settings}. {SHARDING_ADVICE}"
+        ) from error
     if "more than 1 value per channel" in str(error):
         raise UsageError(
             f"BatchNorm got one value for each channel from {what} of size {samples}, and needs at "

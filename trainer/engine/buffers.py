@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trainer.core.containers import map_tensors
 from trainer.core.distributed import check_same_on_all_ranks, copy_from_main, on_main
 from trainer.core.errors import UsageError
+from trainer.core.shards import is_sharded
 
 _SHAPE = attrgetter("shape")
 _DTYPE = attrgetter("dtype")
@@ -50,7 +51,7 @@ def share_state(accelerator: Accelerator, model: nn.Module) -> None:
     if accelerator.num_processes == 1:
         return
     tensors = [*model.parameters(), *model.buffers()]
-    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
+    dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not is_sharded(tensor)]
     check_same_on_all_ranks(accelerator, {"the model's size": sum(tensor.numel() for tensor in dense)})
     copy_from_main(accelerator, dense)
     _share_extra_state(accelerator, layers_with_extra_state([model]))

@@ -9,7 +9,8 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from trainer.core.errors import UsageError
+from trainer.core.errors import UsageError, is_out_of_memory
+from trainer.core.shards import own_part
 from trainer.engine.buffers import buffer_slots
 
 _Groups = dict[tuple[bool, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]]
@@ -25,19 +26,13 @@ class Ema(ModelEmaV3):
 
     def __init__(self, model: nn.Module, decay: float, frozen: Collection[Tensor] = ()) -> None:
         """The `frozen` weights are neither copied nor averaged."""
-        # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
-        shared = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
-        shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.layout != torch.strided}
-        shared |= {id(weight): weight for weight in frozen}
         self._frozen = list(frozen)
         super().__init__(nn.Identity(), decay=decay, use_warmup=True)
-        try:
-            self.module = deepcopy(model, shared).eval()
-        except (RuntimeError, TypeError) as error:
-            raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
+        self.module = self._copy(model)
         self._model_state = model.state_dict
+        left_out = set(frozen)
         pairs = zip(self.module.parameters(), model.parameters(), strict=True)
-        self._weights = [(average, current) for average, current in pairs if average is not current]
+        self._weights = [(average, current) for average, current in pairs if current not in left_out]
         for average, _ in self._weights:
             average.requires_grad = False
         self._slots = list(zip(buffer_slots(self.module).values(), buffer_slots(model).values(), strict=True))
@@ -46,6 +41,18 @@ class Ema(ModelEmaV3):
         for is_averaged, average, _ in self._pairs():
             if is_averaged:  # In 16 bits, a step of 1 - decay is lost in the rounding.
                 average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
+
+    def _copy(self, model: nn.Module) -> nn.Module:
+        # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
+        shared = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
+        shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.layout != torch.strided}
+        shared |= {id(weight): weight for weight in self._frozen}
+        try:
+            return deepcopy(model, shared).eval()
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
         if any(weight.requires_grad for weight in self._frozen):
@@ -112,3 +119,39 @@ class Ema(ModelEmaV3):
                 getattr(own_layer, name),
                 current,
             )
+
+
+class ShardedEma(Ema):
+    """Each rank averages its own rows. FSDP2 keeps track of their memory, so values are copied and never swapped."""
+
+    def __init__(self, model: nn.Module, decay: float, frozen: Collection[Tensor], empty_copy: nn.Module) -> None:
+        self._empty_copy = [empty_copy]  # In a list, as a module cannot be assigned before `__init__`.
+        super().__init__(model, decay, frozen)
+
+    @torch.no_grad()
+    def _copy(self, model: nn.Module) -> nn.Module:
+        (copy,) = self._empty_copy
+        tensors = ([*each.parameters(), *each.buffers()] for each in (copy, model))
+        for own, current in zip(*tensors, strict=True):
+            own_part(own).copy_(own_part(current))
+        return copy
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        originals = [current.detach().clone() for _, _, current in self._pairs()]
+        for _, average, current in self._pairs():
+            current.detach().copy_(average)
+        try:
+            yield
+        finally:
+            for (_, _, current), original in zip(self._pairs(), originals, strict=True):
+                current.detach().copy_(original)
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        state = self._model_state()
+        state.update({key: value for key, value in self.module.state_dict().items() if "_extra_state" not in key})
+        return state
+
+    def _pairs(self) -> Iterator[tuple[bool, Tensor, Tensor]]:
+        for is_averaged, average, current in super()._pairs():
+            yield is_averaged, own_part(average), own_part(current)

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -71,7 +71,9 @@ class Evaluator:
         precision: Precision,
         models: Iterable[nn.Module],
         meters: Meters,
+        sharded_models: Any = None,
     ) -> None:
+        self._sharded_models = sharded_models
         self._accelerator = accelerator
         self._settings = settings
         self._precision = precision
@@ -112,7 +114,7 @@ class Evaluator:
         with self._evaluating(seed):
             totals = self._pool(eval_step, micro_batches)
             self.metric_objects.pool()
-            with self._meters.paused():
+            with self._meters.paused(), self._on_one_rank():
                 return on_main(self._accelerator, compute), totals  # So all ranks agree on the best checkpoint.
 
     def look_for_means(
@@ -139,7 +141,8 @@ class Evaluator:
                 for micro_batch in micro_batches:
                     sums, pieces = self._local_totals(eval_step, [micro_batch])
                     totals.append(_all_off_device(sums.total()) | _in_dataset_order(_joined(pieces)))
-            return on_main(self._accelerator, judge)
+            with self._on_one_rank():
+                return on_main(self._accelerator, judge)
 
     def totals(self, eval_step: Callable[[Any], Any], micro_batches: Iterable[MicroBatch], seed: int) -> dict[str, Any]:
         with self._evaluating(seed):
@@ -172,6 +175,9 @@ class Evaluator:
         kernels = kernel_choice(self._settings, autotune=False)
         with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
             yield
+
+    def _on_one_rank(self) -> AbstractContextManager[None]:
+        return self._sharded_models.on_one_rank() if self._sharded_models else nullcontext()
 
     def _weigh_result(self, function: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         result = function(batch)
@@ -228,7 +234,8 @@ class Evaluator:
         pieces: list[_BatchRows] = []
         # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
-        with eager, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
+        gathering = self._sharded_models.inference() if self._sharded_models else nullcontext()
+        with eager, gathering, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
             for micro_batch in micro_batches:
                 results = {**self._call(function, micro_batch), "samples": micro_batch.samples}

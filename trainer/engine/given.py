@@ -1,6 +1,6 @@
 """The parts of a user's script that were passed to the constructor, beside the model and its data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,16 @@ class GivenParts:
         if self.optimizer.state:  # Adagrad's exists from the start. This moves it to where the model is now.
             self.optimizer.load_state_dict(self.optimizer.state_dict())
         return self.optimizer
+
+    def follow_parameters(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        """Sharding and filling a model replace its parameters, and an optimizer that was passed in has the old ones."""
+        if isinstance(self.optimizer, Optimizer):
+            if self.optimizer.state:
+                raise UsageError(
+                    "The optimizer has state already, so it cannot be sharded. Give a function that builds it."
+                )
+            for group in self.optimizer.param_groups:
+                group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
     def scheduler_for(self, optimizer: Optimizer) -> Any:
         return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)

@@ -14,7 +14,9 @@ from trainer.core.containers import in_double_precision
 from trainer.core.distributed import rank_group
 from trainer.core.errors import DivergedError, OutOfMemory, UsageError, check_names, is_out_of_memory, suggestion
 from trainer.core.settings.config import TrainerSettings
+from trainer.core.shards import on_all_shards, own_part
 from trainer.engine.compiling import compile_model
+from trainer.engine.sharding.filling import fill_in_turn, is_on_meta
 
 Flags = dict[str, bool]
 
@@ -28,7 +30,8 @@ def prepare_models(
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise OutOfMemory(f"Out of memory while building the model: {error}. Choose a smaller one.") from error
+        advice = "Choose a smaller one, or split it over several ranks with --shard and --init-on-meta."
+        raise OutOfMemory(f"Out of memory while building the model: {error}. {advice}") from error
     check_names("build_models", models, nn.Module)
     if settings.freeze:
         _freeze(next(iter(models.values())), settings.freeze, settings.unfreeze or ())
@@ -39,11 +42,12 @@ def prepare_models(
 
 def check_finite(models: Iterable[nn.Module], step: int) -> None:
     """Refuse to save weights that have diverged."""
-    weights = [weight.detach() for model in models for weight in model.parameters() if weight.numel()]
+    parameters = [weight for model in models for weight in model.parameters()]
+    weights = [part for weight in parameters if (part := own_part(weight.detach())).numel()]
     real = (torch.view_as_real(weight) if weight.is_complex() else weight for weight in weights)
     # On a CPU this is ten times as fast as an infinity norm.
     extremes = [extreme.float() for weight in real for extreme in (weight.amin(), weight.amax())]
-    if not torch.stack(extremes).isfinite().all():
+    if not all(on_all_shards([not extremes or bool(torch.stack(extremes).isfinite().all())], parameters)):
         raise DivergedError(f"The weights are not finite at step {step}, so they are not saved. Lower --lr.")
 
 
@@ -54,19 +58,35 @@ def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings
         if accelerator.num_processes > 1 and accelerator.device.type != "cuda":
             raise UsageError("--sync-bn works across GPUs only, and these ranks are on the CPU. Remove it.")
         model = convert_sync_batchnorm(model)  # torch's converter drops timm's fused activations.
-    model.to(accelerator.device)
+    waits = settings.is_sharded and accelerator.num_processes > 1  # Its blocks are then moved one at a time.
+    if not (waits or is_on_meta(model)):
+        model.to(accelerator.device)
     if settings.precision == "fp64":
         model._apply(in_double_precision)  # `double` leaves complex tensors as they are.
     for tensor in *model.parameters(), *model.buffers():
         if tensor.layout == torch.strided and 0 in tensor.stride():  # An expanded tensor cannot be written to.
             tensor.data = tensor.data.contiguous()
-    if settings.channels_last:
-        for weight in model.parameters():
-            if weight.ndim == 4:  # `Module.to` would raise on a 3D convolution.
-                weight.data = weight.data.to(memory_format=torch.channels_last)
+    if settings.channels_last and not waits:  # Shards must be contiguous. Convolutions still follow their inputs.
+        _to_channels_last(model)
     if settings.compile:
         compile_model(model, settings, accelerator.device)
     return model
+
+
+def fill_whole(
+    model: nn.Module, blocks: Sequence[nn.Module], seed: int, unset: set[str], device: torch.device, channels_last: bool
+) -> None:
+    """Give a model on the meta device the values that it would get with --shard."""
+    for part in fill_in_turn(model, blocks, seed, unset):
+        part.to(device)
+    if channels_last:
+        _to_channels_last(model)
+
+
+def _to_channels_last(model: nn.Module) -> None:
+    for weight in model.parameters():
+        if weight.ndim == 4:  # `Module.to` would raise on a 3D convolution.
+            weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
 def group_sync_batchnorm(accelerator: Accelerator, models: Iterable[nn.Module], size: int) -> None:

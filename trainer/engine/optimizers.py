@@ -17,9 +17,11 @@ from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError, check_names, suggestion
 from trainer.core.progress import warmup_length
 from trainer.core.settings.config import OptimizerSettings, TrainerSettings
+from trainer.core.shards import is_sharded
 from trainer.engine.rollback import Rollback, can_roll_back
 
 _FUSABLE = (SGD, Adam, AdamW)
+_SHARDABLE = "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "RMSpropTF", "Adadelta", "Adagrad", "Lion"
 
 
 def create_optimizer(
@@ -60,6 +62,13 @@ def check_optimizers(optimizers: Any, models: Mapping[str, nn.Module]) -> None:
                 f"The optimizer {name!r} trains a tensor of shape {tuple(stray.shape)} that is in no model, so it "
                 "would never be saved. Put it in a module that build_models returns, such as an nn.ParameterDict."
             )
+        if any(is_sharded(p) for group in optimizer.param_groups for p in group["params"]):
+            kind = type(optimizer)
+            if kind.__name__ not in _SHARDABLE or not kind.__module__.startswith(("torch.optim", "timm.optim")):
+                raise UsageError(
+                    f"--shard cannot be used with {kind.__name__}, which is not known to work on a part of each "
+                    f"weight. Use one of {', '.join(_SHARDABLE)}."
+                )
 
 
 def refuse_closure(optimizer: Optimizer) -> None:
@@ -116,7 +125,7 @@ def prepare_optimizer(optimizer: Optimizer) -> None:
         for parameter in group["params"]:
             # Optimizers from outside torch may `view` a weight, which fails on a channels-last one.
             # The convolutions still follow their channels-last inputs.
-            if not type(optimizer).__module__.startswith("torch.optim"):
+            if not type(optimizer).__module__.startswith("torch.optim") and not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
             # Fused SGD would allocate this uninitialised, and then read it if its first step were skipped.
             if type(optimizer) is SGD and is_fused(optimizer) and group["momentum"]:

@@ -20,6 +20,7 @@ from trainer.core.layout import Layout
 from trainer.core.progress import Criterion, Phase
 from trainer.core.settings.base import changed_from_default, setting_types, settings_with
 from trainer.core.settings.config import OptimizerSettings, ScheduleSettings, TrainerSettings
+from trainer.core.shards import is_sharded
 from trainer.core.stateful import as_states, stateful_objects
 from trainer.engine.batch_means import MeansCheck
 from trainer.engine.compiling import uses_cuda_graphs
@@ -336,6 +337,9 @@ def first_drifted(accelerator: Accelerator, models: Mapping[str, nn.Module], sta
         return None
     values: dict[str, Any] = {path: p for name, model in models.items() for path, p in model.named_parameters(name)}
     values |= dict(named_leaves(as_states(state), "self.state"))
+    values = {
+        name: value for name, value in values.items() if not (is_sharded(value) or getattr(value, "is_meta", False))
+    }
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     checksums = {name: None if name in tensors else _comparable(value) for name, value in values.items()}
     checksums |= zip(tensors, sums_of_bits(list(tensors.values())), strict=True)

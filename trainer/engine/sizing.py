@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import OutOfMemory, is_out_of_memory
+from trainer.core.launch.command import release_free_memory
 from trainer.core.memory import limited_memory
 from trainer.core.seeding import keep_generators
 from trainer.engine.buffers import Buffers
@@ -56,6 +57,7 @@ def find_accumulation(
         result = fits(count)
         gc.collect()
         torch.cuda.empty_cache()
+        release_free_memory()
         return result
 
     with limited_memory(device) as free, keep_generators(device), torch.compiler.set_stance("force_eager"):

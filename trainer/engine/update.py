@@ -98,6 +98,7 @@ class Updater:
         batch_size: int,
         subclassing: Subclassing,
         flag: SharedFlag,
+        sharded_models: Any = None,
     ) -> None:
         self.optimizers = optimizers
         self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
@@ -124,13 +125,13 @@ class Updater:
             sets_kept=2 * len(optimizers),
             gradients_are_overwritten=self._uses_cuda_graphs,
         )
-        self.reducer = create_reducer(setup, settings.bitwise)
+        self.reducer = create_reducer(setup, settings.bitwise, sharded_models)
         self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
         self._loss_convolves = self._device.type == "cpu" and subclassing.mentions("conv2d")
         loss_gathers = subclassing.mentions("self.gather", "all_gather", "all_reduce")
         has_sync_bn = any(isinstance(layer, nn.SyncBatchNorm) for model in models for layer in model.modules())
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
-        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers)
+        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers or bool(sharded_models))
 
     def accumulate_gradient(
         self, names: list[str], loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch]
@@ -157,13 +158,16 @@ class Updater:
         scaler = self._precision.scaler
         was_scaled = scaler.is_enabled() and bool(gradients)
         if was_scaled:
-            for optimizer in optimizers:
-                scaler.unscale_(optimizer)
+            with self.reducer.stepping():
+                for optimizer in optimizers:
+                    scaler.unscale_(optimizer)
         loss = losses[0].value
         if statistics is not None:
             total = unpack_statistics(statistics, self._is_asynchronous)
             self._flag.receive(total.raised_flags)
-            loss = divide_by_total_weight(gradients, total, expected_weight, self._precision.dtype)
+            loss = divide_by_total_weight(
+                self.reducer.own_parts(gradients), total, expected_weight, self._precision.dtype
+            )
             if scaler.is_enabled():
                 weight = torch.as_tensor(total.weight, dtype=self._precision.dtype)
                 self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
@@ -173,16 +177,18 @@ class Updater:
         """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
         names, loss = gradient.optimizer_names, gradient.loss
         gradients = _gradients(gradient.parameters)
-        grad_norm = self._total_norm(gradients) if gradients else torch.zeros_like(loss)
+        grad_norm = self.reducer.total_norm(gradients, self._total_norm) if gradients else torch.zeros_like(loss)
         # Both values are the same on every rank, so either all ranks take the step or all skip it.
         is_finite = (
             (loss + grad_norm).abs_() < inf if self._is_asynchronous else isfinite(loss.item() + grad_norm.item())
         )
         was_taken = self._buffers.share_or_roll_back(self._accelerator, is_finite)
         if self._clip_grad is not None and gradients:
-            torch._foreach_mul_(gradients, (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0))
+            factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
+            torch._foreach_mul_(self.reducer.own_parts(gradients), factor)
         for name in names:
-            self._steps[name](was_taken)
+            with self.reducer.stepping():
+                self._steps[name](was_taken)
             self.learning_rates[name].note_step()
 
         scale_can_fall: Tensor | bool = False
@@ -246,6 +252,12 @@ class Updater:
             elif isinstance(weight, Tensor) or weight == 0:
                 value = value * (weight != 0)
             return self._precision.scaler.scale(value), statistics
+
+        for _ in range(self.reducer.padding):
+            seed_generators(micro_batches[0].seed, self._device)
+            with self._meters.paused():
+                self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None))
+            self._buffers.restore()
 
         # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
         # buffers of micro-batch 0, which all ranks then keep.

@@ -1,6 +1,7 @@
 """A folder of checkpoints. Each is written atomically, so it is either complete or absent."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -22,15 +23,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.containers import map_tensors, named_leaves
-from trainer.core.distributed import on_main
+from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import flush_to_disk, local_path, replacing, to_json
 from trainer.core.launch import watchdog
+from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
 from trainer.core.stateful import as_states, placed_on, with_objects
 from trainer.run.manifest import DamagedError, read_info, sha256, verify, write_info
-from trainer.run.optimizer_state import restore_optimizer
+from trainer.run.optimizer_state import NamedOptimizer, restore_optimizer
+from trainer.run.shard_writer import ShardWriter
+from trainer.run.stored_rows import read
 from trainer.run.tensors import Snapshot, load_nested
 
+_PATIENCE_SECONDS = 20
+_RECEIPT_SECONDS = 120  # for the files that another rank has written to appear on a network disk
 _UNFINISHED = ".unfinished-"
 AFTER_EVALUATION = "after_evaluation."
 """The file name prefix for an object that changed after its checkpoint was written, during the evaluation."""
@@ -41,6 +47,7 @@ class Checkpoints:
 
     An object is a model (bare or prepared), an optimizer, anything else with `state_dict` and
     `load_state_dict`, or a dict of tensors and plain values. Every rank calls every method, and rank 0 writes.
+    Of sharded tensors, each rank writes its own rows, and rank 0 completes the checkpoint when all have.
 
     With `background`, `save` returns once it has copied the objects, and a thread writes the files. A failure is then
     raised by the next `save`, `load` or `wait`.
@@ -53,10 +60,11 @@ class Checkpoints:
         self.before_writing: Callable[[], None] = lambda: None
         """Called before anything in the folder is changed. It may raise to prevent the change."""
         self.failure: Exception | None = None
-        """On rank 0, the error of the background thread, until it is raised."""
+        """The error of the background thread, until it is raised."""
         self._thread: ThreadPoolExecutor | None = None
         self._snapshots: dict[str, Snapshot] = {}
         self._known_intact: set[Path] = set()
+        self._shards: ShardWriter | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
@@ -82,19 +90,25 @@ class Checkpoints:
         """Save the objects, and `info` as JSON. `flush` is a log file to sync first, so it survives if they do."""
         states = _states(objects)
         final = self.path(step)
+        draft = self.folder / f"{_UNFINISHED}{final.name}"
+        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator.process_index)
+        self.wait()
 
-        def copy() -> None:
-            self._join_thread()
+        def begin() -> None:
             self.before_writing()
             if final.exists():
                 raise UsageError(f"{final} exists already. Load it and go on from there, or save to another folder.")
-            self._snapshots = {name: Snapshot(name, state, self._snapshots.get(name)) for name, state in states.items()}
+            if self._shards:  # The other ranks write into the draft too.
+                with _writing(final):
+                    remove_unfinished(self.folder)
+                    draft.mkdir(parents=True)
 
-        on_main(self._accelerator, copy)
+        self._on_writers(begin, lambda: self._take_snapshots(states))
         info_copy = json.loads(to_json({**(info or {}), "step": step, "files": None}))
+        self._write_shards(draft, self._snapshots)
         if flush:
             self.after_writing(lambda: _flush_log(flush))
-        self.after_writing(lambda: self._write(final, info_copy))
+        self.after_writing(lambda: self._write(draft, final, info_copy))
         return final
 
     def load(self, checkpoint: str | os.PathLike[str], objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,8 +122,8 @@ class Checkpoints:
     def remember(self, objects: Mapping[str, Any]) -> None:
         """Call after `load` to take the snapshots that `save` would have taken, for `amend` to compare with."""
         states = _states(objects)
-        if self._accelerator.is_main_process:
-            self._snapshots = {name: Snapshot(name, state) for name, state in states.items()}
+        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator.process_index)
+        self._on_writers(lambda: None, lambda: self._take_snapshots(states))
 
     def amend(self, step: int, objects: Mapping[str, Any], change_info: Callable[[Path, dict[str, Any]], None]) -> None:
         """Add to the last checkpoint the objects that have changed since, and let `change_info` edit its info.
@@ -118,23 +132,42 @@ class Checkpoints:
         """
         states = _states(objects)
         folder = self.path(step)
+        draft = self.folder / f"{_UNFINISHED}changes-{folder.name}"
+        names: list[str] = []
         changed: dict[str, Snapshot] = {}
 
+        def compare() -> None:
+            snapshots = self._snapshots
+            names.extend(name for name in states if name not in snapshots or not snapshots[name].matches(states[name]))
+
         def copy() -> None:
-            for name, state in states.items():
-                if name not in self._snapshots or not self._snapshots[name].matches(state):
-                    changed[f"{AFTER_EVALUATION}{name}.safetensors"] = Snapshot(name, state)
+            changed.update(
+                {f"{AFTER_EVALUATION}{name}": Snapshot(name, states[name]) for name in states if name in names}
+            )
 
         def write() -> None:
             info = read_info(folder)
-            for file, snapshot in changed.items():
-                with replacing(folder / file) as draft:
-                    snapshot.write(draft)
-                info["files"][file] = sha256(folder / file)
+            for name, snapshot in changed.items():
+                file = folder / f"{name}.safetensors"
+                with replacing(file) as unfinished:
+                    snapshot.write(unfinished)
+                info["files"][file.name] = sha256(file)
+            if self._shards and names:
+                for name, checksum in self._shards.checksums_of_all(draft).items():
+                    (draft / name).rename(folder / name)
+                    info["files"][name] = checksum
+                draft.rmdir()
+                flush_to_disk(folder)
             change_info(folder, info)
             write_info(folder, info)
 
-        on_main(self._accelerator, copy)
+        self._on_writers(lambda: None, compare)
+        if self._shards:
+            names = [name for each in gather_objects(self._accelerator, names) for name in each]
+        if self._is_writer:
+            copy()
+        if names:
+            self._write_shards(draft, changed)
         self.after_writing(write)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
@@ -156,34 +189,76 @@ class Checkpoints:
 
     def after_writing(self, job: Callable[[], object]) -> None:
         """Run the job on rank 0 once all earlier writes are on disk. It is skipped if one of them fails."""
+        if not self._in_background:
+            on_main(self._accelerator, partial(self._run, job))
+        elif self._accelerator.is_main_process:
+            self._submit(job)
 
-        def run_job() -> None:
-            self.before_writing()
-            with _writing(self.folder):
-                job()
+    def wait(self) -> None:
+        """Wait until everything is written."""
+        if self._shards:  # Rank 0's thread may be waiting for shards that another rank has failed to write.
+            failure = None
+            try:
+                if not self._accelerator.is_main_process:
+                    self._join_thread()
+            except Exception as error:
+                failure = str(error)
+            for message in filter(None, gather_objects(self._accelerator, failure)):
+                self.abandon(patience=0)
+                raise UsageError(message)
+            self._shards.give_up_after(_RECEIPT_SECONDS)
+        on_main(self._accelerator, self._join_thread)
+        if self._shards:
+            self._shards.give_up_after(math.inf)
 
+    def abandon(self, patience: float = _PATIENCE_SECONDS) -> None:
+        """After an error, wait for the background writes to end, without waiting long for other ranks or raising."""
+        if self._shards:
+            self._shards.give_up_after(patience)
+        with suppress(Exception):
+            self._join_thread()
+
+    @property
+    def _is_writer(self) -> bool:
+        return self._shards.is_writer if self._shards else self._accelerator.is_main_process
+
+    def _on_writers(self, first: Callable[[], None], copy: Callable[[], None]) -> None:
+        """Run `first` on rank 0, and then `copy` on each rank that writes. The others learn of rank 0's errors."""
+
+        def on_rank_0() -> None:
+            first()
+            if not self._shards:
+                copy()
+
+        on_main(self._accelerator, on_rank_0)
+        if self._shards and self._is_writer:
+            copy()
+
+    def _take_snapshots(self, states: Mapping[str, Any]) -> None:
+        self._snapshots = {name: Snapshot(name, state, self._snapshots.get(name)) for name, state in states.items()}
+
+    def _write_shards(self, draft: Path, snapshots: Mapping[str, Snapshot]) -> None:
+        if self._shards and self._is_writer:
+            self._submit(partial(self._shards.write, draft, snapshots))
+        if self._shards and not self._in_background:
+            self.wait()
+
+    def _run(self, job: Callable[[], object]) -> None:
+        self.before_writing()
+        with _writing(self.folder):
+            job()
+
+    def _submit(self, job: Callable[[], object]) -> None:
         @watchdog.paused()
         def in_background() -> None:
             try:
                 if self.failure is None:
-                    run_job()
+                    self._run(job)
             except Exception as error:
                 self.failure = error
 
-        if not self._in_background:
-            on_main(self._accelerator, run_job)
-        elif self._accelerator.is_main_process:
-            self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
-            self._thread.submit(in_background)
-
-    def wait(self) -> None:
-        """Wait until everything is written."""
-        on_main(self._accelerator, self._join_thread)
-
-    def abandon(self) -> None:
-        """After an error, wait for the background writes to end, without waiting for other ranks or raising."""
-        with suppress(Exception):
-            self._join_thread()
+        self._thread = self._thread or ThreadPoolExecutor(1, "checkpoints")
+        self._thread.submit(in_background)
 
     def _join_thread(self) -> None:
         if self._thread:
@@ -193,15 +268,18 @@ class Checkpoints:
         if failure:
             raise failure
 
-    def _write(self, final: Path, info: dict[str, Any]) -> None:
-        draft = self.folder / f"{_UNFINISHED}{final.name}"
-        remove_unfinished(self.folder)
+    def _write(self, draft: Path, final: Path, info: dict[str, Any]) -> None:
         try:
             with _writing(final):
-                draft.mkdir(parents=True)
+                if not self._shards:
+                    remove_unfinished(self.folder)
+                    draft.mkdir(parents=True)
+                files = {}
                 for name, snapshot in self._snapshots.items():
-                    snapshot.write(draft / f"{name}.safetensors")
-                write_info(draft, info)
+                    snapshot.write(file := draft / f"{name}.safetensors")
+                    files[file.name] = sha256(file)
+                files |= self._shards.checksums_of_all(draft) if self._shards else {}
+                write_info(draft, info | {"files": dict(sorted(files.items()))})
                 flush_to_disk(draft)
                 self.before_writing()
                 draft.rename(final)
@@ -255,8 +333,13 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def _states(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """A task may keep a tensor that is spread over the ranks in another way than by rows. It is made whole."""
+
+    def storable(tensor: torch.Tensor) -> torch.Tensor:
+        return whole(tensor) if is_sharded(tensor) and not is_split_by_rows(tensor) else tensor
+
     return {
-        name: as_states(item) if isinstance(item, dict) else unwrapped(item).state_dict()
+        name: map_tensors(storable, as_states(item)) if isinstance(item, dict) else unwrapped(item).state_dict()
         for name, item in objects.items()
     }
 
@@ -274,10 +357,11 @@ def check_savable(objects: Mapping[str, Any]) -> None:
 
 def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> None:
     """Load the objects from files that have been verified."""
+    mesh = mesh_of(each for item in objects.values() for each in _sharded_tensors(unwrapped(item)).values())
     for name, wrapped in objects.items():
         file = folder / f"{name}.safetensors"
         item = unwrapped(wrapped)
-        state = load_nested(file)
+        state = load_nested(file) if mesh is None else _own_rows_of(load_nested(file, lazily=True), item, mesh)
         try:
             if isinstance(item, dict):
                 state = with_objects(state, item, name.replace("task.", "self."), partial(_load_beside, device))
@@ -287,6 +371,27 @@ def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> N
                 _load_into(item, state)
         except (RuntimeError, ValueError) as error:
             raise UsageError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
+
+
+def _sharded_tensors(item: Any) -> dict[str, Any]:
+    """Those of a model by key, or those that an optimizer trains by name."""
+    if isinstance(item, dict):
+        return {}
+    tensors = item.parameters_by_name if isinstance(item, NamedOptimizer) else item.state_dict()
+    return {key: value for key, value in tensors.items() if is_sharded(value)}
+
+
+def _own_rows_of(state: Any, item: Any, mesh: Any) -> Any:
+    """Read a state's placeholders. What belongs to a sharded weight is sharded, however it was stored."""
+    sharded = _sharded_tensors(item)
+    if isinstance(item, NamedOptimizer):
+        for number, name in enumerate(state["built"]["parameters"]):
+            for key, value in state["state"].get(number, {}).items() if name in sharded else ():
+                if getattr(value, "shape", None) == sharded[name].shape:
+                    state["state"][number][key] = read(value, mesh)
+    else:
+        state.update({key: read(state[key], mesh) for key in sharded if key in state})
+    return map_tensors(lambda each: read(each, mesh if getattr(each, "was_sharded", False) else None), state)
 
 
 def _load_into(item: Any, state: Any) -> None:

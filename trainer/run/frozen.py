@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Set
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.core.containers import sums_of_bits
 from trainer.core.errors import UsageError
+from trainer.core.shards import on_all_shards, own_part, whole
 from trainer.run.checkpoints import with_versions
 
 
@@ -23,7 +25,7 @@ class StoredWeights:
         named = {key: parameter for key, parameter in named.items() if parameter not in random}
         frozen = [key for key in (model.state_dict() if named else ()) if key in named and not named[key].requires_grad]
         self.frozen = {key: named[key] for key in frozen}
-        self._sums = sums_of_bits(list(self.frozen.values()))
+        self._sums = sums_of_bits(list(map(own_part, self.frozen.values())))
         self.base = {"keys": frozen, "sha256": _fingerprint(model, frozen)} if frozen else None
         """What state.json records of the frozen weights."""
 
@@ -42,8 +44,11 @@ class StoredWeights:
 
     def left_out(self) -> set[str]:
         """A frozen weight that has changed, as by a hook or by being thawed, is written after all."""
-        sums = sums_of_bits(list(self.frozen.values()))
-        unchanged = {key for key, now, before in zip(self.frozen, sums, self._sums, strict=True) if now == before}
+        sums = sums_of_bits(list(map(own_part, self.frozen.values())))
+        are_same = on_all_shards(
+            [now == before for now, before in zip(sums, self._sums, strict=True)], self.frozen.values()
+        )
+        unchanged = set(compress(self.frozen, are_same))
         return unchanged | self.twins().keys()
 
     def twins(self) -> dict[str, str]:
@@ -76,7 +81,7 @@ def _fingerprint(model: nn.Module, keys: list[str]) -> str:
     state = model.state_dict()
     digest = hashlib.sha256()
     for key in keys:
-        tensor = state.get(key, torch.empty(0)).cpu()
+        tensor = whole(state.get(key, torch.empty(0))).cpu()
         tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
         digest.update(f"{key} {tuple(tensor.shape)}".encode())
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)

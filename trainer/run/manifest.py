@@ -10,7 +10,8 @@ from typing import Any
 from trainer.core.errors import UsageError
 from trainer.core.files import replace_text, to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a checkpoint with shards has this version. Any other is written as version 1."""
 MANIFEST = "state.json"
 
 
@@ -21,7 +22,8 @@ class DamagedError(UsageError):
 def write_info(folder: Path, info: Mapping[str, Any]) -> None:
     """Write state.json. The checksums of the files are computed now, unless `info` already has them as "files"."""
     files = info.get("files") or {file.name: sha256(file) for file in sorted(folder.glob("*.safetensors"))}
-    content = json.loads(to_json({**info, "format_version": FORMAT_VERSION, "files": files}))
+    version = FORMAT_VERSION if any(".shard-" in name for name in files) else 1
+    content = json.loads(to_json({**info, "format_version": version, "files": files}))
     replace_text(folder / MANIFEST, to_json(content | {"checksum": _checksum(content)}, indent=2))
 
 
@@ -39,8 +41,8 @@ def read_info(folder: Path) -> dict[str, Any]:
     known_versions = range(1, FORMAT_VERSION + 1)
     if is_newer and all(info.get("checksum") != _checksum(info | {"format_version": n}) for n in known_versions):
         raise UsageError(
-            f"{folder} has format version {info['format_version']}, and this release reads version {FORMAT_VERSION}. "
-            "Upgrade accel-trainer."
+            f"{folder} has format version {info['format_version']}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade accel-trainer."
         )
     if info.get("checksum") != _checksum(info):
         raise DamagedError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
@@ -50,9 +52,13 @@ def read_info(folder: Path) -> dict[str, Any]:
 def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
     """Check the files of the named objects, or all files, against their checksums. Returns state.json's content."""
     info = read_info(folder)
-    for name in info["files"] if names is None else (f"{name}.safetensors" for name in names):
+    files = list(info["files"])
+    if names is not None:
+        stems = list(names)
+        files = [*(f"{stem}.safetensors" for stem in stems), *(f for f in files if f.partition(".shard-")[0] in stems)]
+    for name in files:
         if name not in info["files"]:
-            held = ", ".join(file.removesuffix(".safetensors") for file in info["files"])
+            held = ", ".join(file.removesuffix(".safetensors") for file in info["files"] if ".shard-" not in file)
             raise UsageError(f"{folder} has no {name}. It holds {held}.")
         try:
             status = (folder / name).stat()

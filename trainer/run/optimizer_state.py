@@ -31,7 +31,9 @@ class NamedOptimizer:
     """
 
     def __init__(self, optimizer: Optimizer, models: Mapping[str, nn.Module]) -> None:
-        self._by_name = {f"{model}.{name}": p for model in models for name, p in models[model].named_parameters()}
+        self.parameters_by_name = {
+            f"{model}.{name}": p for model in models for name, p in models[model].named_parameters()
+        }
         self._optimizer = optimizer
         parameters = _params_in(optimizer.param_groups)
         switches = [name for name, on in optimizer.defaults.items() if on is True and name not in _KERNEL_OPTIONS]
@@ -82,7 +84,7 @@ class NamedOptimizer:
         restore_optimizer(self._optimizer, saved | {"state": fresh["state"] | state, "param_groups": groups})
 
     def _parameter_names(self) -> list[str]:
-        names = {id(parameter): name for name, parameter in self._by_name.items()}
+        names = {id(parameter): name for name, parameter in self.parameters_by_name.items()}
         members = _params_in(self._optimizer.param_groups)
         for stray in (parameter for parameter in members if id(parameter) not in names):
             raise UsageError(
@@ -93,9 +95,11 @@ class NamedOptimizer:
 
     def _add_groups(self, groups: list[dict[str, Any]], names: list[str]) -> None:
         """Add the saved groups that a hook had added after the optimizer was built, as in gradual unfreezing."""
-        missing = self._by_name.keys() - set(self._parameter_names())
+        missing = self.parameters_by_name.keys() - set(self._parameter_names())
         for group in groups:
-            if parameters := [self._by_name[names[number]] for number in group["params"] if names[number] in missing]:
+            if parameters := [
+                self.parameters_by_name[names[number]] for number in group["params"] if names[number] in missing
+            ]:
                 self._optimizer.add_param_group(group | {"params": parameters})
 
     def _cast(self, state: Any, saved_dtype: torch.dtype) -> Any:

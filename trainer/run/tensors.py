@@ -1,5 +1,6 @@
 """Saving any nested structure of tensors and plain values as one safetensors file, and loading it back."""
 
+import functools
 import json
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -13,8 +14,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.files import apply_umask, flush_to_disk
+from trainer.core.shards import is_sharded, own_part, place_in_group
+from trainer.run.stored_rows import joined, open_tensors, read
 
 _SKELETON_KEY = "nest"  # the metadata key of the JSON that says how the tensors and values fit together
 _TYPES: dict[str, Any] = {
@@ -37,6 +41,8 @@ class Snapshot:
         """
         self._name = name
         self._tensors: dict[str, Tensor] = {}
+        self._rows: dict[str, Tensor] = {}
+        """This rank's rows of the tensors that are sharded."""
         self._skeleton = json.dumps(self._encode(nest, ""))
         # safetensors sorts its keys. Only a module's state dict can do without the skeleton that keeps their order.
         is_module_state = hasattr(nest, "_metadata")
@@ -44,17 +50,31 @@ class Snapshot:
         if copy:
             reusable = earlier._tensors if earlier else {}
             self._tensors = {key: _dense_copy(tensor, reusable.get(key)) for key, tensor in self._tensors.items()}
+            reusable = earlier._rows if earlier else {}
+            self._rows = {key: _dense_copy(rows, reusable.get(key)) for key, rows in self._rows.items()}
 
     def write(self, path: Path) -> None:
         save_file(self._tensors, path, metadata=None if self._is_flat else {_SKELETON_KEY: self._skeleton})
         apply_umask(path)  # safetensors writes 0600.
         flush_to_disk(path)
 
+    def write_shard(self, path: Path, number: int, count: int) -> Path | None:
+        """Write this rank's rows beside the file at `path`, if there are any."""
+        if not self._rows:
+            return None
+        file = shard_file(path, number, count)
+        save_file(self._rows, file)
+        apply_umask(file)
+        flush_to_disk(file)
+        return file
+
     def matches(self, nest: Any) -> bool:
         """Whether `nest` equals this snapshot, bit for bit."""
         now = Snapshot(self._name, nest, copy=False)
         return now._skeleton == self._skeleton and all(
-            _same_bits(tensor, self._tensors[key]) for key, tensor in now._tensors.items()
+            _same_bits(tensor, copies[key])
+            for tensors, copies in ((now._tensors, self._tensors), (now._rows, self._rows))
+            for key, tensor in tensors.items()
         )
 
     def _encode(self, value: Any, key: str) -> Any:
@@ -86,6 +106,11 @@ class Snapshot:
     def _encode_tensor(self, tensor: Tensor, key: str) -> Any:
         if tensor.is_quantized or tensor.is_nested:
             raise UsageError(f"{key!r} in {self._name} is a quantized or nested tensor, which safetensors cannot hold.")
+        if is_sharded(tensor):
+            while key in self._rows:
+                key += "'"
+            self._rows[key] = own_part(tensor)
+            return {"rows": key, "shards": place_in_group(tensor.device_mesh)[1]}  # type: ignore[attr-defined]
         if tensor.layout != torch.strided:
             parts = self._encode(_sparse_parts(tensor.detach()), key)
             return {"sparse": parts, "layout": str(tensor.layout).removeprefix("torch."), "shape": list(tensor.shape)}
@@ -137,27 +162,45 @@ def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
     return torch.equal(*(each.flatten().view(torch.uint8) for each in (_dense_copy(tensor, None), copy)))
 
 
-def load_nested(path: Path) -> Any:
-    """Load the structure that a `Snapshot` wrote, with its tensors on the CPU."""
-    with safe_open(path, framework="pt") as file:
-        # Without a copy, a tensor would stay mapped to a file that is later deleted.
-        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        skeleton = (file.metadata() or {}).get(_SKELETON_KEY)
+def shard_file(path: Path, number: int, count: int) -> Path:
+    return path.with_suffix(f".shard-{number}-of-{count}.safetensors")
+
+
+def load_nested(path: Path, lazily: bool = False) -> Any:
+    """Load the structure that a `Snapshot` wrote, with its tensors on the CPU, or `lazily` as placeholders."""
+    if lazily:
+        tensors, metadata = open_tensors(path)
+    else:
+        with safe_open(path, framework="pt") as file:
+            # Without a copy, a tensor would stay mapped to a file that is later deleted.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+    skeleton = metadata.get(_SKELETON_KEY)
+
+    @functools.cache
+    def shards(count: int) -> list[dict[str, Tensor]]:
+        return [open_tensors(shard_file(path, number, count))[0] for number in range(count)]
+
+    def decode_now(value: Any) -> Any:
+        return map_tensors(read, decode(value))
 
     def decode(value: Any) -> Any:
         match value:
             case {"tensor": key}:
                 return tensors[key]
+            case {"rows": key, "shards": count}:
+                tensor = joined([shard[key] for shard in shards(count)])
+                return tensor if lazily else read(tensor)
             case {"complex": pairs}:
-                return torch.view_as_complex(decode(pairs))
+                return torch.view_as_complex(decode_now(pairs))
             case {"sparse": parts, "layout": "sparse_coo", "shape": shape}:
-                indices, values, is_coalesced = decode(parts)
+                indices, values, is_coalesced = decode_now(parts)
                 return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
             case {"sparse": parts, "layout": layout, "shape": shape}:
                 options = {"size": shape, "layout": getattr(torch, layout), "check_invariants": True}
-                return torch.sparse_compressed_tensor(*decode(parts), **options)
+                return torch.sparse_compressed_tensor(*decode_now(parts), **options)
             case {"numpy": tensor, "scalar": is_scalar}:
-                return decode(tensor).numpy()[() if is_scalar else ...]
+                return decode_now(tensor).numpy()[() if is_scalar else ...]
             case {"dict": pairs}:
                 return _with_type({decode(name): decode(item) for name, item in pairs}, value)
             case {"tuple": items}:

@@ -1,12 +1,14 @@
 """Loading the matching tensors of any weights file into a model, and writing an export."""
 
 import argparse
+import json
 import os
 import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path, new_folder, replace_text, to_json, writing
+from trainer.core.shards import is_sharded, mesh_of, own_part
 from trainer.run.checkpoints import unwrapped, with_versions
 from trainer.run.manifest import MANIFEST, read_info, verify, write_info
 from trainer.run.saved import Saved, find_saved
+from trainer.run.stored_rows import read
 from trainer.run.tensors import Snapshot, load_nested
 
 _MIN_MATCHING_SHARE = 0.2
@@ -80,8 +85,12 @@ def load_weights(
     own = weights_in(model.state_dict())
     tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
     file, info = _weights_file_in(path, weights) if path.is_dir() else (path, {})
+    is_of_an_export = file.name == "model.safetensors" and (file.parent / "config.json").exists()
+    if not info and is_of_an_export and (file.parent / MANIFEST).exists():
+        info = read_info(file.parent)
     never_stored = {key for base in info.get("frozen", {}).values() for key in base["keys"]}
-    found = {location: _strip_prefixes(state, prefix, own) for location, state in read_weights(file).items()}
+    lazily = any(map(is_sharded, own.values()))
+    found = {location: _strip_prefixes(state, prefix, own) for location, state in read_weights(file, lazily).items()}
     location = _choose_state_dict(file, found, own, None if path.is_dir() else weights)
     theirs = found[location]
     matching = _matching_keys(theirs, own)
@@ -103,16 +112,28 @@ def load_weights(
     non_scalar = {key for key, tensor in tensors.items() if tensor.ndim} - never_stored
     if len(non_scalar.intersection(matching)) < _MIN_MATCHING_SHARE * len(non_scalar):
         raise UsageError(f"Only {report}\n{_mismatch_advice(theirs, own)}")
-    model.load_state_dict(with_versions({key: theirs[key] for key in matching}, model), strict=False)
+    state = {
+        key: map_tensors(partial(read, mesh=mesh_of([own[key]])), theirs[key]) if lazily else theirs[key]
+        for key in matching
+    }
+    model.load_state_dict(with_versions(state, model), strict=False)
     return report
 
 
 def _storage_id(value: Any) -> int:
     """A number that is the same for tied tensors."""
-    return value.data_ptr() if isinstance(value, Tensor) and value.layout == torch.strided else id(value)
+    return (
+        own_part(value).data_ptr() or id(value)
+        if isinstance(value, Tensor) and value.layout == torch.strided
+        else id(value)
+    )
 
 
 def _weights_file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
+    if (
+        index := folder / "model.safetensors.index.json"
+    ).exists():  # transformers keeps a large model in several files.
+        return index, {}
     has_manifest = (folder / MANIFEST).exists()
     if "progress" not in read_info(folder) if has_manifest else (folder / "model.safetensors").exists():
         file = folder / f"{weights or 'model'}.safetensors"  # The folder is timm's, or from a user's own loop.
@@ -173,9 +194,18 @@ def _mismatch_advice(theirs: Weights, own: Mapping[str, Tensor]) -> str:
     return "They seem to be another model's."
 
 
-def read_weights(file: Path) -> dict[str, Weights]:
+def read_weights(file: Path, lazily: bool = False) -> dict[str, Weights]:
     """Each state dict in the file, by its location: "" for the top level, else such as state_dict or models/student."""
-    readers: dict[str, Callable[[Path], Any]] = {".safetensors": load_nested, ".h5": _read_hdf5, ".hdf5": _read_hdf5}
+
+    def read_indexed(index: Path) -> Weights:
+        files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return {key: value for name in files for key, value in load_nested(index.with_name(name), lazily).items()}
+
+    readers: dict[str, Callable[[Path], Any]] = {
+        ".safetensors": partial(load_nested, lazily=lazily),
+        ".json": read_indexed,
+    }
+    readers |= {".h5": _read_hdf5, ".hdf5": _read_hdf5}
     try:
         found = dict(_state_dicts(readers.get(file.suffix.lower(), _unpickle)(file), ""))
     except UsageError:

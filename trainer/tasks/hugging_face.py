@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path, new_folder, writing
+from trainer.core.shards import whole
 from trainer.data.loader import Loader
 from trainer.engine.classification import classification_sums
 from trainer.engine.pitfalls import Bypassed
@@ -91,10 +92,22 @@ class TransformersTrainer(Trainer):
             loaders = self.loaders.values()
             collate_fns: list[Any] = [self._given_parts.collate_fn, *(loader.collate_fn for loader in loaders)]
             tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
-            on_main(self.accelerator, partial(_save_pretrained, path, [model, *tokenizers[:1]]))
+            state = self._gathered_state(model) if self._sharded_models else None
+            on_main(self.accelerator, partial(_save_pretrained, path, model, state, tokenizers[:1]))
         reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"
         lack = "" if tokenizers else " It has no tokenizer, as no collate_fn holds one."
         return self.log.info(f"Wrote {path}. Load it with {reader}.{lack}")
+
+    def _gathered_state(self, model: nn.Module) -> dict[str, Any]:
+        """The weights to export, whole, on rank 0's host. Tied ones stay tied, and a peft model's base is left out."""
+        gathered: dict[Tensor, Tensor] = {}
+        state = model.state_dict(keep_vars=True)
+        if hasattr(model, "peft_config"):
+            state = {key: value for key, value in state.items() if any(f".{name}" in key for name in model.peft_config)}  # type: ignore[union-attr]
+        for value in dict.fromkeys(state.values()):
+            full = whole(value).detach()
+            gathered[value] = full.cpu() if self.accelerator.is_main_process else full.new_empty(0)
+        return {key: gathered[value] for key, value in state.items()}
 
     def _loss_and_outputs(self, batch: Any) -> tuple[Loss, Any]:
         if self._given_loss:
@@ -227,9 +240,10 @@ def _collate(samples: list[Any]) -> Any:
         ) from error
 
 
-def _save_pretrained(folder: Path, objects: list[Any]) -> None:
+def _save_pretrained(folder: Path, model: Any, state: dict[str, Any] | None, tokenizers: list[Any]) -> None:
     with writing(folder), new_folder(folder) as draft:
         if not draft:
             raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
-        for each in objects:
+        model.save_pretrained(draft, state_dict=state)
+        for each in tokenizers:
             each.save_pretrained(draft)

@@ -95,3 +95,15 @@ def test_a_division_that_cannot_be_made_is_refused(settings, message):
     write_photos()
     with pytest.raises(UsageError, match=message):
         train(**settings)
+
+
+def test_a_model_that_has_seen_other_folds_is_not_scored_as_if_it_had_not():
+    write_photos()
+    for fold in 0, 1:
+        train(output=f"fold{fold}", folds=2, fold=fold, val_fraction=0.1, steps=1)
+    cli.main(["average", "fold0", "fold1", "--output", "mean"])
+    assert json.loads(Path("mean/state.json").read_text())["progress"]["metrics"] == {}
+    with pytest.raises(UsageError, match="held out different images"):
+        ImageClassifier.load("mean").evaluate()
+    train(fork="fold0", folds=2, fold=1, val_fraction=0.1, steps=2)
+    assert "has trained on some validation images" in Path("run/log.txt").read_text()

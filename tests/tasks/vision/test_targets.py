@@ -178,8 +178,17 @@ def test_timm_gives_a_regressions_export_in_the_tables_units():
     outputs = model(transform(Image.open("photos/images/000.png"))[None])[0].tolist()
     assert outputs == pytest.approx([expected["age"], expected["score"]], rel=1e-4)
     assert ImageClassifier.load("export").evaluate() == pytest.approx(loaded.evaluate(), rel=1e-3)
-    further = train("regression", output="further", initial_checkpoint="export", steps=1, lr=0.0, freeze_bn=True)
-    assert further.evaluate() == pytest.approx(loaded.evaluate(), rel=1e-3)
+    for number, source in enumerate(["export", "export/model.safetensors"]):
+        further = train("regression", output=f"run{number}", initial_checkpoint=source, steps=1, lr=0.0, freeze_bn=True)
+        assert further.evaluate() == pytest.approx(loaded.evaluate(), rel=1e-3)
+    in_bf16 = [ImageClassifier.load(each, precision="bf16").predict("photos") for each in ("run", "local-dir:export")]
+    assert [row["age"] for row in in_bf16[1]] == pytest.approx([row["age"] for row in in_bf16[0]], abs=0.5)
+
+
+def test_a_label_that_no_image_lacks_is_named():
+    write_table([row | {"blue": row["blue"] or ""} for row in write_photos()])
+    train(steps=1)
+    assert "cannot be learned: blue. An empty cell" in Path("run/log.txt").read_text()
 
 
 @pytest.mark.parametrize(("target", "column"), [("multilabel", "tags"), ("regression", "age")])

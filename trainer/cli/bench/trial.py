@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
-from trainer.core.launch.command import keep_freed_memory, release_free_memory
+from trainer.core.launch.command import release_free_memory, tune_allocator
 from trainer.core.memory import limited_memory
 from trainer.reporting.display import Display
 from trainer.tasks.vision.classifier import ImageClassifier
@@ -87,7 +87,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
     with tempfile.TemporaryDirectory() as folder:
         trainer = task(task.Config(**{**settings, **_BENCH_SETTINGS, "output": folder}))
         trainer.log.console.quiet = True
-        keep_freed_memory(trainer.device)
+        tune_allocator(trainer.device, trainer.config.memory_is_short)
         trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
         if isinstance(trainer, ImageClassifier) and not trainer.config.data and trainer.train_data is None:
             config = trainer.config
@@ -165,7 +165,9 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
         with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
             step_on_held_batch()
         trial.flops = reduce(accelerator, counter.get_total_flops(), "sum")
-        if trial.ranks > 1:  # This comes last, because the ranks' weights drift apart.
+        if (
+            trial.ranks > 1 and trainer._phase_updater.reducer.can_be_unsynced
+        ):  # This comes last, because the ranks' weights drift apart.
             with trainer._phase_updater.reducer.unsynced():
                 timings["unsynced"] = clock.time(step_on_held_batch, 1)
 

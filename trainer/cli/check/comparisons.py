@@ -40,6 +40,7 @@ _FORCED_SETTINGS = {
     "save_interval": 0,
     "time_limit": None,
     "fork": None,
+    "shard_group": None,
     "report": False,
     "tracker": [],
 }
@@ -132,6 +133,10 @@ class _Checker:
             ("nothing is ignored", _NO_SILENCE, self._check_no_warnings, ""),
         ):
             yield CheckResult(check, promise, "skipped", why_skip) if why_skip else self._attempt(check, promise, body)
+        if self._settings["shard"] is True:  # The runs on two ranks were sharded, and those on one were not.
+            check, why_skip = "stopped and resumed in shards", unrepeatable or no_pair
+            skipped = CheckResult(check, _RESUME, "skipped", why_skip)
+            yield skipped if why_skip else self._attempt(check, _RESUME, self._check_sharded_resume)
         if self._settings["bitwise"]:
             why_skip = unrepeatable or no_pair
             body = partial(self._check_bits, own_precision)
@@ -252,6 +257,16 @@ class _Checker:
                 randomness = self._private_generator() or (not names and self._hidden_randomness())
                 return found.as_failure(check, promise, between, randomness or cause)
         return CheckResult(check, promise, detail=f"bit for bit, from step {', '.join(map(str, steps))}")
+
+    def _check_sharded_resume(self, check: str, promise: str) -> CheckResult:
+        first, *later = (each.name for each in self._checkpoints())
+        if not later:
+            return CheckResult(check, promise, "skipped", "the run is too short; raise --steps")
+        shutil.copytree(self._folder / "pair", self._folder / "in shards", ignore=shutil.ignore_patterns(*later))
+        if difference := _first_difference(self._traces["pair"][0], self._run("in shards", 2)[0], exact=True):
+            cause = "state that each rank keeps apart, such as a part of a sharded weight. Keep the sharded tensor."
+            return difference.as_failure(check, promise, f"the unbroken run and one resumed from {first}", cause)
+        return CheckResult(check, promise, detail="bit for bit, on two ranks")
 
     def _check_saved_metrics(self, check: str, promise: str) -> CheckResult:
         step = max(self._first.logged)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
+from trainer.core.shards import whole
 from trainer.trainer import Trainer
 
 _VALUES_KEPT = 2048
@@ -44,7 +45,7 @@ def digest(value: Any, kind: str = "value") -> Digest:
         content = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
         return Digest(hashlib.blake2b(content).hexdigest(), np.empty(0), kind)
     if isinstance(value, Tensor):
-        value = _dense(value)
+        value = _dense(whole(value))
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
     flat = torch.as_tensor(value, dtype=torch.float64).detach().flatten().contiguous().numpy()
     numbers = np.append(flat[:: flat.size // _VALUES_KEPT + 1], flat.sum() / max(1, flat.size))

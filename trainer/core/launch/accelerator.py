@@ -2,12 +2,13 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 
 from trainer.core.errors import UsageError
 from trainer.core.launch.cluster import cores_per_task, least_used, set_ranks_from_slurm, tasks_are_ranks
@@ -16,8 +17,9 @@ from trainer.core.launch.rendezvous import join_ranks
 
 # The Trainer would silently ignore these settings. Each maps to the end of its error message.
 _UNSUPPORTED_LAUNCHER_SETTINGS = {
-    "ACCELERATE_USE_FSDP": "FSDP, which is not supported. Use launch_configs/multi_gpu.yaml.",
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/multi_gpu.yaml.",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/sharded.yaml.",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism_config. To replicate shards, use --shard-group instead.",
+    "FSDP_OFFLOAD_PARAMS": "weights that are offloaded to the CPU, which is not supported. Set it to false.",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM, which is not supported. Use launch_configs/multi_gpu.yaml.",
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient accumulation. Use --grad-accum-steps instead.",
     "ACCELERATE_DYNAMO_BACKEND": "a dynamo backend. Use --compile instead.",
@@ -55,7 +57,10 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
     has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
     if has_peers and not is_initialized() and not dist.is_initialized():
         join_ranks("gloo" if cpu else "nccl")
-    accelerator = Accelerator(cpu=cpu)
+    with patch_environment(
+        accelerate_use_fsdp="false"
+    ):  # The Trainer shards, also on a CPU, where Accelerate does not.
+        accelerator = Accelerator(cpu=cpu)
     if device not in ("auto", accelerator.device.type):
         raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
     check_ranks(accelerator)
@@ -78,6 +83,25 @@ def check_ranks(accelerator: Accelerator) -> None:
 def cpu_ranks_were_asked_for() -> bool:
     """Whether this looks like `accelerate launch --cpu --num_processes N`, which starts one process."""
     return "MASTER_ADDR" in os.environ and parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def launcher_sharding() -> dict[str, Any]:
+    """The settings that a launch config for FSDP2 switches on."""
+    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        return {}
+    if os.environ.get("FSDP_VERSION") != "2":
+        raise UsageError(
+            "The launcher (ACCELERATE_USE_FSDP) asks for FSDP1, which is not supported. Set fsdp_version: 2, as "
+            "launch_configs/sharded.yaml does."
+        )
+    return {"shard": True} | (
+        {"grad_checkpointing": True} if parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING") else {}
+    )
+
+
+def launcher_block_classes() -> list[str]:
+    """The classes that a launch config names as the blocks to shard."""
+    return os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
 
 
 def launcher_precision() -> str | None:

@@ -15,6 +15,7 @@ from trainer.core.launch.cluster import set_ranks_from_slurm
 from trainer.core.launch.rendezvous import exiting_if_a_peer_fails, print_once
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
+_MMAP_THRESHOLD = -3
 
 
 def run_command(command: Callable[[], object]) -> None:
@@ -35,16 +36,20 @@ def run_command(command: Callable[[], object]) -> None:
         dist.destroy_process_group()
 
 
-def keep_freed_memory(device: torch.device) -> None:
+def tune_allocator(device: torch.device, memory_is_short: bool = False) -> None:
     """Have glibc keep the memory of freed CPU tensors. Otherwise the kernel zeroes each large new one, page by page.
 
+    If `memory_is_short`, large ones are given back at once instead, as the gaps between them can double what is needed.
     This cannot be undone, so only the command line does it. An allocator that the user has tuned is left alone.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if device.type == "cpu" and _is_glibc() and not is_tuned:
         library = ctypes.CDLL(None)
-        library.mallopt(_MMAP_MAX, 0)
-        library.mallopt(_TRIM_THRESHOLD, -1)
+        if memory_is_short:
+            library.mallopt(_MMAP_THRESHOLD, 1 << 18)
+        else:
+            library.mallopt(_MMAP_MAX, 0)
+            library.mallopt(_TRIM_THRESHOLD, -1)
 
 
 def release_free_memory() -> None:

@@ -308,6 +308,12 @@ class DeviceSettings(Settings):
     bitwise: bool = False
     """The same bits on any number of ranks, for the same --micro-batch-size, kind of device and versions. It implies
     --deterministic, and each rank uses one CPU thread."""
+    shard: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
+    """Split the weights, the gradients, the optimizer's state and the EMA over the ranks. The run stays the same."""
+    shard_group: int | Literal["node"] | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
+    """With --shard, split within groups of this many consecutive ranks, or within each node. Groups are replicas."""
+    init_on_meta: bool = False
+    """Build the models with no memory for their weights, and then draw those a block at a time."""
     sync_bn: bool = field(default=False, metadata=TRAINING_ONLY)
     """Pool BatchNorm's statistics over the GPUs."""
     sync_bn_group: int | None = field(default=None, metadata=TRAINING_ONLY)
@@ -329,6 +335,17 @@ class DeviceSettings(Settings):
                 "that each rank has seen. Remove one."
             )
         self.deterministic = self.deterministic or self.bitwise
+        if self.is_sharded and (self.bitwise or self.compile):
+            other = "--bitwise, which sums whole gradients in a fixed order" if self.bitwise else "--compile"
+            raise UsageError(f"--shard cannot be used with {other}. Remove one.")
+
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
+        yield from self.changed_without("shard_group", self.is_sharded, "--shard")
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.shard is True  # A Config from before this setting may have a `shard` that numbers its data.
 
 
 @dataclass(kw_only=True)
@@ -338,4 +355,9 @@ class TrainerSettings(
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
+        self.require("micro_batch_size", lambda size: size != "auto" or not self.is_sharded, "a number with --shard")
         self.require("fork", lambda _: not self.is_quick, "unset with --quick")
+
+    @property
+    def memory_is_short(self) -> bool:
+        return self.is_sharded or self.micro_batch_size == "auto"

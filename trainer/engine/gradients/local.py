@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +58,9 @@ class GradientReducer:
     """Sums in one process. An update calls `begin`, `backward` for each micro-batch, last first, and `finish`."""
 
     _trained: TrainedSet
+    padding = 0
+    """How many passes with no weight this rank must run first, to make as many as the others."""
+    can_be_unsynced = True
 
     def __init__(self, setup: ReducerSetup) -> None:
         self._setup = setup
@@ -91,6 +94,18 @@ class GradientReducer:
         lie in memory that the next sum reuses.
         """
         return self._own_statistics() if self._statistics else None
+
+    def own_parts(self, gradients: list[Tensor]) -> list[Tensor]:
+        """What this rank holds of the gradients, as plain tensors."""
+        return gradients
+
+    def total_norm(self, gradients: list[Tensor], norm: Callable[[list[Tensor]], Tensor]) -> Tensor:
+        """That of the whole gradients, given the `norm` of plain tensors."""
+        return norm(gradients)
+
+    def stepping(self) -> AbstractContextManager[Any]:
+        """For the optimizers' step."""
+        return nullcontext()
 
     @contextmanager
     def unsynced(self) -> Iterator[None]:
@@ -128,7 +143,7 @@ class GradientReducer:
                 if not trained.others:
                     loss.backward()
                 elif trained.has_unusual_graph:  # Reentrant checkpointing rejects `backward(inputs=...)`.
-                    with _frozen(trained.others):
+                    with frozen(trained.others):
                         loss.backward()
                 else:
                     loss.backward(inputs=[*trained.parameters, *more_inputs])
@@ -174,7 +189,7 @@ def has_sparse_gradient(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
+def frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
     learning = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in learning:
         parameter.requires_grad = False

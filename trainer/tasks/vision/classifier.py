@@ -34,7 +34,7 @@ from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import MOST_GUESSES, Predictions
 from trainer.engine.update import as_loss
 from trainer.run.checkpoints import newest_info
-from trainer.run.manifest import DamagedError, read_info, verify
+from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify
 from trainer.run.saved import Saved, find_saved
 from trainer.run.weights import WeightsReport, describe_layers
 from trainer.tasks.vision.images.batches import ImageBatches
@@ -49,6 +49,7 @@ from trainer.tasks.vision.loaders import (
     labels_of,
 )
 from trainer.tasks.vision.models import (
+    OTHER_TARGET,
     ModelSettings,
     create_model,
     input_channels,
@@ -347,10 +348,14 @@ class ImageClassifier(Trainer):
         cls, source: str | os.PathLike[str], *, weights: str | None = None, val_data: Any = None, **settings: Any
     ) -> Self:
         """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
+        if Path(folder := os.fspath(source).removeprefix("local-dir:"), MANIFEST).exists():
+            source = folder  # timm's name for one of our exports
         if Path(source, ONNX_FILE).expanduser().exists():
             return cls._load_onnx(find_saved(source, weights), val_data, settings)
         if Path(source).expanduser().exists() or "://" in os.fspath(source):
-            return super().load(source, weights=weights, val_data=val_data, **settings)
+            self = super().load(source, weights=weights, val_data=val_data, **settings)
+            self._take_units_out_of_export()
+            return self
         if not is_timm_name(name := os.fspath(source)):
             raise UsageError(f"{source} is not a run, a checkpoint, an export, or the name of a timm model.")
         if weights == "ema" or "model" in settings:
@@ -359,6 +364,8 @@ class ImageClassifier(Trainer):
         self._trainer_origin = Origin.LOADED_PRETRAINED
         self.trained_on = {}
         self.model.eval()
+        if (description := getattr(self.model, "pretrained_cfg", {}).get("description") or "").startswith(OTHER_TARGET):
+            raise UsageError(f"{name} is no classifier. {description} Download it, and give its folder.")
         tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
@@ -417,6 +424,14 @@ class ImageClassifier(Trainer):
             kind.prepare(next(iter(models.values())))
         return models
 
+    def _take_units_out_of_export(self) -> None:
+        """In bf16, a last layer that gives the data's own units could not tell 2001 from 2004."""
+        kind = self._label_kind
+        if isinstance(kind, Regression) and self.trained_on and self.trained_on.pop(_UNITS_IN_HEAD, False):
+            kind.take_units_out_of_head(self.model)
+            kind.prepare(self.model)
+            self.model.to(self.device)
+
     def _outputs_as_rows(self, batch: Any) -> dict[str, Any]:
         outputs = logits_of(self.model, batch[0]).float().reshape(len(batch[0]), -1)
         return {ROWS: Rows(torch.stack([outputs, torch.full_like(outputs, torch.nan)], dim=1))}
@@ -430,7 +445,7 @@ class ImageClassifier(Trainer):
     def _as_exported(self, models: dict[str, nn.Module], saved: Saved) -> tuple[dict[str, nn.Module], Saved]:
         """timm knows nothing of a regression's scale, so that goes into the last layer."""
         kind = self._label_kind
-        if not isinstance(kind, Regression) or saved.info["data"].get(_UNITS_IN_HEAD):
+        if not isinstance(kind, Regression):
             return models, saved
         name, model = next(iter(models.items()))
         shape = self._model_card()["pretrained_cfg"]["input_size"]
@@ -470,7 +485,12 @@ class ImageClassifier(Trainer):
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         reads_our_images = bool(config.data) or isinstance(self.train_data, ImageSet)
         has_classes = self._data_settings.target == "class"
-        if reads_our_images and has_classes and type(self).compute_loss is ImageClassifier.compute_loss:
+        if (
+            reads_our_images
+            and has_classes
+            and not config.init_on_meta
+            and type(self).compute_loss is ImageClassifier.compute_loss
+        ):
             training_sides = () if self._was_loaded else config.train_img_size or ()
             for side in {config.img_size, *training_sides}:
                 outputs = self._count_outputs(model, side)
@@ -589,6 +609,21 @@ class ImageClassifier(Trainer):
             is_held_out = bool(splits.origin or not splits.val)
             yield from settings.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
             yield from settings.overridden("val_fraction", by="folds")
+            before, now = self._starting_point.stored.get("data", {}), self._starting_point.identity["data"]
+            if (
+                splits.origin
+                and before.get("origin") == splits.origin
+                and before["train fingerprint"] != now["train fingerprint"]
+            ):
+                yield "the data is now divided in another way, so the model has trained on some validation images."
+            if settings.target == "multilabel" and splits.train:
+                has_negatives = (splits.train.labels == 0).any(0)
+                if always := [name for name, has in zip(splits.train.classes, has_negatives, strict=True) if not has]:
+                    names = shorten(", ".join(always), 100)
+                    yield (
+                        f"no training image lacks these labels, so they cannot be learned: {names}. "
+                        "An empty cell in a column of 0 and 1 means unknown. If it means absent, write 0."
+                    )
             for name, images in splits.named().items() if settings.target == "multilabel" else ():
                 if absent := [
                     label for label, seen in zip(images.classes, (images.labels == 1).any(0), strict=True) if not seen
@@ -669,6 +704,8 @@ class ImageClassifier(Trainer):
             raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
         model = create_model(config, self._size_of_head)
         original = getattr(model, "pretrained_cfg", {}).get("num_classes")
+        if config.pretrained and self.num_classes == original and self._label_kind.name == "regression":
+            model.reset_classifier(original)  # type: ignore[operator]  # Its outputs would have another scale.
         if config.pretrained and self.num_classes not in (None, original):
             self.log.info(f"{config.model} has a new head for {self.num_classes} classes, in place of its {original}.")
         return model

@@ -24,6 +24,8 @@ from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import SYNSET
 
+OTHER_TARGET = "It was trained with --target"
+
 
 @dataclass(kw_only=True)
 class ModelSettings(PreprocessingSettings):
@@ -48,6 +50,10 @@ class ModelSettings(PreprocessingSettings):
         super().__post_init__()
         self.require("drop_path", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
         self.require("head_lr_scale", lambda factor: factor > 0, "above 0")
+        if self.pretrained and getattr(self, "init_on_meta", False):
+            raise UsageError(
+                "--pretrained reads a whole model. With --init-on-meta, give its file as --initial-checkpoint."
+            )
         self.require("num_classes", lambda count: count >= 1, "at least 1")
 
 
@@ -161,6 +167,8 @@ def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | N
         kept = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
         config |= {"pretrained_cfg": kept | card["pretrained_cfg"], "label_names": card["label_names"]}
         config |= {name: card[name] for name in ("target", "activation")}
+        if card["target"] != "class":  # timm passes on no other key than those that it knows.
+            config["pretrained_cfg"]["description"] = f"{OTHER_TARGET} {card['target']}."
         replace_text(path, to_json(config, indent=2))
         rebuilt = timm.create_model(f"local-dir:{folder}", pretrained=True)
         images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

@@ -1,0 +1,105 @@
+"""Giving values to a model that was built on the meta device, one block at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core.seeding import CPU, derive_seed, seeded
+
+
+class Slot(NamedTuple):
+    """The place of a parameter or a buffer in a layer."""
+
+    tensors: dict[str, Any]
+    name: str
+    layer: nn.Module
+
+    def get(self) -> Tensor:
+        return self.tensors[self.name]
+
+    def set(self, tensor: Tensor) -> None:
+        self.tensors[self.name] = tensor
+
+
+def slots_of(module: nn.Module) -> list[Slot]:
+    return [
+        Slot(tensors, name, layer)
+        for layer in module.modules()
+        for tensors in (layer._parameters, layer._buffers)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    ]
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+
+def like(tensor: Tensor, values: Tensor) -> Tensor:
+    """The values as a parameter or a buffer that can take the tensor's place."""
+    result = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    vars(result).update(vars(tensor))
+    return result
+
+
+def fill_in_turn(model: nn.Module, blocks: Sequence[nn.Module], seed: int, unset: set[str]) -> Iterator[nn.Module]:
+    """Yields each block once its tensors are on the CPU with their first values, and last the model, for the rest.
+
+    The model's own methods give the values. While they run, all else is on the meta device, where they do nothing.
+    Each part has its own seed, so the values do not depend on what the caller does with the others. The names of the
+    tensors that no method has set are added to `unset`.
+    """
+    slots = slots_of(model)
+    paths = {layer: f"{path}." if path else "" for path, layer in model.named_modules()}
+    stand_ins = [like(slot.get(), torch.empty_like(slot.get(), device="meta")) for slot in slots]
+    for part in *(block for block in blocks if block in paths), model:
+        layers = set(part.modules())
+        live = [slot.get() for slot in slots]
+        empty = [slot.layer in layers and tensor.is_meta for slot, tensor in zip(slots, live, strict=True)]
+        made: dict[Tensor, Tensor] = {}
+        for slot, tensor, stand_in, is_empty in zip(slots, live, stand_ins, empty, strict=True):
+            if is_empty and tensor not in made:  # Tied weights stay tied.
+                made[tensor] = like(tensor, torch.full(tensor.shape, _mark(tensor), dtype=tensor.dtype, device="cpu"))
+            slot.set(made[tensor] if is_empty else stand_in)
+        with torch.no_grad(), seeded(derive_seed(seed, paths[part]), CPU):
+            _initialize(model, {slot.layer for slot, is_empty in zip(slots, empty, strict=True) if is_empty})
+        for slot, tensor, is_empty in zip(slots, live, empty, strict=True):
+            if not is_empty:
+                slot.set(tensor)
+            elif slot.get().is_meta or _has_mark(slot.get()):
+                slot.set(made[tensor])
+                unset.add(paths[slot.layer] + slot.name)
+        yield part
+
+
+def _initialize(model: Any, layers: set[nn.Module]) -> None:
+    """Each layer's own default, and then the model's: `_init_weights` in transformers, and `init_weights` in timm."""
+
+    def visit(layer: Any, owner: Any) -> None:
+        owner = layer if hasattr(layer, "config_class") and hasattr(layer, "_init_weights") else owner
+        for child in layer.children():
+            visit(child, owner)
+        if layer in layers:
+            for name in "reset_parameters", "_reset_parameters":
+                getattr(layer, name, lambda: None)()
+        if owner is not None and not layers.isdisjoint(layer.modules()):
+            owner._init_weights(layer)
+        elif owner is None and hasattr(layer, "init_weights") and not layers.isdisjoint(layer.modules()):
+            layer.init_weights()
+
+    visit(model, None)
+
+
+def _mark(tensor: Tensor) -> float | int | bool:
+    """A value that shows that nothing has been written."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.nan
+    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+
+
+def _has_mark(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.bool:
+        return not tensor.any()
+    return bool((tensor.isnan() | (tensor == _mark(tensor))).any())

@@ -1,0 +1,326 @@
+"""A task's models under FSDP2. Each rank keeps its rows of every weight, and gathers a block's while the block runs.
+
+All the models are under one root, whose forward pass is a task's whole loss function. So a task may call a model any
+number of times, or call one of its parts.
+
+Every gather and every sum of gradients is a collective. If ranks reached different ones, they would hang, or mix the
+weights of two blocks. So before each, the ranks' hosts tell each other which it is, which does not wait for a GPU. In
+training they must agree. Without gradients, each rank takes part in the others' gathers, and then goes on with its own.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from trainer.core.containers import map_tensors
+from trainer.core.distributed import copy_from_main
+from trainer.core.errors import UNSHARDED_USE, UsageError
+from trainer.core.launch.lifetime import local_ranks
+from trainer.core.progress import heartbeat
+from trainer.core.settings.base import seconds
+from trainer.core.settings.config import TrainerSettings
+from trainer.core.shards import is_sharded
+from trainer.engine.sharding.filling import fill_in_turn, is_on_meta, like, slots_of
+
+_DONE = 2**30
+
+
+class ShardedModels:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        settings: TrainerSettings,
+        models: Mapping[str, nn.Module],
+        blocks: Sequence[nn.Module],
+        seeds: Mapping[str, int],
+        unset: Mapping[str, set[str]],
+    ) -> None:
+        """Every rank must make it. `seeds` and `unset` are for `fill_in_turn`, by the models' names."""
+        self._accelerator = accelerator
+        self.mesh = _create_mesh(accelerator, settings.shard_group)
+        self._votes: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds(settings.hang_timeout)))
+        self._units: list[Any] = []
+        self._groups: list[Any] = []
+        self._gathers: list[Callable[[], None]] = []
+        self._names = {
+            layer: path for name, model in models.items() for path, layer in model.named_modules(prefix=name)
+        }
+        self._mode: str | None = None
+        self._trained: Collection[Tensor] = ()
+        self._is_on_one_rank = False
+
+        self.copy_for_ema = None
+        members = list(models.values())
+        if settings.model_ema:
+            self.copy_for_ema, copied_blocks = _empty_copy(members[0], blocks)
+            members.append(self.copy_for_ema)
+            for block in copied_blocks:
+                self._shard(block)
+        for name, model in models.items():
+            for part in fill_in_turn(model, blocks, seeds[name], unset[name]) if is_on_meta(model) else ():
+                if part is not model:
+                    self._shard(part)
+        for block in (block for block in blocks if block not in self._units):
+            self._shard(block)
+        self._root: Any = _Root(members)
+        self._shard(self._root)
+        self._widest = max(len(group.fsdp_params) for group in self._groups)
+        self.block_count = len(blocks)
+        for model in members:
+            for layer in model.modules():  # Told of FSDP, `generate` would wait for ranks that have no batch left.
+                vars(layer).pop("_is_fsdp_managed_module", None)
+            model.forward = self._callable_anywhere(model.forward)
+        with torch.no_grad(), self._in_mode("forward"):  # The first pass tells FSDP2 which module is the root.
+            self._root(lambda: None)
+
+    def run_training_pass(
+        self, forward: Callable[[], Tensor], backward: Callable[[Tensor], None], trained: Collection[Tensor]
+    ) -> None:
+        """One micro-batch on every rank. The sum of their gradients is added to those of the `trained` parameters."""
+        self._trained = trained
+        with self._in_mode("forward"):
+            loss = self._root(forward)
+            self._mode = "backward"
+            backward(loss)
+            self._agree(_DONE)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Every rank must enter it. Inside, each may call the models as often as it likes, with no gradients."""
+        if self._is_on_one_rank:
+            raise UsageError(
+                "With --shard, a model cannot be called in compute_metrics, which runs on rank 0 alone. Call it in "
+                "eval_step, or on every rank in end_evaluation."
+            )
+        if self._mode:
+            yield
+            return
+        with torch.no_grad(), self._in_mode("inference"):
+            self._root.unshard()
+            try:
+                yield
+            finally:
+                self._reshard(self._units[:-1])
+                self._take_part_until(_DONE)
+
+    @contextmanager
+    def on_one_rank(self) -> Iterator[None]:
+        """For a task's code that the other ranks do not run, where calling a model would wait for them for ever."""
+        self._is_on_one_rank = True
+        try:
+            yield
+        finally:
+            self._is_on_one_rank = False
+
+    def any_rank_has(self, flags: list[bool]) -> list[bool]:
+        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self._votes)
+        return votes.bool().tolist()
+
+    # ---- Sharding ----
+
+    def _shard(self, unit: nn.Module) -> None:
+        """Give the unit's weights rank 0's values on the device, and keep this rank's rows."""
+        device = self._accelerator.device
+        slots = [slot for slot in slots_of(unit) if not is_sharded(slot.get())]
+        moved: dict[Tensor, Tensor] = {}
+        for slot in slots:
+            if (old := slot.get()) not in moved:
+                moved[old] = like(old, torch.zeros_like(old, device=device) if old.is_meta else old.detach().to(device))
+                if not old.is_meta and old.layout == torch.strided:
+                    copy_from_main(self._accelerator, [moved[old].detach()])
+            slot.set(moved[old])
+        parameters = [each for each in moved.values() if isinstance(each, nn.Parameter)]
+        for parameter in parameters:
+            parameter.data = parameter.data.contiguous()
+        _check_shardable(self._names.get(unit, "the model"), unit, parameters)
+        before = [slot.get() for slot in slots]
+        unit.register_forward_hook(_without_views)
+        sharded: Any = fully_shard(unit, mesh=self.mesh, ignored_params={each for each in parameters if not each.ndim})
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        for slot, old in zip(slots, before, strict=True):
+            if is_sharded(new := slot.get()):
+                vars(new).update(vars(old))
+                _refuse_gradients(new)
+        for old, new in moved.items():  # A task that has kept one of these gets an error, and the memory is freed.
+            if isinstance(old, nn.Parameter) and not old.is_meta and old.ndim:
+                old.data = new.data = old.data.new_empty(0)
+        self._units.append(sharded)
+        if (group := sharded._get_fsdp_state()._fsdp_param_group) is not None:
+            self._watch(group)
+        heartbeat()
+
+    def _callable_anywhere(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.inference():
+                return forward(*args, **kwargs)
+
+        return call
+
+    # ---- Keeping the ranks in step ----
+
+    def _watch(self, group: Any) -> None:
+        """FSDP2 has no hook before its collectives, so three methods of its group of parameters are wrapped."""
+        number = len(self._groups)
+        unshard, pre_backward, post_backward = group.unshard, group.pre_backward, group.post_backward
+
+        def before_gathering(*args: Any, **kwargs: Any) -> None:
+            if not group.is_unsharded and group._all_gather_result is None:
+                if self._mode == "inference":
+                    self._take_part_until(number)
+                elif self._mode:
+                    self._agree(number)
+                else:
+                    raise UsageError(UNSHARDED_USE)
+            unshard(*args, **kwargs)
+
+        def before_backward(*args: Any) -> None:
+            if self._mode != "backward":
+                raise UsageError(
+                    "With --shard, a loss cannot run a backward pass of its own, as a gradient penalty does with "
+                    "torch.autograd.grad. Train that task without --shard."
+                )
+            pre_backward(*args)
+
+        def before_summing(*args: Any) -> None:
+            self._align_gradients(number, group.fsdp_params)
+            post_backward(*args)
+
+        def gather_for_others() -> None:
+            unshard()
+            group.wait_for_unshard()
+            group.reshard()
+
+        group.unshard, group.pre_backward, group.post_backward = before_gathering, before_backward, before_summing
+        self._groups.append(group)
+        self._gathers.append(gather_for_others)
+
+    def _align_gradients(self, number: int, parameters: list[Any]) -> None:
+        """FSDP2 sums the gradients that exist, so all ranks need the same ones. One that no rank has stays None."""
+        gathered = [getattr(each, "_unsharded_param", None) for each in parameters]
+        for parameter, each in zip(parameters, gathered, strict=True):
+            if each is not None and parameter.sharded_param not in self._trained:
+                each.grad = None
+        wanted = self._agree(
+            len(self._groups) + number, [each is not None and each.grad is not None for each in gathered]
+        )
+        for each, is_wanted in zip(gathered, wanted, strict=False):
+            if is_wanted and each is not None and each.grad is None:
+                each.grad = torch.zeros(each.shape, dtype=each.dtype, device=each.device)
+
+    def _agree(self, collective: int, flags: Sequence[bool] = ()) -> list[int]:
+        """Make sure that all ranks are at the same collective. Returns which of the flags any rank has raised."""
+        highest, negated_lowest, *raised = self._vote(collective, flags)
+        if highest != -negated_lowest:
+            modules = self._groups[-negated_lowest % len(self._groups)].modules
+            name = self._names.get(modules[0], "a block")
+            raise UsageError(
+                f"With --shard, every micro-batch must run the same blocks, and {name} was run or used on some ranks "
+                "only, as with LayerDrop or a choice among experts. Override blocks_to_shard to name modules that "
+                "always run, with such choices inside them."
+            )
+        return raised
+
+    def _take_part_until(self, own: int) -> None:
+        """Gather the blocks that other ranks ask for, lowest first, until it is the turn of this rank's."""
+        while (lowest := -self._vote(own)[1]) != own:
+            self._gathers[lowest]()
+            heartbeat()
+
+    def _vote(self, collective: int, flags: Sequence[bool] = ()) -> list[int]:
+        values = [collective, -collective, *flags, *[0] * (self._widest - len(flags))]
+        votes = torch.tensor(values, dtype=torch.int32, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self._votes)
+        return votes.tolist()
+
+    @contextmanager
+    def _in_mode(self, mode: str) -> Iterator[None]:
+        self._mode = mode
+        try:
+            yield
+        finally:
+            self._mode = None
+            self._reshard(self._units)
+            # FSDP2 prefetches for a backward pass by the forward passes so far, which differ between ranks.
+            for group in self._groups:
+                group.comm_ctx.post_forward_order.clear()
+                group._post_forward_indices.clear()
+
+    def _reshard(self, units: list[Any]) -> None:
+        for unit in units:
+            unit.reshard()
+
+
+class _Root(nn.Module):
+    def __init__(self, models: list[nn.Module]) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(models)
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
+def _create_mesh(accelerator: Accelerator, group: int | str | None) -> Any:
+    ranks = accelerator.num_processes
+    size = local_ranks() if group == "node" else int(group or ranks)
+    if size < 2 or ranks % size:
+        raise UsageError(f"--shard-group comes to {size} rank(s), but must be at least 2 and divide the {ranks} ranks.")
+    if size == ranks:
+        return init_device_mesh(accelerator.device.type, (ranks,))
+    return init_device_mesh(accelerator.device.type, (ranks // size, size), mesh_dim_names=("replicate", "shard"))
+
+
+def _empty_copy(model: nn.Module, blocks: Sequence[nn.Module]) -> tuple[nn.Module, list[nn.Module]]:
+    """A copy with no memory for its weights, which are in at least float32; and its blocks."""
+    memo: dict[int, Any] = {
+        id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))
+    }
+    for weight in model.parameters():
+        dtype = torch.promote_types(weight.dtype, torch.float32) if weight.is_floating_point() else weight.dtype
+        memo[id(weight)] = nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), requires_grad=False)
+    try:
+        copied = copy.deepcopy(model, memo).eval()
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
+    return copied, [memo[id(block)] for block in blocks if id(block) in memo]
+
+
+def _check_shardable(name: str, unit: nn.Module, parameters: list[nn.Parameter]) -> None:
+    if any(getattr(layer, "sparse", False) is True for layer in unit.modules()) or any(
+        map(torch.is_complex, parameters)
+    ):
+        raise UsageError(f"--shard cannot take sparse gradients or complex weights, and {name} has some.")
+    if len(dtypes := {each.dtype for each in parameters if each.requires_grad and each.ndim}) > 1:
+        raise UsageError(
+            f"--shard needs one dtype for the weights that learn in a block, and {name} has "
+            f"{' and '.join(sorted(map(str, dtypes)))}. Keep the weights in float32, and use --precision bf16."
+        )
+
+
+def _without_views(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """A view that is then changed in place, as by ReLU(inplace=True), would lose the hook that starts its backward."""
+    return map_tensors(lambda each: each.clone() if each.requires_grad and each._base is not None else each, outputs)
+
+
+def _refuse_gradients(parameter: Tensor) -> None:
+    """FSDP2 gives a shard its gradient itself. One from autograd would lack the other ranks' micro-batches."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise UsageError(UNSHARDED_USE)
+
+    if parameter.is_floating_point():
+        learns = parameter.requires_grad
+        parameter.requires_grad_().register_hook(refuse)
+        parameter.requires_grad_(learns)
