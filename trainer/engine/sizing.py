@@ -69,8 +69,8 @@ def find_accumulation(
     counts: list[Any] = gather_objects(accelerator, own)
     if None in counts:
         raise OutOfMemory(
-            "--micro-batch-size auto finds no size that fits in memory. Try --grad-checkpointing, --precision bf16, "
-            "or a smaller model."
+            "--micro-batch-size auto finds no size that fits in memory and leaves room for the optimizer's state. Try "
+            "--grad-checkpointing, --precision bf16 or --shard. That room is estimated, so a small size may yet fit."
         )
     return max(counts)
 
