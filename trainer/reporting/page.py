@@ -159,7 +159,7 @@ class Chart:
             axes.set_ylim(self.y_limits)
         if self.is_logarithmic:
             axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_major_formatter(lambda x, _: f"1e{math.log10(x):.0f}")
             axes.minorticks_off()
         if self.x == "step":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
