@@ -275,7 +275,21 @@ def test_blocks_are_found(build, expected):
     assert [name for name in found if "stem" not in name and "downsample" not in name] == expected
 
 
+class SmallWeights(nn.Sequential):
+    """It is initialised as nanoGPT is."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 64), nn.Linear(64, 8))
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=0.02)
+            nn.init.zeros_(module.bias)
+
+
 META_MODELS = {
+    "plain": SmallWeights,
     "vit": lambda: timm.create_model("test_vit", img_size=16),
     "resnet": lambda: timm.create_model("test_resnet"),
     "llama": lambda: hf.LlamaForCausalLM(

@@ -89,6 +89,15 @@ if TYPE_CHECKING:
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
 _QUICK_STEPS = 2  # of each phase, and batches of each evaluation
 _STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
+_HOOKS_WITH_WEIGHTS = (
+    "start_phase",
+    "train_step",
+    "update",
+    "after_backward",
+    "after_step",
+    "end_epoch",
+    "end_evaluation",
+)
 
 
 class Origin(Enum):
@@ -1192,6 +1201,8 @@ class Trainer:
             self._sharded_models = ShardedModels(
                 self.accelerator, self.config, self.models, blocks, seeds, self._unset_tensors
             )
+        for name in filter(self._subclassing.defines, _HOOKS_WITH_WEIGHTS):
+            setattr(self, name, self._sharded_models.as_hook(getattr(self, name)))
         weights = [weight for model in self.models.values() for weight in model.parameters()]
         inside = {weight for block in blocks for weight in block.parameters()}
         held, outside = (

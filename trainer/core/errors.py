@@ -13,7 +13,11 @@ NO_SHARED_MEMORY = (
 UNSHARDED_USE = (
     "With --shard, a block's weights are whole only while the block is called, and the task has used them at another "
     "time. Call the model, or inside a loss or eval_step a whole block. To use a layer or weight on its own, leave "
-    "its block out of blocks_to_shard; in a hook, weight.full_tensor() gathers it."
+    "its block out of blocks_to_shard."
+)
+ALREADY_SHARDED = (
+    "This model has been sharded, so each rank holds only its rows. For a whole one, build the model again and load "
+    "the run into it: Trainer.load(run, model=new_model)."
 )
 SHARDING_ADVICE = "If the weights and the optimizer's state do not fit, split them over several ranks with --shard."
 

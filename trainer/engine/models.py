@@ -12,9 +12,17 @@ from torch.optim import Optimizer
 
 from trainer.core.containers import in_double_precision
 from trainer.core.distributed import rank_group
-from trainer.core.errors import DivergedError, OutOfMemory, UsageError, check_names, is_out_of_memory, suggestion
+from trainer.core.errors import (
+    ALREADY_SHARDED,
+    DivergedError,
+    OutOfMemory,
+    UsageError,
+    check_names,
+    is_out_of_memory,
+    suggestion,
+)
 from trainer.core.settings.config import TrainerSettings
-from trainer.core.shards import on_all_shards, own_part
+from trainer.core.shards import is_sharded, on_all_shards, own_part
 from trainer.engine.compiling import compile_model
 from trainer.engine.sharding.filling import fill_in_turn, is_on_meta
 
@@ -33,6 +41,8 @@ def prepare_models(
         advice = "Choose a smaller one, or split it over several ranks with --shard and --init-on-meta."
         raise OutOfMemory(f"Out of memory while building the model: {error}. {advice}") from error
     check_names("build_models", models, nn.Module)
+    if any(is_sharded(weight) for model in models.values() for weight in model.parameters()):
+        raise UsageError(ALREADY_SHARDED)
     if settings.freeze:
         _freeze(next(iter(models.values())), settings.freeze, settings.unfreeze or ())
     if settings.grad_checkpointing:

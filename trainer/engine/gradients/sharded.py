@@ -57,7 +57,8 @@ class ShardedReducer(GradientReducer):
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        with implicit_replication(), _FusedOnOwnRows():  # The first lets a kernel take shards and scalars together.
+        # Implicit replication lets a kernel take shards and scalars together.
+        with self._models.whole_tensors.paused(), implicit_replication(), _FusedOnOwnRows():
             yield
 
     def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:

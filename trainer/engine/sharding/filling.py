@@ -1,5 +1,6 @@
 """Giving values to a model that was built on the meta device, one block at a time."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -75,21 +76,29 @@ def fill_in_turn(model: nn.Module, blocks: Sequence[nn.Module], seed: int, unset
 
 
 def _initialize(model: Any, layers: set[nn.Module]) -> None:
-    """Each layer's own default, and then the model's: `_init_weights` in transformers, and `init_weights` in timm."""
+    """Each layer's own default, and then the model's `_init_weights` or `init_weights`."""
 
     def visit(layer: Any, owner: Any) -> None:
-        owner = layer if hasattr(layer, "config_class") and hasattr(layer, "_init_weights") else owner
+        is_owner = hasattr(layer, "config_class") or not hasattr(layer, "init_weights")
+        owner = layer if is_owner and _count_arguments(getattr(layer, "_init_weights", None)) == 1 else owner
         for child in layer.children():
             visit(child, owner)
         if layer in layers:
             for name in "reset_parameters", "_reset_parameters":
                 getattr(layer, name, lambda: None)()
+        if _count_arguments(getattr(layer, "_init_weights", None)) == 0 and not layers.isdisjoint(layer.modules()):
+            layer._init_weights()
         if owner is not None and not layers.isdisjoint(layer.modules()):
             owner._init_weights(layer)
         elif owner is None and hasattr(layer, "init_weights") and not layers.isdisjoint(layer.modules()):
             layer.init_weights()
 
     visit(model, None)
+
+
+def _count_arguments(method: Any) -> int | None:
+    """Those that have no default."""
+    return method and sum(each.default is each.empty for each in inspect.signature(method).parameters.values())
 
 
 def _mark(tensor: Tensor) -> float | int | bool:

@@ -22,17 +22,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from trainer.core.console import announcing_wait
 from trainer.core.containers import map_tensors
 from trainer.core.distributed import copy_from_main
-from trainer.core.errors import UNSHARDED_USE, UsageError
+from trainer.core.errors import ALREADY_SHARDED, UNSHARDED_USE, UsageError
 from trainer.core.launch.lifetime import local_ranks
 from trainer.core.progress import heartbeat
 from trainer.core.settings.base import seconds
 from trainer.core.settings.config import TrainerSettings
-from trainer.core.shards import is_sharded
+from trainer.core.shards import is_sharded, own_part, own_rows
 from trainer.engine.sharding.filling import fill_in_turn, is_on_meta, like, slots_of
+from trainer.engine.sharding.hooks import GRADIENT_HOOKS, WholeTensors
 
-_DONE = 2**30
+_WHOLE_TENSOR, _DONE, _END_OF_HOOK = -1, 2**30, 2**30 + 1
+"""What a rank may vote for, beside the number of a block's gather or sum."""
+_PASSES_COMPARED = 3
 
 
 class ShardedModels:
@@ -58,6 +62,9 @@ class ShardedModels:
         self._mode: str | None = None
         self._trained: Collection[Tensor] = ()
         self._is_on_one_rank = False
+        self._training_passes = 0
+        self._versions: dict[Tensor, int] = {}
+        self.whole_tensors = WholeTensors(self._before_gathering_tensor)
 
         self.copy_for_ema = None
         members = list(models.values())
@@ -80,6 +87,7 @@ class ShardedModels:
             for layer in model.modules():  # Told of FSDP, `generate` would wait for ranks that have no batch left.
                 vars(layer).pop("_is_fsdp_managed_module", None)
             model.forward = self._callable_anywhere(model.forward)
+            model.register_state_dict_post_hook(_refuse_pickling)
         with torch.no_grad(), self._in_mode("forward"):  # The first pass tells FSDP2 which module is the root.
             self._root(lambda: None)
 
@@ -93,6 +101,22 @@ class ShardedModels:
             self._mode = "backward"
             backward(loss)
             self._agree(_DONE)
+        self._training_passes += 1
+
+    def as_hook(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """In the result, weights act as whole tensors, and a rank may call a model though the others do not."""
+
+        @functools.wraps(method)
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if self._mode:
+                return method(*args, **kwargs)
+            with self.whole_tensors.active():
+                result = method(*args, **kwargs)
+            with self.whole_tensors.paused():
+                self._take_part_until(_END_OF_HOOK)
+            return result
+
+        return hook
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -106,7 +130,8 @@ class ShardedModels:
             yield
             return
         with torch.no_grad(), self._in_mode("inference"):
-            self._root.unshard()
+            with announcing_wait("With --shard, every rank must call the model, and this one is waiting for the rest."):
+                self._root.unshard()
             try:
                 yield
             finally:
@@ -118,7 +143,8 @@ class ShardedModels:
         """For a task's code that the other ranks do not run, where calling a model would wait for them for ever."""
         self._is_on_one_rank = True
         try:
-            yield
+            with self.whole_tensors.active():
+                yield
         finally:
             self._is_on_one_rank = False
 
@@ -133,6 +159,8 @@ class ShardedModels:
         """Give the unit's weights rank 0's values on the device, and keep this rank's rows."""
         device = self._accelerator.device
         slots = [slot for slot in slots_of(unit) if not is_sharded(slot.get())]
+        if any(slot.get()._backward_hooks or slot.get()._post_accumulate_grad_hooks for slot in slots):
+            raise UsageError(GRADIENT_HOOKS)
         moved: dict[Tensor, Tensor] = {}
         for slot in slots:
             if (old := slot.get()) not in moved:
@@ -172,9 +200,10 @@ class ShardedModels:
     # ---- Keeping the ranks in step ----
 
     def _watch(self, group: Any) -> None:
-        """FSDP2 has no hook before its collectives, so three methods of its group of parameters are wrapped."""
+        """FSDP2 has no hook before its collectives, so some methods of its group of parameters are wrapped."""
         number = len(self._groups)
         unshard, pre_backward, post_backward = group.unshard, group.pre_backward, group.post_backward
+        reshard = group.reshard
 
         def before_gathering(*args: Any, **kwargs: Any) -> None:
             if not group.is_unsharded and group._all_gather_result is None:
@@ -198,14 +227,50 @@ class ShardedModels:
             self._align_gradients(number, group.fsdp_params)
             post_backward(*args)
 
+        def before_freeing() -> None:
+            if group.is_unsharded and self._mode in ("forward", "backward"):
+                self._check_unchanged(group.fsdp_params)
+            reshard()
+
         def gather_for_others() -> None:
             unshard()
             group.wait_for_unshard()
             group.reshard()
 
         group.unshard, group.pre_backward, group.post_backward = before_gathering, before_backward, before_summing
+        group.reshard = before_freeing
         self._groups.append(group)
         self._gathers.append(gather_for_others)
+
+    @torch.no_grad()
+    def _check_unchanged(self, parameters: list[Any]) -> None:
+        """A change to a gathered weight is lost when it is freed.
+
+        A change through `.data` leaves the version as it is. Finding one waits for the device, so that is done
+        in the first passes only.
+        """
+        for parameter in parameters:
+            gathered = parameter._unsharded_param
+            has_changed = self._versions.setdefault(gathered, gathered._version) != gathered._version
+            if self._training_passes < _PASSES_COMPARED:
+                rows = own_rows(len(gathered), self.mesh)
+                own = gathered[rows.start : rows.stop]
+                has_changed |= not torch.allclose(own, own_part(parameter.sharded_param), 0, 0, equal_nan=True)
+            if has_changed:
+                place = parameter._module_info
+                raise UsageError(
+                    f"With --shard, a forward pass cannot change a weight in place, and one has changed "
+                    f"{self._names.get(place.module, 'the EMA')}.{place.param_name}. Change it in after_step, or make "
+                    "it a buffer."
+                )
+
+    def _before_gathering_tensor(self) -> None:
+        if self._is_on_one_rank:
+            raise UsageError(
+                "With --shard, a whole weight cannot be read in compute_metrics, which runs on rank 0 alone. Read it "
+                "on every rank in end_evaluation."
+            )
+        self._vote(_WHOLE_TENSOR)
 
     def _align_gradients(self, number: int, parameters: list[Any]) -> None:
         """FSDP2 sums the gradients that exist, so all ranks need the same ones. One that no rank has stays None."""
@@ -236,27 +301,34 @@ class ShardedModels:
     def _take_part_until(self, own: int) -> None:
         """Gather the blocks that other ranks ask for, lowest first, until it is the turn of this rank's."""
         while (lowest := -self._vote(own)[1]) != own:
-            self._gathers[lowest]()
+            if lowest < len(self._gathers):
+                self._gathers[lowest]()
             heartbeat()
 
     def _vote(self, collective: int, flags: Sequence[bool] = ()) -> list[int]:
         values = [collective, -collective, *flags, *[0] * (self._widest - len(flags))]
         votes = torch.tensor(values, dtype=torch.int32, device="cpu")
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._votes)
+        if -votes[1] == _WHOLE_TENSOR != votes[0]:
+            raise UsageError(
+                "With --shard, every rank must take part in reading a whole weight or gradient, as for its norm, and a "
+                "hook has read one on some ranks only. Compute the value on every rank, and then use it on rank 0."
+            )
         return votes.tolist()
 
     @contextmanager
     def _in_mode(self, mode: str) -> Iterator[None]:
-        self._mode = mode
-        try:
-            yield
-        finally:
-            self._mode = None
-            self._reshard(self._units)
-            # FSDP2 prefetches for a backward pass by the forward passes so far, which differ between ranks.
-            for group in self._groups:
-                group.comm_ctx.post_forward_order.clear()
-                group._post_forward_indices.clear()
+        with self.whole_tensors.paused():
+            self._mode = mode
+            try:
+                yield
+            finally:
+                self._mode = None
+                self._reshard(self._units)
+                # FSDP2 prefetches for a backward pass by the forward passes so far, which differ between ranks.
+                for group in self._groups:
+                    group.comm_ctx.post_forward_order.clear()
+                    group._post_forward_indices.clear()
 
     def _reshard(self, units: list[Any]) -> None:
         for unit in units:
@@ -324,3 +396,14 @@ def _refuse_gradients(parameter: Tensor) -> None:
         learns = parameter.requires_grad
         parameter.requires_grad_().register_hook(refuse)
         parameter.requires_grad_(learns)
+
+
+def _refuse_pickling(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """`torch.save` of a state dict would write one rank's rows, and say nothing."""
+
+    def refuse(protocol: int) -> None:
+        raise UsageError(ALREADY_SHARDED)
+
+    for tensor in state.values():
+        if is_sharded(tensor) and not isinstance(tensor, nn.Parameter):
+            tensor.__reduce_ex__ = refuse

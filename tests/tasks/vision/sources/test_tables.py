@@ -107,7 +107,7 @@ def test_a_faulty_table_is_refused_with_its_row(text, message):
     ],
 )
 def test_several_labels_are_never_taken_for_one_class(text):
-    with pytest.raises(UsageError, match=r'"Several labels" in docs/data\.md'):
+    with pytest.raises(UsageError, match="--target multilabel"):
         read(text, "labels.jsonl" if text.startswith("{") else "labels.csv")
 
 
