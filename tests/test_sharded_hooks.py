@@ -11,6 +11,7 @@ from toys import assert_near, fit, last_checkpoint, mlp, points
 
 from trainer import Trainer, UsageError
 from trainer.run.tensors import load_nested
+from trainer.tasks.methods.lottery_ticket import LotteryTicket
 
 EXACT = {"precision": "fp64", "report": False, "steps": 4, "batch_size": 12, "micro_batch_size": 4, "opt": "sgd"}
 
@@ -107,3 +108,8 @@ def try_what_would_be_lost():
 def test_what_sharding_would_lose_is_refused():
     for weights in on_ranks(2, try_what_would_be_lost):
         assert_near(weights, load_nested(last_checkpoint("trained") / "model.safetensors"), 0)
+
+
+def test_the_lottery_ticket_refuses_sharding_before_training():
+    with pytest.raises(UsageError, match="ranks all weights together"):
+        LotteryTicket.Config(shard=True)
