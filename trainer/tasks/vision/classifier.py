@@ -205,12 +205,12 @@ class ImageClassifier(Trainer):
             for name in "scale", "ratio", "crop_padding", "hflip", "vflip", *_PICTURE_SETTINGS:
                 if getattr(config, name) not in (None, getattr(defaults, name)):
                     raise UsageError(f"{flag(name)} works on Pillow images, but the dataset gives tensors.")
-        classes = self.num_classes or 0 if self._data_settings.target == "class" else None
-        normalize = (
-            NormalizeViews(per_view, self.device, self.dtype, training=training)
-            if views
-            else Normalize(config, classes, self.device, self.dtype, training=training)
-        )
+        normalize: Normalize | NormalizeViews
+        if views:
+            normalize = NormalizeViews(per_view, self.device, self.dtype, training=training)
+        else:
+            classes = self.num_classes or 0 if self._data_settings.target == "class" else None
+            normalize = Normalize(config, classes, self.device, self.dtype, training=training)
         on_device = Preview(normalize, config, self.log.media) if training else normalize
         loader = self.loader(with_dataset(source, images), on_device=on_device, **options)
         bad_images = BadImages()
