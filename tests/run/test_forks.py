@@ -99,7 +99,7 @@ def test_a_fork_stands_alone_and_scores_on_other_data_start_again():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"fork": "parent"}, "not a checkpoint. Give one of .*step-00000004"),
+        ({"fork": "parent/checkpoints"}, "not a checkpoint"),
         ({"fork": FOURTH, "steps": 3}, "has taken 4 steps of what would now be 3"),
         ({"fork": FOURTH, "steps": 4}, "Raise --epochs or --steps"),
         ({"fork": FOURTH, "output": "parent"}, "no fork of"),
