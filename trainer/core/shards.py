@@ -44,6 +44,12 @@ def own_rows(rows: int, mesh: Any) -> range:
     return range(rows)[number * size : (number + 1) * size]
 
 
+def cut_own_rows(tensor: Tensor, mesh: Any) -> Tensor:
+    """A view of the rows of a whole tensor that this rank would keep."""
+    rows = own_rows(len(tensor), mesh)
+    return tensor[rows.start : rows.stop]
+
+
 def from_own_part(part: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 

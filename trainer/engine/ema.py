@@ -43,16 +43,8 @@ class Ema(ModelEmaV3):
                 average.data = average.data.to(torch.promote_types(average.dtype, torch.float32))
 
     def _copy(self, model: nn.Module) -> nn.Module:
-        # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
-        shared = {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
-        shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.layout != torch.strided}
-        shared |= {id(weight): weight for weight in self._frozen}
-        try:
-            return deepcopy(model, shared).eval()
-        except (RuntimeError, TypeError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
+        sparse = [buffer for buffer in model.buffers() if buffer.layout != torch.strided]
+        return copy_model(model, {id(tensor): tensor for tensor in (*sparse, *self._frozen)})
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
         if any(weight.requires_grad for weight in self._frozen):
@@ -119,6 +111,18 @@ class Ema(ModelEmaV3):
                 getattr(own_layer, name),
                 current,
             )
+
+
+def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """A copy for the EMA, in evaluation mode. `memo` is deepcopy's: what stands in for an object, by its id."""
+    # SyncBatchNorm's group of ranks cannot be copied, so the copy is told to share it.
+    memo |= {id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))}
+    try:
+        return deepcopy(model, memo).eval()
+    except (RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
 
 
 class ShardedEma(Ema):

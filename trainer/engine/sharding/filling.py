@@ -79,18 +79,21 @@ def _initialize(model: Any, layers: set[nn.Module]) -> None:
     """Each layer's own default, and then the model's `_init_weights` or `init_weights`."""
 
     def visit(layer: Any, owner: Any) -> None:
-        is_owner = hasattr(layer, "config_class") or not hasattr(layer, "init_weights")
-        owner = layer if is_owner and _count_arguments(getattr(layer, "_init_weights", None)) == 1 else owner
+        if layers.isdisjoint(layer.modules()):
+            return
+        arguments = _count_arguments(getattr(layer, "_init_weights", None))
+        if arguments == 1 and (hasattr(layer, "config_class") or not hasattr(layer, "init_weights")):
+            owner = layer
         for child in layer.children():
             visit(child, owner)
         if layer in layers:
             for name in "reset_parameters", "_reset_parameters":
                 getattr(layer, name, lambda: None)()
-        if _count_arguments(getattr(layer, "_init_weights", None)) == 0 and not layers.isdisjoint(layer.modules()):
+        if arguments == 0:
             layer._init_weights()
-        if owner is not None and not layers.isdisjoint(layer.modules()):
+        if owner is not None:
             owner._init_weights(layer)
-        elif owner is None and hasattr(layer, "init_weights") and not layers.isdisjoint(layer.modules()):
+        elif hasattr(layer, "init_weights"):
             layer.init_weights()
 
     visit(model, None)

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.errors import UsageError
-from trainer.core.shards import from_own_part, is_sharded, own_part, own_rows, whole
+from trainer.core.shards import cut_own_rows, from_own_part, is_sharded, own_part, whole
 
 GRADIENT_HOOKS = (
     "With --shard, a hook on a parameter's gradient would never run. Change the gradient in after_backward instead."
@@ -60,16 +60,16 @@ class _Operations(TorchDispatchMode):
     def __init__(self, before_gathering: Callable[[], None]) -> None:
         super().__init__()
         self._before_gathering = before_gathering
-        self._sources: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # by the storage of a gathered copy
+        self._sources: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by the storage of a gathered copy
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if any(map(is_sharded, tensors)) and _works_on_own_rows(function, tensors):
-            with implicit_replication():
-                return tree_map(self._gather_if_reduced, function(*args, **kwargs))
         originals = args
         if any(map(is_sharded, tensors)):
+            if _works_on_own_rows(function, tensors):
+                with implicit_replication():
+                    return tree_map(self._gather_if_reduced, function(*args, **kwargs))
             args, kwargs = tree_map(self._gather, (args, kwargs))
         result = function(*args, **kwargs)
         given = kwargs | {each.name: value for each, value in zip(function._schema.arguments, args, strict=False)}
@@ -95,7 +95,8 @@ class _Operations(TorchDispatchMode):
             return
         source = self._sources.get(changed.untyped_storage())
         if source is not None and source.ndim:
-            own_part(source).copy_(_own_rows_of(changed.as_strided(source.shape, source.stride(), 0), source))
+            gathered = changed.as_strided(source.shape, source.stride(), 0)
+            own_part(source).copy_(cut_own_rows(gathered, source.device_mesh))
 
 
 def _works_on_own_rows(function: Any, tensors: list[Tensor]) -> bool:
@@ -105,11 +106,6 @@ def _works_on_own_rows(function: Any, tensors: list[Tensor]) -> bool:
         return False
     is_pointwise = torch.Tag.pointwise in function.tags or name in _UNTAGGED_POINTWISE
     return name.startswith("_foreach_") or (is_pointwise and len({each.shape for each in shaped}) == 1)
-
-
-def _own_rows_of(tensor: Tensor, sharded: Any) -> Tensor:
-    rows = own_rows(len(tensor), sharded.device_mesh)
-    return tensor[rows.start : rows.stop]
 
 
 class _Attributes(TorchFunctionMode):
@@ -124,7 +120,8 @@ class _Attributes(TorchFunctionMode):
             elif function in (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook):
                 raise UsageError(GRADIENT_HOOKS)
             elif function == Tensor.grad.__set__ and args[1] is not None and not is_sharded(args[1]):  # type: ignore[union-attr]
-                args = tensor, from_own_part(_own_rows_of(args[1], tensor).clone(), tensor.shape, tensor.device_mesh)
+                mesh = tensor.device_mesh
+                args = tensor, from_own_part(cut_own_rows(args[1], mesh).clone(), tensor.shape, mesh)
             elif function == Tensor.data.__set__ and own_part(args[1]).data_ptr() != own_part(tensor).data_ptr():  # type: ignore[attr-defined]
                 raise UsageError(
                     "With --shard, a weight or a gradient cannot be given other memory, as by `weight.data = values`. "

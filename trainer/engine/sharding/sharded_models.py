@@ -8,7 +8,6 @@ weights of two blocks. So before each, the ranks' hosts tell each other which it
 training they must agree. Without gradients, each rank takes part in the others' gathers, and then goes on with its own.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +29,8 @@ from trainer.core.launch.lifetime import local_ranks
 from trainer.core.progress import heartbeat
 from trainer.core.settings.base import seconds
 from trainer.core.settings.config import TrainerSettings
-from trainer.core.shards import is_sharded, own_part, own_rows
+from trainer.core.shards import cut_own_rows, is_sharded, own_part
+from trainer.engine.ema import copy_model
 from trainer.engine.sharding.filling import fill_in_turn, is_on_meta, like, slots_of
 from trainer.engine.sharding.hooks import GRADIENT_HOOKS, WholeTensors
 
@@ -253,8 +253,7 @@ class ShardedModels:
             gathered = parameter._unsharded_param
             has_changed = self._versions.setdefault(gathered, gathered._version) != gathered._version
             if self._training_passes < _PASSES_COMPARED:
-                rows = own_rows(len(gathered), self.mesh)
-                own = gathered[rows.start : rows.stop]
+                own = cut_own_rows(gathered, self.mesh)
                 has_changed |= not torch.allclose(own, own_part(parameter.sharded_param), 0, 0, equal_nan=True)
             if has_changed:
                 place = parameter._module_info
@@ -356,16 +355,11 @@ def _create_mesh(accelerator: Accelerator, group: int | str | None) -> Any:
 
 def _empty_copy(model: nn.Module, blocks: Sequence[nn.Module]) -> tuple[nn.Module, list[nn.Module]]:
     """A copy with no memory for its weights, which are in at least float32; and its blocks."""
-    memo: dict[int, Any] = {
-        id(group): group for layer in model.modules() if (group := getattr(layer, "process_group", None))
-    }
+    memo: dict[int, Any] = {}
     for weight in model.parameters():
         dtype = torch.promote_types(weight.dtype, torch.float32) if weight.is_floating_point() else weight.dtype
         memo[id(weight)] = nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), requires_grad=False)
-    try:
-        copied = copy.deepcopy(model, memo).eval()
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f"--model-ema needs a copy of the model, which cannot be made: {error}") from error
+    copied = copy_model(model, memo)
     return copied, [memo[id(block)] for block in blocks if id(block) in memo]
 
 
