@@ -5,6 +5,7 @@ import os
 import tempfile
 
 import pytest
+from object_store import Bucket, s3_server
 
 
 def pytest_configure(config):
@@ -14,6 +15,14 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     os.environ["XDG_CACHE_HOME"] = cache.name
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # No S3 client may look for real credentials, or reach any server but one that a test has started.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="dummy-id", AWS_SECRET_ACCESS_KEY="dummy-secret", AWS_DEFAULT_REGION="us-east-1"
+    )
+    os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
     os.environ["OMP_NUM_THREADS"] = "1"  # The order of sums depends on the thread count.
     # Where Python writes no bytecode, each of the many new interpreters would compile the package again.
     compileall.compile_dir(config.rootpath / "trainer", quiet=2)
@@ -30,3 +39,18 @@ def pytest_collection_finish():
 def own_folder(tmp_path, monkeypatch):
     """Each test works in an empty folder, so relative paths are safe."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    """A new bucket, which this process reaches at once, and other processes when they are given its `env`."""
+    with contextlib.closing(Bucket(s3_port)) as made:
+        for name, value in made.env.items():
+            monkeypatch.setenv(name, value)
+        yield made

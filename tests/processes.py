@@ -1,8 +1,10 @@
 """Real ranks for tests. They are forked from a server that has done the imports, so they start at once."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -73,3 +75,25 @@ def _rank(folder, rank, variables, work):
     (folder / str(rank)).write_bytes(pickle.dumps(work()))
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def as_node_with_own_disk(folder="disk"):
+    """Make this rank a node, on which `folder` is a disk that no other has. Seen from outside, it is disks/RANK."""
+    own = Path("disks", os.environ.get("RANK", "0"))
+    for each in own, Path(folder):
+        each.mkdir(parents=True, exist_ok=True)
+    libc = ctypes.CDLL(None, use_errno=True)
+    new_namespace, recursive, private, bind = 0x20000, 0x4000, 0x40000, 0x1000
+    if (
+        libc.unshare(new_namespace)
+        or libc.mount(None, b"/", None, recursive | private, None)
+        or libc.mount(bytes(own), folder.encode(), None, bind, None)
+    ):
+        raise OSError(ctypes.get_errno(), "no mount namespace")
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", XDG_CACHE_HOME=os.path.abspath(f"{folder}/cache"))
+
+
+def can_mount():
+    return (
+        bool(shutil.which("unshare")) and not subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode
+    )

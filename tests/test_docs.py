@@ -29,8 +29,9 @@ def script(path, *arguments):
     runpy.run_path(str(path), run_name="__main__")
 
 
-def test_the_readmes_python(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/streaming.md"])
+def test_a_pages_python(capsys, page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec(code, {})
     assert float(capsys.readouterr().out.splitlines()[-1]) > 90
 
@@ -55,7 +56,7 @@ def test_the_shell_examples_that_train_have_valid_recipes_and_flags():
         assert "--data" not in words or config.data == words[words.index("--data") + 1]
 
 
-def test_the_shell_examples_that_use_a_run_or_make_a_pack():
+def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
     """Those that need the hub or ImageNet are left out."""
     for folder in "photos", "other_photos", "new_photos", "more_photos":
         write_images(folder, each=4)
@@ -67,9 +68,10 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack():
     commands = [words for words in shell_commands() if words[0] in ("pack", "predict", "eval", "export", "report")]
     commands = [words for words in commands if "resnet18.a1_in1k" not in words]
     shutil.copytree("runs/photos", "runs/xrays")
+    bucket.upload("runs/photos", "runs/photos")
     assert len(commands) > 10
     for words in commands:
-        cli.main([word.replace("step-00001200", "step-00000002") for word in words])
+        cli.main([word.replace("step-00001200", "step-00000002").replace("my-bucket", bucket.name) for word in words])
     for path in "photos-256/pack.json", "photos-model/model.safetensors", "val.csv", "comparison.html":
         assert Path(path).stat().st_size
 

@@ -154,25 +154,29 @@ def test_a_model_that_learns_in_eval_mode_is_reported(build, named, capsys):
     assert [line.split()[0] for line in found] == named and all("Call .train()" in line for line in found)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "memory://bucket/run", Path("gs://bucket/run")], ids=str)
-def test_a_url_is_refused_wherever_a_path_is_taken(url):
+def test_a_url_never_becomes_a_local_folder():
     fit()
     accelerator, loaded = Accelerator(cpu=True), Trainer.load("run", model=mlp())
+    url = "memory://bucket/run"
     for attempt in (
-        lambda: fit(output=url),
-        lambda: fit(output="other", fork=url),
-        lambda: fit(output="other", initial_checkpoint=url),
         lambda: ImageClassifier.Config(stage=url),
-        lambda: Trainer.load(url, model=mlp()),
-        lambda: loaded.export(url),
+        lambda: Trainer.Config(cache_dir=url),
         lambda: Checkpoints(accelerator, url),
         lambda: RunLog(accelerator, url),
     ):
         with pytest.raises(UsageError, match="URLs are not supported"):
             attempt()
-    for arguments in ["pack", "digits", url], ["report", "run", "--output", f"{url}.html"]:
-        with pytest.raises(SystemExit, match="2"):
-            cli.main(list(map(str, arguments)))
+    for attempt in (
+        lambda: fit(output=Path(url)),
+        lambda: fit(output="other", fork=Path(url)),
+        lambda: fit(output="other", initial_checkpoint=Path(url)),
+        lambda: Trainer.load(Path(url), model=mlp()),
+        lambda: loaded.export(Path(url)),
+    ):
+        with pytest.raises(UsageError, match="Give the URL as a string"):
+            attempt()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["pack", "digits", url])
     assert [path.name for path in Path().iterdir()] == ["run"]
 
 

@@ -266,7 +266,7 @@ class WithVectorLoss(Trainer):
     ("task", "options", "message"),
     [
         (WithDataLoader, {}, r"DataLoader as 'train'.*self\.loader\(data\)"),
-        (Trainer, {"train_data": Endless()}, "iterable datasets are not supported"),
+        (Trainer, {"train_data": object()}, "object is not a dataset"),
         (Trainer, {"train_data": [{"x": 1.0}] * 20}, "override compute_loss"),
         (Trainer, {"model": nn.LSTM(4, 3)}, "LSTM returns a tuple"),
         (WithObject, {}, "'thing' in task.state is a object"),

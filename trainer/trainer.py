@@ -2,7 +2,7 @@
 
 One idea makes runs exact. A step's global batch is cut into micro-batches, and each one's samples and random numbers
 are a function of the seed, the step and its number. Ranks only share out the micro-batches, so any number of ranks
-makes the same update, and a checkpoint needs no generator or loader state.
+makes the same update, and a checkpoint needs no generator or loader state, but for the position in an iterable.
 
 Private names here avoid those that subclasses like to use, such as `_step` or `_criterion`.
 """
@@ -33,7 +33,6 @@ from trainer.core.console import announcing_wait, safe_printing
 from trainer.core.containers import map_tensors
 from trainer.core.devices import one_thread
 from trainer.core.errors import DivergedError, UsageError, check_names, explaining_failures
-from trainer.core.files import local_path
 from trainer.core.introspection import Subclassing
 from trainer.core.launch.accelerator import create_accelerator, launcher_block_classes, launcher_sharding
 from trainer.core.launch.command import run_command, tune_allocator
@@ -41,13 +40,16 @@ from trainer.core.layout import Layout, MicroBatch, count_micro_batches
 from trainer.core.progress import Criterion, Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
 from trainer.core.settings.base import check_config, left_at_default, seconds
-from trainer.core.settings.config import TrainerSettings
+from trainer.core.settings.config import TrainerSettings, cache_root, download_folder
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
 from trainer.core.shards import own_part
 from trainer.core.stateful import placed_on, stateful_objects
-from trainer.data.loader import BatchDataset, Loader, Loaders, check_loader, check_loaders
+from trainer.core.stores import absolute, write_folder
+from trainer.data.checks import check_loader, check_loaders
+from trainer.data.iterables import Positions
+from trainer.data.loader import BatchDataset, Loader, Loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.data.samplers import dataset_of, options_of
 from trainer.data.streams import Streams
@@ -81,7 +83,7 @@ from trainer.run.frozen import StoredModels
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.saved import Saved, find_saved
 from trainer.run.stops import StopRequests
-from trainer.run.weights import WeightsReport, describe_layers, load_weights, write_export
+from trainer.run.weights import EXPORT_FOLDER, WeightsReport, describe_layers, how_to_load, load_weights, write_export
 
 if TYPE_CHECKING:
     from trainer.engine.sharding.sharded_models import ShardedModels
@@ -143,6 +145,7 @@ class Trainer:
     _phase_updater: Updater
     _named_optimizers: dict[str, NamedOptimizer]
     _phase_schedulers: Schedulers
+    _stream_positions: dict[str, Positions]
     _has_step_hooks: bool
     _calls_after_step: bool
     # and these for each step.
@@ -227,7 +230,8 @@ class Trainer:
             run = self._run_on_disk
             if run.status == "finished":
                 tested = " Its test metrics are the stored ones." if self._test_set else ""
-                self.log.info(f"{run.path} has finished already, at step {self.progress.step}.{tested}")
+                self.log.info(f"{run.place} has finished already, at step {self.progress.step}.{tested}")
+                run.wait_for_upload()
                 return run.summary()
             self._check_before_training()
             with self._running():
@@ -365,7 +369,8 @@ class Trainer:
         self._meet_ranks()
         self._find_data()
         self._share_models()
-        self._build_loaders_once()
+        for loaders, is_evaluated in zip(self._build_loaders_once(), (False, True), strict=True):
+            self._examine_iterables(loaders, is_evaluated)
         with announcing_wait(f"Rank {self.accelerator.process_index} is waiting for the others to prepare their data."):
             distributed.barrier(self.accelerator)
         distributed.set_timeout(self.accelerator, seconds(self.config.hang_timeout))
@@ -379,6 +384,8 @@ class Trainer:
         self._check_given_parts()
         samplings = {name: loader.sampling for name, loader in self._training_sets.items() if loader.sampling}
         data = self.describe_data() | {f"{name} sampler": each.fingerprint for name, each in samplings.items()}
+        iterables = {name: loader.iterable for name, loader in self.loaders.items() if loader.iterable}
+        data |= {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
         checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
         self._choose_starting_point(checkpoint, stored, data)
         if self.progress.step and not checkpoint:
@@ -398,6 +405,7 @@ class Trainer:
         self._skipped_updates = SkippedUpdates(config.max_skips)
         self._layer_flags = LayerFlags(self.models)
         self._named_optimizers = {}
+        self._stream_positions = {}
         self._phase_schedulers = Schedulers({}, {}, metric_is_named=False)
         self._evaluation_point = EvaluationPoint(())
         self._weight_average = self._best_criterion = None
@@ -424,7 +432,7 @@ class Trainer:
             changes.allow_precision_change(self.log.warning)
         step = stored.get("step", 0)
         self._starting_point = resuming.StartingPoint(checkpoint, stored, step, layout, identity, changes)
-        self._starting_point.check(config, self._run_on_disk.path)
+        self._starting_point.check(config, self._run_on_disk.place)
 
     def _choose_layout(self, stored: Mapping[str, Any]) -> Layout:
         """A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks."""
@@ -458,7 +466,7 @@ class Trainer:
         self._build_phase_updater()
         ema = self._stored_models.views(self._ema_by_name()) if start.stored["settings"]["model_ema"] else {}
         others = {"loop.schedulers": self._phase_schedulers, "loop.training_point": self._evaluation_point}
-        run.restore(self._named_optimizers | ema | others)
+        run.restore(self._named_optimizers | ema | others | self._stream_positions)
         self._phase_schedulers.check_resumed(self.progress.phase_step, self.config.accept_changes or start.is_forking)
         self._layer_flags.restore_later_changes()
         for name, optimizer in self._named_optimizers.items():
@@ -490,6 +498,8 @@ class Trainer:
     def _build_phase_updater(self) -> None:
         """Build the current phase's optimizers, schedulers and streams of batches, when it begins or is resumed."""
         streams = self._phase_streams = self._streams_of_phase(self.phase)
+        positions = Positions(streams.iterables, partial(distributed.gather_objects, self.accelerator))
+        self._stream_positions = {"loop.streams": positions} if streams.iterables else {}
         self._layer_flags.before_building_optimizers()
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
@@ -533,6 +543,7 @@ class Trainer:
             "loop.scaler": self._precision,
             "loop.layers": self._layer_flags,
             **self._named_optimizers,
+            **self._stream_positions,
             **({"loop.schedulers": self._phase_schedulers} if self._phase_schedulers.by_name else {}),
             **({"loop.training_point": self._evaluation_point} if self._evaluation_point.optimizers else {}),
         }
@@ -556,7 +567,7 @@ class Trainer:
         if "optimizer" in given and self._given_settings["lr"] is None:  # --min-lr and --warmup-lr refer to it.
             config.lr = max(given["optimizer's lr"])
         config.validation_batch_size = config.validation_batch_size or layout.largest(config.batch_size)
-        config.fork = config.fork and str(local_path(config.fork, "--fork").resolve())
+        config.fork = config.fork and absolute(config.fork, "--fork")
 
     # ---- What a task may override ----
 
@@ -642,7 +653,7 @@ class Trainer:
 
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
-        return {f"{name} samples": len(loader.dataset) for name, loader in self.loaders.items()}
+        return {f"{name} samples": len(each.dataset) for name, each in self.loaders.items() if not each.iterable}
 
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
         """With --shard, the parts of a model whose weights are gathered only while they are called."""
@@ -666,7 +677,7 @@ class Trainer:
         sampler: Any = None,
         batch_sampler: Any = None,
     ) -> Loader:
-        """For `build_loaders`, from a dataset or a DataLoader. `on_device` transforms a batch after the copy.
+        """For `build_loaders`, from a dataset, an iterable or a DataLoader. `on_device` transforms a copied batch.
 
         Training draws samples by `weights` or a sampler. A DataLoader's or batch sampler's batch is one micro-batch.
         """
@@ -677,7 +688,7 @@ class Trainer:
             workers = dataset.num_workers if self._given_settings["workers"] is None else workers
         if options["collate_fn"] is None and not isinstance(dataset_of(dataset), BatchDataset):
             options["collate_fn"] = self._default_collate_fn()
-        return Loader(
+        loader = Loader(
             dataset_of(dataset),
             self.device,
             workers=workers,
@@ -690,6 +701,9 @@ class Trainer:
             sampler=sampler,
             **options,
         )
+        if self.accelerator.is_main_process:
+            loader.warn = self.log.warning
+        return loader
 
     def optimizer(self, trained: Any, **overrides: Any) -> Optimizer:
         """The Config's optimizer over a module or parameters, for `build_optimizers`."""
@@ -704,6 +718,7 @@ class Trainer:
         if not isinstance(batches, Loader):
             return self._evaluator.step_mean(function, self._as_micro_batches(batches, "measure"))
         self._share_models()
+        self._examine_iterables({"measured": batches}, is_evaluated=True)
         size = self._eval_batch_size
         if self._fit_has_started:  # Models in training mode must see micro-batches of the size that they train on.
             size = self._starting_point.layout.largest(self.config.batch_size)
@@ -854,7 +869,7 @@ class Trainer:
         current = {name: copy.deepcopy(map_tensors(to_host, view.state_dict())) for name, view in views.items()}
         try:
             with self._trial_state():
-                saved.restore(views, self.state, self.device)
+                run.checkpoints.load(saved.checkpoint, saved.objects(views, self.state))
                 yield saved
         finally:
             for name, view in views.items():
@@ -875,7 +890,7 @@ class Trainer:
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again, and so must a
         `collate_fn=` and a `loss_fn=`.
         """
-        saved = find_saved(source, weights)
+        saved = find_saved(source, weights, download_folder(cls.Config, settings))
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
         functions = {name: settings.pop(name) for name in ("collate_fn", "loss_fn") if callable(settings.get(name))}
         config = saved.config(cls.Config, settings, has_model=model is not None)
@@ -906,12 +921,13 @@ class Trainer:
             raise UsageError(
                 "An export holds whole models. Load the run without --shard, in one process, to export it."
             )
-        path = local_path(folder, "The folder for the export").resolve()
+        place = absolute(folder, EXPORT_FOLDER)
         models = self.models if self._saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
-        write = partial(write_export, path, *self._as_exported(models, self._saved), self._describe_exported_model)
-        advice = distributed.on_main(self.accelerator, write)
-        self.log.info(f"Wrote {path}. {advice}")
+        models, saved = self._as_exported(models, self._saved)
+        write = partial(write_export, models=models, saved=saved, describe=self._describe_exported_model)
+        obstacle = distributed.on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
+        self.log.info(f"Wrote {place}. {how_to_load(place, obstacle, saved)}")
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:
@@ -936,16 +952,17 @@ class Trainer:
         config = self.config
         self._meet_ranks()
         run = self._run_on_disk = RunFolder(self.accelerator, config, self.log.warning)
-        config.output = str(run.path)
+        config.output = str(run.path)  # A task writes its own files there, also if the run is mirrored to a URL.
         self._stop_requests = StopRequests(self.accelerator, config)
         self.log.trackers = Trackers(config.tracker, self.log.warning)
         self._is_set_up = self._models_are_shared = False  # One rank may have changed its weights since.
-        with safe_printing(), keep_generators(self.device), kernel_choice(config, autotune=True), run.locked():
+        with safe_printing(), keep_generators(self.device), kernel_choice(config, autotune=True):
             try:
-                with explaining_failures(config.hang_timeout):
+                with run.locked(), explaining_failures(config.hang_timeout):
                     resuming.check_number_of_ranks(self.accelerator, config, run.checkpoints.folder)
                     yield
             finally:
+                config.output = run.place
                 for loaders in *(self._checked_loaders or ()), self._short_evaluation_sets:
                     for loader in loaders.values():
                         loader.close()
@@ -970,6 +987,7 @@ class Trainer:
                     stops.poll()  # A signal that came during the last evaluation must be passed on too.
                 run.close(status)
             announce_end(self.log, run.summary(), time.monotonic() - began, stops.reason)
+            run.wait_for_upload()
             distributed.barrier(self.accelerator)  # The launcher ends the other ranks when the first one exits.
         stops.pass_signal_on()
 
@@ -1047,12 +1065,12 @@ class Trainer:
         """Say what is about to run, and find out now what would fail later or have no effect."""
         config, start = self.config, self._starting_point
         loaders = self.loaders | ({"test": self._test_set} if self._test_set else {})
-        sizes = {name: len(loader.indices) for name, loader in loaders.items()}
+        sizes = {name: None if loader.iterable else len(loader.indices) for name, loader in loaders.items()}
         with self._stop_requests.watching_for_hangs():
             announce_run(
                 self.log,
                 config,
-                start.describe(self._run_on_disk.path),
+                start.describe(self._run_on_disk.place),
                 str(start.changes),
                 start.layout,
                 self.device,
@@ -1087,6 +1105,10 @@ class Trainer:
     def _announce_and_check_phase(self) -> None:
         progress, schedulers = self.progress, self._phase_schedulers
         announce_phase(self.log, self.config, progress, self.phases(), self.optimizers, schedulers.by_name)
+        for line, loss in self._phase_streams.describe_iterables():
+            self.log.info(f"Stream     {line}")
+            if loss:
+                self.log.warning(loss)
         for warning in schedulers.check_length(progress.phase_length, progress.steps_per_epoch):
             if not self.config.is_quick:
                 self.log.warning(warning)
@@ -1268,7 +1290,14 @@ class Trainer:
         self._share_models()
         with self._seeded("loaders"):
             loader = data if isinstance(data, Loader) else self._loader_to_score(data)
+        self._examine_iterables({name: loader}, is_evaluated=True)
         return check_loader(name, loader, is_evaluated=True)
+
+    def _examine_iterables(self, loaders: Loaders, is_evaluated: bool) -> None:
+        for name, loader in loaders.items():
+            if loader.iterable:
+                with self._seeded("loaders"):
+                    loader.iterable.examine(name, partial(distributed.gather_objects, self.accelerator), is_evaluated)
 
     @cached_property
     def _stored_models(self) -> StoredModels:
@@ -1278,8 +1307,7 @@ class Trainer:
             if self._trainer_origin is Origin.CONSTRUCTED:
                 self._load_initial_weights()
             else:  # `load` waits for no other rank.
-                source = config.initial_checkpoint
-                load_weights(self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+                self._read_initial_checkpoint()
         return self._choose_stored_weights()
 
     def _streams_of_phase(self, phase: Phase, layout: Layout | None = None) -> Streams:
@@ -1288,7 +1316,13 @@ class Trainer:
         seed = derive_seed(config.seed, "phase", (self.phases()[0] if config.fixed_batches else phase).name)
         may_pad = not self._subclassing.mentions("self.gather")  # The padding's rows would count in the others' loss.
         layout = layout or self._starting_point.layout
-        return Streams(loaders, config.batch_size, layout, seed, may_pad, self.log.warning, config.fixed_batches)
+        steps = None if phase.is_counted_in_epochs(config) else phase.length(config, 0)
+        streams = Streams(
+            loaders, config.batch_size, layout, seed, may_pad, self.log.warning, config.fixed_batches, steps
+        )
+        if not streams.has_epochs:
+            config.refuse_epochs(f"{next(iter(loaders))} is an iterable without a length", has_steps=steps is not None)
+        return streams
 
     def _steps_per_epoch_of(self, phase: Phase) -> int:
         steps = self._streams_of_phase(phase).steps_per_epoch
@@ -1365,10 +1399,13 @@ class Trainer:
     def _find_data(self) -> None:
         """For work that the ranks should do one after another, such as indexing a folder."""
 
-    def _load_initial_weights(self) -> WeightsReport:
+    def _read_initial_checkpoint(self) -> WeightsReport:
         config = self.config
-        source = config.initial_checkpoint or ""
-        load = partial(load_weights, self.model, source, weights=config.initial_weights, prefix=config.initial_prefix)
+        choice = {"weights": config.initial_weights, "prefix": config.initial_prefix}
+        return load_weights(self.model, config.initial_checkpoint or "", cache_dir=cache_root(config), **choice)
+
+    def _load_initial_weights(self) -> WeightsReport:
+        load = self._read_initial_checkpoint
         report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)  # each its own rows
         self._refuse_unset_tensors(
             next(iter(self.models)), self.model.state_dict().keys() - {*report.missing, *report.misshapen}

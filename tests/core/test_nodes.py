@@ -186,13 +186,15 @@ def train_with_other_flags_on_rank_1(others):
         ("--lr 0.5", "--lr is 0.5 against 0.001"),
         ("--data other", "train fingerprint"),
         ("--data fewer", "classes"),
-        ("--output elsewhere", "the newest checkpoint in --output is None against step 1"),
+        ("--output further", "has step 9 in further, which rank 0 lacks"),
     ],
 )
 def test_nodes_that_disagree_are_refused(others, named):
     write_images("other", seed=1)
     write_images("fewer", ["a", "b"])
     command("train", *FLAGS, "--output", "run", "--time-limit", 0.001)
+    if "further" in others:
+        command("train", *FLAGS, "--output", "further")
     ended = start(2, train_with_other_flags_on_rank_1, others)
     assert ended.statuses == [2, 2] and ended.err.count("Rank 1 on") == 1 and named in ended.err
 

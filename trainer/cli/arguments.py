@@ -7,9 +7,11 @@ from typing import Any
 
 import trainer
 from trainer.core.errors import UsageError
+from trainer.core.files import is_url
 from trainer.core.settings.base import redeclared, setting_types
 from trainer.core.settings.flags import Parser
 from trainer.core.settings.references import resolve
+from trainer.run.remote import newest_info_at
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import find_saved
 from trainer.tasks.vision.classifier import LATER_SETTINGS, ImageClassifier
@@ -44,7 +46,8 @@ def add_loading_flags(parser: Parser, arguments: Sequence[str], settings: set[st
     )
     task = task_to_load(arguments)
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
-    parser.add_settings(task.Config, settings | own | redeclared(task.Config, [*LATER_SETTINGS, "quick", "overfit"]))
+    own |= redeclared(task.Config, [*LATER_SETTINGS, "quick", "overfit", "cache_size"])
+    parser.add_settings(task.Config, settings | own | {"cache_dir"})
     return task
 
 
@@ -61,6 +64,8 @@ def _name_of_task(arguments: Sequence[str]) -> str:
     # MODEL is the first word that is neither a flag nor a flag's value.
     words = zip(["--json", *arguments], arguments, strict=False)
     source = next((word for before, word in words if not word.startswith("-") and not _takes_value(before)), "")
+    if is_url(source):
+        return shipped_task(newest_info_at(source, "MODEL").get("task", DEFAULT_TASK), "Add --task")
     if not source or not Path(source).expanduser().exists():
         return DEFAULT_TASK
     return shipped_task(find_saved(Path(source)).info["task"], "Add --task")

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from trainer.cli.arguments import add_loading_flags
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import local_path
+from trainer.core.files import is_url
 from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed, seed_generators
+from trainer.core.settings.config import download_folder
 from trainer.core.settings.flags import Parser
+from trainer.core.stores import RemoteFolder, open_new_folder
 from trainer.data.streams import Streams
 from trainer.engine.evaluation import eval_mode
 from trainer.reporting.log import format_metrics
 from trainer.run.checkpoints import step_folders
+from trainer.run.remote import checkpoint_name, complete_steps
 from trainer.run.saved import Saved, find_saved
 from trainer.trainer import Trainer
 
@@ -42,9 +45,12 @@ def main(arguments: Sequence[str]) -> None:
     )
     if batches < 1 or (last is not None and last < 1):
         raise UsageError("--last and --batches must be at least 1.")
-    if any(local_path(output, "--output").glob("*")):
+    if is_url(output):
+        open_new_folder(output, "--output")
+    elif any(Path(output).expanduser().glob("*")):
         raise UsageError(f"{output} is not empty. Give another --output, or remove it.")
-    chosen = [find_saved(each, weights) for source in sources for each in _newest(source, last)]
+    cache = download_folder(task.Config, settings)
+    chosen = [find_saved(each, weights, cache) for source in sources for each in _newest(source, last)]
     first = _check_alike(chosen)
 
     own_data = {name: first.info["settings"].get(name) for name in ("image_column", "label_column", "group_column")}
@@ -75,11 +81,14 @@ def main(arguments: Sequence[str]) -> None:
     trainer.export(output)
 
 
-def _newest(source: str, count: int | None) -> list[Path]:
-    path = local_path(source, "SOURCE")
+def _newest(source: str, count: int | None) -> list[str]:
     if count is None:
-        return [path]
-    folders = sorted(step_folders(path / "checkpoints"))
+        return [source]
+    if is_url(source):
+        store = RemoteFolder(source, "SOURCE")
+        folders = [store.url_of(checkpoint_name(step)) for step in complete_steps(store.entries("checkpoints"))]
+    else:
+        folders = list(map(str, step_folders(Path(source, "checkpoints").expanduser())))
     if len(folders) < count:
         raise UsageError(f"--last is {count}, but {source} has kept {len(folders)} checkpoint(s). See --keep.")
     return folders[-count:]
@@ -134,7 +143,11 @@ def _measure_statistics(trainer: Trainer, layers: list[Any], micro_batches: int,
     seed = derive_seed(config.seed, "average")
     names = trainer.phase.streams or trainer._training_sets
     streams = Streams(
-        {n: trainer._training_sets[n] for n in names}, config.batch_size, Layout(micro_batches, 1, 0), seed
+        {n: trainer._training_sets[n] for n in names},
+        config.batch_size,
+        Layout(micro_batches, 1, 0),
+        seed,
+        steps=most_steps,
     )
     steps = min(most_steps, streams.steps_per_epoch)
     has_one_loss = not trainer._subclassing.overrides("train_step")

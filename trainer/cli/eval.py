@@ -16,7 +16,7 @@ from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import split_in
 from trainer.trainer import Trainer
 
-_EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", *PREDICT_SETTINGS}
+_EVAL_SETTINGS = {"data", "image_column", "label_column", "stage", "cache_size", *PREDICT_SETTINGS}
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from trainer.cli.arguments import add_loading_flags
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import local_path
+from trainer.core.files import is_url, local_path
 from trainer.core.settings.flags import Parser
 from trainer.tasks.vision.classifier import ImageClassifier
 
@@ -28,9 +28,10 @@ def main(arguments: Sequence[str]) -> None:
     settings = parser.parse(arguments)
     source, folder, repository, _ = (settings.pop(name) for name in ("source", "folder", "push_to_hub", "task"))
     options = {"format": kind} if has_formats and (kind := settings.pop("format")) else {}
-    if not local_path(source, "RUN").exists():
+    if not is_url(source) and not Path(source).expanduser().exists():
         raise UsageError(f"There is no run at {source}.")
     if repository is not None:
+        local_path(folder, "With --push-to-hub, DIR")
         try:
             validate_repo_id(repository)
         except ValueError as error:

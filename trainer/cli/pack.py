@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from trainer.core.files import local_path
 from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
+from trainer.core.stores import absolute
 from trainer.tasks.vision.packing import PackSettings, write_pack
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("trainer pack", "DATA DIR [flags]", "Resize every split once, and store it for fast reading.")
-    parser.add_argument("data", metavar="DATA", help="anything that --data takes")
-    parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    parser.add_argument("data", metavar="DATA", help="anything that --data takes, but for shards to stream")
+    parser.add_argument("folder", metavar="DIR", help="a new or empty folder; with --shard-size, also a URL")
     parser.add_settings(PackSettings, setting_types(PackSettings).keys() - {"data"})
     settings = parser.parse(arguments)
-    folder = local_path(settings.pop("folder"), "DIR").resolve()
+    folder = absolute(settings.pop("folder"), "DIR")
     if is_main_rank():  # Packing starts worker processes of its own.
         write_pack(PackSettings(**settings), folder)

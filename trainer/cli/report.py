@@ -1,28 +1,36 @@
 """`trainer report`: write a run's report page, or compare several runs."""
 
 import argparse
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.core.console import as_text, emit
 from trainer.core.errors import UsageError
-from trainer.core.files import local_path
-from trainer.reporting.history import differing_settings, over_folds
+from trainer.core.files import cache_folder, is_url
+from trainer.core.stores import RemoteFolder
+from trainer.reporting.history import Record, differing_settings, over_folds
 from trainer.reporting.page import write_report
+from trainer.run.remote import download_for_report
 
 
 def main(arguments: Sequence[str]) -> None:
     about = "Write a run's page anew; or overlay several runs, and list the settings that differ."
     parser = argparse.ArgumentParser("trainer report", description=about)
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's folder")
-    parser.add_argument(
-        "--output", metavar="FILE.html", type=Path, help="unset, RUN/report.html, or for several comparison.html"
-    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder or URL")
+    parser.add_argument("--output", metavar="FILE.html", help="unset, RUN/report.html, or for several comparison.html")
+    parser.add_argument("--cache-dir", metavar="DIR", type=Path, help="where the logs of a run at a URL are downloaded")
     given = parser.parse_args(arguments)
-    page = given.output or (Path("comparison.html") if given.runs[1:] else given.runs[0] / "report.html")
-    if page.suffix != ".html":
+    page = given.output or ("comparison.html" if given.runs[1:] else f"{given.runs[0].rstrip('/')}/report.html")
+    if not page.endswith(".html"):
         raise UsageError(f"--output is {page}, but must end in .html.")
-    records = write_report([local_path(run, "RUN") for run in given.runs], local_path(page, "--output"))
+    cache = (given.cache_dir or cache_folder()).expanduser()
+    folders = [download_for_report(run, cache) if is_url(run) else Path(run).expanduser() for run in given.runs]
+    names = {folder: run for folder, run in zip(folders, given.runs, strict=True) if is_url(run)}
+    if is_url(page):
+        records = _write_to_store(folders, names, page)
+    else:
+        records = write_report(folders, Path(page).expanduser(), names)
     if records[1:]:
         differences = differing_settings(records)
         rows = []
@@ -39,3 +47,13 @@ def main(arguments: Sequence[str]) -> None:
         for folds in over_folds(records):
             emit(f"\nOver {folds.title}:\n{as_text(folds.rows)}")
     emit(f"Wrote {page}.")
+
+
+def _write_to_store(folders: list[Path], names: dict[Path, str], page: str) -> list[Record]:
+    url, _, name = page.rpartition("/")
+    store = RemoteFolder(url, "--output")
+    with tempfile.TemporaryDirectory() as scratch:
+        records = write_report(folders, Path(scratch, name), names)
+        for file in Path(scratch).iterdir():
+            store.upload(file, file.name)
+    return records

@@ -178,7 +178,7 @@ def check_same_on_all_ranks(accelerator: Accelerator, facts: Mapping[str, Any]) 
         if differences:
             raise UsageError(
                 f"Rank {rank} on {host} disagrees with rank 0 on {main_host}: {'; '.join(differences)}. "
-                "Every node needs the same command, code and data, and one shared --output."
+                "Every node needs the same command, code and data."
             )
 
 

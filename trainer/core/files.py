@@ -25,12 +25,15 @@ EVALUATION = "evaluation.json"  # in a best checkpoint, with the per-class score
 _UNSUPPORTED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM}
 
 
+def is_url(path: str | os.PathLike[str] | None) -> bool:
+    """True also for one that has been through pathlib, which makes s3:/bucket of s3://bucket."""
+    return bool(path and re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", os.fspath(path)))
+
+
 def local_path(path: str | os.PathLike[str], what: str) -> Path:
     """The path with `~` expanded. A URL is refused, because pathlib would take s3://bucket for a folder named s3:."""
-    if re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", os.fspath(path)):
-        raise UsageError(
-            f"{what} is {path}, and URLs are not supported. Give a local path, or one on which the store is mounted."
-        )
+    if is_url(path):
+        raise UsageError(f"{what} must be a local path, and URLs are not supported there.")
     return Path(path).expanduser()
 
 

@@ -11,14 +11,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import tee
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate, get_worker_info
 
+from trainer.core.console import emit
 from trainer.core.containers import in_double_precision, map_tensors
 from trainer.core.errors import (
     NO_SHARED_MEMORY,
@@ -32,8 +34,12 @@ from trainer.core.layout import Layout, MicroBatch
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
+from trainer.data.iterable_readers import Reader, Route
+from trainer.data.iterables import UserIterable, is_iterable
 from trainer.data.order import Job, trial_job, whole_pass
+from trainer.data.prefetching import Prefetcher
 from trainer.data.samplers import Sampling
+from trainer.data.shards import shards_of
 
 _FEWEST_PREFETCHED = 2  # batches that each worker prepares beside the one in use
 _READS_PER_JOB = 256  # in one job of `read_in_workers`
@@ -51,10 +57,15 @@ class Fetched(NamedTuple):
     kept: Sequence[int] = ()
     """If any was dropped, the indices of the others."""
     samples_in_step: int | None = None
+    position: dict[str, Any] | None = None
+    """For an iterable, that of the reader which gave the batch."""
 
 
 class BatchDataset(ABC):
     """A dataset that builds whole batches in memory that the worker reuses, so `on_device` must copy them."""
+
+    iterable: Any = None
+    """If its samples come from an iterable. They are then read for it, and given with each job."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -64,7 +75,7 @@ class BatchDataset(ABC):
 
 
 class Loader:
-    """A map-style dataset, and how its samples become a batch on the device.
+    """A dataset, and how its samples become a batch on the device.
 
     A batch depends on its job alone, so workers, ranks and earlier batches make no difference to it.
     Loading seeds the global generators, and those that the dataset and the functions hold.
@@ -91,9 +102,25 @@ class Loader:
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         check_dataset(dataset)
+        iterable = dataset.iterable if isinstance(dataset, BatchDataset) else dataset if is_iterable(dataset) else None
+        self.iterable = None if iterable is None else UserIterable(iterable)
+        self._own_batch_size = None
+        if self.iterable:
+            self._own_batch_size = _batch_size_of_iterable(sampler, batch_sampler, weights, repeats)
+            batch_sampler = None
+            workers = 0 if self.iterable.is_one_shot else workers
         _refuse_two_orders(sampler, batch_sampler, weights, repeats, batch_size)
         if repeats < 1:
             raise UsageError(f"repeats is {repeats}, but must be at least 1.")
+        self.shards = shards_of(dataset)
+        if self.shards and any(each is not None for each in (sampler, batch_sampler, weights)):
+            raise UsageError(
+                "Data in shards is read in an order of its own, and cannot take a sampler, a DataLoader or weights. "
+                "Give self.loader the dataset alone, or make a pack without --shard-size."
+            )
+        self.shards_in_use: int | None = None
+        """How many shards this rank reads at once, if it trains on them."""
+        self.warn: Callable[[str], None] = lambda message: emit(f"warning: {message}", as_error=True)
         self.dataset = dataset
         self.device = device
         self.workers = workers
@@ -111,7 +138,7 @@ class Loader:
         self._dtype = dtype
         self._channels_last = channels_last
         self._worker_init_fn = worker_init_fn
-        self._fetch = _Fetch(dataset, collate_fn)
+        self._fetch = _Fetch(dataset, collate_fn, self.iterable)
         self._device_generators = find_generators({"on_device": on_device})
         self._idle: list[DataLoader] = []
         self._only_jobs: list[Job] = []
@@ -119,22 +146,23 @@ class Loader:
         self._pins_memory = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def load(self, jobs: Iterable[Job], *, trial: bool = False) -> Generator[Fetched, None, None]:
+    def load(self, jobs: Iterable[Job], *, trial: bool = False, readers: int = 1) -> Generator[Fetched, None, None]:
         """The jobs' batches, in order. The workers prepare them while the caller computes.
 
         A `trial` is a few batches before training, for which no more workers are started than are needed.
+        The jobs for an iterable go to that many `readers` in turn.
         """
         # While a worker's memory is held here it stays mapped, and costs no page faults when it comes again.
         # For a GPU the batch is a pinned copy instead, which there is no reason to hold.
         is_reused = isinstance(self.dataset, BatchDataset) and not self._pins_memory
         held: deque[Any] = deque(maxlen=(self._fetch.prefetched + 1) * self.workers if is_reused else 0)
-        for seed, fetched in self._fetched(jobs, trial):
+        for seed, fetched in self._fetched(jobs, trial, readers):
             heartbeat()
             held.append(fetched)
             for error in fetched.dropped:
                 self.on_drop(error)
             batch = self._to_device(fetched.batch)
-            if self.on_device:
+            if self.on_device and batch is not None:
                 seed_generators(derive_seed(seed, "on device"), self.device)
                 seed_own_generators(self._device_generators, seed)
                 batch = self.on_device(batch)
@@ -142,21 +170,27 @@ class Loader:
 
     @property
     def indices(self) -> Sequence[int]:
-        """The samples of one pass: all of them, or those that a sampler chooses."""
+        """The samples of one pass: all, or those that a sampler chooses. Of an iterable, only its first few."""
         if self._only_jobs:
             return [index for job in self._only_jobs for index in job.indices]
+        if self.iterable:
+            return range(len(self.iterable.first))
         return (self.sampling and self.sampling.chosen) or range(len(self.dataset))
 
     @property
     def trial_indices(self) -> Sequence[int]:
         """Samples that may be put together in a batch."""
         batches = [job.indices for job in self._only_jobs] or (self.sampling and self.sampling.own_batches)
+        if self.shards and not batches:  # Samples from across the set would need all its shards.
+            firsts, counts = self.shards.used
+            shard = counts[:2].argmax()  # A hold-out may begin with the last few samples of a shard.
+            return range(firsts[shard], firsts[shard] + counts[shard])
         return max(batches, key=len) if batches else self.indices
 
     @property
     def sampled_batch_size(self) -> int | None:
         """The size of the largest batch of a DataLoader or a batch sampler."""
-        return self.sampling.largest_batch if self.sampling and self.sampling.gives_batches else None
+        return self.sampling.largest_batch if self.sampling and self.sampling.gives_batches else self._own_batch_size
 
     def whole_pass(
         self, accelerator: Accelerator, batch_size: int, seed: int, consecutive: bool = False
@@ -166,11 +200,13 @@ class Loader:
         if self._only_jobs:
             held = Layout(len(self._only_jobs), ranks, rank, consecutive).held
             return self.micro_batches([self._only_jobs[number] for number in held])
+        if self.iterable:
+            return self._until_the_end(self.iterable.whole_pass(batch_size, seed, ranks, rank), batch_size)
         if batches := self.sampling and self.sampling.own_batches:
             held = Layout(len(batches), ranks, rank, consecutive).held
             return self.micro_batches([Job(derive_seed(seed, n), batches[n], None, n) for n in held])
         indices = self.indices
-        jobs = whole_pass(len(indices), batch_size, seed, ranks, rank, consecutive)
+        jobs = whole_pass(len(indices), batch_size, seed, ranks, rank, consecutive or bool(self.shards))
         if len(indices) < len(self.dataset):
             jobs = [job._replace(indices=[indices[place] for place in job.indices]) for job in jobs]
         return self.micro_batches(jobs)
@@ -184,7 +220,7 @@ class Loader:
 
     def shortened(self, batches: int, batch_size: int, seed: int) -> "Loader":
         """A loader whose whole pass is a few batches from across the set."""
-        chosen = trial_job(self.indices, batches * batch_size, seed).indices
+        chosen = trial_job(self.trial_indices if self.shards else self.indices, batches * batch_size, seed).indices
         own = self.sampling and self.sampling.own_batches
         parts = own[:batches] if own else [chosen[first::batches] for first in range(min(batches, len(chosen)))]
         return self.with_only([Job(derive_seed(seed, number), part) for number, part in enumerate(parts)])
@@ -196,6 +232,17 @@ class Loader:
             for job, fetched in zip(jobs, self.load(jobs, trial=trial), strict=True):
                 if fetched.samples:
                     indices = fetched.kept or job.indices
+                    yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices)
+
+    def _until_the_end(self, jobs: Iterator[Job], size: int) -> Iterator[MicroBatch]:
+        sent, returned = tee(jobs)
+        flags = "--validation-batch-size or --micro-batch-size"
+        with explaining_size_errors("an evaluation batch", size, flags), closing(self.load(sent, readers=1)) as batches:
+            for job, fetched in zip(returned, batches, strict=True):
+                if not (fetched.samples or fetched.dropped):
+                    return
+                if fetched.samples:
+                    indices = fetched.kept or job.indices[: fetched.samples]
                     yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices)
 
     def load_twice(self, job: Job) -> Iterator[Any]:
@@ -217,16 +264,34 @@ class Loader:
         """End the workers that wait for another pass."""
         self._idle.clear()
 
-    def _fetched(self, jobs: Iterable[Job], trial: bool) -> Iterator[tuple[int, Fetched]]:
+    def _fetched(self, jobs: Iterable[Job], trial: bool, readers: int) -> Iterator[tuple[int, Fetched]]:
         in_workers = self.workers and (self.runs_user_code or not trial)
-        for seed, fetched in self._from_workers(jobs, trial) if in_workers else map(self._fetch.__getitem__, jobs):
-            if isinstance(fetched, TrainerError):
-                raise fetched
-            yield seed, fetched
+        prefetcher = self.shards and Prefetcher(self.shards, jobs, self.shards_in_use, self.warn)
+        jobs = prefetcher.jobs() if prefetcher else jobs
+        fetcher = self._fetch.for_new_pass() if self.iterable else self._fetch
+        results = self._from_workers(fetcher, jobs, trial, readers) if in_workers else map(fetcher.__getitem__, jobs)
+        try:
+            for seed, fetched in results:
+                if prefetcher:
+                    prefetcher.finish_job()
+                if isinstance(fetched, TrainerError):
+                    raise fetched
+                yield seed, fetched
+        finally:
+            if prefetcher:  # Workers that wait for a shard then give up, and can be ended.
+                prefetcher.close()
 
-    def _from_workers(self, jobs: Iterable[Job], trial: bool) -> Iterator[tuple[int, Any]]:
+    def workers_for(self, readers: int) -> int:
+        """DataLoader gives jobs to its workers in turn, and each reader of an iterable must stay with one of them."""
+        return max((count for count in range(1, self.workers + 1) if readers % count == 0), default=0)
+
+    def _from_workers(
+        self, fetcher: "_Fetch", jobs: Iterable[Job], trial: bool, readers: int
+    ) -> Iterator[tuple[int, Any]]:
         # Workers that finished a pass are used again. Two passes that are open at once each get their own.
-        pool = self._idle.pop() if self._idle and not trial else self._new_pool(1 if trial else self.workers)
+        is_reusable = not (trial or self.iterable)
+        workers = 1 if trial else self.workers_for(readers) if self.iterable else self.workers
+        pool = self._idle.pop() if self._idle and is_reusable else self._new_pool(fetcher, workers)
         pool.sampler.jobs = jobs  # type: ignore[attr-defined]
         try:
             with warnings.catch_warnings(), starting_workers():
@@ -244,12 +309,12 @@ class Loader:
             if re.search("shared memory|</torch_", f"{error} {error.__cause__}"):  # or torch's name for a piece of it
                 raise UsageError(NO_SHARED_MEMORY) from error
             raise
-        if not trial:
+        if is_reusable:
             self._idle.append(pool)
 
-    def _new_pool(self, workers: int) -> DataLoader:
+    def _new_pool(self, fetcher: "_Fetch", workers: int) -> DataLoader:
         return DataLoader(
-            self._fetch,
+            fetcher,
             batch_size=None,
             sampler=_Jobs(),
             collate_fn=tuple,  # leaves a (seed, batch) pair as it is
@@ -293,6 +358,16 @@ def _refuse_two_orders(sampler: Any, batch_sampler: Any, weights: Any, repeats: 
         raise UsageError(f"A loader was given {names[0]}, and also {names[1]}. Give only one of them.")
 
 
+def _batch_size_of_iterable(sampler: Any, batch_sampler: Any, weights: Any, repeats: int) -> int | None:
+    """That of the DataLoader which it came in, if any."""
+    is_in_data_loader = type(getattr(batch_sampler, "sampler", None)).__name__ == "_InfiniteConstantSampler"
+    if sampler is not None or weights is not None or repeats != 1 or not (batch_sampler is None or is_in_data_loader):
+        raise UsageError(
+            "An iterable gives its samples in its own order, and cannot take a sampler, weights or repeats."
+        )
+    return batch_sampler.batch_size if is_in_data_loader else None
+
+
 def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     follow_parent_signals(worker)
     if worker_init_fn:
@@ -304,32 +379,6 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
 
 
 Loaders = dict[str, Loader]
-
-
-def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
-    if not isinstance(built, tuple) or len(built) != 2 or not all(isinstance(part, dict) for part in built):
-        raise UsageError('build_loaders must return two dicts of self.loader(dataset), as in {"train": a}, {"val": b}.')
-    for name, loader in (*built[0].items(), *built[1].items()):
-        if not isinstance(loader, Loader):
-            raise UsageError(
-                f"build_loaders gave a {type(loader).__name__} as {name!r}. Wrap a dataset or a DataLoader as "
-                "self.loader(data)."
-            )
-        check_loader(name, loader, is_evaluated=loader in built[1].values())
-    for name in built[1].keys() & {"train", *built[0]}:
-        raise UsageError(f"An evaluation set is named {name!r}, which training uses. Give it another name.")
-    return built
-
-
-def check_loader(name: str, loader: Loader, is_evaluated: bool) -> Loader:
-    if not len(loader.dataset):
-        raise UsageError(f"The {name} set is empty.")
-    if is_evaluated and loader.sampling and loader.sampling.chosen is None:
-        raise UsageError(
-            f"The {name} set's {loader.sampling.name} draws some samples more than once, and in an evaluation each "
-            "must count once. Remove it."
-        )
-    return loader
 
 
 def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
@@ -352,13 +401,9 @@ class _Reads:
 
 
 def check_dataset(dataset: Any) -> None:
-    if isinstance(dataset, BatchDataset):
-        return
-    if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, a) for a in ("__len__", "__getitem__")):
-        raise UsageError(
-            f"{type(dataset).__name__} is not a map-style dataset, and iterable datasets are not supported. "
-            "It needs __len__ and __getitem__."
-        )
+    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not (is_map_style or is_iterable(dataset) or isinstance(dataset, BatchDataset)):
+        raise UsageError(f"{type(dataset).__name__} is not a dataset. It needs __len__ and __getitem__, or __iter__.")
 
 
 class _Jobs:
@@ -373,39 +418,70 @@ class _Jobs:
 class _Fetch(Dataset):
     """The part of loading that runs in a worker: one job gives one whole batch."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, source: UserIterable | None
+    ) -> None:
         self.dataset = dataset
+        self._source = source
+        self._readers: dict[Route, Reader] = {}
         self.collate_fn = collate_fn
         self.prepare_sample: Callable[[Any], Any] | None = None
         self.prefetched = _FEWEST_PREFETCHED
+        self._shards = shards_of(dataset)
         self._shared: deque[list[Tensor]] = deque()
         self._generators: OwnGenerators | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generators": None}  # A transform may make new ones as it is unpickled.
 
+    def for_new_pass(self) -> "_Fetch":
+        """Each pass over an iterable has readers of its own."""
+        fetcher = copy.copy(self)
+        fetcher._readers = {}
+        return fetcher
+
     def __getitem__(self, job: Job) -> tuple[int, Fetched | TrainerError]:
         if len(self._shared) <= self.prefetched:
             self._shared.append([])
         self._shared.rotate()
+        if self._shards:
+            self._shards.claim = job.claim
         try:
+            position = None
+            if self._source:
+                samples, position = self._read(self._source, job)
+                if not samples:
+                    return job.seed, Fetched(None, 0)
+                job = job._replace(indices=job.indices[: len(samples)], samples=samples)
             fetched = self._fetch_first(job) if self._generators is None else self._fetch(job, self._generators)
             if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
                 map_tensors(_share, fetched.batch)
         except TrainerError as error:  # Were it raised, DataLoader would add a traceback to the message.
             return job.seed, error
+        finally:
+            if self._shards:
+                self._shards.claim = None
         if job.samples_in_step:
             fetched = fetched._replace(
                 samples=fetched.samples * (not job.is_padding), samples_in_step=job.samples_in_step
             )
-        return job.seed, fetched
+        return job.seed, fetched._replace(position=position) if position else fetched
+
+    def _read(self, source: UserIterable, job: Job) -> tuple[list[Any], dict[str, Any] | None]:
+        if (request := job.request) is None:
+            return copy.deepcopy([source.first[index] for index in job.indices]), None
+        if (reader := self._readers.get(request.route)) is None:
+            reader = self._readers[request.route] = Reader(source.iterable, request.route)
+            if request.resume_at[0]:
+                reader.resume_at(*request.resume_at)
+        return reader.read(request.step, request.number), reader.position
 
     def _fetch_first(self, job: Job) -> Fetched:
         """A dataset may make a generator on first use, or draw something that it keeps from one, such as a split.
 
         So the first batch is made with its generators untouched; and if it has any, again with them seeded.
         """
-        owners = {"dataset": self.dataset, "collate_fn": self.collate_fn}
+        owners = {"dataset": None if self._source else self.dataset, "collate_fn": self.collate_fn}
         before = find_generators(owners)
         fetched = self._fetch(job, [])
         after = find_generators(owners)
@@ -425,7 +501,9 @@ class _Fetch(Dataset):
             seed_own_generators(generators, job.seed)
         if isinstance(self.dataset, BatchDataset):
             return self.dataset.fetch(job, self._allocator())
-        if hasattr(self.dataset, "__getitems__"):
+        if job.samples:
+            samples = job.samples
+        elif hasattr(self.dataset, "__getitems__"):
             samples = self.dataset.__getitems__(job.indices)
         else:
             samples = [self.dataset[index] for index in job.indices]

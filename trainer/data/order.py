@@ -27,6 +27,20 @@ class Job(NamedTuple):
     """Whether it only fills a step for which a batch sampler has too few batches left, and must not count."""
     samples_in_step: int | None = None
     """With a sampler, the size of the global batch that it is part of."""
+    claim: str | None = None
+    """For a dataset in shards, the name under which this pass has them fetched."""
+    request: Any = None
+    """For an iterable, what to read from it. Without one, `indices` are among its first samples."""
+    samples: list[Any] | None = None
+    """What has been read from an iterable, when the job is given to a `BatchDataset`."""
+
+
+def check_enough_samples(name: str, samples: int, batch_size: int, layout: Layout) -> None:
+    if samples < batch_size:
+        raise UsageError(
+            f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
+        )
+    check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
 
 
 class Stream:
@@ -43,11 +57,7 @@ class Stream:
         repeats: int = 1,
     ) -> None:
         """`cumulative_weights` rise to 1. With them, samples are drawn with replacement."""
-        if samples < batch_size:
-            raise UsageError(
-                f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
-            )
-        check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
+        check_enough_samples(name, samples, batch_size, layout)
         self.samples = samples
         self.batch_size = batch_size
         self.steps_per_epoch = samples // batch_size

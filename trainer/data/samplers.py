@@ -44,7 +44,10 @@ def options_of(loader: DataLoader, given: dict[str, Any]) -> dict[str, Any]:
             "batch into collate_fn, or into on_device= of self.loader."
         )
     if loader.batch_sampler is None:
-        raise UsageError("The DataLoader has batch_size=None. Give it a batch_size or a batch_sampler.")
+        raise UsageError(
+            "The DataLoader has batch_size=None. Give it a batch_size or a batch_sampler, and have the dataset give "
+            "single samples."
+        )
     own: dict[str, Any] = {"batch_sampler": loader.batch_sampler, "worker_init_fn": loader.worker_init_fn}
     own |= {} if loader.collate_fn is default_collate else {"collate_fn": loader.collate_fn}
     for name in (name for name in own if given.get(name) is not None):

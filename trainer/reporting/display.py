@@ -127,10 +127,10 @@ def announce_run(
     layout: Layout,
     device: torch.device,
     models: Mapping[str, nn.Module],
-    set_sizes: Mapping[str, int],
+    set_sizes: Mapping[str, int | None],
     batches_are_sampled: bool,
 ) -> None:
-    sizes = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items())
+    sizes = ", ".join(f"{name} {'a stream of' if size is None else f'{size:,}'}" for name, size in set_sizes.items())
     sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
     log.info(
         f"Run        {run}",

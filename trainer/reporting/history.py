@@ -6,7 +6,7 @@ import os
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -143,11 +143,14 @@ def _as_numbers(values: Sequence[Any]) -> array:
         return array("d", (value if isinstance(value, int | float) else math.nan for value in values))
 
 
-def read_records(folders: Sequence[Path]) -> list[Record]:
-    """Read several runs. Each is named by the end of its path that distinguishes it from the others."""
-    paths = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
-    common = os.path.commonpath([path.parent for path in paths])
-    return [Record.read(path, os.path.relpath(path, common)) for path in paths]
+def read_records(folders: Sequence[Path], urls: Mapping[Path, str]) -> list[Record]:
+    """Read several runs. Each is named by the end of its path, or of the URL that it came from, that tells it apart."""
+    places = {folder.expanduser().resolve(): folder for folder in folders}
+    shown = {
+        path: Path("/", urls[folder].partition("://")[2]) if folder in urls else path for path, folder in places.items()
+    }
+    common = os.path.commonpath([each.parent for each in shown.values()])
+    return [Record.read(path, os.path.relpath(each, common)) for path, each in shown.items()]
 
 
 def differing_settings(records: Sequence[Record]) -> dict[str, list[Any]]:

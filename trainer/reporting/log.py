@@ -115,8 +115,8 @@ class RunLog:
         if self._is_main:
             self._unwritten += [printable(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n") for line in lines]
         if self._folder:
-            self.append("log.txt", "".join(self._unwritten))
-            self._unwritten.clear()
+            unwritten, self._unwritten = self._unwritten, []  # A background thread may warn at any moment.
+            self.append("log.txt", "".join(unwritten))
 
     def record(self, step: int, metrics: Mapping[str, Any], *, show: bool = True) -> None:
         """Add a step's line to metrics.jsonl, and print it."""

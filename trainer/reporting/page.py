@@ -62,9 +62,9 @@ _STYLE = {
 Points = Sequence[Sequence[float | None]] | np.ndarray
 
 
-def write_report(folders: Sequence[Path], page: Path) -> list[Record]:
+def write_report(folders: Sequence[Path], page: Path, urls: Mapping[Path, str] | None = None) -> list[Record]:
     """Report on one run, or overlay several. The curves go to curves.png for report.html, and else to NAME.png."""
-    records = read_records(folders)
+    records = read_records(folders, urls or {})
     charts = curves(records)
     if len(records) == 1:
         parts = {"run": records[0], "scatter_plots": _scatter_plots(records[0]), **_media(records[0])}

@@ -25,10 +25,11 @@ from torch.optim import Optimizer
 from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import flush_to_disk, local_path, replacing, to_json
+from trainer.core.files import cache_folder, flush_to_disk, local_path, replacing, to_json
 from trainer.core.launch import watchdog
 from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
 from trainer.core.stateful import as_states, placed_on, with_objects
+from trainer.run.between_nodes import readable_everywhere
 from trainer.run.manifest import DamagedError, read_info, sha256, verify, write_info
 from trainer.run.optimizer_state import NamedOptimizer, restore_optimizer
 from trainer.run.shard_writer import ShardWriter
@@ -48,6 +49,7 @@ class Checkpoints:
     An object is a model (bare or prepared), an optimizer, anything else with `state_dict` and
     `load_state_dict`, or a dict of tensors and plain values. Every rank calls every method, and rank 0 writes.
     Of sharded tensors, each rank writes its own rows, and rank 0 completes the checkpoint when all have.
+    The folder is on rank 0's disk, which the other nodes need not share.
 
     With `background`, `save` returns once it has copied the objects, and a thread writes the files. A failure is then
     raised by the next `save`, `load` or `wait`.
@@ -59,6 +61,8 @@ class Checkpoints:
         self.folder = local_path(folder, "The folder for checkpoints")
         self.before_writing: Callable[[], None] = lambda: None
         """Called before anything in the folder is changed. It may raise to prevent the change."""
+        self.scratch = cache_folder()
+        """Where a node that does not share rank 0's disk keeps files while they are on their way."""
         self.failure: Exception | None = None
         """The error of the background thread, until it is raised."""
         self._thread: ThreadPoolExecutor | None = None
@@ -91,7 +95,7 @@ class Checkpoints:
         states = _states(objects)
         final = self.path(step)
         draft = self.folder / f"{_UNFINISHED}{final.name}"
-        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator.process_index)
+        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator, self.folder, self.scratch)
         self.wait()
 
         def begin() -> None:
@@ -115,14 +119,14 @@ class Checkpoints:
         """Restore the objects in place, and return `info` with the "step"."""
         self.wait()
         folder = local_path(checkpoint, "The checkpoint")
-        info = on_main(self._accelerator, lambda: verify(folder, objects))
-        restore(folder, objects, self._accelerator.device)
-        return info
+        with readable_everywhere(self._accelerator, folder, list(objects), self.scratch) as readable:
+            restore(readable, objects, self._accelerator.device)
+            return read_info(readable)
 
     def remember(self, objects: Mapping[str, Any]) -> None:
         """Call after `load` to take the snapshots that `save` would have taken, for `amend` to compare with."""
         states = _states(objects)
-        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator.process_index)
+        self._shards = self._shards or ShardWriter.for_states(states, self._accelerator, self.folder, self.scratch)
         self._on_writers(lambda: None, lambda: self._take_snapshots(states))
 
     def amend(self, step: int, objects: Mapping[str, Any], change_info: Callable[[Path, dict[str, Any]], None]) -> None:

@@ -3,11 +3,14 @@
 import dataclasses
 import errno
 import json
+import math
 import shutil
+import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +18,43 @@ import yaml
 from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
-from trainer.core.distributed import check_same_on_all_ranks, on_main
+from trainer.core.console import announcing_wait
+from trainer.core.distributed import check_same_on_all_ranks, gather_objects, on_main
 from trainer.core.errors import UsageError, is_pruning
-from trainer.core.files import EVALUATION, METRICS, local_path, remove_drafts, replace_text, to_json, writing
+from trainer.core.files import (
+    EVALUATION,
+    METRICS,
+    is_url,
+    local_path,
+    remove_drafts,
+    replace_text,
+    replacing,
+    to_json,
+    writing,
+)
 from trainer.core.launch import watchdog
-from trainer.core.progress import Progress
-from trainer.core.settings.config import TrainerSettings
+from trainer.core.progress import Progress, heartbeat
+from trainer.core.settings.base import seconds
+from trainer.core.settings.config import TrainerSettings, cache_root
+from trainer.core.stores import absolute
 from trainer.run.checkpoints import (
     AFTER_EVALUATION,
     Checkpoints,
-    newest_info,
     remove_unfinished,
     step_folders,
     step_name,
 )
 from trainer.run.manifest import read_info
+from trainer.run.mirror import Mirror
 from trainer.run.provenance import describe_start
+from trainer.run.remote import folder_for
 from trainer.run.resuming import (
     DEFAULT_TASK,
     StartingPoint,
     copy_parent,
     data_facts,
+    find_parent,
     is_fork_of,
-    parent_checkpoint,
-    read_parent,
 )
 from trainer.run.saved import read_progress
 
@@ -47,8 +63,9 @@ _RUN_FILES = (
     *("report.html", "curves.png"),
     *("checkpoints", "media", "diverged"),
 )
-_OPTIONAL = "loop.layers", "loop.schedulers", "loop.training_point"  # Not every checkpoint has these.
+_OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point"  # A checkpoint may lack these.
 _LOCK_TIMEOUT_SECONDS = 5  # The job that holds the lock may be on its way out.
+_POLL_SECONDS = 1
 
 
 class RunFolder:
@@ -61,14 +78,20 @@ class RunFolder:
         self._config = config
         self._output_as_given = config.output
         self._warn = warn
-        self.path, token = on_main(accelerator, lambda: (_choose_folder(config), uuid.uuid4().hex))
+        self.url = _choose_url(config)
+        self.path, token = on_main(accelerator, lambda: (_choose_folder(config, self.url), uuid.uuid4().hex))
         if config.is_quick:
             self._output_as_given = str(self.path)
+        self._token = token
+        self._mirror: Mirror | None = None
         self._lock = RunLock(self.path, warn)
         self._ownership = Ownership(self.path, token)
         self.check_ownership = self._ownership.check
         self.checkpoints = Checkpoints(accelerator, self.path / "checkpoints", background=True)
-        self.checkpoints.before_writing = self.check_ownership
+        self.checkpoints.before_writing = self._check_before_saving
+        self.checkpoints.scratch = cache_root(config)
+        self.attachments: dict[str, Path] = {}
+        """Files that are copied into the folder when it is opened, by their names there."""
         self.status = "running"
         self.test_metrics: dict[str, float] | None = None
         self._progress = Progress()
@@ -79,29 +102,43 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other jobs out. A folder that is not yet a run's is locked when it becomes one."""
+        was_interrupted = False
         try:
+            if self.url:
+                on_main(self._accelerator, partial(self._attach_mirror, self.url))
             on_main(self._accelerator, lambda: self._lock.take() if read_summary(self.path) else None)
             yield
+        except KeyboardInterrupt:
+            was_interrupted = True
+            raise
         finally:
+            if self._mirror:
+                self._mirror.close(may_wait=self.status == "running" and not was_interrupted)
             self._ownership.is_watched = False
             self._lock.release()
 
     def find_checkpoint(self, data: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:
-        """The newest intact checkpoint, or else the one to fork, with its state.json. All ranks must see the same."""
+        """The newest intact checkpoint on rank 0's disk, or else the one to fork, with its state.json."""
+        accelerator, fork = self._accelerator, self._config.fork
         checkpoint = self.checkpoints.latest(self._warn)
-        newest = {"the newest checkpoint in --output": self._newest_on_this_node()}
-        check_same_on_all_ranks(self._accelerator, data_facts(data) | newest)
-        stored = read_info(checkpoint) if checkpoint else {}
-        if self._config.fork:
-            parent = local_path(self._config.fork, "--fork").resolve()
+        check_same_on_all_ranks(accelerator, data_facts(data))
+        stored = on_main(accelerator, lambda: read_info(checkpoint) if checkpoint else {})
+        if not self.url:
+            self._refuse_newer_run_elsewhere(stored.get("step", -1))
+        if fork:
+            parent = absolute(fork, "--fork")
             if not stored:
-                found = on_main(self._accelerator, lambda: parent_checkpoint(parent))
-                return found, on_main(self._accelerator, lambda: read_parent(found))
-            if not is_fork_of(stored, parent):
-                raise UsageError(f"{self.path} holds a run that is no fork of {parent}. Give another --output.")
+                return on_main(accelerator, partial(find_parent, parent, cache_root(self._config)))
+            if not on_main(accelerator, partial(is_fork_of, stored, Path(parent))):
+                raise UsageError(f"{self.place} holds a run that is no fork of {parent}. Give another --output.")
         if stored:
             read_progress(stored)  # It refuses a checkpoint that no Trainer wrote.
         return checkpoint, stored
+
+    @property
+    def place(self) -> str:
+        """Where the user finds the run."""
+        return self.url or str(self.path)
 
     def start_from(self, start: StartingPoint, test_samples: int | None) -> Progress:
         """Return the Progress at the starting point. Checkpoints and the summary record that object from now on.
@@ -142,7 +179,9 @@ class RunFolder:
         start = self._start
         provenance = describe_start(self._accelerator, start.identity["task"])
         on_main(self._accelerator, self._create_files)
-        self._ownership.is_watched = True
+        self._ownership.watch(is_main=self._accelerator.is_main_process)
+        with suppress(OSError):  # On a node with a disk of its own, the task may still write to `config.output`.
+            self.path.mkdir(parents=True, exist_ok=True)
         return provenance | {
             "step": start.step,
             "data": start.identity["data"],
@@ -184,7 +223,8 @@ class RunFolder:
     def prune(self) -> None:
         """Point the summary at the newest checkpoints, and only then remove the old ones."""
         self._write_summary_later()
-        self.checkpoints.prune(self._config.keep, [best["step"] for best in self._progress.best.values()])
+        best = [record["step"] for record in self._progress.best.values()]
+        self.checkpoints.prune(self._config.keep, [*best, *(self._mirror.steps_in_use if self._mirror else ())])
 
     # ---- Ending ----
 
@@ -192,6 +232,32 @@ class RunFolder:
         self._write_summary_later(status)
         self.checkpoints.wait()
         self.status = status
+
+    def wait_for_upload(self) -> None:
+        """Wait while the store takes what is left, and in an outage for up to --hang-timeout."""
+        failing_since = math.inf
+
+        def request(mirror: Mirror) -> None:
+            mirror.start(self._progress.step)
+            mirror.request()
+
+        def is_uploaded(mirror: Mirror) -> bool:
+            nonlocal failing_since
+            is_done = mirror.wait(_POLL_SECONDS)
+            failing_since = min(failing_since, time.monotonic()) if mirror.outage else math.inf
+            if not is_done and time.monotonic() - failing_since > seconds(self._config.hang_timeout):
+                raise UsageError(
+                    f"{mirror.outage} The run is whole in {self.path}, and the same command on this machine uploads it."
+                )
+            return is_done
+
+        if self.url:
+            mirror: Any = self._mirror
+            on_main(self._accelerator, partial(request, mirror))
+            waiting = announcing_wait(f"Waiting for the upload to {self.url}.") if mirror else nullcontext()
+            with waiting:  # The ranks meet every second, so that a long upload is not taken for a hang.
+                while not on_main(self._accelerator, partial(is_uploaded, mirror)):
+                    heartbeat()
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:
@@ -208,7 +274,8 @@ class RunFolder:
         status = "pruned" if is_pruning(error) else status
         with suppress(OSError, UsageError):
             self.check_ownership()
-            if on_disk := read_summary(self.path):  # The summary on disk names only checkpoints that were written.
+            # The summary on disk names only checkpoints that were written.
+            if self._ownership.is_watched and (on_disk := read_summary(self.path)):
                 _write_summary(self.path, on_disk | {"status": status, "step": self._progress.step})
 
     def summary(self, status: str | None = None) -> dict[str, Any]:
@@ -221,7 +288,7 @@ class RunFolder:
         summary = {
             "status": status or self.status,
             "step": self._progress.step,
-            "output": str(self.path),
+            "output": self.place,
             "last": self._last_saved and with_path(self._last_saved),
             "best": next(reversed(best_by_phase.values()), None),
         }
@@ -231,10 +298,26 @@ class RunFolder:
             summary["test"] = self.test_metrics
         return json.loads(to_json(summary))
 
-    def _newest_on_this_node(self) -> str | None:
-        """Describe the newest checkpoint that this rank sees under its own --output."""
-        info = newest_info(Path(self._output_as_given or self.path, "checkpoints").expanduser())
-        return f"step {info['step']} ({info['checksum'][:8]})" if info else None
+    def _attach_mirror(self, url: str) -> None:
+        self._mirror = Mirror(url, self.path, self._token, self._config.keep, self._warn)
+        self._mirror.attach(self._config.is_quick)
+
+    def _check_before_saving(self) -> None:
+        self.check_ownership()
+        if self._mirror:
+            self._mirror.check()
+
+    def _refuse_newer_run_elsewhere(self, step: int) -> None:
+        """Only rank 0's disk counts. If the nodes have changed places, the run would silently begin again."""
+        own = Path(self._output_as_given or self.path, "checkpoints").expanduser()
+        newest = max((int(folder.name.removeprefix("step-")) for folder in step_folders(own)), default=-1)
+        found = gather_objects(self._accelerator, (newest, socket.gethostname(), own.parent))
+        for rank, (their_step, host, folder) in enumerate(found):
+            if their_step > step:
+                raise UsageError(
+                    f"Rank {rank} on {host} has step {their_step} in {folder}, which rank 0 lacks. The run is kept on "
+                    "rank 0's disk, so launch that node as the first, or copy the run to the node that is."
+                )
 
     @watchdog.paused()
     def _create_files(self) -> None:
@@ -253,6 +336,11 @@ class RunFolder:
             task = {} if start.identity["task"] == DEFAULT_TASK else {"task": start.identity["task"]}
             recipe = yaml.safe_dump(task | start.identity["settings"], default_flow_style=None)
             replace_text(self.path / "config.yaml", recipe)
+            for name, file in self.attachments.items():
+                with replacing(self.path / name) as draft:
+                    shutil.copyfile(file, draft)
+        if self._mirror:
+            self._mirror.start(start.step)
 
     def _note_saved(self) -> None:
         self._last_saved = {"step": self._progress.step, "metrics": self._progress.metrics}
@@ -260,9 +348,20 @@ class RunFolder:
     def _write_summary_later(self, status: str = "running") -> None:
         summary = self.summary(status)
         self.checkpoints.after_writing(lambda: _write_summary(self.path, summary))
+        if self._mirror:
+            self.checkpoints.after_writing(self._mirror.request)
 
 
-def _choose_folder(config: TrainerSettings) -> Path:
+def _choose_url(config: TrainerSettings) -> str | None:
+    if not is_url(config.output):
+        return None
+    url = str(config.output).rstrip("/")
+    return f"{url}/quick" if config.is_quick and not url.endswith("/quick") else url
+
+
+def _choose_folder(config: TrainerSettings, url: str | None) -> Path:
+    if url:
+        return folder_for(url, cache_root(config) / "runs")
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
     name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     folder = local_path(config.output or name, "--output").resolve()
@@ -334,6 +433,10 @@ class Ownership:
 
     def claim(self) -> None:
         replace_text(self._file, self._token)
+
+    def watch(self, is_main: bool) -> None:
+        """A rank on a node that does not share rank 0's disk has nothing to watch."""
+        self.is_watched = is_main or self._is_ours()
 
     def check(self) -> None:
         if self.is_watched and not self._is_ours():

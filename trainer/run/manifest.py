@@ -52,11 +52,7 @@ def read_info(folder: Path) -> dict[str, Any]:
 def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
     """Check the files of the named objects, or all files, against their checksums. Returns state.json's content."""
     info = read_info(folder)
-    files = list(info["files"])
-    if names is not None:
-        stems = list(names)
-        files = [*(f"{stem}.safetensors" for stem in stems), *(f for f in files if f.partition(".shard-")[0] in stems)]
-    for name in files:
+    for name in info["files"] if names is None else files_of(info, names):
         if name not in info["files"]:
             held = ", ".join(file.removesuffix(".safetensors") for file in info["files"] if ".shard-" not in file)
             raise UsageError(f"{folder} has no {name}. It holds {held}.")
@@ -70,6 +66,13 @@ def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
         except OSError as error:  # The disk may be back in a minute, so this does not count as damage.
             raise UsageError(f"{folder / name} cannot be read: {error.strerror}.") from error
     return info
+
+
+def files_of(info: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    """The files of the named objects, with their shards."""
+    stems = list(names)
+    shards = (file for file in info["files"] if file.partition(".shard-")[0] in stems)
+    return [*(f"{stem}.safetensors" for stem in stems), *shards]
 
 
 @functools.lru_cache(maxsize=64)

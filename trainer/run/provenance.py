@@ -15,6 +15,7 @@ import torch
 from accelerate import Accelerator
 
 from trainer.core.distributed import gather_objects
+from trainer.core.stores import without_credentials
 
 _PACKAGES = (
     "accel-trainer",
@@ -38,7 +39,7 @@ def describe_start(accelerator: Accelerator, task: str) -> dict[str, Any]:
     versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": sys.orig_argv,
+        "command": list(map(without_credentials, sys.orig_argv)),
         "folder": str(Path.cwd()),
         "git": _git_state(source.parent if source.suffix == ".py" else Path.cwd()),
         "versions": {"python": platform.python_version(), **versions, "cuda": torch.version.cuda},

@@ -20,13 +20,15 @@ from accelerate import Accelerator
 from trainer.core.devices import describe_arithmetic
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, local_path, new_folder, to_json
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url, new_folder, to_json
 from trainer.core.layout import Layout, check_micro_batch_count, count_micro_batches
 from trainer.core.progress import Phase, Progress
 from trainer.core.settings.base import default_of, settings_with
 from trainer.core.settings.config import TrainerSettings
-from trainer.run.checkpoints import newest_info, newest_intact, step_folders, step_name
+from trainer.core.stores import absolute
+from trainer.run.checkpoints import newest_intact, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
+from trainer.run.remote import download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
@@ -72,12 +74,12 @@ class StartingPoint:
         """Until a fork saves, its newest checkpoint is the parent's, with the parent's settings."""
         return bool(self.identity["settings"]["fork"]) and self.stored["parent"]["step"] == self.step
 
-    def describe(self, folder: Path) -> str:
+    def describe(self, folder: str) -> str:
         if self.is_forking:
             return f"{folder}, forked from {self.identity['settings']['fork']}"
-        return f"{folder}, resumed at step {self.step}" if self.checkpoint else str(folder)
+        return f"{folder}, resumed at step {self.step}" if self.checkpoint else folder
 
-    def check(self, config: TrainerSettings, folder: Path) -> None:
+    def check(self, config: TrainerSettings, folder: str) -> None:
         """Refuse to continue from another run's checkpoint, unless the user has accepted the changes."""
         if self.changes and not (config.accept_changes or self.is_forking):
             raise UsageError(
@@ -272,7 +274,7 @@ def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> Non
 # ---- Forks ----
 
 
-def parent_checkpoint(fork: Path) -> Path:
+def _parent_checkpoint(fork: Path) -> Path:
     """The checkpoint that --fork names, or the newest intact one of the run that it names."""
     checkpoint = fork if (fork / MANIFEST).exists() else newest_intact(fork / "checkpoints")[0]
     if not checkpoint:
@@ -280,16 +282,18 @@ def parent_checkpoint(fork: Path) -> Path:
     return checkpoint
 
 
-def _read_parent_info(checkpoint: Path) -> dict[str, Any]:
-    info = read_info(checkpoint)
+def _check_parent(info: dict[str, Any], fork: str) -> dict[str, Any]:
+    if not info:
+        raise UsageError(f"--fork is {fork}, which is not a checkpoint, or a run that has saved one.")
     if "exported" in info:
-        raise UsageError(f"{checkpoint} is an export, which holds weights alone. Give it as --initial-checkpoint.")
+        raise UsageError(f"{fork} is an export, which holds weights alone. Give it as --initial-checkpoint.")
     return info
 
 
-def read_parent(checkpoint: Path) -> dict[str, Any]:
-    """Verify the parent's checkpoint, and return its state.json as the fork's copy will have it."""
-    info = _read_parent_info(checkpoint)
+def find_parent(fork: str, cache: Path) -> tuple[Path, dict[str, Any]]:
+    """The parent's verified checkpoint on this disk, and its state.json as the fork's copy will have it."""
+    checkpoint = download_for_fork(fork, cache) if is_url(fork) else _parent_checkpoint(Path(fork))
+    info = _check_parent(read_info(checkpoint), fork)
     verify(checkpoint)
     best = read_progress(info).best
     for phase, record in list(best.items()):
@@ -298,7 +302,10 @@ def read_parent(checkpoint: Path) -> dict[str, Any]:
                 verify(checkpoint.with_name(step_name(record["step"])))
         except DamagedError:  # That checkpoint was pruned when the parent found a better one.
             del best[phase]
-    return info | {"parent": {"checkpoint": str(checkpoint), "step": info["step"], "checksum": info["checksum"]}}
+    origin = str(checkpoint)
+    if is_url(fork):
+        origin = fork if fork.endswith(f"/{checkpoint.name}") else f"{fork}/checkpoints/{checkpoint.name}"
+    return checkpoint, info | {"parent": {"checkpoint": origin, "step": info["step"], "checksum": info["checksum"]}}
 
 
 def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
@@ -325,7 +332,10 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
 
 
 def is_fork_of(stored: dict[str, Any], fork: Path) -> bool:
-    """Whether the stored run was forked from this checkpoint or run. Either may have been moved since."""
+    """Whether the stored run was forked from this checkpoint or run. Either may have been moved since.
+
+    A URL is compared by its name alone, so that a fork resumes without its parent's store.
+    """
     parent = stored.get("parent") or {}
     origin = Path(parent.get("checkpoint", ""))
     if fork in (origin, origin.parent.parent):
@@ -345,6 +355,8 @@ def inherit_from_fork(recipe: dict[str, Any], flags: Sequence[str]) -> tuple[dic
     if not given.fork or recipe.keys() - {"task"}:
         return recipe, None
     # Once the fork has checkpoints of its own, it must resume even if its parent is gone.
-    info = newest_info(Path(given.output, "checkpoints").expanduser()) if given.output else {}
-    info = info or _read_parent_info(parent_checkpoint(local_path(given.fork, "--fork").resolve()))
+    info = newest_info_at(given.output, "--output") if given.output else {}
+    if not info:
+        fork = absolute(given.fork, "--fork")
+        info = _check_parent(newest_info_at(fork if is_url(fork) else _parent_checkpoint(Path(fork)), "--fork"), fork)
     return stored_settings(info, has_model=given.model is not None) | {"time_limit": None} | recipe, info["task"]

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from trainer.core.errors import UsageError
-from trainer.core.files import local_path
+from trainer.core.files import cache_folder, is_url
 from trainer.core.progress import Progress
 from trainer.core.settings.base import details_of, overlay, setting_types, settings_with
 from trainer.core.settings.references import is_reference
 from trainer.run.checkpoints import newest_intact, restore, step_name
 from trainer.run.manifest import MANIFEST, read_info, verify
+from trainer.run.remote import download_weights
 
 
 @dataclass
@@ -52,11 +53,14 @@ class Saved:
         stored = stored_settings(self.info, has_model or "model" in overrides)
         return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
 
-    def restore(self, models: Mapping[str, Any], state: dict[str, Any], device: torch.device) -> None:
-        """Load the chosen weights into the models, and a run's `state`."""
+    def objects(self, models: Mapping[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+        """The models, and a run's `state`, each by the stem of the file to load it from."""
         objects: dict[str, Any] = {self.files.get(name, name): model for name, model in models.items()}
-        if not self.is_export:
-            objects["task.state"] = state
+        return objects if self.is_export else objects | {"task.state": state}
+
+    def restore(self, models: Mapping[str, Any], state: dict[str, Any], device: torch.device) -> None:
+        """Load the chosen weights. It waits for no other rank."""
+        objects = self.objects(models, state)
         verify(self.checkpoint, objects)
         restore(self.checkpoint, objects, device)
 
@@ -68,11 +72,17 @@ def stored_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
     return info["settings"]
 
 
-def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Saved:
-    """Given a checkpoint, choose its model. Given a run, choose its best checkpoint and weights, or else its last."""
-    checkpoint = local_path(source, "The run")
-    best_weights = "model"
+def find_saved(source: str | os.PathLike[str], weights: str | None = None, cache: Path | None = None) -> Saved:
+    """Given a checkpoint, choose its model. Given a run, choose its best checkpoint and weights, or else its last.
+
+    What a URL holds is downloaded to `cache`.
+    """
+    best_weights: str | None = None
     warnings: list[str] = []
+    if is_url(source):
+        checkpoint, best_weights, warnings = download_weights(source, "The run", cache or cache_folder())
+    else:
+        checkpoint = Path(source).expanduser()
     if not (checkpoint / MANIFEST).exists():
         newest, damaged = newest_intact(checkpoint / "checkpoints")
         if not newest:
@@ -93,7 +103,7 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None) -> Sa
         raise UsageError(f"{source} was trained without --model-ema, so it has no EMA weights.")
     if weights and info.get("weights", weights) != weights:
         raise UsageError(f"{source} is an export of the {info['weights']} weights, and holds no others.")
-    return Saved(checkpoint, weights or info.get("weights", best_weights), info, progress, warnings)
+    return Saved(checkpoint, weights or info.get("weights", best_weights or "model"), info, progress, warnings)
 
 
 def read_progress(info: Mapping[str, Any]) -> Progress:

@@ -19,14 +19,16 @@ from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
-from trainer.core.files import local_path, new_folder, replace_text, to_json, writing
+from trainer.core.files import cache_folder, is_url, new_folder, replace_text, to_json, writing
 from trainer.core.shards import is_sharded, mesh_of, own_part
 from trainer.run.checkpoints import unwrapped, with_versions
 from trainer.run.manifest import MANIFEST, read_info, verify, write_info
+from trainer.run.remote import download_weights
 from trainer.run.saved import Saved, find_saved
 from trainer.run.stored_rows import read
 from trainer.run.tensors import Snapshot, load_nested
 
+EXPORT_FOLDER = "The folder for the export"
 _MIN_MATCHING_SHARE = 0.2
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 _COMMON_LOCATIONS = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
@@ -71,14 +73,23 @@ class WeightsReport:
 
 
 def load_weights(
-    model: nn.Module, source: str | os.PathLike[str], *, weights: str | None = None, prefix: str | None = None
+    model: nn.Module,
+    source: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    prefix: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> WeightsReport:
     """Load the tensors whose names and shapes fit, from a run, a checkpoint, an export or a file.
 
     `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
+    What a URL holds is downloaded to `cache_dir`.
     """
-    path = local_path(source, "The source of the weights")
+    path = Path(source).expanduser()
+    if is_url(source):
+        path, best_weights, _ = download_weights(source, "The source of the weights", Path(cache_dir or cache_folder()))
+        weights = weights or best_weights
     model = unwrapped(model)
     if not path.exists():
         raise UsageError(f"There are no weights at {path}.")
@@ -269,10 +280,10 @@ def _read_hdf5(file: Path) -> Weights:
 
 def write_export(
     folder: Path, models: Mapping[str, nn.Module], saved: Saved, describe: Callable[[nn.Module, Path], str | None]
-) -> str:
-    """Write a folder of weights for use without this package. Returns how to load the first model.
+) -> str | None:
+    """Write a folder of weights for use without this package.
 
-    `describe` writes that model's config.json, and returns why timm cannot load it, if it cannot.
+    `describe` writes the first model's config.json, and returns why timm cannot load it, if it cannot. So does this.
     """
     first, *others = models
     files = {first: "model"} | {name: f"{name}_2" if name == "model" else name for name in others}
@@ -286,8 +297,13 @@ def write_export(
             obstacle = describe(models[first], draft)
     except SafetensorError as error:
         raise UsageError(f"{folder} cannot be written: {error}.") from error
+    return obstacle
+
+
+def how_to_load(place: str, obstacle: str | None, saved: Saved) -> str:
     if obstacle is None:
-        return f'Load it with timm.create_model("local-dir:{folder}", pretrained=True).'
+        start, folder = ("Download it, and load", "DIR") if is_url(place) else ("Load", place)
+        return f'{start} it with timm.create_model("local-dir:{folder}", pretrained=True).'
     task = saved.info["task"].rpartition(":")[2]
     return f"{obstacle}. Use {task}.load(DIR).model, or build the layers that config.json lists for model.safetensors."
 

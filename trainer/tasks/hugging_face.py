@@ -15,14 +15,16 @@ from torch import Tensor, nn
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import local_path, new_folder, writing
+from trainer.core.files import new_folder, writing
 from trainer.core.shards import whole
+from trainer.core.stores import absolute, write_folder
 from trainer.data.loader import Loader
 from trainer.engine.classification import classification_sums
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import IGNORED
 from trainer.engine.update import Loss
 from trainer.run.frozen import StoredModels
+from trainer.run.weights import EXPORT_FOLDER
 from trainer.trainer import Trainer
 
 try:
@@ -84,7 +86,7 @@ class TransformersTrainer(Trainer):
         """Write a new folder for `from_pretrained`, or for peft. After `fit`, it gets the best checkpoint's weights."""
         if self._saved is None and not self._fit_has_started:
             raise UsageError("There is nothing to export. Call fit first, or use load(RUN, model=model).export(DIR).")
-        path = local_path(folder, "The folder for the export").resolve()
+        place = absolute(folder, EXPORT_FOLDER)
         with nullcontext() if self._saved else self._best_weights():
             model = next(iter(self.export_models().values()))
             if not hasattr(model, "save_pretrained"):
@@ -93,10 +95,11 @@ class TransformersTrainer(Trainer):
             collate_fns: list[Any] = [self._given_parts.collate_fn, *(loader.collate_fn for loader in loaders)]
             tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
             state = self._gathered_state(model) if self._sharded_models else None
-            on_main(self.accelerator, partial(_save_pretrained, path, model, state, tokenizers[:1]))
+            write = partial(_save_pretrained, model=model, state=state, tokenizers=tokenizers[:1])
+            on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
         reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"
         lack = "" if tokenizers else " It has no tokenizer, as no collate_fn holds one."
-        return self.log.info(f"Wrote {path}. Load it with {reader}.{lack}")
+        return self.log.info(f"Wrote {place}. Load it with {reader}.{lack}")
 
     def _gathered_state(self, model: nn.Module) -> dict[str, Any]:
         """The weights to export, whole, on rank 0's host. Tied ones stay tied, and a peft model's base is left out."""

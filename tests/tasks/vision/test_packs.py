@@ -129,8 +129,8 @@ def test_a_cut_or_newer_pack_is_refused():
     os.truncate("pack/train.safetensors", Path("pack/train.safetensors").stat().st_size - 1)
     with pytest.raises(UsageError, match="cut short"):
         found("pack")
-    Path("pack/pack.json").write_text('{"format_version": 3}')
-    with pytest.raises(UsageError, match=r"format version 3.*Upgrade"):
+    Path("pack/pack.json").write_text('{"format_version": 4}')
+    with pytest.raises(UsageError, match=r"format version 4.*Upgrade"):
         found("pack")
 
 

@@ -20,8 +20,11 @@ from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
 from trainer.core.stateful import as_states
+from trainer.data.iterables import is_iterable
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
 from trainer.data.order import Job
+from trainer.data.samplers import dataset_of
+from trainer.data.shards import shards_of
 from trainer.engine.buffers import Buffers
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.update import as_loss
@@ -79,7 +82,13 @@ class _Probe(Trainer):
         return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in first_phases]
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
-        """Load only two batches, taken from across the dataset, so that epochs end within a few steps."""
+        """Load only two batches, taken from across the dataset, so that epochs end within a few steps.
+
+        Shards and iterables have no random access, and are loaded as they are.
+        """
+        inner = dataset_of(dataset)
+        if shards_of(inner) or is_iterable(inner.iterable if isinstance(inner, BatchDataset) else inner):
+            return super().loader(dataset, **options)
         if isinstance(dataset, DataLoader) or any(
             options.get(name) is not None for name in ("sampler", "batch_sampler")
         ):

@@ -17,6 +17,7 @@ from typing import Any
 
 import jsonargparse
 import yaml
+from accelerate.utils import convert_file_size_to_int
 
 from trainer.core.errors import UsageError, flag
 
@@ -48,6 +49,8 @@ _ROLES_BY_NAME: dict[str, dict[str, Any]] = {
     "aa": {"alternative_to": ["no_aug"]},
     "balanced_sampling": {"alternative_to": ["class_weights"]},
 }
+# A user's Config that declares one of these means a setting of its own, which does not take the roles of ours.
+_NAMES_THAT_USERS_HAD_FIRST = "cache_dir", "cache_size"
 
 
 class DefaultInt(int):
@@ -118,6 +121,8 @@ def settings_with(config: type, role: str) -> dict[str, Any]:
     for owner in reversed(config.__mro__):
         fields = vars(owner).get("__dataclass_fields__", {})
         values |= {name: field.metadata[role] for name, field in fields.items() if role in field.metadata}
+    for name in redeclared(config, _NAMES_THAT_USERS_HAD_FIRST):
+        values[name] = config.__dataclass_fields__[name].metadata.get(role)  # type: ignore[attr-defined]
     return {name: value for name, value in values.items() if value}
 
 
@@ -140,6 +145,14 @@ def seconds(duration: float | str) -> float:
         return sum(int(count or 0) * units[unit] for count, unit in zip(clock.groups(), "dhms", strict=True))
     amount = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhd]?)", text)
     return float(amount[1]) * units[amount[2] or "s"] if amount else math.nan
+
+
+def byte_count(size: int | str, what: str) -> int:
+    """Parse a number of bytes, or a size such as 64MB or 1.5GiB."""
+    with suppress(ValueError):
+        if count := int(size) if str(size).isdecimal() else convert_file_size_to_int(str(size)):
+            return count
+    raise UsageError(f"{what} is {size}, but must be a size such as 64MB or 20GB.")
 
 
 def left_at_default(config: Settings) -> set[str]:

@@ -1,12 +1,14 @@
 """The Trainer's settings, with one class for each section of `--help`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from timm.optim import get_optimizer_info, list_optimizers
 
 from trainer.core.errors import UsageError, flag
+from trainer.core.files import cache_folder, local_path
 from trainer.core.settings.base import (
     CHANGES_SCORES,
     MAY_CHANGE,
@@ -16,9 +18,11 @@ from trainer.core.settings.base import (
     DefaultInt,
     DefaultStr,
     Settings,
+    byte_count,
     redeclared,
     seconds,
 )
+from trainer.core.stores import check_url
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 Schedule = Literal["cosine", "linear", "step", "multistep", "constant", "onecycle", "plateau", "wsd"]
@@ -29,7 +33,8 @@ class RunSettings(Settings):
     """The run, its logs and its checkpoints"""
 
     output: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
-    """The run's folder; the same command again resumes it. Unset, a new one under runs/."""
+    """The run's folder, or a URL such as s3://bucket/run; the same command again resumes it. Unset, a new folder under
+    runs/."""
     seed: int = 0
     """Decides the initial weights, the order of samples, augmentation and dropout."""
     log_every: int = field(default=50, metadata=MAY_CHANGE)
@@ -93,6 +98,36 @@ class StartSettings(Settings):
             lambda _: bool(self.initial_checkpoint),
             "unset without --initial-checkpoint",
         )
+
+
+@dataclass(kw_only=True)
+class CacheSettings(Settings):
+    """The local disk, for runs and data at URLs"""
+
+    cache_dir: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
+    """Where a run at a URL works, and where shards and downloads are kept. Unset, ~/.cache/accel-trainer."""
+    cache_size: int | str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
+    """The most that streamed shards take on each node, such as 50GB. Unset, half of the free disk."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cache_root(self)
+        cache_limit(self)
+
+
+def cache_root(settings: Any) -> Path:
+    is_ours = isinstance(settings, CacheSettings) and not redeclared(type(settings), ["cache_dir"])
+    return local_path(settings.cache_dir, "--cache-dir").resolve() if is_ours and settings.cache_dir else cache_folder()
+
+
+def download_folder(config: type, given: Mapping[str, Any]) -> Path:
+    """The cache's folder before there is a Config, from the settings that were given to `load`."""
+    return cache_root(CacheSettings(cache_dir=None if redeclared(config, ["cache_dir"]) else given.get("cache_dir")))
+
+
+def cache_limit(settings: Any) -> int | None:
+    is_ours = isinstance(settings, CacheSettings) and not redeclared(type(settings), ["cache_size"])
+    return byte_count(settings.cache_size, "--cache-size") if is_ours and settings.cache_size is not None else None
 
 
 @dataclass(kw_only=True)
@@ -350,13 +385,31 @@ class DeviceSettings(Settings):
 
 @dataclass(kw_only=True)
 class TrainerSettings(
-    RunSettings, BatchSettings, OptimizerSettings, ScheduleSettings, DeviceSettings, StartSettings, FaultSettings
+    RunSettings,
+    BatchSettings,
+    OptimizerSettings,
+    ScheduleSettings,
+    DeviceSettings,
+    StartSettings,
+    FaultSettings,
+    CacheSettings,
 ):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
         self.require("micro_batch_size", lambda size: size != "auto" or not self.is_sharded, "a number with --shard")
         self.require("fork", lambda _: not self.is_quick, "unset with --quick")
+        for name in "output", "fork", "initial_checkpoint":
+            check_url(getattr(self, name) or "", flag(name))
+
+    def refuse_epochs(self, reason: str, has_steps: bool) -> None:
+        if not has_steps:
+            raise UsageError(f"The run has no epochs, as {reason}. Give --steps, and --eval-every.")
+        in_steps = {"warmup_epochs": "--warmup-steps", "decay_milestones": "--milestone-steps"}
+        for name, remedy in (in_steps | {"decay_epochs": "--sched multistep with --milestone-steps"}).items():
+            is_overridden = self.warmup_steps is not None if name == "warmup_epochs" else bool(self.milestone_steps)
+            if getattr(self, name) and not is_overridden:
+                raise UsageError(f"{flag(name)} counts epochs, and the run has none, as {reason}. Use {remedy}.")
 
     @property
     def memory_is_short(self) -> bool:

@@ -22,29 +22,32 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first, on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import local_path as local_path_of
+from trainer.core.files import is_url
 from trainer.core.settings.base import copy_with_defaults, redeclared, setting_types, superseded_settings
+from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
+from trainer.core.stores import absolute, write_folder
+from trainer.data.iterables import is_iterable
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
 from trainer.data.samplers import dataset_of, with_dataset
+from trainer.data.shards import NotFetchedError
 from trainer.engine.classification import logits_of
 from trainer.engine.evaluation import Rows, eval_mode
 from trainer.engine.models import freeze_statistics
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import MOST_GUESSES, Predictions
 from trainer.engine.update import as_loss
-from trainer.run.checkpoints import newest_info
-from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify
+from trainer.run.between_nodes import copy_to_every_node
+from trainer.run.manifest import MANIFEST, verify
+from trainer.run.remote import newest_info_at
 from trainer.run.saved import Saved, find_saved
-from trainer.run.weights import WeightsReport, describe_layers
+from trainer.run.weights import EXPORT_FOLDER, WeightsReport, describe_layers
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
 from trainer.tasks.vision.loaders import (
     BadImages,
-    as_pairs,
     balancing_weights,
     default_workers,
-    is_hugging_face,
     label_rows_of,
     labels_of,
 )
@@ -60,10 +63,12 @@ from trainer.tasks.vision.models import (
     write_timm_config,
 )
 from trainer.tasks.vision.onnx import ONNX_FILE, OnnxModel, write_onnx_export
+from trainer.tasks.vision.pairs import as_pairs, is_hugging_face, peek
 from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
-from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, training_splits
+from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, shard_index, training_splits
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
+from trainer.tasks.vision.sources.sharded_images import ShardedImages
 from trainer.tasks.vision.targets import TARGETS, Regression, Target, scale_of
 from trainer.tasks.vision.vector_predictions import ROWS
 from trainer.trainer import Origin, Trainer
@@ -71,6 +76,8 @@ from trainer.trainer import Origin, Trainer
 LATER_SETTINGS = "target", "group_column", "folds", "fold"
 """A task from before these were added may have settings of its own under these names."""
 _PICTURE_SETTINGS = "color_jitter", "grayscale_prob", "gaussian_blur_prob", "aa", "train_img_size"
+_NOT_IN_ORDER = "unset for data that is streamed. Use --class-weights balanced"
+_OUR_IMAGES = ImageSet | ShardedImages
 _UNITS_IN_HEAD = "target units are in the head"
 
 
@@ -145,7 +152,7 @@ class ImageClassifier(Trainer):
         return averages | {**super().compute_metrics({name: each for name, each in totals.items() if name != ROWS})}
 
     def describe_data(self) -> dict[str, Any]:
-        sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, ImageSet)}
+        sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, _OUR_IMAGES)}
         facts: dict[str, Any] = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
         facts |= {"origin": self._splits.origin} if self._splits and self._splits.origin else {}
         if self._splits:
@@ -177,11 +184,12 @@ class ImageClassifier(Trainer):
         if training:
             options.setdefault("repeats", config.aug_repeats)
         if training and config.balanced_sampling and "weights" not in options:
+            config.require("balanced_sampling", lambda _: not isinstance(images, ShardedImages), _NOT_IN_ORDER)
             labels = self._labels_of(images)
             labels = labels if labels.ndim == 1 else strata((labels == 1).astype(np.int8))
             options["weights"] = balancing_weights(labels)[labels]
-        runs_only_our_code = isinstance(images, ImageSet) and not options.get("collate_fn")
-        if isinstance(images, ImageSet) or not len(images) or self._gives_pillow_images(images):
+        runs_only_our_code = isinstance(images, _OUR_IMAGES) and not options.get("collate_fn")
+        if isinstance(images, _OUR_IMAGES) or self._gives_pillow_images(images):
             if isinstance(source, DataLoader) and source.collate_fn is not default_collate:
                 raise UsageError(
                     "An ImageClassifier makes the batches of Pillow images itself, and would ignore the DataLoader's "
@@ -278,12 +286,12 @@ class ImageClassifier(Trainer):
             raise UsageError(f"{self._saved.checkpoint} is an ONNX export. Export the run that it came from.")
         if format == "safetensors":
             return super().export(folder)
-        path = local_path_of(folder, "The folder for the export").resolve()
+        place = absolute(folder, EXPORT_FOLDER)
         model = self.model if self._saved.is_export else next(iter(self.export_models().values()))
-        card = self._model_card()
-        difference = on_main(self.accelerator, partial(write_onnx_export, path, model, card, self._saved))
+        write = partial(write_onnx_export, model=model, card=self._model_card(), saved=self._saved)
+        difference = on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
         return self.log.info(
-            f"Wrote {path / ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's."
+            f"Wrote {place}/{ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's."
         )
 
     @cached_property
@@ -350,9 +358,11 @@ class ImageClassifier(Trainer):
         """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
         if Path(folder := os.fspath(source).removeprefix("local-dir:"), MANIFEST).exists():
             source = folder  # timm's name for one of our exports
+        if is_url(source) and ONNX_FILE in newest_info_at(source, "The run").get("files", ()):
+            source = find_saved(source, weights, download_folder(cls.Config, settings)).checkpoint
         if Path(source, ONNX_FILE).expanduser().exists():
             return cls._load_onnx(find_saved(source, weights), val_data, settings)
-        if Path(source).expanduser().exists() or "://" in os.fspath(source):
+        if Path(source).expanduser().exists() or is_url(source):
             self = super().load(source, weights=weights, val_data=val_data, **settings)
             self._take_units_out_of_export()
             return self
@@ -527,7 +537,7 @@ class ImageClassifier(Trainer):
             return None
         path = self._resolve_data_path()
         if not self._was_loaded:
-            found = training_splits(self._data_settings, self.log.info, self._stored_classes())
+            found = training_splits(self._data_settings, self.log.info, self._stored_classes)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
@@ -540,20 +550,40 @@ class ImageClassifier(Trainer):
         self.log.info(*found.notes)
         return found
 
+    @cached_property
     def _stored_classes(self) -> list[str]:
         """The classes of the run that is resumed or forked. A new run has none."""
         config = self.config
-        info = newest_info(Path(config.output, "checkpoints").expanduser()) if config.output else {}
+        info = newest_info_at(config.output, "--output") if config.output else {}
         if not info and config.fork:
-            with suppress(DamagedError):  # The damage is reported when the run is opened.
-                info = read_info(Path(config.fork).expanduser())
+            with suppress(UsageError):  # Any damage is reported when the run is opened.
+                info = newest_info_at(config.fork, "--fork")
         return info.get("data", {}).get("classes") or []
 
     def _find_data(self) -> None:
+        if self._reads_data_flag and not self._was_loaded:  # The other nodes may not share the run's disk.
+            self._stored_classes = on_main(self.accelerator, lambda: self._stored_classes)
+        if self._reads_data_flag and "_splits" not in vars(self) and self.train_data is self.val_data is None:
+            self._share_shard_index()
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
         splits = found.named() if found else {}
         classes = {f"the {name} split's classes": images.classes for name, images in splits.items()}
         check_same_on_all_ranks(self.accelerator, classes)
+
+    def _share_shard_index(self) -> None:
+        """Making the index reads all the data, so rank 0 does it for all. If the store cannot keep it, the run does."""
+        run = getattr(self, "_run_on_disk", None)
+
+        def find() -> Path | None:
+            if (index := shard_index(self._data_settings, self.trained_on)) is None:
+                return None
+            file = index.file(self.log.info, run and run.path)
+            if run and not index.is_in_store():
+                run.attachments[file.name] = file
+            return file
+
+        if file := on_main(self.accelerator, find):
+            copy_to_every_node(self.accelerator, file, cache_root(self.config) / "index")
 
     @property
     def _reads_data_flag(self) -> bool:
@@ -572,7 +602,12 @@ class ImageClassifier(Trainer):
         return default_workers(self.device) if self.config.workers is None else self.config.workers
 
     def _gives_pillow_images(self, images: Any) -> bool:
-        (kind,) = read_in_workers(partial(_kind_of_input, images), 1, self._workers)
+        if is_iterable(images):
+            kind = _kind_of_input(peek(images, 1), 0)
+        elif not len(images):
+            return True  # It is refused later, by its name.
+        else:
+            (kind,) = read_in_workers(partial(_kind_of_input, images), 1, self._workers)
         self._has_float_inputs |= kind == "floats"
         return kind == "picture"
 
@@ -616,6 +651,8 @@ class ImageClassifier(Trainer):
                 and before["train fingerprint"] != now["train fingerprint"]
             ):
                 yield "the data is now divided in another way, so the model has trained on some validation images."
+            is_streamed = isinstance(splits.train, ShardedImages)
+            yield from settings.changed_without("open_shards", is_streamed, "data in shards")
             if settings.target == "multilabel" and splits.train:
                 has_negatives = (splits.train.labels == 0).any(0)
                 if always := [name for name, has in zip(splits.train.classes, has_negatives, strict=True) if not has]:
@@ -631,7 +668,9 @@ class ImageClassifier(Trainer):
                     effect = "cannot be learned" if name == "train" else "count as 0 in mAP and F1, and not in AUROC"
                     yield f"labels that no {name} image has {effect}: {shorten(', '.join(absent), 100)}."
         else:  # The datasets were passed in.
-            yield from settings.changed_without("val_fraction stage folds fold group_column", False, "--data")
+            yield from settings.changed_without(
+                "val_fraction stage open_shards folds fold group_column", False, "--data"
+            )
         for name in sorted(self._pitfalls.given & {"mean", "std"}) if self._has_float_inputs else ():
             yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
 
@@ -656,7 +695,7 @@ class ImageClassifier(Trainer):
         return self.classes or getattr(self.datasets.val, "classes", None)
 
     def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
-        if not (hasattr(loader.dataset, "thumbnail") and len(indices)):
+        if not (hasattr(loader.dataset, "thumbnail") and len(indices)) or loader.iterable:
             return super()._thumbnails_of_samples(loader, indices)
         workers = loader.workers if loader.runs_user_code else 0
         return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
@@ -738,8 +777,11 @@ class ImageClassifier(Trainer):
         return outputs
 
 
-def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str:
-    dataset.thumbnail(int(indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
+def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str | None:
+    try:
+        dataset.thumbnail(int(indices[place])).save(file := io.BytesIO(), "JPEG", quality=90)
+    except NotFetchedError:  # A picture for the report is not worth a download.
+        return None
     return base64.b64encode(file.getvalue()).decode()
 
 

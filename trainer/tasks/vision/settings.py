@@ -22,8 +22,8 @@ class SourceSettings(Settings):
     """Data"""
 
     data: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
-    """A folder of class folders, tables, tars or parquet; a pack; a hub dataset as OWNER/NAME; or digits, mnist,
-    fashion_mnist, svhn, cifar10 or cifar100."""
+    """A folder of class folders, tables, tars or parquet; a pack; shards to stream, as a URL or a pattern such as
+    train-{000..099}.tar; a hub dataset as OWNER/NAME; or digits, mnist, fashion_mnist, svhn, cifar10 or cifar100."""
     target: Literal["class", "multilabel", "regression", "none"] = "class"
     """What a label is: one class, any number of tags, numbers, or nothing, as for a self-supervised task."""
     image_column: str | None = field(default=None, metadata={"belongs_to": "data"})
@@ -73,6 +73,8 @@ class DataSettings(SourceSettings):
     """The fold that this run validates on, counted from 0."""
     stage: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """A folder on each node's own disk, to which the pack is copied once."""
+    open_shards: int | None = None
+    """For data in shards, how many of them each micro-batch draws from. Unset, 16, or fewer if the data is shuffled."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +83,7 @@ class DataSettings(SourceSettings):
 
     def check_source(self) -> None:
         super().check_source()
+        self.require("open_shards", lambda count: count >= 1, "at least 1")
         if (self.folds is None) != (self.fold is None):
             raise UsageError("--folds K and --fold I go together. Train once for each I from 0 to K - 1.")
         self.require("folds", lambda count: count >= 2, "at least 2")

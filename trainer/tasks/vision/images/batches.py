@@ -19,12 +19,14 @@ from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, RandomGrayscale, TrivialAugmentWide
 
 from trainer.core.errors import UsageError
+from trainer.data.iterables import is_iterable
 from trainer.data.loader import Allocate, BatchDataset, Fetched
 from trainer.data.order import Job
 from trainer.tasks.vision.images.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
 from trainer.tasks.vision.images.decode import BadImageError, as_picture, as_pixels
 from trainer.tasks.vision.settings import ImageSettings
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels, Store
+from trainer.tasks.vision.sources.sharded_images import ShardedImages
 
 _THUMBNAIL_SIDE = 160
 
@@ -51,6 +53,8 @@ class ImageBatches(BatchDataset):
     ) -> None:
         self.images = images
         self.sample_name = getattr(images, "sample_name", str)
+        self.shards = images.shards if isinstance(images, ShardedImages) else None
+        self.iterable = images if is_iterable(images) else None
         self._has_views = isinstance(settings, list)
         self._channels_last = channels_last
         self._skip_bad = skip_bad
@@ -85,9 +89,11 @@ class ImageBatches(BatchDataset):
                 write(cached, 0)
             labels = self.images.targets_of(indices)
         else:
-            for index in indices:
+            taken = self.images.take(indices) if self.shards else job.samples
+            images, places = (taken, range(len(indices))) if taken else (self.images, indices)
+            for index, place in zip(indices, places, strict=True):
                 try:
-                    pixels, label = self._read(index, max(sides) if all(sides) else None)
+                    pixels, label = self._read(images, place, max(sides) if all(sides) else None)
                 except BadImageError as error:
                     if not self._skip_bad:
                         raise
@@ -106,12 +112,11 @@ class ImageBatches(BatchDataset):
         return Fetched([kept if self._has_views else kept[0], targets], len(labels), list(dropped.values()), survivors)
 
     def thumbnail(self, index: int) -> Image.Image:
-        picture = as_picture(self._read(index, _THUMBNAIL_SIDE)[0])
+        picture = as_picture(self._read(self.images, index, _THUMBNAIL_SIDE)[0])
         picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         return picture
 
-    def _read(self, index: int, least_side: int | None) -> tuple[np.ndarray, Any]:
-        images = self.images
+    def _read(self, images: Any, index: int, least_side: int | None) -> tuple[np.ndarray, Any]:
         if isinstance(images, ImageSet):
             least_side = None if self._cache else least_side
             pixels = images.store.pixels(int(images.rows[index]), self._channels, least_side)

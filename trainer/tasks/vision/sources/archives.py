@@ -31,8 +31,17 @@ from trainer.tasks.vision.sources.table_records import ListedRecord, as_records,
 from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS
 
 
-def read_archives(outer: Listing, archives: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
-    """Index the tars. `outer` lists the folder that holds them, and is changed into a listing of their content."""
+def read_archives(
+    outer: Listing,
+    archives: list[str],
+    settings: SourceSettings,
+    rules: LabelRules,
+    files: Iterator[IO[bytes]] | None = None,
+) -> Splits:
+    """Index the tars. `outer` lists the folder that holds them, and is changed into a listing of their content.
+
+    Tars that are not in that folder are given as `files`, each open in its turn.
+    """
     outer.images, outer.folders = [], []
     outer.archives = archives
     outer.others = [name for name in outer.others if name not in archives]
@@ -41,9 +50,9 @@ def read_archives(outer: Listing, archives: list[str], settings: SourceSettings,
     wanted = [*(settings.label_columns if settings.target != "class" else ()), *filter(None, [settings.group_column])]
     tables = []
     for number, archive in enumerate(archives):
-        path = outer.watch(outer.root / archive)
+        path = outer.root / archive
         try:
-            with path.open("rb") as file:
+            with next(files) if files else outer.watch(path).open("rb") as file:
                 for name, offset, size in _members(file, 0, PurePosixPath(archive).stem):
                     if extension(name) in EXTENSIONS:
                         outer.images.append(name)

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from trainer.core import files
 from trainer.core.errors import UsageError, suggestion
+from trainer.core.stores import RemoteFolder
 from trainer.tasks.vision.images.decode import HEIC, NEEDS_HEIC, can_read_heic
 from trainer.tasks.vision.settings import DataSettings, SourceSettings
 from trainer.tasks.vision.sources.archives import read_archives
@@ -22,23 +24,43 @@ from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.labelling import KAGGLE_IMAGES, Labelling
 from trainer.tasks.vision.sources.listing import Listing, indexed, list_folder
 from trainer.tasks.vision.sources.names import LabelRules, extension, notes_on_classes
-from trainer.tasks.vision.sources.packs import is_pack, read_pack, stage
+from trainer.tasks.vision.sources.packs import MANIFEST, is_pack, read_pack, stage
 from trainer.tasks.vision.sources.records import read_splits
+from trainer.tasks.vision.sources.shard_index import ShardIndex, is_pattern
 from trainer.tasks.vision.sources.table_records import table_records
 from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS, NoLabelsError
 
-KINDS = f"a folder of images, a pack, a hub dataset as OWNER/NAME, or one of {', '.join(BUILTIN)}"
+KINDS = f"a folder of images, a pack, a URL of shards, a hub dataset as OWNER/NAME, or one of {', '.join(BUILTIN)}"
 Say = Callable[[str], None]
 _MOST_STRAY_IMAGES = 10
 
 
 def local_path(data: str) -> Path | None:
-    """The path that --data names, or None for a dataset's name. A folder of that name wins, unless it is a run."""
+    """The path that --data names, or None for a URL or a name. A folder of that name wins, unless it is a run."""
+    if files.is_url(data):
+        return None
     path = Path(data).expanduser()
     if data in BUILTIN:
         return path.resolve() if path.is_dir() and not (path / "summary.json").exists() else None
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", data) and not Path(path.parts[0]).exists()
     return None if is_hub_name else path.resolve()
+
+
+def shard_index(settings: SourceSettings, trained_on: Mapping[str, Any] | None = None) -> ShardIndex | None:
+    """If --data names tars or parquet files to stream: by a URL, or by a brace pattern."""
+    data = settings.data or ""
+    if _pack_json_at(data) if files.is_url(data) else not is_pattern(data):
+        return None
+    settings = copy.copy(settings)
+    settings.label_column = settings.label_column or (trained_on or {}).get("label columns")
+    settings.check_source()
+    settings.require("group_column", lambda _: False, "unset for data that is streamed")
+    return ShardIndex(data if files.is_url(data) else os.path.abspath(os.path.expanduser(data)), settings)
+
+
+def _pack_json_at(url: str) -> bytes | None:
+    names_files = "{" in url or extension(url) in (".tar", ".parquet")
+    return None if names_files else RemoteFolder(url, "--data").read(MANIFEST)
 
 
 def find_splits(
@@ -53,13 +75,18 @@ def find_splits(
         raise UsageError(f"--data is required: {KINDS}.")
     path = local_path(data)
     packed = path is not None and is_pack(path)
+    if stage_in and files.is_url(data):
+        raise UsageError("--stage copies a local pack. Shards from a URL are kept in --cache-dir. Remove --stage.")
     if stage_in and not packed:
         raise UsageError(f"--stage copies a pack, and {data} is not one. Make one with: trainer pack {data} DIR")
     settings.check_source()
     try:
         if path and packed:
             return read_pack(stage(path, Path(stage_in).expanduser(), say) if stage_in else path, settings)
-        found = _read(data, path, settings, LabelRules(stored_classes), say)
+        if files.is_url(data) and (pack_json := _pack_json_at(data)):
+            return read_pack(data.rstrip("/"), settings, pack_json)
+        index = shard_index(settings)
+        found = index.splits(say) if index else _read(data, path, settings, LabelRules(stored_classes), say)
         found.origin = found.train.origin() if found.train and not found.val else None
     except OSError as error:
         raise UsageError(f"{error.filename or data} cannot be read: {error.strerror or error}.") from error
@@ -87,21 +114,29 @@ def training_splits(settings: DataSettings, say: Say = print, stored_classes: Se
         return _with_fold(found, settings)
     if found.val is not None or not fraction:
         return found
-    train, val = divide(found.train, settings)
+    train, val = _divide(found.train, settings)
     if not len(val):
         raise UsageError(
             f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
         )
-    share = f"{fraction:.0%} of {'each class' if settings.target == 'class' and val.groups is None else 'the images'}"
+    is_by_class = settings.target == "class" and val.groups is None and isinstance(val, ImageSet)
+    share = f"{fraction:.0%} of {'each class' if is_by_class else 'the images'}"
     note = f"{data} has no validation split: holding out a fixed {share}, {_count(val, found.group_column)}."
     return dataclasses.replace(found, train=train, val=val, notes=[*found.notes, note])
+
+
+def _divide(images: Any, settings: DataSettings) -> tuple[ImageSet, ImageSet]:
+    if isinstance(images, ImageSet):
+        return divide(images, settings)
+    settings.require("folds", lambda _: False, "unset for data in shards. Make a pack without --shard-size")
+    return images.hold_out(settings.val_fraction)
 
 
 def _with_fold(found: Splits, settings: DataSettings) -> Splits:
     """Only the training split is divided, so that the data's own held-out images stay unseen by every fold."""
     assert found.train
     found.origin = found.origin or found.train.origin()
-    train, val = divide(found.train, settings)
+    train, val = _divide(found.train, settings)
     notes = [f"Validating on fold {settings.fold} of {settings.folds}, {_count(val, found.group_column)}."]
     if found.val:
         fate = "is not used" if found.test else "is scored as test"
@@ -119,7 +154,9 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
     settings = copy.copy(settings)
     data = settings.data
     path = local_path(data or "")
-    if not (path and is_pack(path)):  # Other data is taken to have the run's columns, unless flags name others.
+    if not (
+        is_pack(path) if path else data and files.is_url(data) and _pack_json_at(data)
+    ):  # Other data is taken to have the run's columns, unless flags name others.
         settings.label_column = settings.label_column or trained_on.get("label columns")
     read = partial(find_splits, settings, say, settings.stage, trained_on.get("classes") or ())
     found = read()
@@ -135,16 +172,16 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
         found = read() if settings.group_column not in (None, found.group_column) else found
         assert found.train
         found.train.groups = found.train.groups if settings.group_column else None
-        val = divide(found.train, settings)[1]
+        val = _divide(found.train, settings)[1]
         notes = [*found.notes, f"{data} is the run's own data: scoring its {len(val):,} held-out images."]
         return dataclasses.replace(found, train=None, val=val, test=found.test or found.val, notes=notes)
     assert found.train is not None
     if str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
         raise UsageError(
-            f"{data} and the run's data are the same but for images that a pack left out, so they hold out "
-            f"different ones. Give {trained_on['path']}, or other images, as --data."
+            f"{data} and the run's data are the same but for a pack's shards or the images that it left out, so "
+            f"they hold out different ones. Give {trained_on['path']}, or other images, as --data."
         )
-    if str(path) == trained_on.get("path"):
+    if str(path or data) == trained_on.get("path"):
         raise UsageError(
             f"{data} has changed since the run trained on it, so its hold-out cannot be told from its training "
             "images. Restore it, or give other images as --data."
@@ -220,7 +257,7 @@ def _read_containers(listing: Listing, settings: SourceSettings, rules: LabelRul
 def loose_images(paths: Iterable[str | os.PathLike[str]]) -> ImageSet:
     """The files, and the images anywhere under the folders, named as they were given. Every label is 0."""
     names: list[str] = []
-    for path in (Path(path).expanduser() for path in paths):
+    for path in (files.local_path(path, "An image to predict on") for path in paths):
         if not path.exists():
             raise UsageError(f"There is no file or folder {path}.")
         names += [str(path / name) for name in _images_under(path)] if path.is_dir() else [str(path)]

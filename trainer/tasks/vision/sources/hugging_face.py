@@ -4,21 +4,24 @@ import os
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from datasets.utils.file_utils import is_local_path, xopen
 
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.images.decode import DecodeError
 from trainer.tasks.vision.settings import SourceSettings
+from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.cells import is_truth
-from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
+from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
     MEASUREMENTS,
@@ -29,6 +32,7 @@ from trainer.tasks.vision.sources.names import (
     plain,
     split_in,
 )
+from trainer.tasks.vision.sources.parquet_images import encoded_images, holds_images
 from trainer.tasks.vision.sources.records import Records, read_splits
 
 _MAX_OPEN_ZIPS = 64
@@ -39,17 +43,17 @@ class _ImageColumn(Store):
 
     def __init__(self, place: str, dataset: datasets.Dataset, column: str) -> None:
         self.place = place
-        self._dataset = dataset
+        self.dataset = dataset
         self._column = column
         self._cells = dataset.data.column(column)
         # `xopen` would read a zip's whole directory again for each image.
         self._open_zip = lru_cache(_MAX_OPEN_ZIPS)(_open_zip)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.place, self._dataset, self._column)  # A dataset pickles as its files' names.
+        return type(self), (self.place, self.dataset, self._column)  # A dataset pickles as its files' names.
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def read(self, row: int) -> bytes:
         cell = self._cells[row].as_py()
@@ -103,14 +107,7 @@ def from_disk(folder: Path, settings: SourceSettings, rules: LabelRules) -> Spli
 
 def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: LabelRules) -> Splits:
     """Parquet has no random access, so `datasets` makes an Arrow copy in its cache, once."""
-    groups = defaultdict(list)
-    for name in files:
-        groups[split_in(name)].append(str(root / name))
-    for paths in groups.values():
-        if len({Path(path).name for path in paths}) < len(paths):
-            subsets = ", ".join(sorted({str(Path(path).parent.relative_to(root)) for path in paths}))
-            raise UsageError(f"{root} holds several datasets: {subsets}. Give one of those folders as --data.")
-    named = {split or ("train" if len(groups) == 1 else "unnamed"): paths for split, paths in groups.items()}
+    named = {split: [str(root / name) for name in names] for split, names in _by_split(str(root), files).items()}
     try:  # Unlike `load_dataset`, this does not call the hub.
         found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
     except Exception as error:
@@ -118,6 +115,54 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: 
     splits = _splits(str(root), found, settings, rules)
     splits.notes.append(f"The parquet files are read from a copy in {datasets.config.HF_DATASETS_CACHE}.")
     return splits
+
+
+def from_parquet_shards(
+    url: str, names: list[str], files: Iterable[IO[bytes]], settings: SourceSettings
+) -> tuple[Splits, str]:
+    """The splits, and the column of their images. Each image's span is in its shard's images laid end to end."""
+    groups = _by_split(url, names)
+    tables, spans = {}, {}
+    for number, (name, file) in enumerate(zip(names, files, strict=True)):
+        try:
+            shard = pq.ParquetFile(file)
+            schema = shard.schema_arrow
+            pictures = [field.name for field in schema if holds_images(field.type)]
+            column = _choose_column(f"{url}/{name}", pictures, settings.image_column, pictures, "image")
+            others = shard.read([each for each in schema.names if each not in pictures])
+            sizes = [size for batch in encoded_images(file, column) for size in pc.binary_length(batch).to_pylist()]
+        except (pa.ArrowException, OSError) as error:
+            raise UsageError(f"{url}/{name} cannot be read: {error}") from error
+        if not all(sizes):
+            raise UsageError(f"{url}/{name} has an image that is missing, or is only a path. Embed the images in it.")
+        cells = [pa.nulls(len(sizes), each.type) if each.name in pictures else others[each.name] for each in schema]
+        tables[name] = pa.Table.from_arrays(cells, schema=schema)
+        spans[name] = np.stack([np.full(len(sizes), number), np.cumsum(sizes) - sizes, sizes], axis=1).astype(np.int64)
+    try:
+        found = {
+            split: datasets.Dataset(pa.concat_tables(tables[name] for name in shards), fingerprint=split)
+            for split, shards in groups.items()
+        }
+    except pa.ArrowException as error:
+        raise UsageError(f"The parquet files at {url} do not all have the same columns: {error}") from error
+    splits = _splits(url, found, settings, LabelRules(()))
+    for images in splits.named().values():
+        assert isinstance(images.store, _ImageColumn)
+        shards = next(groups[split] for split, dataset in found.items() if dataset is images.store.dataset)
+        rows = Ragged.of(f"row {row}".encode() for name in shards for row in range(len(spans[name])))
+        images.store = Files(images.store.place, url, rows, names, np.concatenate([spans[name] for name in shards]))
+    return splits, column
+
+
+def _by_split(root: str, files: list[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in files:
+        groups[split_in(name)].append(name)
+    for names in groups.values():
+        if len({Path(name).name for name in names}) < len(names):
+            subsets = ", ".join(sorted({str(Path(name).parent) for name in names}))
+            raise UsageError(f"{root} holds several datasets: {subsets}. Give one of those folders as --data.")
+    return {split or ("train" if len(groups) == 1 else "unnamed"): names for split, names in groups.items()}
 
 
 def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings, rules: LabelRules) -> Splits:
@@ -162,7 +207,7 @@ class _Part(NamedTuple):
 
 def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: str, split: str) -> Records:
     place, dataset, rows = part
-    images = [name for name in dataset.features if _holds_images(dataset.data.schema.field(name).type)]
+    images = [name for name in dataset.features if holds_images(dataset.data.schema.field(name).type)]
     store = _ImageColumn(place, dataset, _choose_column(place, images, settings.image_column, images, "image"))
     if not len(store):
         raise UsageError(f"{place} is empty.")
@@ -193,7 +238,7 @@ def named_values(column: pa.ChunkedArray, feature: Any) -> list[Any]:
 def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
     """The names of the image column and the label column, or None for a test split that has no labels."""
     features, schema = dataset.features, dataset.data.schema
-    images = [name for name in features if _holds_images(schema.field(name).type)]
+    images = [name for name in features if holds_images(schema.field(name).type)]
     image = _choose_column(place, images, settings.image_column, images, "image")
     # A list of ClassLabel counts too, so that it is later refused for holding several labels.
     typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
@@ -255,12 +300,6 @@ def _found_classes(values: list[Any], rules: LabelRules) -> tuple[list[str], dic
     classes = in_class_order(class_names.values())
     numbers = {name: number for number, name in enumerate(classes)}
     return classes, {value: numbers[class_names[label]] for value, label in labels.items()}
-
-
-def _holds_images(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return {field.name for field in kind} == {"bytes", "path"}
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
 def _choose_column(place: str, likely: list[str], asked: str | None, possible: list[str], what: str) -> str:

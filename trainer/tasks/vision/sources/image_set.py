@@ -168,6 +168,9 @@ class ImageSet(Dataset):
         groups = None if self.groups is None else self.groups[indices]
         return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
 
+    def without_labels(self) -> Self:
+        return self.unlabelled(self.store, self.rows, self.groups)
+
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
         """Split off that share of each class for validation. The choice depends on no seed."""
         held = np.zeros(len(self), dtype=bool)
@@ -250,13 +253,10 @@ class Splits:
     @property
     def are_tags(self) -> bool:
         images = next(iter(self.named().values()))
-        return len(self.label_columns) == 1 and images.labels.dtype == np.int8 and images.classes != self.label_columns
+        return len(self.label_columns) == 1 and images.classes != self.label_columns and images.labels.dtype == np.int8
 
     def without_labels(self) -> "Splits":
-        train, val, test = (
-            images and ImageSet.unlabelled(images.store, images.rows, images.groups)
-            for images in (self.train, self.val, self.test)
-        )
+        train, val, test = (images and images.without_labels() for images in (self.train, self.val, self.test))
         origin = train.origin() if train and not val else None
         return dataclasses.replace(self, train=train, val=val, test=test, origin=origin, label_columns=[])
 

@@ -1,4 +1,4 @@
-"""Reading a pack: a pack.json, and a safetensors file for each split."""
+"""Reading a pack: a pack.json, and a safetensors file for each split, or shards."""
 
 import hashlib
 import json
@@ -17,9 +17,10 @@ from trainer.tasks.vision.images.decode import decode_plain_jpeg
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
+from trainer.tasks.vision.sources.sharded_packs import read_sharded_split
 
-FORMAT_VERSION = 2
-"""A pack of one class for each image is written as version 1, which has no other kind of label."""
+FORMAT_VERSION = 3
+"""A pack has the lowest version that can hold it: 1 for classes, 2 for other kinds of label, and 3 for shards."""
 MANIFEST = "pack.json"
 
 
@@ -62,28 +63,35 @@ def is_pack(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def is_in_shards(manifest: dict[str, Any]) -> bool:
+    return manifest["format_version"] >= 3
+
+
+def read_manifest(folder: Path | str, content: bytes | None = None) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(content or Path(folder, MANIFEST).read_bytes())
         version = manifest["format_version"]
     except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{folder / MANIFEST} is not a pack's: {error!r}.") from error
+        raise UsageError(f"{folder}/{MANIFEST} is not a pack's: {error!r}.") from error
     except RecursionError:
-        raise UsageError(f"{folder / MANIFEST} is nested too deeply to be a pack's. Make the pack again.") from None
+        raise UsageError(f"{folder}/{MANIFEST} is nested too deeply to be a pack's. Make the pack again.") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise UsageError(
             f"{folder} is a pack of format version {version}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade accel-trainer."
         )
     if missing := {"format", "size", "usual", "origin", "splits"} - manifest.keys():
-        raise UsageError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}. Make the pack again.")
+        raise UsageError(f"{folder}/{MANIFEST} lacks {', '.join(sorted(missing))}. Make the pack again.")
     if not isinstance(manifest["splits"], dict) or not isinstance(manifest["usual"], dict):
-        raise UsageError(f'{folder / MANIFEST} is damaged: "splits" and "usual" must be objects. Make the pack again.')
+        raise UsageError(f'{folder}/{MANIFEST} is damaged: "splits" and "usual" must be objects. Make the pack again.')
     return manifest
 
 
-def read_pack(folder: Path, settings: SourceSettings) -> Splits:
-    manifest = read_manifest(folder)
+def read_pack(folder: Path | str, settings: SourceSettings, pack_json: bytes | None = None) -> Splits:
+    """For a pack at a URL, the caller has read its pack.json."""
+    manifest = read_manifest(folder, pack_json)
+    if pack_json and not is_in_shards(manifest):
+        raise UsageError(f"{folder} is a pack without shards. Download it, or make it again with --shard-size 64MB.")
     target, columns = manifest.get("target", "class"), manifest.get("label_columns", [])
     group_column = manifest.get("group_column")
     if settings.target not in (target, "none"):
@@ -92,12 +100,17 @@ def read_pack(folder: Path, settings: SourceSettings) -> Splits:
         raise UsageError(f"{folder} has no columns to choose from. Remove --image-column and --label-column.")
     if settings.group_column not in (None, group_column):
         raise UsageError(f"{folder} lacks those groups. Make the pack with --group-column {settings.group_column}.")
-    found = {}
+    found: dict[str, Any] = {}
     for split, facts in manifest["splits"].items():
-        file = folder / f"{split}.safetensors"
+        file = f"{folder}/{MANIFEST}" if is_in_shards(manifest) else f"{folder}/{split}.safetensors"
         try:
-            store = _PackStore(file, manifest["format"] == "raw", facts["digest"])
-            found[split] = ImageSet.whole(store, store.labels, facts["classes"], store.groups)
+            if is_in_shards(manifest):
+                found[split] = read_sharded_split(str(folder), split, manifest, settings)
+            else:
+                store = _PackStore(Path(file), manifest["format"] == "raw", facts["digest"])
+                found[split] = ImageSet.whole(store, store.labels, facts["classes"], store.groups)
+        except UsageError:
+            raise
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
     train, val, test = (found.get(split) for split in ("train", "val", "test"))
@@ -109,6 +122,8 @@ def read_pack(folder: Path, settings: SourceSettings) -> Splits:
 
 def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
     """Copy a pack to `disk` unless it is there already, and return the copy, which is named after its content."""
+    if is_in_shards(read_manifest(pack)):
+        raise UsageError(f"--stage copies a pack without shards. To cache these shards, give --data file://{pack}")
     files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in read_manifest(pack)["splits"])]
     copy = disk / f"pack-{hashlib.sha256(files[0].read_bytes()).hexdigest()[:16]}"
     size = sum(file.stat().st_size for file in files)

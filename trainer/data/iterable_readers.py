@@ -1,0 +1,213 @@
+"""Reading an iterable dataset, so that each micro-batch is a function of the seed, the step and its number.
+
+A reader goes through one lane of the iterable, micro-batch after micro-batch, each under its own seed. To come back to
+a step, it loads the iterable's `state_dict` if that is exact, and otherwise reads all the earlier steps again.
+"""
+
+import copy
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data._utils import worker
+
+from trainer.core.console import emit
+from trainer.core.containers import named_leaves
+from trainer.core.errors import UsageError
+from trainer.core.progress import heartbeat
+from trainer.core.seeding import derive_seed, seed_generators
+from trainer.data.generators import find_generators
+
+_END = object()
+
+
+class Lane(NamedTuple):
+    """The whole iterable; or one of its parts, by its `shard` method or as a DataLoader's worker would get it."""
+
+    split_by: Literal["shard", "worker"] | None = None
+    number: int = 0
+    lanes: int = 1
+
+
+class Route(NamedTuple):
+    """All that decides what a reader gives."""
+
+    lane: Lane
+    seed: int
+    micro_batches: tuple[tuple[int, int], ...]
+    """The number and the size of each micro-batch that it reads in a step."""
+    is_endless: bool = True
+    """Whether it begins again at the iterable's end, as training does."""
+    resumes_by: Literal["state", "replay"] | None = "replay"
+
+
+class Request(NamedTuple):
+    """One micro-batch of a route."""
+
+    route: Route
+    step: int
+    number: int
+    resume_at: tuple[int, dict[str, Any] | None] = (0, None)
+    """The step at which this start of the run began, and the reader's saved position there."""
+
+
+class OneShot:
+    """An iterator, such as a generator, whose first samples can be looked at without losing them."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator
+
+    def peek(self, count: int) -> list[Any]:
+        first = list(islice(self._iterator, count))
+        self._iterator = chain(first, self._iterator)
+        return first
+
+
+def has_state(iterable: Any) -> bool:
+    return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
+
+
+class Reader:
+    """It works on a copy of the iterable, so the user's own object stays as it was given."""
+
+    def __init__(self, iterable: Any, route: Route) -> None:
+        self._iterable = iterable
+        self._route = route
+        self.position: dict[str, Any] = {}
+        """From which the step that was read last can be read again, and a digest by which to recognise it."""
+        self._rewind()
+
+    def read(self, step: int, number: int) -> list[Any]:
+        """The samples of that micro-batch. Those before it that have not been read are passed over."""
+        while True:
+            is_asked_for = (self._step, self._route.micro_batches[self._place][0]) == (step, number)
+            samples = self._read_next()
+            if is_asked_for or not samples:
+                return samples
+
+    def resume_at(self, step: int, saved: dict[str, Any] | None) -> None:
+        """Read the step before again, and make sure that it is the one that was trained on."""
+        route = self._route
+        saved = saved if saved and saved["route"] == self._describe_route() else None
+        if not route.resumes_by:  # It begins again, and a `set_epoch` at least gives it a new order.
+            self._step, self._passes = step, step
+            return
+        if saved and self.load(saved):
+            return
+        self._rewind()
+        self.read(step - 1, route.micro_batches[0][0])
+        if saved and self.position["digest"] != saved["digest"]:
+            emit(
+                f"warning: the training stream gives other samples for step {step} than it did before, so this run "
+                "is not the one that it would have been without the stop.",
+                as_error=True,
+            )
+
+    def load(self, saved: dict[str, Any]) -> bool:
+        """Go to a saved position by the iterable's own state, and return whether that gave the same samples."""
+        if saved["state"] is None:
+            return False
+        self._step, self._place, self._passes = saved["step"], 0, saved["passes"]
+        self._begin_pass(saved["state"])
+        self._read_next()
+        return self.position["digest"] == saved["digest"]
+
+    def _rewind(self) -> None:
+        self._step = self._place = self._passes = 0
+        self._copy: Any = None
+        self._iterator: Iterator[Any] | None = None
+
+    def _describe_route(self) -> str:
+        return digest_of(self._route[:3])
+
+    def _read_next(self) -> list[Any]:
+        route = self._route
+        number, size = route.micro_batches[self._place]
+        if not self._place:
+            has_begun = route.resumes_by == "state" and self._iterator is not None
+            state = copy.deepcopy(self._copy.state_dict()) if has_begun else None
+            start = {"route": self._describe_route(), "step": self._step, "passes": self._passes, "state": state}
+        seed = derive_seed(route.seed, self._step, number, "read")
+        seed_generators(seed)
+        samples: list[Any] = []
+        with self._as_worker():
+            while len(samples) < size and (sample := self._next_sample(seed)) is not _END:
+                samples.append(sample)
+        if not self._place and route.is_endless:
+            self.position = start | {"digest": digest_of([samples[0], samples[-1]])}
+        self._place = (self._place + 1) % len(route.micro_batches)
+        self._step += not self._place
+        heartbeat()
+        return samples
+
+    def _next_sample(self, seed: int) -> Any:
+        if self._iterator is not None:
+            if (sample := next(self._iterator, _END)) is not _END or not self._route.is_endless:
+                return sample
+            self._passes += 1
+        # A pass often begins by shuffling all the files before taking its own, so every lane gets the same seed there.
+        seed_generators(derive_seed(self._route.seed, "pass", self._passes))
+        sample = next(self._begin_pass(), _END)
+        seed_generators(derive_seed(seed, "after pass", self._passes))
+        if sample is _END and self._route.is_endless:
+            raise UsageError(
+                f"The training stream has no samples left after {self._step} step(s), and gives none when it is begun "
+                "again. Lower --steps, or give an object whose __iter__ starts anew, in place of a generator."
+            )
+        return sample
+
+    def _begin_pass(self, state: Any = None) -> Iterator[Any]:
+        lane = self._route.lane
+        if self._copy is None or has_state(self._copy):  # One that was loaded with a state might start there again.
+            whole = _copy_of(self._iterable)
+            self._copy = whole.shard(lane.lanes, lane.number) if lane.split_by == "shard" else whole
+        if hasattr(self._copy, "set_epoch"):
+            self._copy.set_epoch(self._passes)
+        if state is not None:
+            self._copy.load_state_dict(copy.deepcopy(state))
+        with self._as_worker():
+            self._iterator = iter(self._copy)
+        return self._iterator
+
+    @contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        """Make `get_worker_info` describe the lane. The real worker's would have the iterable split itself again."""
+        lane, real = self._route.lane, worker._worker_info
+        seed = derive_seed(self._route.seed, "worker") % 2**31 + lane.number
+        info: Any = SimpleNamespace(id=lane.number, num_workers=lane.lanes, seed=seed, dataset=self._copy)
+        worker._worker_info = info if lane.split_by == "worker" else None
+        try:
+            yield
+        finally:
+            worker._worker_info = real
+
+
+def _copy_of(iterable: Any) -> Any:
+    """A deep copy, which may be large, only if reading changes something inside the iterable."""
+    if has_state(iterable) or find_generators({"iterable": iterable}):
+        with suppress(TypeError):  # It holds something like an open file.
+            return copy.deepcopy(iterable)
+    return copy.copy(iterable)
+
+
+def digest_of(samples: Any) -> str:
+    """Of an object of an unknown kind, only the type counts."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name, leaf in named_leaves(samples, ""):
+        if isinstance(leaf, Tensor):
+            leaf = repr(leaf.detach().to_dense().flatten()[:: max(1, leaf.numel() // 1024)].tolist())
+        elif isinstance(leaf, Image.Image) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object):
+            leaf = leaf.tobytes()
+        elif not isinstance(leaf, bytes | str | int | float | None):
+            leaf = type(leaf).__name__
+        digest.update(name.encode() + (leaf if isinstance(leaf, bytes) else repr(leaf).encode()))
+    return digest.hexdigest()

@@ -1,0 +1,142 @@
+"""The order in which training visits a dataset in shards. Like any other, it is arithmetic on the seed and the step.
+
+For each epoch the shards are dealt into one lane for each micro-batch, so a node needs only its own lanes' shards.
+A lane is cut into a few tracks, which come from different parts of the source and are read side by side. So even if the
+source is sorted by class, a micro-batch holds many classes. Each shard's own samples come in a new order every epoch.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.core.layout import Layout
+from trainer.core.seeding import derive_seed
+from trainer.data.order import Job, check_enough_samples
+from trainer.data.shards import Shards
+
+_TRACKS_IF_SORTED = 16
+_TRACKS_IN_STEP_IF_SHUFFLED = 8
+
+
+class _Track(NamedTuple):
+    """Pieces of shards, which are read one after another. A piece is a range of its shard's shuffled samples."""
+
+    shards: np.ndarray
+    stops: np.ndarray
+    """Where each piece stops in its shard."""
+    ends: np.ndarray
+    """Where each piece stops in the track."""
+
+
+class LaneStream:
+    def __init__(self, name: str, shards: Shards, batch_size: int, layout: Layout, seed: int, repeats: int = 1) -> None:
+        check_enough_samples(name, len(shards), batch_size, layout)
+        self.batch_size = batch_size
+        self.steps_per_epoch = len(shards) // batch_size
+        self._layout = layout
+        self._seed = derive_seed(seed, "stream", name)
+        self._repeats = repeats
+        self._firsts, self._counts = shards.used
+        lanes = layout.micro_batches
+        usual = max(2, math.ceil(_TRACKS_IN_STEP_IF_SHUFFLED / lanes)) if shards.is_shuffled else _TRACKS_IF_SORTED
+        self._tracks_in_lane = shards.open_at_once or usual
+        # If a sorted source has too few shards for all the tracks, several lanes get a piece of each.
+        self._pieces = (
+            1 if shards.is_shuffled else min(lanes, math.ceil(lanes * self._tracks_in_lane / len(self._counts)))
+        )
+        self._epoch = -1
+        self._lanes: dict[int, list[_Track]] = {}
+        self._shuffled = lru_cache(2 * self.shards_in_use(len(layout.held)))(self._shuffle)
+
+    def shards_in_use(self, lanes: int) -> int:
+        return min(len(self._counts), lanes * self._tracks_in_lane)
+
+    def jobs(self, steps: range) -> Iterator[Job]:
+        for step in steps:
+            for lane in self._layout.held:
+                yield Job(derive_seed(self._seed, step, lane), self._micro_batch(step, lane), (step, steps.stop))
+
+    def indices(self, step: int) -> list[int]:
+        return [index for lane in range(self._layout.micro_batches) for index in self._micro_batch(step, lane)]
+
+    def _micro_batch(self, step: int, lane: int) -> list[int]:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        size = len(self._layout.span(self.batch_size, lane))
+        start, stop = batch * size // self._repeats, -(-(batch + 1) * size // self._repeats)
+        left = self.steps_per_epoch * size
+        parts: list[np.ndarray] = []
+        # Each track takes its share of the lane's places that the earlier tracks have left, so all end together.
+        for track in self._tracks(epoch, lane):
+            length = int(track.ends[-1])
+            first, last = start * length // left, stop * length // left
+            parts += self._read(epoch, track, first, last)
+            start, stop, left = start - first, stop - last, left - length
+        indices = np.concatenate(parts).repeat(self._repeats)[:size]
+        self._generator("micro-batch", step, lane).shuffle(indices)  # Mixup pairs samples by their places.
+        return indices.tolist()
+
+    def _read(self, epoch: int, track: _Track, start: int, stop: int) -> Iterator[np.ndarray]:
+        while start < stop:
+            piece = track.ends.searchsorted(start, side="right")
+            shard, until = int(track.shards[piece]), min(stop, int(track.ends[piece]))
+            offset = track.stops[piece] - track.ends[piece]
+            yield self._firsts[shard] + self._shuffled(epoch, shard)[start + offset : until + offset].astype(np.int64)
+            start = until
+
+    def _shuffle(self, epoch: int, shard: int) -> np.ndarray:
+        order = np.arange(self._counts[shard], dtype=np.min_scalar_type(self._counts[shard]))
+        self._generator("shard", epoch, shard).shuffle(order)
+        return order
+
+    def _tracks(self, epoch: int, lane: int) -> list[_Track]:
+        if epoch != self._epoch:
+            self._epoch, self._lanes = epoch, {}
+        if lane not in self._lanes:
+            pieces = self._deal(epoch)
+            ends = np.cumsum(self._span_of(pieces)[1])
+            for number in {lane, *self._layout.held} - self._lanes.keys():
+                self._lanes[number] = self._cut_lane(epoch, number, pieces, ends)
+        return self._lanes[lane]
+
+    def _deal(self, epoch: int) -> np.ndarray:
+        """All the pieces, lane after lane. Each lane gets one of every few neighbours, and keeps the source's order."""
+        random, lanes = self._generator("deal", epoch), self._layout.micro_batches
+        count = len(self._counts) * self._pieces
+        hands = math.ceil(count / lanes)
+        places = random.random_sample((hands, lanes)).argsort(axis=1, kind="stable").astype(np.int32)
+        places += np.arange(hands, dtype=np.int32)[:, None] * lanes
+        # It begins at another shard in each epoch, so that the remainder which an epoch drops falls anywhere.
+        return (places.T[count > places.T] + np.int32(random.randint(len(self._counts)) * self._pieces)) % count
+
+    def _span_of(self, pieces: np.ndarray) -> tuple[np.ndarray | int, np.ndarray]:
+        """Where each piece begins in its shard, and its length."""
+        if self._pieces == 1:
+            return 0, self._counts[pieces]
+        counts, part = self._counts[pieces // self._pieces], pieces % self._pieces
+        starts = counts * part // self._pieces
+        return starts, counts * (part + 1) // self._pieces - starts
+
+    def _cut_lane(self, epoch: int, lane: int, pieces: np.ndarray, ends: np.ndarray) -> list[_Track]:
+        """A lane has exactly the samples that its micro-batches take, so it may begin and end inside a piece."""
+        span = self._layout.span(self.batch_size, lane)
+        start, stop = span.start * self.steps_per_epoch, span.stop * self.steps_per_epoch
+        first, last = ends.searchsorted([start, stop - 1], side="right")
+        own = pieces[first : last + 1]
+        starts, lengths = self._span_of(own)
+        stops = starts + lengths
+        stops[-1] -= ends[last] - stop
+        lengths[0] = ends[first] - start
+        lengths[-1] -= ends[last] - stop
+        random = self._generator("lane", epoch, lane)
+        filled = np.flatnonzero(lengths)
+        tracks = []
+        for places in np.array_split(filled, min(self._tracks_in_lane, len(filled))):
+            random.shuffle(places)
+            tracks.append(_Track(own[places] // self._pieces, stops[places], np.cumsum(lengths[places])))
+        return tracks
+
+    def _generator(self, *key: int | str) -> np.random.RandomState:
+        return np.random.RandomState(derive_seed(self._seed, *key) >> 31)
