@@ -33,6 +33,7 @@ from trainer.core.console import announcing_wait, safe_printing
 from trainer.core.containers import map_tensors
 from trainer.core.devices import one_thread
 from trainer.core.errors import DivergedError, UsageError, check_names, explaining_failures
+from trainer.core.files import is_url
 from trainer.core.introspection import Subclassing
 from trainer.core.launch.accelerator import create_accelerator, launcher_block_classes, launcher_sharding
 from trainer.core.launch.command import run_command, tune_allocator
@@ -386,7 +387,14 @@ class Trainer:
         data = self.describe_data() | {f"{name} sampler": each.fingerprint for name, each in samplings.items()}
         iterables = {name: loader.iterable for name, loader in self.loaders.items() if loader.iterable}
         data |= {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
-        checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
+        for name in (name for name, each in iterables.items() if each.is_one_shot):
+            if config.micro_batch_size == "auto" or sum(name in (each.streams or [name]) for each in self.phases()) > 1:
+                raise UsageError(
+                    f"{name} is an iterator, which can be read only once, so it cannot serve several phases or "
+                    "--micro-batch-size auto. Give an object with __iter__."
+                )
+        with self._allowing_download(config.fork):
+            checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
         self._choose_starting_point(checkpoint, stored, data)
         if self.progress.step and not checkpoint:
             raise UsageError(
@@ -1183,6 +1191,16 @@ class Trainer:
         with announcing_wait(f"Rank {rank} is waiting for the others, which must all call fit or evaluate."):
             distributed.check_same_on_all_ranks(self.accelerator, self._shared_settings)
 
+    @contextmanager
+    def _allowing_download(self, source: str | None) -> Iterator[None]:
+        """While a rank downloads, the others may wait for longer than --hang-timeout."""
+        if is_url(source):
+            distributed.set_timeout(self.accelerator, _SET_UP_TIMEOUT_SECONDS)
+        yield
+        if is_url(source) and self._is_set_up:
+            distributed.barrier(self.accelerator)
+            distributed.set_timeout(self.accelerator, seconds(self.config.hang_timeout))
+
     def _build_models_once(self) -> dict[str, nn.Module]:
         if self._prepared_models is None:
             with self._seeded("models"):
@@ -1406,7 +1424,8 @@ class Trainer:
 
     def _load_initial_weights(self) -> WeightsReport:
         load = self._read_initial_checkpoint
-        report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)  # each its own rows
+        with self._allowing_download(self.config.initial_checkpoint):  # With --shard, each rank reads its own rows.
+            report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)
         self._refuse_unset_tensors(
             next(iter(self.models)), self.model.state_dict().keys() - {*report.missing, *report.misshapen}
         )

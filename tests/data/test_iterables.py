@@ -16,7 +16,7 @@ from processes import on_ranks, start
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from toys import Killable, assert_near, assert_same_run, fit, last_checkpoint, last_weights, mlp, points, read_metrics
 
-from trainer import ImageClassifier, Trainer, UsageError
+from trainer import ImageClassifier, Trainer, TransformersTrainer, UsageError
 
 POINTS = points(100)
 
@@ -32,9 +32,11 @@ class Plain(IterableDataset):
 class ByWorker(IterableDataset):
     """PyTorch's own pattern, with a shuffle by the global generator and noise for each sample."""
 
+    files = range(100)
+
     def __iter__(self):
         info = get_worker_info()
-        indices = list(range(100))[info.id :: info.num_workers] if info else list(range(100))
+        indices = list(info.dataset.files)[info.id :: info.num_workers] if info else list(self.files)
         random.shuffle(indices)
         for index in indices:
             yield POINTS[index][0] + torch.randn(4) / 10, POINTS[index][1]
@@ -44,7 +46,7 @@ class WithOwnGenerator(IterableDataset):
     """Every worker shuffles all the files alike, and then takes its own."""
 
     def __init__(self):
-        self.random = np.random.default_rng(0)
+        self.random = np.random.default_rng()
 
     def __iter__(self):
         info = get_worker_info()
@@ -162,6 +164,42 @@ def test_the_lanes_together_give_each_sample_once_in_a_pass(stream):
     assert seen == Counter(POINTS.tensors[0][:, 0].tolist())
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_split_by_take_and_skip_keeps_the_validation_samples_out_of_every_pass(is_shuffled):
+    seen = set()
+
+    class Counting(Trainer):
+        def train_step(self, batches):
+            seen.update(each for batch in batches for each in batch[0][:, 0].tolist())
+            super().train_step(batches)
+
+    stream = hugging_face(4).shuffle(seed=0, buffer_size=30) if is_shuffled else hugging_face(4)
+    config = Trainer.Config(output="run", steps=24, batch_size=10, micro_batch_size=5, report=False)
+    Counting(config, model=mlp(), train_data=stream.skip(20), collate_fn=as_tensors).fit()
+    assert seen == set(torch.tensor([row["x"][0] for row in stream.skip(20)]).tolist()) and len(seen) == 80
+
+
+def test_a_stream_of_datasets_that_is_shuffled_without_a_seed_says_so_and_resumes():
+    ended = start(1, train, unseeded_stream, env={"KILL_AFTER": 10})
+    assert "Give its shuffling a seed" in ended.out
+    assert on_ranks(2, train, unseeded_stream)[0]["step"] == 20
+
+
+def unseeded_stream():
+    return hugging_face().shuffle(buffer_size=10)
+
+
+def test_a_language_model_trains_on_a_stream_of_text():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    texts = datasets.Dataset.from_dict({"text": ["abcdefgh", "hgfedcba"] * 8}).to_iterable_dataset(num_shards=2)
+    tokens = texts.map(lambda row: {key: [ord(each) - 97 for each in row["text"]] for key in ("input_ids", "labels")})
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+    config = TransformersTrainer.Config(output="run", steps=60, batch_size=4, micro_batch_size=2, lr=0.02)
+    metrics = TransformersTrainer(config, model=model, train_data=tokens, val_data=tokens).fit()["best"]["metrics"]
+    assert metrics["val/samples"] == 16 and metrics["val/perplexity"] < 2
+
+
 def test_an_exact_state_spares_the_replay():
     start(1, train, "stateful", steps=200, save_every=50, log_every=50, env={"KILL_AFTER": 199})
     Stateful.reads = 0
@@ -227,6 +265,7 @@ def test_an_iterable_with_a_length_has_epochs_and_one_without_needs_steps():
         "The train set is empty": {"train_data": Plain(0)},
         "can be read only once": {"val_data": iter(Plain())},
         "an evaluation cannot count each once": {"val_data": Unseeded()},
+        "cannot serve several phases or": {"train_data": iter(Plain()), "micro_batch_size": "auto"},
         r"no samples left after 8 step\(s\)": {"train_data": iter(Plain())},
     }.items():
         with pytest.raises(UsageError, match=message):

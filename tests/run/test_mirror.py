@@ -162,11 +162,32 @@ def test_a_job_that_was_replaced_while_it_was_frozen_writes_nothing_more(bucket)
     time.sleep(1)
     os.kill(frozen := int(Path("held").read_text()), signal.SIGSTOP)
     Path("hold").unlink()
-    train(url, cache_dir="other machine", lr=0.01, accept_changes=True)
-    before = {key: bucket.read(key) for key in bucket.listed()}
-    os.kill(frozen, signal.SIGCONT)
-    assert "taken over by another job" in end().err
-    assert {key: bucket.read(key) for key in bucket.listed() if ".leases" not in key} == before
+
+    def stored():
+        return {key: bucket.read(key) for key in bucket.listed() if ".leases" not in key}
+
+    class SlowToPrepare(Task):
+        def build_models(self):
+            before = stored()
+            os.kill(frozen, signal.SIGCONT)
+            assert "taken over by another job" in end().err and stored() == before
+            return super().build_models()
+
+    assert train(url, SlowToPrepare, cache_dir="other machine", accept_changes=True).progress.step == 12
+
+
+def test_a_local_checkpoint_that_has_lost_a_file_holds_up_no_other(bucket, capsys):
+    class Losing(Task):
+        def after_step(self):
+            if self.progress.step == 2:
+                bucket.fault = lambda method, key: 503
+            if self.progress.step == 8:
+                self._run_on_disk.checkpoints.wait()
+                (working_folder() / "checkpoints/step-00000003/model.safetensors").unlink()
+                bucket.fault = lambda method, key: None
+
+    train(f"{bucket.url}/run", Losing, keep=0)
+    assert bucket.steps() == [6, 9, 12] and "so that checkpoint is not uploaded" in capsys.readouterr().out
 
 
 def test_slow_failing_and_cut_replies_are_retried(bucket):

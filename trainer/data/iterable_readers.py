@@ -22,9 +22,7 @@ from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, seed_generators
-from trainer.data.generators import find_generators
-
-_END = object()
+from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 
 
 class Lane(NamedTuple):
@@ -76,6 +74,20 @@ def has_state(iterable: Any) -> bool:
     return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
 
 
+def picks_by_position(iterable: Any) -> bool:
+    """Whether it is a stream of `datasets` that has been through `take` or `skip`, as for a validation split.
+
+    Sharding it, or setting its epoch, would have it pick other samples.
+    """
+    waiting: list[Any] = [getattr(getattr(iterable, "dataset", iterable), "_ex_iterable", None)]
+    while waiting:
+        part = waiting.pop()
+        if hasattr(part, "split_when_sharding"):
+            return True
+        waiting += [part.ex_iterable] if hasattr(part, "ex_iterable") else getattr(part, "ex_iterables", ())
+    return False
+
+
 class Reader:
     """It works on a copy of the iterable, so the user's own object stays as it was given."""
 
@@ -124,6 +136,7 @@ class Reader:
     def _rewind(self) -> None:
         self._step = self._place = self._passes = 0
         self._copy: Any = None
+        self._generators: OwnGenerators = []
         self._iterator: Iterator[Any] | None = None
 
     def _describe_route(self) -> str:
@@ -137,11 +150,11 @@ class Reader:
             state = copy.deepcopy(self._copy.state_dict()) if has_begun else None
             start = {"route": self._describe_route(), "step": self._step, "passes": self._passes, "state": state}
         seed = derive_seed(route.seed, self._step, number, "read")
-        seed_generators(seed)
+        self._seed(seed)
         samples: list[Any] = []
-        with self._as_worker():
-            while len(samples) < size and (sample := self._next_sample(seed)) is not _END:
-                samples.append(sample)
+        has_more = True
+        while has_more and len(samples) < size:
+            has_more = self._extend(samples, size, seed)
         if not self._place and route.is_endless:
             self.position = start | {"digest": digest_of([samples[0], samples[-1]])}
         self._place = (self._place + 1) % len(route.micro_batches)
@@ -149,34 +162,46 @@ class Reader:
         heartbeat()
         return samples
 
-    def _next_sample(self, seed: int) -> Any:
+    def _extend(self, samples: list[Any], size: int, seed: int) -> bool:
+        """Add samples from this pass, or the first one of the next. Returns whether there may be more."""
         if self._iterator is not None:
-            if (sample := next(self._iterator, _END)) is not _END or not self._route.is_endless:
-                return sample
+            with self._as_worker():
+                samples += islice(self._iterator, size - len(samples))
+            if len(samples) == size or not self._route.is_endless:
+                return False
             self._passes += 1
-        # A pass often begins by shuffling all the files before taking its own, so every lane gets the same seed there.
-        seed_generators(derive_seed(self._route.seed, "pass", self._passes))
-        sample = next(self._begin_pass(), _END)
-        seed_generators(derive_seed(seed, "after pass", self._passes))
-        if sample is _END and self._route.is_endless:
+        iterator = self._begin_pass()
+        with self._as_worker():
+            first = list(islice(iterator, 1))
+        self._seed(derive_seed(seed, "after pass", self._passes))
+        if not first and self._route.is_endless:
             raise UsageError(
                 f"The training stream has no samples left after {self._step} step(s), and gives none when it is begun "
                 "again. Lower --steps, or give an object whose __iter__ starts anew, in place of a generator."
             )
-        return sample
+        samples += first
+        return bool(first)
 
     def _begin_pass(self, state: Any = None) -> Iterator[Any]:
         lane = self._route.lane
         if self._copy is None or has_state(self._copy):  # One that was loaded with a state might start there again.
             whole = _copy_of(self._iterable)
             self._copy = whole.shard(lane.lanes, lane.number) if lane.split_by == "shard" else whole
-        if hasattr(self._copy, "set_epoch"):
+            # An iterable with a state keeps its generators there.
+            self._generators = [] if has_state(whole) else find_generators({"iterable": self._copy})
+        # A pass often begins by shuffling all the files before taking its own, so every lane gets the same seed here.
+        self._seed(derive_seed(self._route.seed, "pass", self._passes))
+        if hasattr(self._copy, "set_epoch") and not picks_by_position(self._copy):
             self._copy.set_epoch(self._passes)
         if state is not None:
             self._copy.load_state_dict(copy.deepcopy(state))
         with self._as_worker():
             self._iterator = iter(self._copy)
         return self._iterator
+
+    def _seed(self, seed: int) -> None:
+        seed_generators(seed)
+        seed_own_generators(self._generators, seed)
 
     @contextmanager
     def _as_worker(self) -> Iterator[None]:

@@ -13,7 +13,8 @@ from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout, check_micro_batch_count
 from trainer.core.seeding import CPU, derive_seed, keep_generators
-from trainer.data.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
+from trainer.data.generators import find_generators
+from trainer.data.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state, picks_by_position
 from trainer.data.order import Job
 
 Gather = Callable[[Any], list[Any]]
@@ -58,7 +59,7 @@ class UserIterable:
             peek = self.iterable.peek if self.is_one_shot else lambda size: first_samples(self.iterable, size)
             self.first = peek(_FIRST_SAMPLES)
             digests = gather((digest_of(self.first), digest_of(peek(_FIRST_SAMPLES))))
-            self.is_repeatable = all(first == again for first, again in digests)
+            self.is_repeatable = all(first == again for first, again in digests) and not _lacks_a_seed(self.iterable)
             self.differs_by_rank = len({first for first, _ in digests}) > 1
             if self.is_repeatable and not self.is_one_shot:
                 self.fingerprint = digest_of(digests) if self.differs_by_rank else digests[0][0]
@@ -92,7 +93,8 @@ class UserIterable:
     def _way_to_split(self, lanes: int) -> Any:
         iterable = self.iterable
         if callable(getattr(iterable, "shard", None)):
-            return "shard" if getattr(iterable, "num_shards", lanes) >= lanes else None
+            has_enough = getattr(iterable, "num_shards", lanes) >= lanes
+            return "shard" if has_enough and not picks_by_position(iterable) else None
         if not (self.is_repeatable and isinstance(iterable, IterableDataset)):
             return None
         beginnings = [first_samples(iterable, 8, Lane("worker", number, lanes)) for number in range(lanes)]
@@ -113,6 +115,13 @@ class UserIterable:
                 if not resumed.load(read[step][1]) or digest_of(resumed.read(step + 1, 0)) != read[step + 1][0]:
                     return False
         return True
+
+
+def _lacks_a_seed(iterable: Any) -> bool:
+    """A stream that was shuffled without one repeats itself within this process, and not in the next."""
+    generators = find_generators({"iterable": iterable}) if has_state(iterable) else []
+    sequences = (getattr(getattr(each, "bit_generator", None), "seed_seq", None) for _, each in generators)
+    return any(isinstance(entropy := getattr(each, "entropy", None), int) and entropy >= 2**64 for each in sequences)
 
 
 class IterableStream:
@@ -178,6 +187,8 @@ class IterableStream:
                 "gives other samples each time that it is read, so resuming is not exact, and another number of ranks "
                 "makes another run. Give its shuffling a seed, or use the global generators, which the Trainer seeds."
             )
+            if source.differs_by_rank:
+                loss += " Until then, ranks may train on the same samples, unless the stream splits itself by rank."
         elif source.differs_by_rank:
             loss = (
                 "gives each rank other samples, so another number of ranks makes another run, and only this number "

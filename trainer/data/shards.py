@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 
 from trainer.core.errors import UsageError
 from trainer.data.shard_cache import ShardCache
@@ -116,5 +117,7 @@ def shards_of(dataset: object) -> Shards | None:
 
 
 def checksum_of(file: Path) -> bytes:
+    """XXH3 finds damage as surely as SHA-256 does, in a tenth of the time, which the loader's cores would lose."""
+    hasher: Any = xxhash.xxh3_128
     with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()[:CHECKSUM_BYTES]
+        return hashlib.file_digest(content, hasher).digest()

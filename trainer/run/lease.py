@@ -27,6 +27,8 @@ class Lease:
         self._own_prefix = f"{_FOLDER}/{machine}-"
         self._name = self._own_prefix + job
         self._say = say
+        self.has_replaced_another = False
+        """Whether a lease had run out, whose holder may only have been cut off."""
         self._renewals = itertools.count()
         self._is_released = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
@@ -58,6 +60,7 @@ class Lease:
                 if not name.startswith(self._own_prefix):
                     content, written = store.read(name), store.modified(name)
                     self._watch(name, content, (now - written).total_seconds() if now and written else 0)
+                    self.has_replaced_another = True
             store.remove(name)
 
     def _watch(self, name: str, content: bytes | None, age: float) -> None:

@@ -44,6 +44,7 @@ class Mirror:
         self._owner = b""
         self._sent: dict[str, Any] = {}
         """What the store holds: for each file, its checksum, its content, or its time and size here."""
+        self._incomplete: set[Path] = set()
         self.steps_in_use: list[int] = []
         """The checkpoints that are being uploaded, and must not be pruned."""
         self._thread = threading.Thread(target=self._keep_up, name="mirror", daemon=True)
@@ -68,8 +69,10 @@ class Mirror:
             self._lease.take()
             if is_quick:
                 self._remove_quick_run()
-            names = [name for name in self._store.entries() if not name.startswith((".", "quick/"))]
             owner = self._store.read(_OWNER)
+            if owner and self._lease.has_replaced_another:  # That job must not go on while this one prepares.
+                self._store.write(_OWNER, owner.partition(b" ")[0])
+            names = [name for name in self._store.entries() if not name.startswith((".", "quick/"))]
             if names and not (owner or _SUMMARY in names or complete_steps(names)):
                 raise UsageError(f"{self._store.url} is not a run, and holds {names[0]}. Choose an empty --output.")
             newest = max(complete_steps(names), default=-1)
@@ -81,9 +84,9 @@ class Mirror:
         """Make the run this job's, and begin to upload. `step` is the one that it goes on from."""
         if self._thread.ident:
             return
-        self._store.write(_OWNER, self._owner)
         if max(complete_steps(self._store.entries("checkpoints")), default=0) > step:
             raise UsageError(f"Another job has trained in {self._store.url} meanwhile. Start again to resume it.")
+        self._store.write(_OWNER, self._owner)
         self._thread.start()
         self.request()
 
@@ -205,8 +208,8 @@ class Mirror:
                         self._changed.wait_for(
                             lambda: self._requests > self._requests_done or self._is_closed, _LOG_SECONDS
                         )
-            except FileNotFoundError:  # A checkpoint was pruned just before its upload began, so there is a newer one.
-                pause = 0.1
+            except FileNotFoundError as error:
+                self._note_missing(Path(error.filename))
             except StoreError as error:
                 pause = self._outage.note_failure(error)
             except Exception as error:
@@ -218,7 +221,8 @@ class Mirror:
         if not (self._folder / _SUMMARY).exists():
             raise UsageError(f"{self._folder} has been removed while the run was working in it.")
         summary = (self._folder / _SUMMARY).read_bytes()  # It names only checkpoints that exist by now.
-        local = [int(folder.name.removeprefix("step-")) for folder in step_folders(self._folder / "checkpoints")]
+        folders = step_folders(self._folder / "checkpoints")
+        local = [int(folder.name.removeprefix("step-")) for folder in folders if folder not in self._incomplete]
         self._check_owner()
         best: list[int] = []
         if local:
@@ -238,6 +242,13 @@ class Mirror:
             self.steps_in_use = [step]
             self._upload_checkpoint(step, self._manifest_of(step))
         return not missing
+
+    def _note_missing(self, file: Path) -> None:
+        """Most often its checkpoint was pruned just before the upload began, and there is a newer one."""
+        if file.parent in step_folders(self._folder / "checkpoints"):
+            self._incomplete.add(file.parent)
+            with suppress(UsageError):
+                self._warn(f"{file} is missing, so that checkpoint is not uploaded.")
 
     def _manifest_of(self, step: int) -> bytes:
         return (self._folder / checkpoint_name(step) / MANIFEST).read_bytes()

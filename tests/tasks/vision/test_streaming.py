@@ -239,7 +239,7 @@ def test_failing_slow_cut_and_damaged_replies_change_nothing(bucket):
         return kind
 
     bucket.fault = fault
-    train(url, workers=2, cache_size=130_000)
+    train(url, workers=2, cache_size=190_000)
     assert_same_run("local", "run")
     assert min(met.values()) >= 2 and len(met) == 6
 

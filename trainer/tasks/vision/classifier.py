@@ -563,7 +563,7 @@ class ImageClassifier(Trainer):
     def _find_data(self) -> None:
         if self._reads_data_flag and not self._was_loaded:  # The other nodes may not share the run's disk.
             self._stored_classes = on_main(self.accelerator, lambda: self._stored_classes)
-        if self._reads_data_flag and "_splits" not in vars(self) and self.train_data is self.val_data is None:
+        if self._reads_data_flag and self.train_data is self.val_data is None:
             self._share_shard_index()
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
         splits = found.named() if found else {}

@@ -42,6 +42,13 @@ def map_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def start_of(path: Path, name: str) -> int:
+    """The offset in a safetensors file at which that array begins."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size + json.loads(file.read(min(size, _HEADER_BYTES)))[name]["data_offsets"][0]
+
+
 class ArrayWriter:
     """Writes a safetensors file of numpy arrays. The library would need them all in memory at once."""
 

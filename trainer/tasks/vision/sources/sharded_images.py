@@ -117,6 +117,12 @@ class ShardedImages(Dataset):
         (number,), (place,) = self.shards.locate([index])
         return f"{self.shards.name(number)}[{place}]"
 
+    def subset(self, indices: Any) -> Self:
+        raise UsageError(
+            f"The task chooses some of the images of {self.shards.place}, and data in shards is read whole, in an "
+            "order of its own. Give a folder, or a pack without --shard-size."
+        )
+
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
         """The last images are held out, so that an evaluation fetches only their shards."""
         if not self.shards.is_shuffled:

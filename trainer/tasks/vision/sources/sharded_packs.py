@@ -1,8 +1,9 @@
 """Reading a pack in shards, from a folder or a URL. docs/packs.md describes its files."""
 
+import os
 import time
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from trainer.core.stores import RemoteFolder, pause_after
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Shards, checksum_of
 from trainer.tasks.vision.settings import SourceSettings
-from trainer.tasks.vision.sources.arrays import Ragged, map_arrays
+from trainer.tasks.vision.sources.arrays import Ragged, map_arrays, start_of
 from trainer.tasks.vision.sources.sharded_images import ReadImages, ShardedImages, ShardReader
 
 _TRIES = 4
+_OPEN_SHARDS = 128
 
 
 def shard_name(split: str, number: int) -> str:
@@ -48,6 +50,7 @@ class _PackReader(ShardReader):
         self.digest = facts["digest"]
         self.holds_plain_jpegs = not is_raw
         self._pack = pack
+        self._is_local = not is_url(pack)
         self._split = split
         self._checksums = {table: facts[table] for table in ("index", "labels")}
         self._cache = cache
@@ -57,12 +60,18 @@ class _PackReader(ShardReader):
 
     def read(self, file: Path, places: np.ndarray, rows: np.ndarray) -> ReadImages:
         try:
-            arrays = map_arrays(file)
-            images = Ragged(arrays["images"], arrays["image_offsets"])
-            if self.holds_plain_jpegs:
-                return ReadImages([images.at(place).tobytes() for place in places], arrays["labels"][places])
-            shapes = arrays["shapes"]
-            return ReadImages([images.at(at).reshape(shapes[at]).copy() for at in places], arrays["labels"][places])
+            with file.open("rb", buffering=0) as shard:
+                offsets, shapes, labels = _layout_of(
+                    file, os.fstat(shard.fileno()).st_mtime_ns if self._is_local else 0
+                )
+                contents: list[Any] = []
+                for start, stop in zip(offsets[places].tolist(), offsets[places + 1].tolist(), strict=True):
+                    shard.seek(start)
+                    contents.append(shard.read(stop - start))
+            if not self.holds_plain_jpegs:
+                pairs = zip(contents, shapes[places].tolist(), strict=True)
+                contents = [np.frombuffer(content, np.uint8).reshape(shape) for content, shape in pairs]
+            return ReadImages(contents, labels[places])
         except (ValueError, KeyError, IndexError) as error:
             raise UsageError(f"{file} is cut short or damaged. Copy the pack again, or make it again.") from error
 
@@ -100,6 +109,13 @@ class _PackReader(ShardReader):
             time.sleep(failures and pause_after(failures))
             with replacing(file) as draft:
                 RemoteFolder(self._pack, "--data").download(name, draft)
+
+
+@lru_cache(maxsize=_OPEN_SHARDS)
+def _layout_of(shard: Path, version: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each image begins in the file, its shape and its label. A map would keep an evicted shard on the disk."""
+    arrays = map_arrays(shard)
+    return arrays["image_offsets"] + start_of(shard, "images"), arrays["shapes"].copy(), arrays["labels"].copy()
 
 
 def read_sharded_split(pack: str, split: str, manifest: dict[str, Any], settings: SourceSettings) -> ShardedImages:
