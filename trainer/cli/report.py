@@ -11,7 +11,6 @@ from trainer.core.files import cache_folder, is_url
 from trainer.core.stores import RemoteFolder
 from trainer.reporting.history import Record, differing_settings, over_folds
 from trainer.reporting.page import write_report
-from trainer.run.remote import download_for_report
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -25,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     if not page.endswith(".html"):
         raise UsageError(f"--output is {page}, but must end in .html.")
     cache = (given.cache_dir or cache_folder()).expanduser()
-    folders = [download_for_report(run, cache) if is_url(run) else Path(run).expanduser() for run in given.runs]
+    folders = [_download(run, cache) if is_url(run) else Path(run).expanduser() for run in given.runs]
     names = {folder: run for folder, run in zip(folders, given.runs, strict=True) if is_url(run)}
     if is_url(page):
         records = _write_to_store(folders, names, page)
@@ -47,6 +46,12 @@ def main(arguments: Sequence[str]) -> None:
         for folds in over_folds(records):
             emit(f"\nOver {folds.title}:\n{as_text(folds.rows)}")
     emit(f"Wrote {page}.")
+
+
+def _download(url: str, cache: Path) -> Path:
+    from trainer.run.remote import download_for_report  # It imports torch, which a local report does without.
+
+    return download_for_report(url, cache)
 
 
 def _write_to_store(folders: list[Path], names: dict[Path, str], page: str) -> list[Record]:
