@@ -251,7 +251,7 @@ class Trainer:
         """Take steps until the phase ends, or a signal or the time limit stops the run."""
         progress = self.progress
         first_step = progress.step + 1
-        display = Display(self.log, progress, self.device)
+        display = Display(self.log, progress, self.device, self._costs_of_steps())
         with display, self._phase_streams.batches(progress.steps_left) as source:
             while not (progress.phase_ended or self._stop_requests.reason):
                 batches, sizes = next(source)
@@ -1401,6 +1401,10 @@ class Trainer:
     def _build_models_for_training(self) -> dict[str, nn.Module]:
         with torch.device("meta") if self.config.init_on_meta else nullcontext():
             return self.build_models()
+
+    def _costs_of_steps(self) -> Sequence[float]:
+        """For the time left, the relative cost of a step in each equal share of a phase."""
+        return [1]
 
     def _default_collate_fn(self) -> Callable[[list[Any]], Any] | None:
         return self._given_parts.collate_fn

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import pairwise
 from time import perf_counter
 from typing import Any, Self
 
@@ -25,17 +26,21 @@ _REDRAW_SECONDS = 0.25
 class Display:
     """Times the steps of one phase, and shows their progress and metrics."""
 
-    def __init__(self, log: RunLog, progress: Progress, device: torch.device) -> None:
+    def __init__(
+        self, log: RunLog, progress: Progress, device: torch.device, step_costs: Sequence[float] = (1,)
+    ) -> None:
+        """`step_costs` has the relative cost of a step in each equal share of the phase."""
         self._log = log
+        self._step_costs = step_costs
         self._progress = progress
         self._device = device
         self._last_step = progress.phase_start + progress.phase_length
-        # The ETA is measured from the start, and the rate over the window since the last line of metrics.
+        # The ETA is measured since steps began to cost what they do, and the rate since the last line of metrics.
         self._start_step = self._window_step = progress.step
         self._start_time = self._window_time = perf_counter()
         self._window_samples = 0
         self._seconds_waited = self._drawn_at = 0.0
-        self._warming_up = True
+        self._current_cost = 0.0
         self._loss = ""
         self._live = log.console.is_interactive and not log.console.quiet
         self._bar = rich.progress.Progress(
@@ -62,10 +67,11 @@ class Display:
         self._window_samples += samples
         step = self._progress.step
         now = perf_counter()
-        if self._warming_up:  # The first step starts workers and compiles, which would spoil the ETA.
+        cost = self._step_costs[len(self._step_costs) * (self._progress.phase_step - 1) // self._progress.phase_length]
+        if cost != self._current_cost:  # The first such step starts workers or compiles, which would spoil the ETA.
             self._start_step = step
             self._start_time = now
-            self._warming_up = False
+            self._current_cost = cost
         elif self._live and now - self._drawn_at > _REDRAW_SECONDS:
             self._drawn_at = now
             self._bar.update(self._task, completed=step, description=self._loss + self._rate_and_eta(), refresh=True)
@@ -111,8 +117,13 @@ class Display:
         rate = self._window_samples / (now - self._window_time)
         if step == self._start_step:
             return f"{rate:,.0f} samples/s"
-        left = (self._last_step - step) * (now - self._start_time) / (step - self._start_step)
+        left = self._cost_left() / self._current_cost * (now - self._start_time) / (step - self._start_step)
         return f"{rate:,.0f} samples/s  ETA {timedelta(seconds=round(left))}"
+
+    def _cost_left(self) -> float:
+        done, length, shares = self._progress.phase_step, self._progress.phase_length, len(self._step_costs)
+        ends = [max(done, math.ceil(length * share / shares)) for share in range(shares + 1)]
+        return sum(cost * (end - start) for cost, (start, end) in zip(self._step_costs, pairwise(ends), strict=True))
 
 
 def _main_metrics(metrics: dict[str, float]) -> dict[str, float]:

@@ -21,6 +21,7 @@ from trainer.core.files import EVALUATION, METRICS, TIMINGS, replacing
 
 _MAY_DIFFER_BY_FOLD = "fold", "data", "stage", "workers", "device", "validation_batch_size", "time_limit"
 _CHUNK_BYTES = 1 << 20
+_OVERRIDDEN_BY = {"epochs": "steps", "warmup_epochs": "warmup_steps", "decay_milestones": "milestone_steps"}
 _PLAIN_LINE = re.compile(rb'\{"step": (\d+),[^{\0]*+(?<=\}\n)')
 
 
@@ -112,6 +113,8 @@ class Record:
             best = summary["best"]
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise UsageError(f"{folder} is not a run's folder, or is damaged: {error}") from error
+        if isinstance(settings, dict):
+            settings |= {unused: None for unused, name in _OVERRIDDEN_BY.items() if settings.get(name) is not None}
         evaluation = None
         with suppress(OSError, ValueError):  # The file is damaged, or a better checkpoint is replacing it.
             evaluation = best and json.loads((folder / best["checkpoint"] / EVALUATION).read_bytes())

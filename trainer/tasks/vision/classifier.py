@@ -691,6 +691,9 @@ class ImageClassifier(Trainer):
         images = as_pairs(dataset_of(data), self._data_settings, self.classes)
         return self.image_loader(with_dataset(data, images), training=False)
 
+    def _costs_of_steps(self) -> Sequence[float]:
+        return [side**2 for side in self.config.train_img_size or [1]]
+
     def _class_names(self) -> list[str] | None:
         return self.classes or getattr(self.datasets.val, "classes", None)
 
