@@ -4,13 +4,16 @@ PARALLEL := -n 2 --dist worksteal
 # These hold the five promises, and the losses and public names of the release.
 QUICK := test_exactness engine/test_bitwise engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
 
-.PHONY: demo demo-2-ranks test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
+.PHONY: demo demo-2-ranks same-bits test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu.yaml train.py digits
 
 demo-2-ranks: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu_2_ranks.yaml train.py digits
+
+same-bits: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/examples/same_bits.sh
 
 test: .venv/installed
 	$(BIN)/pytest $(PARALLEL)

@@ -1,11 +1,14 @@
 """Every example in the docs runs."""
 
+import ast
 import json
 import math
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,11 +32,37 @@ def script(path, *arguments):
     runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/streaming.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/first-hour.md", "docs/lightning.md", "docs/streaming.md"])
 def test_a_pages_python(capsys, page):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(code, {})
+    torch.manual_seed(0)
+    exec(python_blocks(page)[0], {})
     assert float(capsys.readouterr().out.splitlines()[-1]) > 90
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_first_hours_task_learns_and_passes_its_check():
+    Path("denoiser.py").write_text(python_blocks("docs/first-hour.md")[1])
+    on_ranks(1, script, "denoiser.py", "--noise", 0.5, "--output", "run")
+    assert read_summary()["best"]["metrics"]["val/loss"] < 0.5**2 / 4
+    ended = command(*next(words for words in shell_commands() if "denoiser.py:Denoiser" in words))
+    assert ended.statuses == [0], ended.out + ended.err
+
+
+def test_the_readmes_result_is_one_hash_from_one_rank_and_from_three_that_were_killed():
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    out = subprocess.check_output(["bash", EXAMPLES / "same_bits.sh"], text=True, env=os.environ | {"PATH": path})
+    first, second = re.findall("[0-9a-f]{64}", out)
+    assert first == second and "killed with SIGKILL" in out and re.search("resumed at step [1-4]0", out)
+
+
+def test_the_page_of_errors_quotes_the_real_messages():
+    sources = (ast.parse(file.read_text()) for file in ROOT.glob("trainer/**/*.py"))
+    texts = [node.value for tree in sources for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    quoted = re.findall(r'^\| "(.*?)"', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 25 and [words for words in quoted if not any(words in str(text) for text in texts)] == []
 
 
 def shell_commands():
@@ -70,7 +99,7 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
     shutil.copytree("runs/photos", "runs/xrays")
     bucket.upload("runs/photos", "runs/photos")
     assert len(commands) > 10
-    for words in commands:
+    for words in {tuple(words): None for words in commands}:
         cli.main([word.replace("step-00001200", "step-00000002").replace("my-bucket", bucket.name) for word in words])
     for path in "photos-256/pack.json", "photos-model/model.safetensors", "val.csv", "comparison.html":
         assert Path(path).stat().st_size
@@ -201,5 +230,9 @@ def test_optuna_prunes_trials_whose_runs_are_whole():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings}, file

@@ -6,6 +6,7 @@ import re
 
 import pytest
 from processes import ROOT
+from settings_page import page
 from surface import EXPORTS, TASKS, surface
 
 from trainer import ImageClassifier, Trainer
@@ -25,9 +26,18 @@ def test_each_export_has_the_name_that_it_is_exported_under():
 
 
 def test_the_reference_has_every_public_name():
-    words = {*re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())}
+    words = {
+        word
+        for name in ("reference", "settings")
+        for word in re.findall(r"[\w-]+", (ROOT / f"docs/{name}.md").read_text())
+    }
     names = {re.split(r"[ .]", re.split(r"\(| =", line)[0])[-1] for line in PINNED}
     assert names - words == set()
+
+
+def test_the_page_of_settings_is_that_of_the_configs():
+    """Make it again with: python tests/settings_page.py > docs/settings.md"""
+    assert (ROOT / "docs/settings.md").read_text() == page()
 
 
 def test_the_timm_page_has_every_flag_that_is_refused():

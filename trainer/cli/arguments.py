@@ -42,7 +42,7 @@ def add_loading_flags(parser: Parser, arguments: Sequence[str], settings: set[st
     """Add the flags for loading a run, including its task's own settings. Returns the task."""
     parser.add_argument("--task", metavar="FILE.py:CLASS", help="the run's task, if it is your own subclass")
     parser.add_argument(
-        "--weights", metavar="model|ema", help="unset, a run's that scored best, or a checkpoint's model"
+        "--weights", metavar="model|ema", help="by default, those that scored best in a run, or a checkpoint's model"
     )
     task = task_to_load(arguments)
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()

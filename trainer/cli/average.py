@@ -37,7 +37,13 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("sources", metavar="SOURCE", nargs="+", help="a run (its best checkpoint) or a checkpoint")
     parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--last", metavar="N", type=int, help="take each run's N newest checkpoints instead")
-    parser.add_argument("--batches", metavar="N", type=int, default=200, help="for BatchNorm (default: 200 steps)")
+    parser.add_argument(
+        "--batches",
+        metavar="N",
+        type=int,
+        default=200,
+        help="steps over which BatchNorm's statistics are measured (default: 200)",
+    )
     task = add_loading_flags(parser, arguments, {"data", "model", "model_kwargs", "device", "workers"})
     settings = parser.parse(arguments)
     sources, output, last, batches, weights, _ = (

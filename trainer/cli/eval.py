@@ -26,8 +26,10 @@ def main(arguments: Sequence[str]) -> None:
         "Score the validation split; on a run's own unsplit data, its hold-out; any other unsplit folder, whole. "
         "A run brings its own data, preprocessing and precision, unless flags say otherwise.",
     )
-    parser.add_argument("--per-class", action="store_true", help="also the metrics of each class, label or column")
-    parser.add_argument("--predictions", metavar="FILE", type=Path, help="write each sample's, as .csv or .json")
+    parser.add_argument("--per-class", action="store_true", help="also show the metrics of each class, label or column")
+    parser.add_argument(
+        "--predictions", metavar="FILE", type=Path, help="write each sample's prediction to this .csv or .json file"
+    )
     if "split" not in setting_types(task_to_load(arguments).Config):  # A task may have a setting of that name.
         parser.add_argument("--split", dest="scored_split", metavar="NAME", help="show only this set, such as test")
     task, settings = parse_model_arguments(parser, arguments, _EVAL_SETTINGS)

@@ -24,7 +24,9 @@ def main(arguments: Sequence[str]) -> None:
     task = add_loading_flags(parser, arguments, {"model", "model_kwargs", "device"})
     has_formats = issubclass(task, ImageClassifier) and "format" not in task.Config.__dataclass_fields__
     if has_formats:
-        parser.add_argument("--format", choices=["safetensors", "onnx"], help="unset, safetensors, which timm loads")
+        parser.add_argument(
+            "--format", choices=["safetensors", "onnx"], help="the default is safetensors, which timm loads"
+        )
     settings = parser.parse(arguments)
     source, folder, repository, _ = (settings.pop(name) for name in ("source", "folder", "push_to_hub", "task"))
     options = {"format": kind} if has_formats and (kind := settings.pop("format")) else {}

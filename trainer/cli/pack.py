@@ -11,7 +11,7 @@ from trainer.tasks.vision.packing import PackSettings, write_pack
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("trainer pack", "DATA DIR [flags]", "Resize every split once, and store it for fast reading.")
-    parser.add_argument("data", metavar="DATA", help="anything that --data takes, but for shards to stream")
+    parser.add_argument("data", metavar="DATA", help="anything that --data takes, except shards to stream")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder; with --shard-size, also a URL")
     parser.add_settings(PackSettings, setting_types(PackSettings).keys() - {"data"})
     settings = parser.parse(arguments)

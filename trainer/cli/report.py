@@ -17,7 +17,11 @@ def main(arguments: Sequence[str]) -> None:
     about = "Write a run's page anew; or overlay several runs, and list the settings that differ."
     parser = argparse.ArgumentParser("trainer report", description=about)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder or URL")
-    parser.add_argument("--output", metavar="FILE.html", help="unset, RUN/report.html, or for several comparison.html")
+    parser.add_argument(
+        "--output",
+        metavar="FILE.html",
+        help="the page to write (default: RUN/report.html, or comparison.html for several runs)",
+    )
     parser.add_argument("--cache-dir", metavar="DIR", type=Path, help="where the logs of a run at a URL are downloaded")
     given = parser.parse_args(arguments)
     page = given.output or ("comparison.html" if given.runs[1:] else f"{given.runs[0].rstrip('/')}/report.html")

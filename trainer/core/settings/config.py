@@ -33,14 +33,14 @@ class RunSettings(Settings):
     """The run, its logs and its checkpoints"""
 
     output: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE)
-    """The run's folder, or a URL such as s3://bucket/run; the same command again resumes it. Unset, a new folder under
-    runs/."""
+    """The run's folder, or a URL such as s3://bucket/run. The same command resumes the run there. By default, a new
+    folder is made under runs/."""
     seed: int = 0
     """Decides the initial weights, the order of samples, augmentation and dropout."""
     log_every: int = field(default=50, metadata=MAY_CHANGE)
     """Steps between lines of training metrics."""
     eval_every: int | None = field(default=None, metadata=MAY_CHANGE)
-    """Steps between evaluations. Each evaluated step is saved. Unset, once an epoch."""
+    """Steps between evaluations. A checkpoint is saved at each. The default is once an epoch."""
     save_every: int | None = field(default=None, metadata=MAY_CHANGE)
     """Steps between extra checkpoints."""
     keep: int = field(default=3, metadata=MAY_CHANGE)
@@ -49,15 +49,17 @@ class RunSettings(Settings):
     """Whether checkpoints and the EMA hold frozen weights. If not, resuming and loading need the same base model."""
     eval_metric: str | None = field(default=None, metadata=CHANGES_SCORES)
     """The logged metric that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
-    train/loss. Unset, the first that evaluation gives."""
+    train/loss. The default is the first metric that the evaluation gives."""
     lower_is_better: bool | None = field(default=None, metadata=CHANGES_SCORES)
-    """Whether a lower --eval-metric is better. Unset, true for names such as loss, error and mse. Shown at start-up."""
+    """Whether a lower --eval-metric is better. By default it is for names such as loss, error and mse. The start of the
+    run says which is used."""
     patience: int | None = None
     """Stop early, or end the phase, after this many evaluations in a row with no new best."""
     tracker: list[str] | None = field(default=None, metadata=MAY_CHANGE)
-    """Also log to wandb, tensorboard or others of Accelerate's trackers. Unset, to an open wandb run or sweep."""
+    """Also log to wandb, tensorboard or another of Accelerate's trackers. By default, only a wandb run or sweep that is
+    already open is logged to."""
     project: str | None = field(default=None, metadata=MAY_CHANGE)
-    """The tracker's project. Unset, WANDB_PROJECT or accel-trainer."""
+    """The tracker's project. The default is WANDB_PROJECT, or else accel-trainer."""
     report: bool = field(default=True, metadata=MAY_CHANGE)
     """Keep report.html and curves.png up to date."""
 
@@ -105,9 +107,11 @@ class CacheSettings(Settings):
     """The local disk, for runs and data at URLs"""
 
     cache_dir: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
-    """Where a run at a URL works, and where shards and downloads are kept. Unset, ~/.cache/accel-trainer."""
+    """The folder in which a run at a URL works, and where shards and downloads are kept. The default is
+    ~/.cache/accel-trainer."""
     cache_size: int | str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
-    """The most that streamed shards take on each node, such as 50GB. Unset, half of the free disk."""
+    """The most disk space that streamed shards take on each node, such as 50GB. The default is half of the free
+    space."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,7 +139,7 @@ class FaultSettings(Settings):
     """Preemption and faults, with times as 90s, 15m, 4h or HH:MM:SS"""
 
     save_interval: float | str = field(default="15m", metadata=MAY_CHANGE)
-    """Time between extra checkpoints. 0 makes none."""
+    """The time between extra checkpoints. 0 turns them off."""
     time_limit: float | str | None = field(default=None, metadata=MAY_CHANGE)
     """Save and stop after this long, with the status "stopped" and exit status 0."""
     hang_timeout: float | str = field(default="10m", metadata=MAY_CHANGE)
@@ -157,14 +161,16 @@ class BatchSettings(Settings):
     steps: int | None = field(default=None, metadata={"alternative_to": ["epochs"]})
     """Optimizer steps in all. Overrides --epochs."""
     batch_size: int = field(default=DefaultInt(128))
-    """Samples in one optimizer step, over all ranks together. With a DataLoader, unless given, one batch a rank."""
+    """The global batch: the samples in one optimizer step, over all ranks together. With a DataLoader, the default is
+    one of its batches for each rank."""
     micro_batch_size: int | Literal["auto"] | None = field(default=None, metadata=MAY_CHANGE)
     """The most samples in one forward pass. With it, any number of ranks makes the same run. auto finds the largest
     that fits in memory at the first start, and the run then keeps it."""
     grad_accum_steps: int | None = field(default=None, metadata=MAY_CHANGE | {"alternative_to": ["micro_batch_size"]})
-    """Micro-batches for each rank in one step, as an alternative to --micro-batch-size. Unset, 1."""
+    """Gradient accumulation: the micro-batches for each rank in one step. It is an alternative to --micro-batch-size.
+    The default is 1."""
     validation_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
-    """The most samples in one forward pass of an evaluation. Unset, the micro-batch size."""
+    """The most samples in one forward pass of an evaluation. The default is the micro-batch size."""
     quick: bool = field(default=False, metadata=TRAINING_ONLY)
     """Try every stage in seconds: two steps of each phase, and two batches of each evaluation, in OUTPUT/quick."""
     overfit: int | None = field(default=None, metadata=TRAINING_ONLY | CHANGES_SCORES)
@@ -201,9 +207,11 @@ class OptimizerSettings(Settings):
     """Optimizer and loss"""
 
     opt: str = "adamw"
-    """Any of timm's optimizers. As there, sgd has Nesterov momentum, and momentum is plain SGD."""
+    """The name of any of timm's optimizers. As in timm, sgd has Nesterov momentum, and the one named momentum has plain
+    momentum."""
     lr: float | None = None
-    """Peak learning rate, never scaled by batch size. Unset, 0.1 for sgd and momentum, else 0.001."""
+    """The peak learning rate. It is never scaled by the batch size. The default is 0.1 for sgd and momentum, and 0.001
+    for other optimizers."""
     weight_decay: float = 0.0
     """Weight decay. It is not applied to biases and norm layers."""
     momentum: float = 0.9
@@ -217,7 +225,7 @@ class OptimizerSettings(Settings):
     unfreeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY | {"belongs_to": "freeze"})
     """Exceptions to --freeze, as in --freeze '*' --unfreeze fc."""
     clip_grad: float | None = None
-    """Scale the global batch's gradient down to this norm."""
+    """Gradient clipping: the largest norm that the global batch's gradient may have."""
     smoothing: float = 0.0
     """Label smoothing of the training loss."""
     bce_loss: bool = False
@@ -225,7 +233,7 @@ class OptimizerSettings(Settings):
     bce_target_thresh: float | None = None
     """With --bce-loss, a smoothed or mixed target becomes 1 if it is above this, and 0 otherwise."""
     model_ema: bool = False
-    """Keep a moving average of the weights, evaluated as val_ema."""
+    """Keep an exponential moving average (EMA) of the weights, which is evaluated as val_ema."""
     model_ema_decay: float = 0.9998
     """The decay that the moving average warms up to."""
     max_skips: int = field(default=10, metadata=MAY_CHANGE)
@@ -263,7 +271,8 @@ class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
     sched: Schedule = field(default=DefaultStr("cosine"))  # type: ignore[arg-type]
-    """The schedule after the warm-up. For an optimizer that is passed in, unless given, constant."""
+    """The learning-rate schedule after the warm-up. If you pass in an optimizer of your own, the default is
+    constant."""
     warmup_epochs: float = 0.0
     """Length of the linear warm-up."""
     warmup_steps: int | None = field(default=None, metadata={"alternative_to": ["warmup_epochs"]})
@@ -329,9 +338,11 @@ class DeviceSettings(Settings):
     least_used_gpu: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """For one process on a shared machine: take the GPU with the least memory in use."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None = None
-    """Unset, the launcher's, else fp32. auto is the launcher's, else the fastest that is native here."""
+    """The default is the launcher's mixed precision, or else fp32. auto also follows the launcher, and otherwise takes
+    the fastest precision that the device has natively."""
     channels_last: bool | None = field(default=None, metadata=MAY_CHANGE)
-    """Channels-last weights and images. Unset, on for models that are given by name, and off for your own."""
+    """Use the channels-last memory format for weights and images. By default it is on for models that are given by
+    name, and off for your own."""
     compile: bool | CompileMode = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Run the training passes through torch.compile. It may name a mode: reduce-overhead adds CUDA graphs."""
     grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
@@ -344,17 +355,20 @@ class DeviceSettings(Settings):
     """The same bits on any number of ranks, for the same --micro-batch-size, kind of device and versions. It implies
     --deterministic, and each rank uses one CPU thread."""
     shard: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Split the weights, the gradients, the optimizer's state and the EMA over the ranks. The run stays the same."""
+    """Use FSDP2 to split the weights, the gradients, the optimizer's state and the EMA over the ranks. The run stays
+    the same."""
     shard_group: int | Literal["node"] | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
     """With --shard, split within groups of this many consecutive ranks, or within each node. Groups are replicas."""
     init_on_meta: bool = False
-    """Build the models with no memory for their weights, and then draw those a block at a time."""
+    """Build the models on the meta device, where weights take no memory, and then initialise them one block at a
+    time."""
     sync_bn: bool = field(default=False, metadata=TRAINING_ONLY)
     """Pool BatchNorm's statistics over the GPUs."""
     sync_bn_group: int | None = field(default=None, metadata=TRAINING_ONLY)
     """With --sync-bn, pool the statistics only within groups of this many consecutive ranks."""
     workers: int | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
-    """Loader processes for each rank. Unset, by the free cores for image files, and 0 for other data."""
+    """Data loader processes for each rank. The default follows from the free cores for image files, and is 0 for other
+    data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -58,9 +58,9 @@ class Parser(argparse.ArgumentParser):
             title = (owner.__doc__ or "").partition("\n")[0]
             if not title or title.startswith(f"{owner.__name__}("):  # This is the docstring that @dataclass generates.
                 title = owner.__qualname__.removesuffix(".Config")
-            group, docs = self.add_argument_group(title.rstrip(".")), _field_docs(owner)
+            group, docs = self.add_argument_group(title.rstrip(".")), field_docs(owner)
             for name in names:
-                options = _argparse_options(remaining.pop(name), setting_types(config)[name], docs.get(name, ""))
+                options = argparse_options(remaining.pop(name), setting_types(config)[name], docs.get(name, ""))
                 if several and "action" not in options:
                     options |= {"action": _SeveralValues, "nargs": "*" if options.pop("const", None) else "+"}
                 group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
@@ -101,14 +101,14 @@ def _with_dashes(argument: str) -> str:
     return name.replace("_", "-") + equals + value if name.startswith("--") else argument
 
 
-def _field_docs(owner: type) -> dict[str, str]:
+def field_docs(owner: type) -> dict[str, str]:
     docstring = Docstring()
     with suppress(TypeError):  # A class that was typed at a prompt has no source.
         add_attribute_docstrings(owner, docstring)
     return {param.arg_name: param.description or "" for param in docstring.params}
 
 
-def _argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
+def argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str, Any]:
     default = default_of(field)
     if default not in (None, {}, dataclasses.MISSING) and default is not False:
         doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"

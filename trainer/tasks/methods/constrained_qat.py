@@ -18,9 +18,10 @@ class ConstrainedQAT(ImageClassifier):
     @dataclass(kw_only=True)
     class Config(ImageClassifier.Config):
         bits: list[int] = field(default_factory=lambda: [2, 4, 8])
-        """The low widths. The lowest one's accuracy picks the best checkpoint."""
+        """The low bit widths. The lowest one's accuracy picks the best checkpoint."""
         dual_lr: float = 0.01
-        """Step of the multipliers. 0 leaves the layers' at 0 and the output's at 1, which is plain distillation."""
+        """The learning rate of the Lagrange multipliers. With 0, the layers' multipliers stay at 0 and the output's at
+        1, which is plain distillation."""
         layer_tolerance: float = 1 / 255
         """The mean squared error that a layer's quantized activation is allowed."""
         output_tolerance: float = 0.1

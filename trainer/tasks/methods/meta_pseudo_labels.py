@@ -28,7 +28,7 @@ class MetaPseudoLabels(ImageClassifier):
         strong_aa: str = "rand-m9-n2-mstd0.5-inc1"
         """The policy that the strong view adds to the weak one."""
         strong_reprob: float = 1.0
-        """Chance that a patch of the strong view is erased."""
+        """The probability that a patch of the strong view is erased."""
         student_wait: int = 3000
         """Steps before the student's schedule starts."""
         temperature: float = 0.7
@@ -44,7 +44,7 @@ class MetaPseudoLabels(ImageClassifier):
         finetune_steps: int = 1000
         """Steps that then fine-tune the best student on the labels. 0 leaves that out."""
         finetune_lr: float = 1e-4
-        """Their peak learning rate."""
+        """The peak learning rate of the fine-tuning steps."""
 
         def __post_init__(self) -> None:
             super().__post_init__()

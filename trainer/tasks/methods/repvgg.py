@@ -18,9 +18,9 @@ class RepVGG(ImageClassifier):
         fade: Literal["none", "linear", "cosine"] = "none"
         """How the 1×1 and identity branches fade from 1 to 0."""
         fade_start: float = 0.0
-        """The share of the run after which they begin to."""
+        """The fraction of the run after which the branches begin to fade."""
         fade_end: float = 0.5
-        """The share of the run by which they are gone."""
+        """The fraction of the run by which the branches are gone."""
 
         def __post_init__(self) -> None:
             super().__post_init__()

@@ -32,7 +32,8 @@ class ModelSettings(PreprocessingSettings):
     """Model"""
 
     model: str | None = None
-    """A timm name; fastnet, resnet20, wrn28, qa_repvgg or spiking_cnn; or file.py:Class. Unset, resnet18."""
+    """The name of a timm model; one of fastnet, resnet20, wrn28, qa_repvgg and spiking_cnn; or your own, as
+    file.py:Class. The default is resnet18."""
     model_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "model"})
     """Further arguments of the model."""
     pretrained: bool = field(default=False, metadata=TRAINING_ONLY | NEW_RUN_ONLY)
@@ -40,9 +41,9 @@ class ModelSettings(PreprocessingSettings):
     freeze_bn: bool = False
     """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
     head_lr_scale: float = field(default=1.0, metadata={"read_by_optimizer": True})
-    """The head's learning rate as a multiple of --lr. A new head needs far more than pretrained layers bear."""
+    """The head's learning rate as a multiple of --lr. A new head needs a far higher one than pretrained layers do."""
     num_classes: int | None = None
-    """Outputs of the model. Unset, the number of classes in the data."""
+    """The number of the model's outputs. The default is the number of classes in the data."""
     drop_path: float | None = None
     """Rate of stochastic depth."""
 

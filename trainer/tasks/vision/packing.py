@@ -52,13 +52,14 @@ class PackSettings(SourceSettings):
     """Packing"""
 
     format: Literal["jpeg", "raw"] | None = None
-    """raw reads fastest, and is about nine times as large. Unset, jpeg, or raw for images of up to 64 px."""
+    """How the images are stored. raw reads fastest, and is about nine times as large. The default is jpeg, or raw for
+    images of up to 64 px."""
     size: int = 256
-    """Images with a longer short side are resized to this one. None is enlarged."""
+    """Images with a longer short side are resized to this one. Smaller images are not enlarged."""
     quality: int = 90
-    """Of the JPEGs."""
+    """The quality of the JPEGs, from 1 to 100."""
     workers: int | None = None
-    """Processes that decode and resize. Unset, one for each core."""
+    """Processes that decode and resize. The default is one for each core."""
     shard_size: int | str | None = None
     """Cut each split into shards of about this size, such as 64MB, for streaming. DIR may then be a URL."""
     shuffle: bool = True

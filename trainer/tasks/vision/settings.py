@@ -27,7 +27,7 @@ class SourceSettings(Settings):
     target: Literal["class", "multilabel", "regression", "none"] = "class"
     """What a label is: one class, any number of tags, numbers, or nothing, as for a self-supervised task."""
     image_column: str | None = field(default=None, metadata={"belongs_to": "data"})
-    """The column of a table or dataset that holds the images. Unset, it is found by its content."""
+    """The column of a table or dataset that holds the images. By default it is found by its content."""
     label_column: str | list[str] | None = field(default=None, metadata={"belongs_to": "data"})
     """The column that holds the labels, or for multilabel and regression several. For one class, it may be left unset,
     and is then found by its type or heading."""
@@ -74,7 +74,8 @@ class DataSettings(SourceSettings):
     stage: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """A folder on each node's own disk, to which the pack is copied once."""
     open_shards: int | None = None
-    """For data in shards, how many of them each micro-batch draws from. Unset, 16, or fewer if the data is shuffled."""
+    """For data in shards, how many of them each micro-batch draws from. The default is 16, or fewer if the data is
+    shuffled already."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,9 +100,9 @@ class PreprocessingSettings(Settings):
     in_chans: int | None = None
     """1 for grey images, 3 for RGB."""
     mean: list[float] | None = None
-    """Subtracted from pixels in 0 to 1: one value, or one for each channel."""
+    """The mean for normalising pixels that range from 0 to 1: one value, or one for each channel."""
     std: list[float] | None = None
-    """What pixels are then divided by."""
+    """The standard deviation for normalising pixels: one value, or one for each channel."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] | None = None
     """Filter for resizing."""
     crop_pct: float | None = None
@@ -138,41 +139,43 @@ class AugmentationSettings(Settings):
     no_aug: bool = False
     """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
     train_img_size: list[int] | None = None
-    """The side of training images, if it is not --img-size. Several each take an equal share of the run, in turn."""
+    """The side of training images, if it is not --img-size. Give several for progressive resizing, in which each is
+    used for an equal part of the run."""
     scale: list[float] | None = None
-    """Least and greatest share of the image's area in the random crop. Unset, 0.08 and 1."""
+    """The smallest and largest fraction of the image's area in the random resized crop. The default is 0.08 and 1."""
     ratio: list[float] | None = None
-    """Least and greatest aspect ratio of the random crop. Unset, 3/4 and 4/3."""
+    """The smallest and largest aspect ratio of the random resized crop. The default is 3/4 and 4/3."""
     crop_padding: int | None = field(default=None, metadata={"alternative_to": ["scale", "ratio", "no_aug"]})
-    """Instead of that crop, shift the image by up to this many pixels, as is usual for CIFAR."""
+    """Shift the image by up to this many pixels, as is usual for CIFAR, instead of taking a random resized crop."""
     hflip: float | None = None
-    """Chance of a horizontal flip. Unset, 0.5, or 0 for the named datasets of digits."""
+    """The probability of a horizontal flip. The default is 0.5, or 0 for the named datasets of digits."""
     vflip: float = 0.0
-    """Chance of a vertical flip."""
+    """The probability of a vertical flip."""
     color_jitter: float = 0.0
     """Strength of random brightness, contrast and saturation."""
     grayscale_prob: float = 0.0
-    """Chance that an image is made grey."""
+    """The probability that an image is made grey."""
     gaussian_blur_prob: float = 0.0
-    """Chance of a Gaussian blur, with a standard deviation from 0.1 to 2 pixels."""
+    """The probability of a Gaussian blur, with a standard deviation from 0.1 to 2 pixels."""
     aa: str | None = field(default=None, metadata={"alternative_to": ["no_aug"]})
     """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
     aug_repeats: int = 1
-    """Each drawn image comes this many times, augmented apart. An epoch keeps its length, so it sees fewer images."""
+    """Repeated augmentation: each drawn image is used this many times, with different augmentations. An epoch keeps its
+    length, so it sees fewer images."""
     cutout: int = 0
     """Side of a square, centred anywhere in each image, that is set to the mean."""
     reprob: float = 0.0
-    """Chance that a random patch is erased."""
+    """Random erasing: the probability that a random patch is erased."""
     remode: Literal["pixel", "rand", "const"] = "pixel"
-    """What fills that patch: noise, one random colour, or the mean."""
+    """What fills an erased patch: noise, one random colour, or the mean."""
     mixup: float = 0.0
     """Mixup's alpha. Images are mixed within a micro-batch."""
     cutmix: float = 0.0
     """CutMix's alpha."""
     mixup_prob: float = 1.0
-    """Chance that a micro-batch is mixed, when --mixup or --cutmix is set."""
+    """The probability that a micro-batch is mixed, when --mixup or --cutmix is set."""
     mixup_switch_prob: float = 0.5
-    """Chance of CutMix, when both are set."""
+    """The probability of CutMix, when both are set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
