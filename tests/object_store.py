@@ -15,6 +15,17 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 
+def be_quick(set_value=setattr):
+    """Shorten the lease and the pauses between tries."""
+    from trainer.core import stores  # The tests' settings of threads must come before torch is imported.
+    from trainer.run import lease
+
+    set_value(lease, "SECONDS", 1.5)
+    set_value(stores, "_FIRST_PAUSE_SECONDS", 0.02)
+    set_value(stores, "_LONGEST_PAUSE_SECONDS", 0.2)
+    set_value(stores, "_QUIET_OUTAGE_SECONDS", 0)
+
+
 @contextmanager
 def s3_server():
     with socket.socket() as free:

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainer import Trainer
 from trainer.core.layout import Layout
+from trainer.core.settings.config import cache_limit
 from trainer.data.lanes import LaneStream
 from trainer.data.shard_cache import NoRoomError, ShardCache
 from trainer.data.shards import Shards
@@ -108,3 +110,8 @@ def test_the_cache_evicts_what_is_unclaimed_and_then_only_for_an_urgent_shard_wh
     their_lock.release()  # as when its process dies
     assert cache.reserve(ours, "c", 200, []) and len(list(cache.folder.iterdir())) == 2
     our_lock.release()
+
+
+def test_a_size_is_in_bytes_however_it_is_spelled():
+    sizes = [cache_limit(Trainer.Config(cache_size=each)) for each in ("2GB", "2gb", "2 GB", "2000MB", "2000000000")]
+    assert sizes == [2 * 10**9] * 5 and cache_limit(Trainer.Config(cache_size="0.5GiB")) == 2**29

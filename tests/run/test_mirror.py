@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from object_store import until
+from object_store import be_quick, until
 from processes import command, on_ranks, start
 from toys import assert_same_run, fit, mlp, points, read_summary, write_images
 
@@ -23,13 +23,6 @@ from trainer.core import stores
 from trainer.run import lease
 
 SETTINGS = {"steps": 12, "eval_every": 3, "micro_batch_size": 4, "model_ema": True, "cache_dir": "cache"}
-
-
-def be_quick(set_value=setattr):
-    set_value(lease, "SECONDS", 1.5)
-    set_value(stores, "_FIRST_PAUSE_SECONDS", 0.02)
-    set_value(stores, "_LONGEST_PAUSE_SECONDS", 0.2)
-    set_value(stores, "_QUIET_OUTAGE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

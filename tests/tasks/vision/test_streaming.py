@@ -19,25 +19,16 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
-from object_store import until
+from object_store import be_quick, until
 from PIL import Image
 from processes import ROOT, command, on_ranks, start
 from toys import assert_same_run, found, read_metrics, read_summary, write_images
 
 from trainer import ImageClassifier, UsageError, cli, image_loaders
-from trainer.core import stores
-from trainer.run import lease
 
 SETTINGS = {"model": "toys:Stateful", "img_size": 12, "batch_size": 12, "micro_batch_size": 3, "steps": 14}
 SETTINGS |= {"eval_every": 7, "workers": 0, "report": False, "mixup": 0.2, "cache_dir": "cache", "log_every": 1}
 SHARD = r"/train/\d+\.safetensors"
-
-
-def be_quick(set_value=setattr):
-    set_value(lease, "SECONDS", 1)
-    set_value(stores, "_FIRST_PAUSE_SECONDS", 0.02)
-    set_value(stores, "_LONGEST_PAUSE_SECONDS", 0.2)
-    set_value(stores, "_QUIET_OUTAGE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -126,8 +117,8 @@ def test_an_epoch_has_the_sources_images_and_labels_and_a_local_copy_makes_the_s
     streamed, plain = (image_loaders(Accelerator(cpu=True), data, **options) for data in (url, "photos"))
     for ours, theirs in zip(streamed, plain, strict=True):
         assert pixels_and_labels(ours) == pixels_and_labels(theirs)
-    train(url, workers=2)
-    train(folder if write is pack else f"file://{Path(folder).resolve()}", "local", cache_dir="other")
+    train(url, workers=2, crop_padding=2)
+    train(folder if write is pack else f"file://{Path(folder).resolve()}", "local", cache_dir="other", crop_padding=2)
     assert_same_run("run", "local")
     scored = json.loads(
         command(
@@ -145,6 +136,12 @@ def test_an_epoch_has_the_sources_images_and_labels_and_a_local_copy_makes_the_s
     )
     assert scored == {name: read_summary()["best"]["metrics"][f"val/{name}"] for name in scored}
     assert Path("rows.csv").read_text().count(f"{url}/") == 15
+
+
+def test_raw_shards_and_encoded_ones_give_the_same_crops():
+    train(f"file://{Path(write_tars()).resolve()}", crop_padding=2)
+    train(pack("tars", "raw", "--shuffle=False", size=8 * 20 * 24 * 3), "from raw", crop_padding=2)
+    assert_same_run("run", "from raw")
 
 
 def test_killed_ten_times_on_bare_machines_with_other_ranks_it_ends_as_the_unbroken_local_run(bucket):

@@ -149,8 +149,8 @@ def seconds(duration: float | str) -> float:
 
 def byte_count(size: int | str, what: str) -> int:
     """Parse a number of bytes, or a size such as 64MB or 1.5GiB."""
-    with suppress(ValueError):
-        if count := int(size) if str(size).isdecimal() else convert_file_size_to_int(str(size)):
+    with suppress(ValueError):  # Accelerate would take the b of 20gb for bits.
+        if count := int(size) if str(size).isdecimal() else convert_file_size_to_int(str(size).upper()):
             return count
     raise UsageError(f"{what} is {size}, but must be a size such as 64MB or 20GB.")
 

@@ -84,13 +84,13 @@ class ImageBatches(BatchDataset):
         # Both branches give the same pixels, so a batch does not depend on which of its images were cached.
         labels: list[Any] = []
         dropped: dict[int, BadImageError] = {}
-        if self._cache and (cached := self._cache.take(self.images.rows[indices])) is not None:
+        taken: Any = self.images.take(indices) if self.shards else job.samples
+        images, places = (taken, list(range(len(indices)))) if taken else (self.images, indices)
+        if (stacked := self._as_one_array(images, places)) is not None:
             for write in writers:
-                write(cached, 0)
-            labels = self.images.targets_of(indices)
+                write(stacked, 0)
+            labels = images.targets_of(places)
         else:
-            taken = self.images.take(indices) if self.shards else job.samples
-            images, places = (taken, range(len(indices))) if taken else (self.images, indices)
             for index, place in zip(indices, places, strict=True):
                 try:
                     pixels, label = self._read(images, place, max(sides) if all(sides) else None)
@@ -110,6 +110,15 @@ class ImageBatches(BatchDataset):
         targets = default_collate(labels) if labels else torch.empty(0, dtype=torch.long)
         survivors = [index for index in indices if index not in dropped] if dropped else ()
         return Fetched([kept if self._has_views else kept[0], targets], len(labels), list(dropped.values()), survivors)
+
+    def _as_one_array(self, images: Any, places: list[int]) -> np.ndarray | None:
+        """Tiny images of one size are cropped together. They come from the cache, or from the shards of a raw pack."""
+        if not self.shards:
+            return self._cache.take(images.rows[places]) if self._cache else None
+        contents = list(map(images.store.read, places))
+        shape, *others = {getattr(content, "shape", ()) for content in contents}
+        is_tiny = not others and shape[2:] == (self._channels,) and max(shape) <= TINY_SIDE
+        return np.stack(contents) if is_tiny else None
 
     def thumbnail(self, index: int) -> Image.Image:
         picture = as_picture(self._read(self.images, index, _THUMBNAIL_SIDE)[0])
