@@ -994,8 +994,9 @@ class Trainer:
                 if status == "finished":
                     stops.poll()  # A signal that came during the last evaluation must be passed on too.
                 run.close(status)
-            announce_end(self.log, run.summary(), time.monotonic() - began, stops.reason)
             run.wait_for_upload()
+            announce_end(self.log, run.summary(), time.monotonic() - began, stops.reason)
+            run.wait_for_upload()  # for those lines of log.txt
             distributed.barrier(self.accelerator)  # The launcher ends the other ranks when the first one exits.
         stops.pass_signal_on()
 

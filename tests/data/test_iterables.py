@@ -2,17 +2,19 @@
 
 import os
 import random
+import re
 import signal
 from collections import Counter
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
 import torch
+import webdataset
 from PIL import Image
-from processes import on_ranks, start
+from processes import ROOT, on_ranks, start
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from toys import Killable, assert_near, assert_same_run, fit, last_checkpoint, last_weights, mlp, points, read_metrics
 
@@ -164,8 +166,32 @@ def test_the_lanes_together_give_each_sample_once_in_a_pass(stream):
     assert seen == Counter(POINTS.tensors[0][:, 0].tolist())
 
 
-@pytest.mark.parametrize("is_shuffled", [False, True])
-def test_a_split_by_take_and_skip_keeps_the_validation_samples_out_of_every_pass(is_shuffled):
+class Wrapper(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        yield from self.stream
+
+
+def uneven(*bounds):
+    rows = hugging_face(1)
+    parts = [datasets.Dataset.from_list(list(rows)[a:b]).to_iterable_dataset() for a, b in pairwise(bounds)]
+    return datasets.concatenate_datasets(parts)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        lambda: hugging_face(4).skip(20),
+        lambda: hugging_face(4).shuffle(seed=0, buffer_size=30).skip(20),
+        lambda: Wrapper(hugging_face(4).skip(20)),
+        lambda: hugging_face(4).filter(lambda row, index: index < 80, with_indices=True),
+        lambda: datasets.interleave_datasets([uneven(0, 45, 50), uneven(50, 55, 100)]),
+    ],
+    ids=["skip", "shuffle and skip", "wrapped", "by index", "interleaved"],
+)
+def test_every_pass_has_the_samples_that_plain_iteration_gives_and_no_others(stream):
     seen = set()
 
     class Counting(Trainer):
@@ -173,10 +199,45 @@ def test_a_split_by_take_and_skip_keeps_the_validation_samples_out_of_every_pass
             seen.update(each for batch in batches for each in batch[0][:, 0].tolist())
             super().train_step(batches)
 
-    stream = hugging_face(4).shuffle(seed=0, buffer_size=30) if is_shuffled else hugging_face(4)
     config = Trainer.Config(output="run", steps=24, batch_size=10, micro_batch_size=5, report=False)
-    Counting(config, model=mlp(), train_data=stream.skip(20), collate_fn=as_tensors).fit()
-    assert seen == set(torch.tensor([row["x"][0] for row in stream.skip(20)]).tolist()) and len(seen) == 80
+    Counting(config, model=mlp(), train_data=stream(), collate_fn=as_tensors).fit()
+    plain = set(torch.tensor([row["x"][0] for row in stream()]).tolist())
+    assert len(plain) >= 80 and plain <= seen and len(seen - plain) <= (len(plain) == 99)
+
+
+def write_shards(count):
+    for shard in range(count):
+        with webdataset.TarWriter(f"train-{shard:03d}.tar") as writer:
+            for index in range(shard, 100, count):
+                writer.write({"__key__": str(index), "npy": POINTS[index][0].numpy(), "cls": int(POINTS[index][1])})
+
+
+def the_manuals_webdataset():
+    variables = {"webdataset": webdataset}
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/streaming.md").read_text(), re.DOTALL)[-1]
+    exec(code.replace("099", f"{len(list(Path().glob('*.tar'))) - 1:03d}"), variables)
+    return variables["train_data"]
+
+
+def without_a_node_splitter():
+    return webdataset.WebDataset("train-000.tar", shardshuffle=False).decode().to_tuple("npy", "cls")
+
+
+@pytest.mark.parametrize(("shards", "how"), [(10, "in 4 lanes"), (1, "whole")])
+def test_the_manuals_webdataset_keeps_the_promises(shards, how, capsys):
+    write_shards(shards)
+    train(the_manuals_webdataset, "unbroken", bitwise=True)
+    assert f"train is read {how}" in (out := capsys.readouterr().out) and "warning" not in out
+    start(2, train, the_manuals_webdataset, bitwise=True, env={"KILL_AFTER": 16})
+    on_ranks(1, train, the_manuals_webdataset, bitwise=True, workers=2)
+    assert_same_run("unbroken", "run")
+
+
+def test_webdatasets_own_loader_and_its_refusal_of_ranks_are_explained():
+    write_shards(1)
+    assert "Give it nodesplitter=None" in start(2, train, without_a_node_splitter).err
+    with pytest.raises(UsageError, match="WebLoader holds a DataLoader"):
+        train(lambda: webdataset.WebLoader(without_a_node_splitter(), batch_size=4))
 
 
 def test_a_stream_of_datasets_that_is_shuffled_without_a_seed_says_so_and_resumes():

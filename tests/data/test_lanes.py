@@ -32,6 +32,7 @@ def test_an_epoch_gives_each_sample_once_but_for_a_remainder_on_any_number_of_ra
     counts = [*counts, lanes + 1]
     first = data.draw(st.integers(0, sum(counts) - lanes))
     shards = shards_with(counts, is_shuffled, range(first, data.draw(st.integers(first + lanes, sum(counts)))))
+    shards.class_starts = [] if is_shuffled else sorted(data.draw(st.sets(st.integers(1, sum(counts)), max_size=20)))
     batch_size = data.draw(st.integers(lanes, min(len(shards), 50)))
     whole = epoch_of(LaneStream("train", shards, batch_size, Layout(lanes, 1, 0), 1), epoch=1)
     drawn = list(chain.from_iterable(job.indices for job in whole))
@@ -51,6 +52,16 @@ def test_every_micro_batch_of_a_source_in_class_order_has_all_the_classes():
         jobs = epoch_of(LaneStream("train", shards_with(counts), 512, Layout(4, 1, 0), 0))
         classes = [len({index // 5000 for index in job.indices}) for job in jobs]
         assert np.mean(classes) > 9.5 and min(classes) >= 8
+
+
+def test_the_shares_of_a_few_classes_vary_as_in_a_full_shuffle_and_do_not_drift():
+    shards = shards_with([326] * 153 + [122])
+    shards.class_starts = [30_000, 45_000]
+    stream = LaneStream("train", shards, 200, Layout(2, 1, 0), 0)
+    classes = (np.searchsorted(shards.class_starts, stream.indices(step), "right") for step in range(250))
+    counts, shares = np.array(list(map(np.bincount, classes))), np.array([0.6, 0.3, 0.1])
+    np.testing.assert_allclose(counts.std(0), np.sqrt(200 * shares * (1 - shares)), rtol=0.15)
+    assert np.abs(counts.reshape(10, 25, 3).mean(1) - 200 * shares).max() < 2
 
 
 def test_epochs_and_seeds_differ_and_no_sample_is_always_dropped():

@@ -9,15 +9,16 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import lru_cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import fsspec
 
+from trainer.core.console import announcing_wait
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url, local_path, writing
 
@@ -101,7 +102,7 @@ class RemoteFolder:
     def download(self, name: str, file: Path) -> None:
         """Raises FileNotFoundError if the store has no such file."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        self._request("read", name, lambda path: self._files.get_file(path, str(file)))
+        self._request("read", name, lambda path: self._files.get_file(path, str(file)), may_be_long=True)
 
     def write(self, name: str, content: bytes) -> None:
         self._put(name, lambda path: self._files.pipe_file(path, content))
@@ -109,13 +110,13 @@ class RemoteFolder:
     def upload(self, file: Path, name: str) -> None:
         """Raises FileNotFoundError if the local file is gone. The library sends a large file in parts."""
         try:
-            self._put(name, lambda path: self._files.put_file(str(file), path))
+            self._put(name, lambda path: self._files.put_file(str(file), path), may_be_long=True)
         except StoreError:
             file.stat()
             raise
 
     def move(self, name: str, new_name: str) -> None:
-        self._put(new_name, lambda path: self._files.cp_file(self._path(name), path))
+        self._put(new_name, lambda path: self._files.cp_file(self._path(name), path), may_be_long=True)
         self.remove(name)
 
     def remove(self, name: str) -> None:
@@ -131,7 +132,7 @@ class RemoteFolder:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
-    def _put(self, name: str, put: Callable[[str], object]) -> None:
+    def _put(self, name: str, put: Callable[[str], object], may_be_long: bool = False) -> None:
         """An object appears whole or not at all. A file system, such as SFTP's, needs folders and a rename for that."""
 
         def through_a_draft(path: str) -> None:
@@ -141,17 +142,23 @@ class RemoteFolder:
             self._files.mv(draft, path)
 
         try:
-            self._request("written", name, put if self._files.async_impl else through_a_draft)
+            self._request("written", name, put if self._files.async_impl else through_a_draft, may_be_long)
         except FileNotFoundError as error:
             raise RefusedError(f"{self.url} cannot be written: {_cause(error)}. Check the bucket's name.") from None
         except NotImplementedError:
             raise RefusedError(f"{self.url} can only be read.") from None
 
-    def _request(self, verb: str, name: str, request: Callable[[str], T]) -> T:
+    def _request(self, verb: str, name: str, request: Callable[[str], T], may_be_long: bool = False) -> T:
+        """A client may take minutes to give up on a frozen store, so the user is told of the wait before that."""
         failures = 0
         while True:
             try:
-                return request(self._path(name))
+                with (
+                    nullcontext()
+                    if may_be_long
+                    else announcing_wait(f"Waiting for {self.url}, which is slow to answer.")
+                ):
+                    return request(self._path(name))
             except NotImplementedError:
                 raise
             except Exception as raised:  # Each store's client has its own exceptions.
@@ -253,11 +260,22 @@ def check_url(url: str | os.PathLike[str], what: str) -> None:
 
 def in_parallel(function: Callable[[T], Any], items: Iterable[T]) -> list[Any]:
     """A store answers each request slowly, but many at once."""
-    pool = ThreadPoolExecutor(TRANSFERS, "transfer")
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    has_failed = False
+
+    def attempt(item: T) -> Any:
+        nonlocal has_failed
+        try:
+            return None if has_failed else function(item)
+        except BaseException:
+            has_failed = True
+            raise
+
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    # Unlike an executor's threads, these do not keep the process alive while a store is frozen.
+    with ThreadPool(min(TRANSFERS, len(items))) as pool:
+        return pool.map(attempt, items, chunksize=1)
 
 
 def open_new_folder(url: str | os.PathLike[str], what: str) -> RemoteFolder:

@@ -31,7 +31,8 @@ def find_generators(owners: Mapping[str, Any]) -> OwnGenerators:
     """The generators that can be reached from those objects' attributes, closures and globals."""
     # Generators in the same state are meant to draw alike, as for an image and its mask, and so share a seed.
     first_with_state: dict[str, str] = {}
-    return [(first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in _search(owners)]
+    found = ((path, each) for path, each in search(owners, _KINDS) if not isinstance(each, random.SystemRandom))
+    return [(first_with_state.setdefault(_state_of(generator), path), generator) for path, generator in found]
 
 
 def seed_own_generators(generators: OwnGenerators, seed: int) -> None:
@@ -64,8 +65,8 @@ def _state_of(generator: Any) -> str:
     return repr(bits.state)
 
 
-def _search(owners: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each generator with the shortest path to it, which is the same in every process."""
+def search(owners: Mapping[str, Any], kinds: Any) -> Iterator[tuple[str, Any]]:
+    """Each object of those kinds with the shortest path to it, which is the same in every process."""
     global_generators = np.random.random.__self__, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
     seen = {id(each): each for each in global_generators}
     waiting = deque(owners.items())
@@ -74,10 +75,10 @@ def _search(owners: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, _PLAIN) or id(value) in seen:
             continue
         seen[id(value)] = value
-        if not isinstance(value, _KINDS):
-            waiting += ((f"{path}.{name}", item) for name, item in _references(value))
-        elif not isinstance(value, random.SystemRandom):
+        if isinstance(value, kinds):
             yield path, value
+        else:
+            waiting += ((f"{path}.{name}", item) for name, item in _references(value))
 
 
 def _references(value: Any) -> Iterator[tuple[Any, Any]]:

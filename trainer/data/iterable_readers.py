@@ -6,6 +6,7 @@ a step, it loads the iterable's `state_dict` if that is exact, and otherwise rea
 
 import copy
 import hashlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
@@ -14,15 +15,19 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
 
 from trainer.core.console import emit
-from trainer.core.containers import named_leaves
+from trainer.core.containers import attributes_of, named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
+from trainer.data.library_streams import picks_by_position
+
+_LARGE = 1000  # items
 
 
 class Lane(NamedTuple):
@@ -72,20 +77,6 @@ class OneShot:
 
 def has_state(iterable: Any) -> bool:
     return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
-
-
-def picks_by_position(iterable: Any) -> bool:
-    """Whether it is a stream of `datasets` that has been through `take` or `skip`, as for a validation split.
-
-    Sharding it, or setting its epoch, would have it pick other samples.
-    """
-    waiting: list[Any] = [getattr(getattr(iterable, "dataset", iterable), "_ex_iterable", None)]
-    while waiting:
-        part = waiting.pop()
-        if hasattr(part, "split_when_sharding"):
-            return True
-        waiting += [part.ex_iterable] if hasattr(part, "ex_iterable") else getattr(part, "ex_iterables", ())
-    return False
 
 
 class Reader:
@@ -217,10 +208,18 @@ class Reader:
 
 
 def _copy_of(iterable: Any) -> Any:
-    """A deep copy, which may be large, only if reading changes something inside the iterable."""
-    if has_state(iterable) or find_generators({"iterable": iterable}):
-        with suppress(TypeError):  # It holds something like an open file.
-            return copy.deepcopy(iterable)
+    """A deep copy, since reading may change a counter or a generator anywhere inside. Large data is not copied."""
+    shared: dict[int, Any] = {}
+    for value in attributes_of(iterable).values():
+        if isinstance(value, list | dict):
+            shared |= {id(value): copy.copy(value)} if len(value) > _LARGE else {}
+        elif isinstance(value, Tensor | np.ndarray):
+            shared |= {id(value): value} if math.prod(value.shape) > _LARGE else {}
+        elif isinstance(value, nn.Module) or (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+            shared |= {} if isinstance(value, IterableDataset | tuple) else {id(value): value}  # such as a tokenizer
+    if not isinstance(iterable, OneShot):
+        with suppress(TypeError, RuntimeError):  # It holds something like an open file or a queue.
+            return copy.deepcopy(iterable, shared)
     return copy.copy(iterable)
 
 

@@ -1,20 +1,23 @@
 """A user's iterable dataset: finding out what it allows, and dividing it among the micro-batches."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from trainer.core.containers import named_leaves
+from trainer.core.containers import attributes_of, named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout, check_micro_batch_count
 from trainer.core.seeding import CPU, derive_seed, keep_generators
-from trainer.data.generators import find_generators
-from trainer.data.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state, picks_by_position
+from trainer.data.generators import find_generators, search
+from trainer.data.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
+from trainer.data.library_streams import ends_with_shortest_source, picks_by_position
 from trainer.data.order import Job
 
 Gather = Callable[[Any], list[Any]]
@@ -40,6 +43,12 @@ def first_samples(iterable: Any, size: int, lane: Lane | None = None) -> list[An
 
 class UserIterable:
     def __init__(self, iterable: Any) -> None:
+        holders = {name: value for name, value in attributes_of(iterable).items() if not callable(value)}
+        if any(search(holders, DataLoader)):
+            raise UsageError(
+                f"{type(iterable).__name__} holds a DataLoader, whose batches would be taken for samples and batched "
+                "again. Give the dataset inside it, with no batching of its own."
+            )
         self.is_one_shot = is_one_shot(iterable)
         self.iterable: Any = OneShot(iterable) if self.is_one_shot else iterable
         self.first: list[Any] = []
@@ -57,7 +66,14 @@ class UserIterable:
         if not self._was_examined:
             self._was_examined = True
             peek = self.iterable.peek if self.is_one_shot else lambda size: first_samples(self.iterable, size)
-            self.first = peek(_FIRST_SAMPLES)
+            try:
+                self.first = peek(_FIRST_SAMPLES)
+            except ValueError as error:
+                if "nodesplitter" not in str(error):
+                    raise
+                raise UsageError(
+                    "The Trainer divides a WebDataset among the ranks. Give it nodesplitter=None."
+                ) from error
             digests = gather((digest_of(self.first), digest_of(peek(_FIRST_SAMPLES))))
             self.is_repeatable = all(first == again for first, again in digests) and not _lacks_a_seed(self.iterable)
             self.differs_by_rank = len({first for first, _ in digests}) > 1
@@ -92,19 +108,23 @@ class UserIterable:
 
     def _way_to_split(self, lanes: int) -> Any:
         iterable = self.iterable
+        if picks_by_position(iterable) or ends_with_shortest_source(iterable):
+            return None
         if callable(getattr(iterable, "shard", None)):
-            has_enough = getattr(iterable, "num_shards", lanes) >= lanes
-            return "shard" if has_enough and not picks_by_position(iterable) else None
+            return "shard" if getattr(iterable, "num_shards", lanes) >= lanes else None
         if not (self.is_repeatable and isinstance(iterable, IterableDataset)):
             return None
-        beginnings = [first_samples(iterable, 8, Lane("worker", number, lanes)) for number in range(lanes)]
+        try:
+            beginnings = [first_samples(iterable, 8, Lane("worker", number, lanes)) for number in range(lanes)]
+        except Exception:  # It has been read whole already, so it only has too few files for that many workers.
+            return None
         return "worker" if all(beginnings) and len(set(map(digest_of, beginnings))) == lanes else None
 
     def _has_exact_state(self, lane: Lane) -> bool:
         """A state often leaves out a shuffling buffer, or text that waits to be packed."""
         size, steps = _STATE_TRIAL
         route = Route(lane, 0, ((0, size),), resumes_by="state")
-        with keep_generators(CPU):
+        with keep_generators(CPU), _without_log_warnings():
             reader, read = Reader(self.iterable, route), []
             for step in range(steps):
                 read.append((digest_of(reader.read(step, 0)), reader.position))
@@ -115,6 +135,17 @@ class UserIterable:
                 if not resumed.load(read[step][1]) or digest_of(resumed.read(step + 1, 0)) != read[step + 1][0]:
                     return False
         return True
+
+
+@contextmanager
+def _without_log_warnings() -> Iterator[None]:
+    """`datasets` warns when a state is loaded that lacks its buffer, which is what the trial is there to find."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _lacks_a_seed(iterable: Any) -> bool:
@@ -192,7 +223,8 @@ class IterableStream:
         elif source.differs_by_rank:
             loss = (
                 "gives each rank other samples, so another number of ranks makes another run, and only this number "
-                "resumes it exactly. Remove its splitting by rank, which the Trainer does itself."
+                "resumes it exactly. Remove its splitting by rank, which the Trainer does itself; a WebDataset then "
+                "needs nodesplitter=None."
             )
         elif source.is_one_shot:
             loss = (

@@ -1,8 +1,12 @@
 """The order in which training visits a dataset in shards. Like any other, it is arithmetic on the seed and the step.
 
 For each epoch the shards are dealt into one lane for each micro-batch, so a node needs only its own lanes' shards.
-A lane is cut into a few tracks, which come from different parts of the source and are read side by side. So even if the
-source is sorted by class, a micro-batch holds many classes. Each shard's own samples come in a new order every epoch.
+A lane is cut into a few tracks, which come from different parts of the source and are read side by side. Each shard's
+own samples come in a new order every epoch.
+
+A source that is sorted by class needs more care, as each of these lost up to a point on CIFAR-10: classes whose shares
+drift for many steps, and batches that all have exactly the same shares. So if there are tracks enough, none has two
+classes; and the samples of several neighbouring micro-batches of a lane are shuffled together.
 """
 
 import math
@@ -18,6 +22,7 @@ from trainer.data.order import Job, check_enough_samples
 from trainer.data.shards import Shards
 
 _TRACKS_IF_SORTED = 16
+_MOST_MIXED_STEPS = 32
 _TRACKS_IN_STEP_IF_SHUFFLED = 8
 
 
@@ -43,6 +48,15 @@ class LaneStream:
         lanes = layout.micro_batches
         usual = max(2, math.ceil(_TRACKS_IN_STEP_IF_SHUFFLED / lanes)) if shards.is_shuffled else _TRACKS_IF_SORTED
         self._tracks_in_lane = shards.open_at_once or usual
+        self._files = len(self._counts)
+        starts = np.array(shards.class_starts, np.int64) - shards.rows.start
+        self._class_starts = starts[(starts > 0) & (starts < len(shards))]
+        if 0 < len(self._class_starts) < self._tracks_in_lane:  # A shard with two classes then counts as two shards.
+            self._firsts = np.union1d(self._firsts, self._class_starts)
+            self._counts = np.diff(self._firsts, append=len(shards))
+        # Within half a shard's length, no track comes to a third shard, for which the cache may have no room.
+        fitting = self._tracks_in_lane * len(shards) // self._files // 2 // layout.largest(batch_size)
+        self._mixed_steps = 1 if shards.is_shuffled else max(1, min(fitting, _MOST_MIXED_STEPS))
         # If a sorted source has too few shards for all the tracks, several lanes get a piece of each.
         self._pieces = (
             1 if shards.is_shuffled else min(lanes, math.ceil(lanes * self._tracks_in_lane / len(self._counts)))
@@ -50,9 +64,10 @@ class LaneStream:
         self._epoch = -1
         self._lanes: dict[int, list[_Track]] = {}
         self._shuffled = lru_cache(2 * self.shards_in_use(len(layout.held)))(self._shuffle)
+        self._mixed = lru_cache(len(layout.held))(self._mix)
 
     def shards_in_use(self, lanes: int) -> int:
-        return min(len(self._counts), lanes * self._tracks_in_lane)
+        return min(self._files, lanes * self._tracks_in_lane)
 
     def jobs(self, steps: range) -> Iterator[Job]:
         for step in steps:
@@ -65,7 +80,14 @@ class LaneStream:
     def _micro_batch(self, step: int, lane: int) -> list[int]:
         epoch, batch = divmod(step, self.steps_per_epoch)
         size = len(self._layout.span(self.batch_size, lane))
-        start, stop = batch * size // self._repeats, -(-(batch + 1) * size // self._repeats)
+        later = batch % self._mixed_steps
+        return self._mixed(epoch, batch - later, lane)[later * size : (later + 1) * size].tolist()
+
+    def _mix(self, epoch: int, batch: int, lane: int) -> np.ndarray:
+        """The samples of the lane's micro-batches that are shuffled together, from that one on."""
+        size = len(self._layout.span(self.batch_size, lane))
+        count = min(self._mixed_steps, self.steps_per_epoch - batch) * size
+        start, stop = batch * size // self._repeats, math.ceil((batch * size + count) / self._repeats)
         left = self.steps_per_epoch * size
         parts: list[np.ndarray] = []
         # Each track takes its share of the lane's places that the earlier tracks have left, so all end together.
@@ -74,9 +96,9 @@ class LaneStream:
             first, last = start * length // left, stop * length // left
             parts += self._read(epoch, track, first, last)
             start, stop, left = start - first, stop - last, left - length
-        indices = np.concatenate(parts).repeat(self._repeats)[:size]
-        self._generator("micro-batch", step, lane).shuffle(indices)  # Mixup pairs samples by their places.
-        return indices.tolist()
+        indices = np.concatenate(parts).repeat(self._repeats)[:count]
+        self._generator("micro-batch", epoch * self.steps_per_epoch + batch, lane).shuffle(indices)
+        return indices
 
     def _read(self, epoch: int, track: _Track, start: int, stop: int) -> Iterator[np.ndarray]:
         while start < stop:
@@ -131,12 +153,20 @@ class LaneStream:
         lengths[0] = ends[first] - start
         lengths[-1] -= ends[last] - stop
         random = self._generator("lane", epoch, lane)
-        filled = np.flatnonzero(lengths)
         tracks = []
-        for places in np.array_split(filled, min(self._tracks_in_lane, len(filled))):
+        for places in self._divide(np.flatnonzero(lengths), own // self._pieces):
             random.shuffle(places)
             tracks.append(_Track(own[places] // self._pieces, stops[places], np.cumsum(lengths[places])))
         return tracks
+
+    def _divide(self, places: np.ndarray, shards: np.ndarray) -> list[np.ndarray]:
+        """The lane's pieces for each track."""
+        groups = [places]
+        if len(self._class_starts) < self._tracks_in_lane:
+            classes = self._class_starts.searchsorted(self._firsts[shards[places]], side="right")
+            groups = [places[classes == each] for each in np.unique(classes)]
+        each = self._tracks_in_lane // len(groups)
+        return [track for group in groups for track in np.array_split(group, min(each, len(group)))]
 
     def _generator(self, *key: int | str) -> np.random.RandomState:
         return np.random.RandomState(derive_seed(self._seed, *key) >> 31)

@@ -1,5 +1,6 @@
 """Fetching and verifying the shards of one pass over a dataset, ahead of the batches that need them."""
 
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -21,6 +22,7 @@ from trainer.data.shards import Shards, checksum_of
 
 _TRIES = 5  # for a shard that arrives damaged
 _TICK_SECONDS = 0.1
+_QUIET_WAIT_SECONDS = 15
 _MOST_PLANNED_SAMPLES = 100_000
 _JOBS_PLANNED_AT_ONCE = 64
 _TRAINING_SHARE = 0.8  # of a rank's part of the cache. The rest is for evaluations.
@@ -59,6 +61,8 @@ class Prefetcher:
         self._jobs_waiting: Counter[int] = Counter()
         """How many of those jobs need each shard. The shards are in the order in which they are first needed."""
         self._has_begun = False
+        self._warn = warn
+        self._missing_since: dict[int, float] = {}
 
         self._changed = threading.Condition()
         self._in_flight: set[int] = set()
@@ -164,6 +168,7 @@ class Prefetcher:
 
     def _start_transfers(self, urgent: list[int], wanted: list[int]) -> None:
         missing = [number for number in wanted if number not in self._errors and not self._is_ready(number)]
+        self._warn_of_waiting([number for number in urgent if number in missing])
         if not self._has_begun and not set(urgent).isdisjoint(missing):  # The first batch gets all the bandwidth.
             missing = [number for number in missing if number in urgent]
         for number in (number for number in missing if number not in self._in_flight):
@@ -179,6 +184,13 @@ class Prefetcher:
             if draft or not self._cache:
                 self._in_flight.add(number)
                 threading.Thread(target=self._transfer, args=(number, draft), name="shard", daemon=True).start()
+
+    def _warn_of_waiting(self, missing: list[int]) -> None:
+        now = time.monotonic()
+        self._missing_since = {number: self._missing_since.get(number, now) for number in missing}
+        if late := [number for number, since in self._missing_since.items() if now - since > _QUIET_WAIT_SECONDS]:
+            self._missing_since = dict.fromkeys(missing, math.inf)
+            self._warn(f"the next batch has waited {_QUIET_WAIT_SECONDS} s for {self._shards.name(late[0])} to arrive.")
 
     def _is_ready(self, number: int) -> bool:
         return self._cache.file(self._shards.key(number)).exists() if self._cache else number in self._verified

@@ -40,6 +40,8 @@ class Shards:
     unpack: Callable[[Path, Path], None] | None = None
     """Turns a downloaded file into the one that is kept and read, which then has one of `unpacked_sizes`."""
     unpacked_sizes: np.ndarray | None = None
+    class_starts: Sequence[int] = ()
+    """If the samples are sorted into a few classes, the row at which each one but the first begins."""
     open_at_once: int | None = None
     """How many files each micro-batch draws from, if the user has chosen."""
     claim: str | None = None

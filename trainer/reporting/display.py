@@ -141,14 +141,16 @@ def announce_run(
     set_sizes: Mapping[str, int | None],
     batches_are_sampled: bool,
 ) -> None:
-    sizes = ", ".join(f"{name} {'a stream of' if size is None else f'{size:,}'}" for name, size in set_sizes.items())
+    counted = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items() if size is not None)
+    streams = [f"{name} is a stream" for name, size in set_sizes.items() if size is None]
+    sizes = ", ".join([f"{counted} samples"] * bool(counted) + streams)
     sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
     log.info(
         f"Run        {run}",
         *([f"Changes    {changes}"] if changes else []),
         f"Devices    {_describe_devices(config, device, layout.ranks)}",
         f"Batch      {_describe_batch(config.batch_size, layout)}{sampled}",
-        f"Data       {sizes} samples; {_count(config.workers or 0, 'worker')} a rank",
+        f"Data       {sizes}; {_count(config.workers or 0, 'worker')} a rank",
         f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
     for warning in config.warnings_about_unused():

@@ -254,7 +254,11 @@ class RunFolder:
         if self.url:
             mirror: Any = self._mirror
             on_main(self._accelerator, partial(request, mirror))
-            waiting = announcing_wait(f"Waiting for the upload to {self.url}.") if mirror else nullcontext()
+            waiting = (
+                announcing_wait(f"Waiting for the upload to {self.url}. Ctrl-C twice ends the wait.")
+                if mirror
+                else nullcontext()
+            )
             with waiting:  # The ranks meet every second, so that a long upload is not taken for a hang.
                 while not on_main(self._accelerator, partial(is_uploaded, mirror)):
                     heartbeat()

@@ -9,6 +9,7 @@ import shutil
 import signal
 import tarfile
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -25,6 +26,8 @@ from processes import ROOT, command, on_ranks, start
 from toys import assert_same_run, found, read_metrics, read_summary, write_images
 
 from trainer import ImageClassifier, UsageError, cli, image_loaders
+from trainer.core import console
+from trainer.data import prefetching
 
 SETTINGS = {"model": "toys:Stateful", "img_size": 12, "batch_size": 12, "micro_batch_size": 3, "steps": 14}
 SETTINGS |= {"eval_every": 7, "workers": 0, "report": False, "mixup": 0.2, "cache_dir": "cache", "log_every": 1}
@@ -263,6 +266,22 @@ def test_an_outage_is_said_and_training_goes_on_with_the_data_that_it_has(bucket
     assert_same_run("local", "run")
 
 
+def test_a_frozen_store_is_named_while_it_is_waited_for(bucket, monkeypatch, capsys):
+    url, said = pack(folder=f"{bucket.url}/pack"), []
+
+    def freeze_until_said(method, key):
+        for ending, words in ("pack.json", f"Waiting for {url}"), ("train/000009.safetensors", "000009.safetensors to"):
+            while key.endswith(ending) and words not in "".join(said):
+                said.extend(capsys.readouterr())
+                time.sleep(0.05)
+
+    monkeypatch.setattr(console, "_QUIET_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(prefetching, "_QUIET_WAIT_SECONDS", 0.5)
+    bucket.fault = freeze_until_said
+    assert train(url, hang_timeout=60).progress.step == 14
+    assert "the next batch has waited" in Path("run/log.txt").read_text()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_shard_that_stays_damaged_or_is_missing_ends_the_run_which_resumes_once_it_is_mended(bucket, workers):
     train(pack(), "local")
@@ -380,6 +399,7 @@ def test_what_a_stream_cannot_do_is_refused_before_training(bucket):
         "is a pack without shards": {"data": bucket.upload("whole", "whole")},
         "To stream a folder of images, pack it": {"data": bucket.upload("photos/val", "photos")},
         "its bucket does not exist": {"data": "s3://no-such-bucket/data"},
+        "is not expanded": {"data": f"{bucket.url}/train-*.tar"},
         "braces do not match": {"data": f"{bucket.url}/train-{{0..9.tar"},
     }.items():
         with pytest.raises(UsageError, match=message):

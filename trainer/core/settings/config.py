@@ -144,7 +144,7 @@ class FaultSettings(Settings):
     """Save and stop after this long, with the status "stopped" and exit status 0."""
     hang_timeout: float | str = field(default="10m", metadata=MAY_CHANGE)
     """End the job when a rank has waited this long for another, or has made no progress. At the default, one process
-    only warns. Finding, downloading and staging data do not count."""
+    only warns. Finding, downloading and staging data before training do not count."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

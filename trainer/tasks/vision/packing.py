@@ -39,7 +39,7 @@ from trainer.tasks.vision.sources.find import find_splits, local_path
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
 from trainer.tasks.vision.sources.packs import FORMAT_VERSION, MANIFEST
 from trainer.tasks.vision.sources.shard_index import is_pattern
-from trainer.tasks.vision.sources.sharded_images import looks_shuffled
+from trainer.tasks.vision.sources.sharded_images import class_starts, looks_shuffled
 from trainer.tasks.vision.sources.sharded_packs import shard_name, table_name
 
 _ESTIMATE_SAMPLES = 100  # images of each split from which the size is estimated
@@ -252,15 +252,19 @@ def _write_shards(uploads: _Uploads, split: str, encoded: _EncodedSplit, console
     labels = images.labels[everything]
     index = {"counts": np.array(list(map(len, kept))), "sizes": np.array(sizes)}
     index["checksums"] = np.frombuffer(b"".join(checksums), np.uint8).reshape(len(kept), -1)
+    is_shuffled = (settings.shuffle and split == "train") or looks_shuffled(labels, len(kept))
     tables = {}
     for table, arrays in ("index", index), ("labels", {"labels": labels} | _names(images, everything.tolist())):
         with closing(ArrayWriter(folder / table_name(split, table))) as writer:
             for name, array in arrays.items():
                 writer.add(name, array)
         tables[table] = uploads.add(table_name(split, table)).hex()
-    is_shuffled = (settings.shuffle and split == "train") or looks_shuffled(labels, len(kept))
     facts = {"images": len(everything), "digest": tables["index"], "left_out": left_out, "classes": images.classes}
-    return facts | {"shuffled": is_shuffled, **tables}
+    return facts | {
+        "shuffled": is_shuffled,
+        **({} if is_shuffled else {"class_starts": class_starts(labels)}),
+        **tables,
+    }
 
 
 def _write_images(

@@ -27,7 +27,7 @@ from rich.filesize import decimal
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url, replacing, writing
 from trainer.core.settings.config import cache_limit, cache_root
-from trainer.core.stores import Entry, RemoteFolder, StoreError, in_parallel
+from trainer.core.stores import Entry, RemoteFolder, StoreError, check_url, in_parallel
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import CHECKSUM_BYTES, Shards, checksum_of
 from trainer.tasks.vision.settings import SourceSettings
@@ -36,7 +36,13 @@ from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import Files, Splits
 from trainer.tasks.vision.sources.listing import Listing
 from trainer.tasks.vision.sources.names import LabelRules, extension, visible
-from trainer.tasks.vision.sources.sharded_images import ReadImages, ShardedImages, ShardReader, looks_shuffled
+from trainer.tasks.vision.sources.sharded_images import (
+    ReadImages,
+    ShardedImages,
+    ShardReader,
+    class_starts,
+    looks_shuffled,
+)
 
 _VERSION = 1  # Raise it when the same shards would give another index.
 _KINDS = ".parquet", ".tar"
@@ -95,6 +101,8 @@ class ShardIndex:
                 cache,
                 open_at_once=getattr(settings, "open_shards", None),
             )
+            if not shards.is_shuffled:
+                shards.class_starts = class_starts(reader.labels())
             if column := facts["image column"]:
                 shards.unpack, shards.unpacked_sizes = partial(_unpack_parquet, column), arrays["unpacked sizes"]
             found[split] = ShardedImages(reader, shards, about["classes"], is_trained_on=False)
@@ -135,8 +143,9 @@ class ShardIndex:
                 parts = {"spans": spans, "labels": labels, "names": members.content, "offsets": members.offsets}
                 for name, array in parts.items():
                     writer.add(f"{split}/{name}", array)
-                digest = hashlib.sha256(b"".join([*checksums, spans.tobytes(), labels.tobytes()])).hexdigest()
-                is_shuffled = looks_shuffled(labels, len(np.unique(spans[:, 0])))
+                own = [checksums[number] for number in np.unique(spans[:, 0])]
+                digest = hashlib.sha256(b"".join([*own, spans[:, 1:].tobytes(), labels.tobytes()])).hexdigest()
+                is_shuffled = looks_shuffled(labels, len(own))
                 about[split] = {"classes": images.classes, "digest": digest, "shuffled": is_shuffled}
             writer.add("sizes", sizes)
             writer.add("unpacked sizes", unpacked)
@@ -187,7 +196,9 @@ def _list_shards(url: str) -> tuple[RemoteFolder, dict[str, Entry]]:
             f"--data is {url}, where there is no pack, .tar or .parquet file. {found}. To stream a folder of images, "
             "pack it: trainer pack FOLDER URL --shard-size 64MB"
         )
-    RemoteFolder(url, "--data")  # The rest of the pattern may hold a query.
+    check_url(url, "--data")  # The rest of the pattern may hold a query.
+    if "*" in url:
+        raise UsageError(f"--data is {url}, and * is not expanded. Give the folder, or write train-{{000..099}}.tar.")
     try:
         names = list(dict.fromkeys(braceexpand(url.removeprefix(f"{root}/"), escape=False)))
     except ValueError:

@@ -20,6 +20,7 @@ from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Store
 
 _LEAST_SHARE_OF_KINDS = 0.9
+_MOST_CLASS_STARTS = 1000
 
 
 class ReadImages(NamedTuple):
@@ -161,3 +162,9 @@ def looks_shuffled(labels: np.ndarray, shards: int) -> bool:
         len(np.unique(stretches + each)) for each in (kinds, np.random.RandomState(0).permutation(kinds))
     )
     return found >= _LEAST_SHARE_OF_KINDS * at_random
+
+
+def class_starts(labels: np.ndarray) -> list[int]:
+    """Where the label changes, if it does so only a few times."""
+    changes = np.flatnonzero(np.diff(strata(labels))) + 1
+    return changes.tolist() if len(changes) <= _MOST_CLASS_STARTS else []

@@ -131,6 +131,7 @@ def read_sharded_split(pack: str, split: str, manifest: dict[str, Any], settings
         range(facts["images"]),
         facts["shuffled"],
         ShardCache(root, cache_limit(settings)) if is_url(pack) else None,
+        class_starts=facts.get("class_starts", ()),
         open_at_once=getattr(settings, "open_shards", None),
     )
     return ShardedImages(reader, shards, facts["classes"], is_trained_on=split == "train")

@@ -1,0 +1,31 @@
+"""What must not be done to a stream of `datasets`, or to an iterable that wraps one, lest it give other samples."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.data.generators import search
+
+
+def picks_by_position(iterable: Any) -> bool:
+    """Whether it has been through `take`, `skip` or a function `with_indices`, as for a validation split.
+
+    The positions change if the stream is sharded, or if its epoch is set, which reorders its files.
+    """
+    return any(
+        hasattr(step, "split_when_sharding") or getattr(step, "with_indices", False) for step in _steps(iterable)
+    )
+
+
+def ends_with_shortest_source(iterable: Any) -> bool:
+    """Whether it interleaves sources until one ends. Each shard of it would end with its own shortest part."""
+    return any(getattr(step, "stopping_strategy", None) == "first_exhausted" for step in _steps(iterable))
+
+
+def _steps(iterable: Any) -> Iterator[Any]:
+    """The library keeps a stream as a private chain of operations."""
+    kind = getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", None)
+    waiting = [stream._ex_iterable for _, stream in search({"iterable": iterable}, kind)] if kind else []
+    while waiting:
+        yield (step := waiting.pop())
+        waiting += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ())
