@@ -48,7 +48,7 @@ from trainer.core.settings.references import reference_to
 from trainer.core.shards import own_part
 from trainer.core.stateful import placed_on, stateful_objects
 from trainer.core.stores import absolute, write_folder
-from trainer.data.checks import check_loader, check_loaders
+from trainer.data.checks import check_loader, check_loaders, fingerprints_of_orders
 from trainer.data.iterables import Positions
 from trainer.data.loader import BatchDataset, Loader, Loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
@@ -383,16 +383,8 @@ class Trainer:
         check_phases(self.phases(), self._training_sets)
         self._short_evaluation_sets = {}
         self._check_given_parts()
-        samplings = {name: loader.sampling for name, loader in self._training_sets.items() if loader.sampling}
-        data = self.describe_data() | {f"{name} sampler": each.fingerprint for name, each in samplings.items()}
-        iterables = {name: loader.iterable for name, loader in self.loaders.items() if loader.iterable}
-        data |= {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
-        for name in (name for name, each in iterables.items() if each.is_one_shot):
-            if config.micro_batch_size == "auto" or sum(name in (each.streams or [name]) for each in self.phases()) > 1:
-                raise UsageError(
-                    f"{name} is an iterator, which can be read only once, so it cannot serve several phases or "
-                    "--micro-batch-size auto. Give an object with __iter__."
-                )
+        self._check_iterators()
+        data = self.describe_data() | fingerprints_of_orders(self._training_sets, self._evaluation_sets)
         with self._allowing_download(config.fork):
             checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
         self._choose_starting_point(checkpoint, stored, data)
@@ -1110,6 +1102,15 @@ class Trainer:
         self._given_parts.refuse_unused(self._subclassing, [each.collate_fn for each in loaders], len(self.phases()))
         if self._test_set and "test" in self.loaders:
             raise UsageError("test_data= was given, but the data has a test set of its own. Give only one of them.")
+
+    def _check_iterators(self) -> None:
+        for name in (name for name, each in self._training_sets.items() if each.iterable and each.iterable.is_one_shot):
+            readers = [phase for phase in self.phases() if name in (phase.streams or [name])]
+            if len(readers) > 1 or self.config.micro_batch_size == "auto":
+                raise UsageError(
+                    f"{name} is an iterator, which can be read only once, so it cannot serve several phases or "
+                    "--micro-batch-size auto. Give an object with __iter__."
+                )
 
     def _announce_and_check_phase(self) -> None:
         progress, schedulers = self.progress, self._phase_schedulers

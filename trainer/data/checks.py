@@ -1,4 +1,4 @@
-"""Refusing what `build_loaders` cannot have meant."""
+"""Checks of a task's loaders: that they can be used, and that a resumed run has the same ones."""
 
 from typing import Any
 
@@ -30,3 +30,10 @@ def check_loader(name: str, loader: Loader, is_evaluated: bool) -> Loader:
             "must count once. Remove it."
         )
     return loader
+
+
+def fingerprints_of_orders(training: Loaders, evaluation: Loaders) -> dict[str, Any]:
+    """Those of a user's samplers and iterables, which are stored with the run."""
+    samplers = {f"{name} sampler": each.sampling.fingerprint for name, each in training.items() if each.sampling}
+    iterables = {name: each.iterable for name, each in (training | evaluation).items() if each.iterable}
+    return samplers | {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
