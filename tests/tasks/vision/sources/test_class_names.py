@@ -225,7 +225,7 @@ def test_a_run_with_such_classes_resumes_and_forks(monkeypatch, classes):
         return trainer.classes
 
     with monkeypatch.context() as as_released:
-        as_released.setattr(ImageClassifier, "_stored_classes", lambda self: classes)
+        as_released.setattr(ImageClassifier, "_stored_classes", classes)
         fit(output="run", steps=2)
     assert fit(output="fork", steps=4, fork="run/checkpoints/step-00000002") == classes
     assert fit(output="run", steps=2) == classes
