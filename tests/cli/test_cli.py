@@ -171,7 +171,7 @@ def test_help_is_grouped_by_subject_and_a_subclass_adds_its_own():
     )
     text = command("train", "mine.py:Mine", "--help", ranks=2).out
     assert re.search(r"\nMine:\n +--share X +Up to 100% of it. \(default: 0.5\)", text)
-    assert re.search(r"\nOptimizer and loss:\n +--opt TEXT +Any of timm's", text)
+    assert re.search(r"\nOptimizer and loss:\n +--opt TEXT +The name of any of timm's", text)
     assert text.count("usage:") == 1
 
 
