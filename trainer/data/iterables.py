@@ -27,9 +27,12 @@ _STATE_TRIAL = (7, 5)  # samples in a step, and steps
 _STORABLE = bool, int, float, str, type(None), Tensor, np.ndarray, np.generic
 
 
+def is_map_style(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
 def is_iterable(dataset: Any) -> bool:
-    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    return isinstance(dataset, IterableDataset) or (not is_map_style and hasattr(dataset, "__iter__"))
+    return isinstance(dataset, IterableDataset) or (not is_map_style(dataset) and hasattr(dataset, "__iter__"))
 
 
 def is_one_shot(iterable: Any) -> bool:

@@ -35,7 +35,7 @@ from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.iterable_readers import Reader, Route
-from trainer.data.iterables import UserIterable, is_iterable
+from trainer.data.iterables import UserIterable, is_iterable, is_map_style
 from trainer.data.order import Job, trial_job, whole_pass
 from trainer.data.prefetching import Prefetcher
 from trainer.data.samplers import Sampling
@@ -102,7 +102,7 @@ class Loader:
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         check_dataset(dataset)
-        iterable = dataset.iterable if isinstance(dataset, BatchDataset) else dataset if is_iterable(dataset) else None
+        iterable = iterable_in(dataset)
         self.iterable = None if iterable is None else UserIterable(iterable)
         self._own_batch_size = None
         if self.iterable:
@@ -237,7 +237,7 @@ class Loader:
     def _until_the_end(self, jobs: Iterator[Job], size: int) -> Iterator[MicroBatch]:
         sent, returned = tee(jobs)
         flags = "--validation-batch-size or --micro-batch-size"
-        with explaining_size_errors("an evaluation batch", size, flags), closing(self.load(sent, readers=1)) as batches:
+        with explaining_size_errors("an evaluation batch", size, flags), closing(self.load(sent)) as batches:
             for job, fetched in zip(returned, batches, strict=True):
                 if not (fetched.samples or fetched.dropped):
                     return
@@ -400,9 +400,15 @@ class _Reads:
         return self.read(index)
 
 
+def iterable_in(dataset: Any) -> Any:
+    """The iterable that its samples come from, or None if they are read by index."""
+    if isinstance(dataset, BatchDataset):
+        return dataset.iterable
+    return dataset if is_iterable(dataset) else None
+
+
 def check_dataset(dataset: Any) -> None:
-    is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not (is_map_style or is_iterable(dataset) or isinstance(dataset, BatchDataset)):
+    if not (is_map_style(dataset) or is_iterable(dataset) or isinstance(dataset, BatchDataset)):
         raise UsageError(f"{type(dataset).__name__} is not a dataset. It needs __len__ and __getitem__, or __iter__.")
 
 

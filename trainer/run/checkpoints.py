@@ -302,10 +302,14 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_number(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def step_folders(folder: Path) -> list[Path]:
     """The checkpoints, oldest first."""
     found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
-    return sorted(found, key=lambda path: (len(path.name), path.name))
+    return sorted(found, key=step_number)
 
 
 def newest_intact(

@@ -43,6 +43,7 @@ from trainer.run.checkpoints import (
     remove_unfinished,
     step_folders,
     step_name,
+    step_number,
 )
 from trainer.run.manifest import read_info
 from trainer.run.mirror import Mirror
@@ -314,7 +315,7 @@ class RunFolder:
     def _refuse_newer_run_elsewhere(self, step: int) -> None:
         """Only rank 0's disk counts. If the nodes have changed places, the run would silently begin again."""
         own = Path(self._output_as_given or self.path, "checkpoints").expanduser()
-        newest = max((int(folder.name.removeprefix("step-")) for folder in step_folders(own)), default=-1)
+        newest = max(map(step_number, step_folders(own)), default=-1)
         found = gather_objects(self._accelerator, (newest, socket.gethostname(), own.parent))
         for rank, (their_step, host, folder) in enumerate(found):
             if their_step > step:

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from trainer.core.errors import UsageError
 from trainer.core.files import EVALUATION, new_folder, replace_text, writing
 from trainer.core.stores import Outage, RemoteFolder, StoreError, in_parallel
-from trainer.run.checkpoints import newest_intact, step_folders
+from trainer.run.checkpoints import newest_intact, step_folders, step_number
 from trainer.run.lease import Lease
 from trainer.run.manifest import MANIFEST
 from trainer.run.remote import RemoteRun, best_steps, checkpoint_name, complete_steps, step_of
@@ -114,7 +114,7 @@ class Mirror:
     def _newest_local_step(self) -> int:
         with suppress(UsageError):
             if newest := newest_intact(self._folder / "checkpoints")[0]:
-                return int(newest.name.removeprefix("step-"))
+                return step_number(newest)
         return -1
 
     def _download(self, newest: int) -> None:
@@ -222,7 +222,7 @@ class Mirror:
             raise UsageError(f"{self._folder} has been removed while the run was working in it.")
         summary = (self._folder / _SUMMARY).read_bytes()  # It names only checkpoints that exist by now.
         folders = step_folders(self._folder / "checkpoints")
-        local = [int(folder.name.removeprefix("step-")) for folder in folders if folder not in self._incomplete]
+        local = [step_number(folder) for folder in folders if folder not in self._incomplete]
         self._check_owner()
         best: list[int] = []
         if local:

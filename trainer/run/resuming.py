@@ -28,7 +28,7 @@ from trainer.core.settings.config import TrainerSettings
 from trainer.core.stores import absolute
 from trainer.run.checkpoints import newest_intact, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
-from trainer.run.remote import download_for_fork, newest_info_at
+from trainer.run.remote import best_steps, download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
@@ -318,8 +318,7 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
         copy = folder / file.relative_to(run)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    steps = {record["step"] for record in info["progress"]["best"].values()}
-    sources = {step: checkpoint.with_name(step_name(step)) for step in steps} | {info["step"]: checkpoint}
+    sources = {step: checkpoint.with_name(step_name(step)) for step in best_steps(info)} | {info["step"]: checkpoint}
     with new_folder(folder / "checkpoints") as draft:
         if not draft:
             raise UsageError(f"{folder / 'checkpoints'} is not empty. Give the fork another --output.")

@@ -20,8 +20,7 @@ from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
 from trainer.core.stateful import as_states
-from trainer.data.iterables import is_iterable
-from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset
+from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset, iterable_in
 from trainer.data.order import Job
 from trainer.data.samplers import dataset_of
 from trainer.data.shards import shards_of
@@ -87,7 +86,7 @@ class _Probe(Trainer):
         Shards and iterables have no random access, and are loaded as they are.
         """
         inner = dataset_of(dataset)
-        if shards_of(inner) or is_iterable(inner.iterable if isinstance(inner, BatchDataset) else inner):
+        if shards_of(inner) or iterable_in(inner) is not None:
             return super().loader(dataset, **options)
         if isinstance(dataset, DataLoader) or any(
             options.get(name) is not None for name in ("sampler", "batch_sampler")

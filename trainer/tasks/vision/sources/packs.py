@@ -122,9 +122,10 @@ def read_pack(folder: Path | str, settings: SourceSettings, pack_json: bytes | N
 
 def stage(pack: Path, disk: Path, say: Callable[[str], None]) -> Path:
     """Copy a pack to `disk` unless it is there already, and return the copy, which is named after its content."""
-    if is_in_shards(read_manifest(pack)):
+    manifest = read_manifest(pack)
+    if is_in_shards(manifest):
         raise UsageError(f"--stage copies a pack without shards. To cache these shards, give --data file://{pack}")
-    files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in read_manifest(pack)["splits"])]
+    files = [pack / MANIFEST, *(pack / f"{split}.safetensors" for split in manifest["splits"])]
     copy = disk / f"pack-{hashlib.sha256(files[0].read_bytes()).hexdigest()[:16]}"
     size = sum(file.stat().st_size for file in files)
     try:
