@@ -15,16 +15,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import webdataset
 from processes import ROOT, command, on_ranks, start
 from recording import descend, record, started
 from toys import assert_near, last_weights, read_metrics, read_summary, write_images
 
 from trainer import cli
-from trainer.cli.arguments import resolve_task
-from trainer.core.settings.flags import parse_config, split_recipe
 
 EXAMPLES = ROOT / "docs/examples"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def script(path, *arguments):
@@ -76,13 +75,65 @@ def shell_commands():
                     yield shlex.split(command[1] or f"train {command[2]}", comments=True)
 
 
-def test_the_shell_examples_that_train_have_valid_recipes_and_flags():
-    commands = [words for name, *words in shell_commands() if name == "train" and "--help" not in words]
-    assert len(commands) > 15
-    for words in commands:
-        recipe, flags = split_recipe(words)
-        config = parse_config(resolve_task(recipe.get("task", "trainer:ImageClassifier")).Config, recipe, flags, "")
-        assert "--data" not in words or config.data == words[words.index("--data") + 1]
+def write_the_examples_data(bucket):
+    """Small stand-ins for the folders, tables, shards and weights that the shell examples name."""
+    for folder in "photos", "imagenet", "cifar10", "xrays":
+        write_images(folder, each=20, size=8)
+    files = sorted(Path("xrays").glob("*/*"))
+    rows = [f"{file.parent.name}/{file.name},{file.parent.name}|{n % 2},{n},P{n // 2}" for n, file in enumerate(files)]
+    Path("xrays/labels.csv").write_text("\n".join(["file,tags,age,patient", *rows]))
+    cli.main(["pack", "photos", "photos-256"])
+    cli.main(["pack", "imagenet", "imagenet-256"])
+    cli.main(["pack", "photos", f"s3://{bucket.name}/photos", "--shard-size", "4KB"])
+    Path("shards").mkdir()
+    for name in "train-0000", "train-0001", "val-00", "val-01":
+        with webdataset.TarWriter(f"shards/{name}.tar") as shard:
+            for number, file in enumerate(files[::3]):
+                shard.write({"__key__": f"{name}-{number}", "png": file.read_bytes(), "cls": number % 3})
+    bucket.upload("shards", "imagenet")
+    cli.main(["train", "--data", "photos", *TINY_MODEL, *SHORT_RUN, "--model-ema", "--output", "runs/imagenet"])
+    shutil.copytree("runs/imagenet", "runs/a")
+    weights = {f"module.encoder_q.{name}": weight for name, weight in last_weights("runs/a").items()}
+    torch.save({"state_dict": weights}, "moco.pth.tar")
+
+
+TINY_MODEL = ["--model", "test_resnet", "--pretrained=False", "--img-size", "16", "--workers", "0", "--report=False"]
+SHORT_RUN = ["--batch-size", "4", "--steps", "2"]
+SMALLER = {
+    "step-00001200": "step-00000002",
+    "0000..1023": "0000..0001",
+    "00..63": "00..01",
+    "/local/scratch": "scratch",
+    "/shared/run": "shared-run",
+}
+
+
+def test_the_shell_examples_that_train_run(bucket, monkeypatch):
+    """Each runs in one process, with flags added that make its model tiny and its run short."""
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    write_the_examples_data(bucket)
+    commands = {tuple(words): None for words in shell_commands() if words[0] in ("train", "lr-find", "bench")}
+    assert len(commands) > 30
+    for number, words in enumerate(commands):
+        for written, smaller in (SMALLER | {"my-bucket": bucket.name}).items():
+            words = [word.replace(written, smaller) for word in words]
+        if "--help" in words:
+            continue
+        output = f"s3://{bucket.name}/{number}" if any("s3://" in word for word in words) else f"run{number}"
+        added = [*TINY_MODEL, *SHORT_RUN]
+        if "--fork" in words:
+            added = ["--steps", "3"]
+        if "--epochs" in words:
+            place = words.index("--epochs")
+            del words[place : place + 2]
+        if "--micro-batch-size" in words:
+            added += ["--micro-batch-size", "2"]
+        if words[1].startswith("lottery_ticket"):
+            added += ["--model-kwargs", "{}", "--rounds", "1", "--rewind-at", "0"]
+        added += {"train": ["--output", output], "lr-find": ["--steps", "10"], "bench": []}[words[0]]
+        ended = command(*words, *added, env=bucket.env)
+        assert ended.statuses == [0], f"{words}: {ended.err}"
+        assert words[0] != "train" or "Finished" in ended.out, ended.out
 
 
 def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):

@@ -153,7 +153,7 @@ def test_a_save_that_is_killed_or_fills_the_disk_leaves_the_one_before(how, rank
         assert ended.statuses == [-9] and any(Path("run/checkpoints").glob(".unfinished-*"))
     else:
         assert ended.statuses == [2] * ranks and ended.err.count("\n") == 1
-        assert read_summary()["status"] == "failed" and "Earlier checkpoints are whole" in ended.err
+        assert read_summary()["status"] == "failed" and "Earlier checkpoints are intact" in ended.err
     assert steps_saved() == [4] and read_summary()["last"]["step"] == 4
     assert_resumes_exactly(ranks)
     assert not any(Path("run/checkpoints").glob(".*"))
@@ -171,7 +171,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(file, d
     train("unbroken")
     train(keep=0)
     damage(Path("run/checkpoints/step-00000012", file))
-    assert Trainer.load("run", model=mlp(norm=True)).progress.step < 12 and "passed over" in capsys.readouterr().out
+    assert Trainer.load("run", model=mlp(norm=True)).progress.step < 12 and "is skipped" in capsys.readouterr().out
     train()
     out = capsys.readouterr().out
     assert "resumed at step 8" in out and file in out and any(Path("run/checkpoints").glob("damaged-step-00000012*"))
@@ -181,7 +181,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(file, d
 def test_a_run_with_no_whole_checkpoint_is_refused_rather_than_begun_again():
     train(steps=4)
     change_a_byte(Path("run/checkpoints/step-00000004/model.safetensors"))
-    with pytest.raises(UsageError, match=r"No checkpoint .* is whole"):
+    with pytest.raises(UsageError, match=r"No checkpoint .* is intact"):
         train(steps=4)
     assert steps_saved() == [4]
 

@@ -102,7 +102,7 @@ def test_a_fork_stands_alone_and_scores_on_other_data_start_again():
         ({"fork": "parent/checkpoints"}, "not a checkpoint"),
         ({"fork": FOURTH, "steps": 3}, "has taken 4 steps of what would now be 3"),
         ({"fork": FOURTH, "steps": 4}, "Raise --epochs or --steps"),
-        ({"fork": FOURTH, "output": "parent"}, "no fork of"),
+        ({"fork": FOURTH, "output": "parent"}, "not a fork of"),
         ({"fork": FOURTH, "model": mlp(classes=4)}, "does not fit"),
         ({"fork": FOURTH, "initial_checkpoint": "parent"}, "is for a new run"),
     ],

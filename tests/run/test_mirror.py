@@ -212,7 +212,7 @@ def test_an_outage_stops_neither_training_nor_saving_and_the_mirror_catches_up(b
     train("local", keep=0)
     train(f"{bucket.url}/run", InOutage, keep=0)
     assert saved_meanwhile == ["03", "06", "09"] and bucket.steps() == [3, 6, 9, 12]
-    assert "takes uploads again" in capsys.readouterr().out
+    assert "accepts uploads again" in capsys.readouterr().out
     assert_same_run("local", bucket.download("run", "copy"))
 
 
@@ -223,7 +223,7 @@ def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_uploads_it(bu
                 bucket.fault = lambda method, key: 500
 
     train("local")
-    with pytest.raises(UsageError, match=r"The run is whole in .*the same command on this machine uploads it"):
+    with pytest.raises(UsageError, match=r"The run is complete in .*the same command on this machine uploads it"):
         train(f"{bucket.url}/run", CutOff, hang_timeout=3)
     bucket.fault = lambda method, key: None
     assert not bucket.steps()

@@ -20,7 +20,7 @@ COMMANDS = {
     "pack": "resize a dataset once, for fast reading",
     "bench": "time a recipe, and say what limits it",
     "check": "test that a task keeps the promises",
-    "report": "write a run's page, or compare several runs",
+    "report": "write a run's HTML report, or compare several runs",
     "recipes": "list the shipped recipes, or print one",
 }
 _WITHOUT_TORCH = ("report", "recipes")

@@ -28,12 +28,14 @@ def parse_model_arguments(
     parser: Parser, arguments: Sequence[str], settings: set[str], paths: bool = False
 ) -> tuple[type[Trainer], dict[str, Any]]:
     """Parse a command that runs a trained model. Returns its task and the flags, most of which go to `load`."""
-    parser.add_argument("source", metavar="MODEL", help="a run (its best checkpoint), checkpoint, export or timm name")
+    parser.add_argument(
+        "source", metavar="MODEL", help="a run (its best checkpoint), a checkpoint, an export or a timm model"
+    )
     if paths:
         parser.add_argument("paths", metavar="PATH", nargs="+", help="an image, or a folder with images at any depth")
     sizes: dict[str, Any] = {"dest": "validation_batch_size", "default": argparse.SUPPRESS, "metavar": "N"}
     parser.add_argument("--batch-size", "--validation-batch-size", help="samples in one forward pass", **sizes)
-    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
+    parser.add_argument("--json", action="store_true", help="write only JSON to standard output")
     task = add_loading_flags(parser, arguments, settings)
     return task, {name: value for name, value in parser.parse(arguments).items() if name != "task"}
 
@@ -80,7 +82,7 @@ def shipped_task(stored: str, way_to_name: str) -> str:
         )
     if stored not in {f"trainer:{name}" for name in trainer.__all__}:
         raise UsageError(
-            f"The run's task is your own code, which a run never imports by itself. {way_to_name} {stored}"
+            f"The run's task is your own code, which is never imported automatically. {way_to_name} {stored}"
         )
     return stored
 

@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--start-lr", metavar="X", type=float, default=1e-7, help="the first rate (default: 1e-7)")
     parser.add_argument("--end-lr", metavar="X", type=float, default=10.0, help="the last rate (default: 10)")
     parser.add_argument("--plot", metavar="FILE.png", type=Path, default=Path("lr-find.png"), help="where to draw")
-    parser.add_argument("--json", action="store_true", help="write the rates and losses alone to standard output")
+    parser.add_argument(
+        "--json", action="store_true", help="write only JSON, with the rates and losses, to standard output"
+    )
     parser.add_settings(task.Config)
     given = parser.parse(flags)
     start, end, plot, as_json = (given.pop(name) for name in ("start_lr", "end_lr", "plot", "json"))

@@ -15,7 +15,7 @@ from trainer.tasks.vision.classifier import ImageClassifier
 def main(arguments: Sequence[str]) -> None:
     about = "Label image files, with the model's own preprocessing and class names."
     parser = Parser("trainer predict", "MODEL PATH... [flags]", about)
-    parser.add_argument("--csv", action="store_true", help="write CSV alone to standard output")
+    parser.add_argument("--csv", action="store_true", help="write only CSV to standard output")
     parser.add_argument("--topk", metavar="N", type=int, default=1, help="labels for each image, up to 5")
     task, settings = parse_model_arguments(parser, arguments, PREDICT_SETTINGS, paths=True)
     paths, topk, wants_json, wants_csv = (settings.pop(name) for name in ("paths", "topk", "json", "csv"))

@@ -14,7 +14,7 @@ from trainer.reporting.page import write_report
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Write a run's page anew; or overlay several runs, and list the settings that differ."
+    about = "Write a run's HTML report again; or compare several runs, and list the settings that differ."
     parser = argparse.ArgumentParser("trainer report", description=about)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder or URL")
     parser.add_argument(

@@ -159,7 +159,7 @@ def main_ranks_first(accelerator: Accelerator, work: Callable[[], T]) -> T:
                 result = work()
         except TrainerError as error:
             failure = error
-        with announcing_wait(f"Rank {accelerator.process_index} is waiting for another to find the data."):
+        with announcing_wait(f"Rank {accelerator.process_index} is waiting for another rank to index the data."):
             failures = gather_objects(accelerator, failure)
         for first_failure in filter(None, failures):
             raise first_failure

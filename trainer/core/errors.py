@@ -16,7 +16,7 @@ UNSHARDED_USE = (
     "its block out of blocks_to_shard."
 )
 ALREADY_SHARDED = (
-    "This model has been sharded, so each rank holds only its rows. For a whole one, build the model again and load "
+    "This model has been sharded, so each rank holds only its shard. For a whole one, build the model again and load "
     "the run into it: Trainer.load(run, model=new_model)."
 )
 SHARDING_ADVICE = "If the weights and the optimizer's state do not fit, split them over several ranks with --shard."
@@ -76,7 +76,7 @@ def explaining_failures(timeout: object) -> Iterator[None]:
         if "mixed torch.Tensor and DTensor" in str(error):
             raise UsageError(UNSHARDED_USE) from error
         if is_out_of_memory(error):
-            raise OutOfMemory(f"Out of memory outside the passes over a batch. {SHARDING_ADVICE}") from error
+            raise OutOfMemory(f"Out of memory outside a forward or backward pass. {SHARDING_ADVICE}") from error
         if re.search(r"Timed out waiting \d+ms", str(error)):
             raise TrainerError(
                 f"A rank hangs: another has waited {timeout} for it. If a step or an evaluation really takes "

@@ -167,7 +167,7 @@ class RemoteFolder:
                     raise
                 message = f"{self.url_of(name)} cannot be {verb}: {_cause(error)}."
                 if getattr(error, "errno", None) in _LOCAL_DISK_ERRORS:
-                    raise RefusedError(f"{message} Free some room, or give another --cache-dir.") from None
+                    raise RefusedError(f"{message} Free some disk space, or give another --cache-dir.") from None
                 if _is_refusal(error):
                     advice = "Check the credentials, which come from the store's usual environment variables."
                     raise RefusedError(f"{message} {advice}") from None

@@ -71,7 +71,7 @@ class Prefetcher:
         self._failure: str | None = None
         self._is_closed = threading.Event()
         self._outage = Outage(
-            warn, "It is tried again, and training goes on while there is data.", f"{shards.place} answers again."
+            warn, "The download is retried, and training goes on while there is data.", f"{shards.place} answers again."
         )
         threading.Thread(target=self._keep_ahead, name="shards", daemon=True).start()
 

@@ -49,7 +49,7 @@ class Ema(ModelEmaV3):
     def apply_update_(self, model: nn.Module, decay: float) -> None:
         if any(weight.requires_grad for weight in self._frozen):
             raise UsageError(
-                "A frozen weight has been thawed, and the EMA has no average of it. Give --save-frozen=True."
+                "A frozen weight has been unfrozen, and the EMA has no average of it. Give --save-frozen=True."
             )
         # A layer may have replaced a buffer, or a hook cast the model. The groups keep the old tensors' ids in use.
         buffers = [layer._buffers[name] for _, (layer, name) in self._slots]

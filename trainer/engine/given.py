@@ -56,7 +56,9 @@ class GivenParts:
         if not isinstance(self.optimizer, Optimizer):
             built = self.optimizer(model)
             if not isinstance(built, Optimizer):
-                raise UsageError(f"The function that is optimizer= gave a {type(built).__name__}, not an optimizer.")
+                raise UsageError(
+                    f"The function given as optimizer= returned a {type(built).__name__}, not an optimizer."
+                )
             return built
         if self.optimizer.state:  # Adagrad's exists from the start. This moves it to where the model is now.
             self.optimizer.load_state_dict(self.optimizer.state_dict())

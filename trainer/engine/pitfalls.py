@@ -111,7 +111,7 @@ class Pitfalls:
         if "validation_batch_size" in self.given and any(size not in (None, asked) for size in batch_sizes):
             self._warn("--validation-batch-size has no effect on a DataLoader, whose own batches are used.")
         if uses_torchmetrics and self._settings.bitwise:
-            self._warn("torchmetrics adds up each rank's batches apart, so --bitwise does not hold for its values.")
+            self._warn("torchmetrics sums each rank's batches separately, so --bitwise does not hold for its values.")
 
     def check_optimizer_modes(self, optimizers: Collection[Any], models: Mapping[str, nn.Module]) -> None:
         """`optimizers` are those that are evaluated at other weights than they train."""
@@ -177,9 +177,9 @@ class Pitfalls:
         """Warn of models that learn in eval mode. Call it after a phase's first step, whose gradients show which do."""
         for path in _learning_in_eval_mode(models):
             message = (
-                f"{path!r} learns, but is wholly in eval mode, as from_pretrained leaves a model: its dropout is off, "
-                "and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then .eval() on "
-                "only those layers that you mean to keep so."
+                f"{path!r} is being trained, but is entirely in eval mode, as from_pretrained leaves a model: its "
+                "dropout is off, and its BatchNorm statistics are fixed. Call .train() on it in build_models, and then "
+                ".eval() on only those layers that you want to stay in eval mode."
             )
             if path in models:
                 self._report(message)
@@ -205,7 +205,7 @@ class Pitfalls:
         if left_out := flags.newly_left_out(optimizers.values()):
             self._report(
                 f"{left_out[0]}{' and others' if left_out[1:] else ''} was unfrozen after the optimizers were built, "
-                "and is in none of them, so it does not learn. Unfreeze it in start_phase, or call add_param_group."
+                "and is in none of them, so it is not trained. Unfreeze it in start_phase, or call add_param_group."
             )
         for name, model in models.items():
             if keys := model.state_dict().keys() ^ flags.built_keys[name]:

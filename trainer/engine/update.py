@@ -292,8 +292,8 @@ class Updater:
             weight = weight.detach().reshape(()).to(value) if stays_on_device else weight.item()
         if not value.requires_grad and weight != 0:
             raise UsageError(
-                "The loss has no gradient: it was detached, computed under no_grad, or uses no parameter that "
-                "learns. To leave a micro-batch out, return Loss(loss, weight=0)."
+                "The loss has no gradient: it was detached, computed under no_grad, or uses no trainable "
+                "parameter. To leave a micro-batch out, return Loss(loss, weight=0)."
             )
         return value, logs, weight
 
@@ -367,7 +367,7 @@ class SkippedUpdates:
                 listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
                 raise DivergedError(
                     f"The loss or its gradient was not finite in {self._limit} steps in a row, up to step {step}, "
-                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are sound. "
+                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are intact. "
                     "Check the data, or try a lower --lr, a warm-up, or --precision fp32.",
                     samples,
                 )

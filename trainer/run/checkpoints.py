@@ -325,7 +325,7 @@ def newest_intact(
             damaged[path] = error
     if damaged:
         causes = " ".join(map(str, damaged.values()))
-        raise UsageError(f"No checkpoint in {folder} is whole. {causes} To start again, remove that folder.")
+        raise UsageError(f"No checkpoint in {folder} is intact. {causes} To start again, remove that folder.")
     return None, {}
 
 
@@ -427,7 +427,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"{path} could not be written: {error}. Earlier checkpoints are whole.") from error
+        raise UsageError(f"{path} could not be written: {error}. Earlier checkpoints are intact.") from error
 
 
 def unwrapped(item: Any) -> Any:

@@ -131,7 +131,7 @@ class RunFolder:
             if not stored:
                 return on_main(accelerator, partial(find_parent, parent, cache_root(self._config)))
             if not on_main(accelerator, partial(is_fork_of, stored, Path(parent))):
-                raise UsageError(f"{self.place} holds a run that is no fork of {parent}. Give another --output.")
+                raise UsageError(f"{self.place} holds a run that is not a fork of {parent}. Give another --output.")
         if stored:
             read_progress(stored)  # It refuses a checkpoint that no Trainer wrote.
         return checkpoint, stored
@@ -248,7 +248,7 @@ class RunFolder:
             failing_since = min(failing_since, time.monotonic()) if mirror.outage else math.inf
             if not is_done and time.monotonic() - failing_since > seconds(self._config.hang_timeout):
                 raise UsageError(
-                    f"{mirror.outage} The run is whole in {self.path}, and the same command on this machine uploads it."
+                    f"{mirror.outage} The run is safe in {self.path}, and the same command on this machine uploads it."
                 )
             return is_done
 
@@ -256,7 +256,7 @@ class RunFolder:
             mirror: Any = self._mirror
             on_main(self._accelerator, partial(request, mirror))
             waiting = (
-                announcing_wait(f"Waiting for the upload to {self.url}. Ctrl-C twice ends the wait.")
+                announcing_wait(f"Waiting for the upload to {self.url}. Press Ctrl-C twice to stop waiting.")
                 if mirror
                 else nullcontext()
             )

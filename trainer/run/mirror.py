@@ -55,7 +55,7 @@ class Mirror:
         self._outage = Outage(
             warn,
             f"Training goes on, checkpoints are saved in {folder}, and the upload is tried again.",
-            f"{url} takes uploads again, and catches up.",
+            f"{url} accepts uploads again, and is being brought up to date.",
         )
 
     # ---- Starting ----
@@ -125,7 +125,7 @@ class Mirror:
             self._folder.rename(aside)
             self._warn(
                 f"{self._store.url} has been removed, or trained by another machine, since this one reached step "
-                f"{step}. The store counts, and this machine's copy is now {aside}."
+                f"{step}. The store's copy is used, and this machine's copy is now {aside}."
             )
         shutil.rmtree(self._folder, ignore_errors=True)
         with new_folder(self._folder) as draft:

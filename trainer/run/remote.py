@@ -88,7 +88,7 @@ class RemoteRun:
                 shutil.rmtree(self.folder / checkpoint_name(step), ignore_errors=True)
         if damaged:
             causes = " ".join(map(str, damaged.values()))
-            raise UsageError(f"No checkpoint in {self.store.url} is whole. {causes} To start again, remove the run.")
+            raise UsageError(f"No checkpoint in {self.store.url} is intact. {causes} To start again, remove the run.")
         return {}, {}
 
     def fetch_best(self, info: dict[str, Any]) -> None:
@@ -166,7 +166,7 @@ def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> tup
         newest, damaged = run.fetch_newest(wanted=lambda file: False)
         if not newest:
             return _download_all(run, what), None, []
-        warnings = [f"{error} That checkpoint is passed over." for error in damaged.values()]
+        warnings = [f"{error} That checkpoint is skipped." for error in damaged.values()]
         step, weights = newest["step"], None
         for record in list(newest.get("progress", {}).get("best", {}).values())[-1:]:
             if record["step"] in run.steps():

@@ -286,7 +286,7 @@ def _check_parent(info: dict[str, Any], fork: str) -> dict[str, Any]:
     if not info:
         raise UsageError(f"--fork is {fork}, which is not a checkpoint, or a run that has saved one.")
     if "exported" in info:
-        raise UsageError(f"{fork} is an export, which holds weights alone. Give it as --initial-checkpoint.")
+        raise UsageError(f"{fork} is an export, which holds only weights. Give it as --initial-checkpoint.")
     return info
 
 

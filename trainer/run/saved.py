@@ -68,7 +68,7 @@ class Saved:
 def stored_settings(info: Mapping[str, Any], has_model: bool) -> dict[str, Any]:
     read_progress(info)
     if is_reference(model := info["settings"].get("model") or "") and not has_model:
-        raise UsageError(f"The run's model is your code, which a run never imports by itself. Add --model {model}")
+        raise UsageError(f"The run's model is your code, which is never imported automatically. Add --model {model}")
     return info["settings"]
 
 
@@ -88,7 +88,7 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None, cache
         if not newest:
             raise UsageError(f"{source} is not a checkpoint, an export, or a run that has saved a checkpoint.")
         checkpoint = newest
-        warnings = [f"{error} That checkpoint is passed over." for error in damaged.values()]
+        warnings = [f"{error} That checkpoint is skipped." for error in damaged.values()]
         for record in list(read_progress(read_info(newest)).best.values())[-1:]:
             if (best := newest.with_name(step_name(record["step"]))).exists():
                 checkpoint = best

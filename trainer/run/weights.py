@@ -254,7 +254,7 @@ def _unpickle(file: Path) -> Any:
         if needed := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error)):
             raise UsageError(
                 f"{file} needs {needed[1] or needed[2]} to be unpickled, which could run any code. If you trust it, "
-                "load it yourself and save its state dict alone."
+                "load it yourself and save only its state dict."
             ) from None
         raise UsageError(
             f"{file} is not a file of torch.save with its default protocol, safetensors or HDF5."

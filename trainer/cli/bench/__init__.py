@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments)
     task = resolve_task(recipe.get("task", DEFAULT_TASK))
     parser = Parser("trainer bench", "[RECIPE] [flags]", _ABOUT)
-    parser.add_argument("--json", action="store_true", help="write a list of rows alone to standard output")
+    parser.add_argument("--json", action="store_true", help="write only JSON, a list of rows, to standard output")
     parser.add_argument("--seconds", metavar="X", type=float, default=3.0, help="about how long each measurement takes")
     parser.add_argument(
         "--profile", metavar="FILE", type=Path, nargs="?", const=Path("trace.json"), help="write a trace of three steps"

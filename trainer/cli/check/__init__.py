@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     recipe, flags = split_recipe(arguments)
     reference = recipe.get("task", DEFAULT_TASK)
     parser = Parser("trainer check", "RECIPE [flags]", "Train a few steps in several ways, and compare the results.")
-    parser.add_argument("--json", action="store_true", help="write JSON alone to standard output")
+    parser.add_argument("--json", action="store_true", help="write only JSON to standard output")
     with redirect_stdout(sys.stderr):
         task = resolve_task(reference)
     parser.add_settings(task.Config)

@@ -118,7 +118,7 @@ class _Checker:
     def results(self, tries_workers: bool, own_precision: str | None) -> Iterator[CheckResult]:
         yield (repeats := self._attempt("the same run twice", _RESUME, self._check_repeatable))
         yield (agree := self._attempt("ranks agree", _LAYOUT, self._check_ranks_agree))
-        unrepeatable = "the run does not even repeat" if repeats.status == "failed" else ""
+        unrepeatable = "two runs with the same seed differ already" if repeats.status == "failed" else ""
         gathers = "self.gather pools over the ranks, which is outside this promise" if self._ranks == 2 else ""
         no_pair = "" if "pair" in self._traces else "two ranks did not run"
         no_workers = "" if tries_workers else "--workers is 0"

@@ -126,7 +126,7 @@ class Watchdog:
                 self._end_process()
             elif timed_out and not warned:
                 warned = True
-                self._warn("It goes on, as one process does by default. To have it ended, change --hang-timeout.")
+                self._warn("A single process is not ended by default. To have it ended, set --hang-timeout.")
             elif self._signalled and self._stalled_seconds >= _REPORT_AFTER_SIGNAL_SECONDS and not warned:
                 warned = True
                 self._warn("It saves and stops when the step ends, or else is ended at --hang-timeout.")

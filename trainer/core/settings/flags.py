@@ -215,7 +215,7 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     return config(**values)
 
 
-_NO_EQUIVALENT = "There is none such here. Remove it."
+_NO_EQUIVALENT = "This trainer has no such flag. Remove it."
 _OWN_SCHEDULE = "Remove it, or override lr_factor in a subclass."
 _TIMM_ADVICE = {
     "-b": "Use --batch-size, which counts the samples of all ranks together.",
@@ -231,7 +231,7 @@ _TIMM_ADVICE = {
     "--train-num-samples --val-num-samples": "Datasets know their length here. Remove it.",
     "--input-key --target-key": "Use --image-column and --label-column.",
     "--input-img-mode": "Use --in-chans.",
-    "--pretrained-path --no-resume-opt": "Use --initial-checkpoint, which takes the weights alone.",
+    "--pretrained-path --no-resume-opt": "Use --initial-checkpoint, which loads only the weights.",
     "--torchcompile --torchscript": "Use --compile.",
     "--torchcompile-mode": "Use --compile MODE.",
     "--val-interval": "Use --eval-every, which counts steps.",
@@ -255,11 +255,11 @@ _TIMM_ADVICE = {
     "--log-wandb": "Use --tracker wandb.",
     "--wandb-project": "Use --project.",
     "--patience-epochs": "Use --sched plateau with --plateau-patience. To stop early, use --patience.",
-    "--model-ema-warmup --sched-on-updates --pin-mem": "That is always so here. Remove it.",
+    "--model-ema-warmup --sched-on-updates --pin-mem": "That is always switched on here. Remove it.",
     "--warmup-prefix": "The cosine always starts after the warm-up, but --epochs counts both. Raise that instead.",
     "--dist-bn": "All ranks always have the same statistics. Remove it.",
     "--local-rank": "Start ranks with torchrun or accelerate launch, which do not pass it.",
-    "--no-prefetcher --use-multi-epochs-loader --worker-seeding": "Loading needs no such choice here. Remove it.",
+    "--no-prefetcher --use-multi-epochs-loader --worker-seeding": "The data loader needs no such flag here. Remove it.",
     "--lr-noise --lr-noise-pct --lr-noise-std --lr-k-decay --cooldown-epochs": _OWN_SCHEDULE,
     "--lr-cycle-mul --lr-cycle-decay --lr-cycle-limit": _OWN_SCHEDULE,
     "--clip-mode": "--clip-grad clips the norm. For another way, override after_backward in a subclass.",

@@ -123,7 +123,7 @@ class ShardedModels:
         """Every rank must enter it. Inside, each may call the models as often as it likes, with no gradients."""
         if self._is_on_one_rank:
             raise UsageError(
-                "With --shard, a model cannot be called in compute_metrics, which runs on rank 0 alone. Call it in "
+                "With --shard, a model cannot be called in compute_metrics, which runs only on rank 0. Call it in "
                 "eval_step, or on every rank in end_evaluation."
             )
         if self._mode:
@@ -266,7 +266,7 @@ class ShardedModels:
     def _before_gathering_tensor(self) -> None:
         if self._is_on_one_rank:
             raise UsageError(
-                "With --shard, a whole weight cannot be read in compute_metrics, which runs on rank 0 alone. Read it "
+                "With --shard, a whole weight cannot be read in compute_metrics, which runs only on rank 0. Read it "
                 "on every rank in end_evaluation."
             )
         self._vote(_WHOLE_TENSOR)
@@ -370,7 +370,7 @@ def _check_shardable(name: str, unit: nn.Module, parameters: list[nn.Parameter])
         raise UsageError(f"--shard cannot take sparse gradients or complex weights, and {name} has some.")
     if len(dtypes := {each.dtype for each in parameters if each.requires_grad and each.ndim}) > 1:
         raise UsageError(
-            f"--shard needs one dtype for the weights that learn in a block, and {name} has "
+            f"--shard needs one dtype for the trainable weights of a block, and {name} has "
             f"{' and '.join(sorted(map(str, dtypes)))}. Keep the weights in float32, and use --precision bf16."
         )
 

@@ -375,7 +375,7 @@ class ImageClassifier(Trainer):
         self.trained_on = {}
         self.model.eval()
         if (description := getattr(self.model, "pretrained_cfg", {}).get("description") or "").startswith(OTHER_TARGET):
-            raise UsageError(f"{name} is no classifier. {description} Download it, and give its folder.")
+            raise UsageError(f"{name} is not a classifier. {description} Download it, and give its folder.")
         tag = getattr(self.model, "pretrained_cfg", {}).get("tag")
         self.log.info(f"Loaded timm's weights of {name}{f'.{tag}' if tag and '.' not in name else ''}.")
         return self
@@ -682,7 +682,9 @@ class ImageClassifier(Trainer):
         current = self.config.as_dict()
         for name in "mean", "std":
             if (saved := report.settings.get(name)) and saved != current[name]:
-                self.log.warning(f"those weights learned with {flag(name)} {saved}, and this run has {current[name]}.")
+                self.log.warning(
+                    f"those weights were trained with {flag(name)} {saved}, and this run has {current[name]}."
+                )
         return report
 
     def _loader_to_score(self, data: Any) -> Loader:

@@ -108,7 +108,9 @@ def image_loaders(
     if not 0 < val_fraction < 1:
         raise UsageError(f"val_fraction is {val_fraction}, but must be above 0 and below 1.")
     config = _Settings(data=os.fspath(data), img_size=img_size, val_fraction=val_fraction, **settings)
-    config.require("train_img_size", lambda sides: len(sides) == 1, "one size here, where no run's length is known")
+    config.require(
+        "train_img_size", lambda sides: len(sides) == 1, "one size here, because the length of the run is not known"
+    )
     log = RunLog(accelerator)
     found = main_ranks_first(accelerator, lambda: training_splits(config, log.info))
     train, val = found.train, found.val

@@ -73,7 +73,7 @@ class PackSettings(SourceSettings):
         self.require("shuffle", lambda shuffle: shuffle or self.shard_size is not None, "unset without --shard-size")
         if self.shard_size is not None:
             byte_count(self.shard_size, "--shard-size")
-            self.require("group_column", lambda _: False, "unset with --shard-size, whose hold-out knows no groups")
+            self.require("group_column", lambda _: False, "unset with --shard-size, whose hold-out ignores groups")
 
 
 class _Entry(NamedTuple):
@@ -164,7 +164,7 @@ def write_pack(settings: PackSettings, place: str | Path) -> None:
             written = uploads.size if store else sum(file.stat().st_size for file in draft.rglob("*.*"))
     except OSError as error:
         raise UsageError(f"{place} could not be written: {error.strerror}.") from error
-    console.print(f"Wrote {decimal(written)} to {place}. Give it as --data.")
+    console.print(f"Wrote {decimal(written)} to {place}. Pass it as --data.")
 
 
 def _manifest(settings: PackSettings, found: Splits, kind: str, facts: dict[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def from_hub(name: str, settings: SourceSettings, rules: LabelRules) -> Splits:
         found = datasets.load_dataset(repository, subset or None)
     except Exception as error:  # The hub's clients raise many kinds of exception.
         raise UsageError(
-            f"--data is {name}, which is not a folder here, and cannot be had from the Hugging Face hub: {error}"
+            f"--data is {name}, which is not a folder here, and cannot be downloaded from the Hugging Face hub: {error}"
         ) from error
     return _splits(name, found, settings, rules)
 

@@ -121,7 +121,9 @@ def locate(listing: Listing, lookup: Lookup, cell: str, split: str | None, where
     if not found:
         raise UsageError(f'{where} names "{cell}", and there is no such image in {listing.root}.')
     if len(found) > 1:
-        raise UsageError(f'{where} names "{cell}", which may be {names[found[0]]} or {names[found[1]]}. Say which.')
+        raise UsageError(
+            f'{where} names "{cell}", which may be {names[found[0]]} or {names[found[1]]}. Give its full path.'
+        )
     return found[0]
 
 

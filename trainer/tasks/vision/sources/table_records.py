@@ -82,7 +82,7 @@ def _read(
     places = [_places(header, name) for name in columns]
     for name, found in zip(columns, places, strict=True):
         if len(found) > 1:
-            raise UsageError(f'{path} has several columns headed "{name}". Give each a heading of its own.')
+            raise UsageError(f'{path} has several columns named "{name}". Give each a heading of its own.')
         if not found:
             may_be_passed_over = not any(places) and (own_split != "val" or flag != "--label-column")
             problem = f"{flag} has {name}, but {path} has {', '.join(header) or 'no headings'}."

@@ -129,7 +129,7 @@ def read_table(path: Path, is_image: Callable[[str], bool], settings: SourceSett
 
     column, label_of = _label_column(path, header, lines, rest, settings.class_column)
     if column and header.count(column) > 1:
-        raise UsageError(f'{path} has several columns headed "{column}". {SEVERAL_LABELS}')
+        raise UsageError(f'{path} has several columns named "{column}". {SEVERAL_LABELS}')
 
     def read_row(number: int, cells: list[str]) -> Row:
         label = label_of(cells)
@@ -162,7 +162,7 @@ def check_labels(table: Table) -> None:
             recur = any(uses[part] > 1 for part in each) and (separator or plural)
             recur = recur and (plural or all(uses[part] > 1 for part in each))
             if re.search(r"[|;]|^\[.*,.*\]$", label) or (len(each) > 1 and (are_labels or recur)):
-                advice = ' If that is one class, head the column "label".' if plural else ""
+                advice = ' If that is one class, name the column "label".' if plural else ""
                 advice = " If that is one class, remove its comma." if separator and len(each) > 1 else advice
                 raise UsageError(f"{where}, which is several labels. {SEVERAL_LABELS}{advice}")
             if re.fullmatch(r"-?\d*\.\d+", label):
@@ -240,7 +240,9 @@ def _label_column(
         if header and all(cells[other] in _ONE_HOT_CELLS for _, cells in lines() for other in rest):
             return None, lambda cells: "|".join(header[at] for at in rest if float(cells[at]) == 1)
         if not header:
-            raise UsageError(f'{path} has several columns that may be labels. Head one "label". {SEVERAL_LABELS}')
+            raise UsageError(
+                f'{path} has several columns that may be labels. Name one of them "label". {SEVERAL_LABELS}'
+            )
         raise NoLabelsError(
             f"{path} has the columns {', '.join(header)}. Name the labels' with --label-column. For tags or numbers, "
             "also give --target multilabel or regression."
