@@ -21,7 +21,7 @@ test: .venv/installed
 test-quick: .venv/installed
 	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/%.py) -k "not every_timm_optimizer"
 
-test-wheel:
+test-wheel: .venv/installed
 	PYTHON=$(PYTHON) tests/wheel.sh
 
 test-oldest:
@@ -40,7 +40,7 @@ gpu-check:
 bench: .venv/installed
 	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))
 	$(BIN)/pip install -e ".[bench]"
-	$(BIN)/python benchmarks/peers.py --photos $(PHOTOS) --cifar $(CIFAR)
+	$(BIN)/python benchmarks/everything.py --photos $(PHOTOS) --cifar $(CIFAR) $(if $(ONLY),--only $(ONLY))
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -50,18 +50,12 @@ def first_batch(root):
 
 
 def memory(root):
-    """What the index holds in this process, and the workers' own memory early and late in an epoch."""
+    """What the index holds in this process."""
     process = psutil.Process()
     before = process.memory_info().rss
     splits = training_splits(DataSettings(data=str(root)))
     splits.train.fingerprint()  # reads every name and label
-    figures = {"index MB": round((process.memory_info().rss - before) / 1e6)}
-    batches = loader(root, 8)
-    for step, _ in enumerate(batches):
-        if step in (100, len(batches) - 100):
-            own = sum(worker.memory_full_info().uss for worker in process.children())
-            figures[f"8 workers' own MB at step {step}"] = round(own / 1e6)
-    return figures
+    return {"index MB": round((process.memory_info().rss - before) / 1e6)}
 
 
 def resume(root):

@@ -10,11 +10,11 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
-import json
 import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ import timm.data
 import torch
 import torchvision
 from accelerate import Accelerator
+from rounds import race, ratio
 
 from trainer import cli, image_loaders
 
@@ -55,8 +56,8 @@ def our_loader(data, args):
     return image_loaders(Accelerator(cpu=True), data, img_size=SIZE, **same)[0]
 
 
-def ffcv_loader(root, args):
-    """Raw, with the very pixels of our raw pack. FFCV has one filter, OpenCV's area."""
+def ffcv_loader(root, kind, args):
+    """It stores the same pixels as our pack, at the same JPEG quality. FFCV resizes with OpenCV's area filter."""
     from ffcv import fields, transforms
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
@@ -64,7 +65,8 @@ def ffcv_loader(root, args):
 
     resize = torchvision.transforms.Resize(PACK_SIZE, torchvision.transforms.InterpolationMode.BICUBIC)
     images = torchvision.datasets.ImageFolder(root / "train", lambda x: resize(x) if min(x.size) > PACK_SIZE else x)
-    file, columns = str(root.with_name("raw.beton")), {"image": fields.RGBImageField("raw"), "label": fields.IntField()}
+    file = str(root.with_name(f"{kind}.beton"))
+    columns = {"image": fields.RGBImageField(kind.replace("jpeg", "jpg"), jpeg_quality=90), "label": fields.IntField()}
     DatasetWriter(file, columns, num_workers=args.workers).from_indexed_dataset(images)
     mean, std = (255 * np.array(each) for each in (timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD))
     image = [RandomResizedCropRGBImageDecoder((SIZE, SIZE)), transforms.RandomHorizontalFlip()]
@@ -99,17 +101,18 @@ def main():
         for kind in "jpeg", "raw":
             cli.main(["pack", str(root), f"{scratch}/{kind}", "--format", kind])
             loaders[f"{kind} pack"] = our_loader(f"{scratch}/{kind}", args)
-        if importlib.util.find_spec("ffcv"):
-            loaders["FFCV raw"] = ffcv_loader(root, args)
-        # Interleaved, so that drift falls on all alike. The first round starts the workers, and is not counted.
-        _, *rounds = [{name: epoch_rate(each) for name, each in loaders.items()} for _ in range(args.repeats + 1)]
+            if importlib.util.find_spec("ffcv"):
+                loaders[f"FFCV {kind}"] = ffcv_loader(root, kind, args)
+        contenders = {name: partial(epoch_rate, loader) for name, loader in loaders.items()}
+        race(contenders, 1)  # This round starts the workers, and is not counted.
+        rates = race(contenders, args.repeats)
 
-    def summary(name):
-        ratios = sorted(round(rates[name] / rates["timm"], 2) for rates in rounds)
-        rate = round(statistics.median(rates[name] for rates in rounds))
-        return {"images a second": rate, "times timm": statistics.median(ratios), "range": [ratios[0], ratios[-1]]}
-
-    print(json.dumps({name: summary(name) for name in loaders}))
+    print("| Loader | Images a second | Peer | The peer's | Ratio (range) |\n|---|---|---|---|---|")
+    for ours, peer in ("files", "timm"), ("jpeg pack", "FFCV jpeg"), ("raw pack", "FFCV raw"):
+        cells = ["not installed", ""]
+        if peer in rates:
+            cells = [f"{statistics.median(rates[peer]):,.0f}", ratio(rates[ours], rates[peer])]
+        print(f"| {ours} | {statistics.median(rates[ours]):,.0f} | {peer} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

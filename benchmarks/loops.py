@@ -120,29 +120,8 @@ def mlp_trainer(args, watch):
     fit(Trainer, args, watch, {"model": mlp(), "train_data": data}, batch_size=32)
 
 
-def descend(model, loader, watch, dtype=None, memory_format=torch.contiguous_format, fused=False):
-    optimizer = torch.optim.SGD(model.to(memory_format=memory_format).parameters(), **SGD, fused=fused)
-    for images, labels in itertools.islice(loader, watch.total):
-        watch()
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            loss = F.cross_entropy(model(images.contiguous(memory_format=memory_format)), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-
-def images_plain(args, watch):
-    import torchvision
-    from torchvision import transforms
-
-    steps = [transforms.RandomResizedCrop(args.size), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    steps += [transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
-    data = torchvision.datasets.ImageFolder(f"{args.data}/train", transforms.Compose(steps))
-    loader = torch.utils.data.DataLoader(data, args.batch_size, shuffle=True, num_workers=args.workers)
-    descend(torchvision.models.resnet18(num_classes=len(data.classes)), loader, watch)
-
-
-def images_tuned(args, watch):
+def images_tuned(args, watch, context=lambda model: contextlib.nullcontext()):
+    """What timm's train.py does in a step at its fastest, without its logging: timm's loader and model, and SGD."""
     import timm.data
 
     data = timm.data.create_dataset("", args.data, split="train")
@@ -150,8 +129,25 @@ def images_tuned(args, watch):
     options["persistent_workers"] = args.workers > 0
     loader = timm.data.create_loader(data, (3, args.size, args.size), args.batch_size, **options)
     model = timm.create_model("resnet18", num_classes=len(data.reader.class_to_idx))
+    optimizer = torch.optim.SGD(model.to(memory_format=torch.channels_last).parameters(), **SGD, fused=True)
     has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
-    descend(model, loader, watch, torch.bfloat16 if has_bf16 else None, torch.channels_last, fused=True)
+    with context(model):
+        for images, labels in itertools.islice(loader, watch.total):
+            watch()
+            with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
+                loss = F.cross_entropy(model(images.contiguous(memory_format=torch.channels_last)), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+def images_with_our_speedups(args, watch):
+    """The tuned loop with the Trainer's allocator settings, and skipping the filter taps that meet only padding."""
+    from trainer.core.launch.command import tune_allocator
+    from trainer.engine.convolutions import CpuConvolutions
+
+    tune_allocator(CPU)
+    images_tuned(args, watch, lambda model: CpuConvolutions([model]))
 
 
 def images_trainer(args, watch):
@@ -162,10 +158,10 @@ def images_trainer(args, watch):
             return super().build_loaders()[0], {}
 
     same = {"data": args.data, "img_size": args.size, "batch_size": args.batch_size, "interpolation": "bilinear"}
-    fit(Unscored, args, watch, {}, model="resnet18", precision=args.precision, **same)
+    fit(Unscored, args, watch, {}, model="resnet18", precision="auto", **same)
 
 
-LOOPS = mlp_torch, mlp_accelerate, mlp_lightning, mlp_trainer, images_plain, images_tuned, images_trainer
+LOOPS = mlp_torch, mlp_accelerate, mlp_lightning, mlp_trainer, images_tuned, images_with_our_speedups, images_trainer
 
 
 def main():
@@ -173,7 +169,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("loop", choices=loops)
     parser.add_argument("--data")
-    parser.add_argument("--precision", default="auto", help="of the Trainer's image loop")
     for name, default in ("size", 224), ("batch-size", 64), ("steps", 20), ("warm-up", 5), ("workers", 2):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 """LoRA on distilgpt2 beside Hugging Face's Trainer, on the same batches with dropout off.
 
-python benchmarks/lora.py [--steps 30] [--rounds 5] [--base NAME]
+python benchmarks/lora.py [--steps 15] [--rounds 5] [--base NAME]
 
 The contenders take turns, each in a new process. A step accumulates two micro-batches of four paragraphs
 of Python's built-in help, in fp32, with AdamW, clipping and a linear schedule. The first three steps are not timed.
@@ -20,6 +20,7 @@ from pydoc_data.topics import topics
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
+from rounds import race, ratio
 from torch.utils.data import DataLoader
 
 from trainer import TransformersTrainer
@@ -91,21 +92,22 @@ def measure(contender, base, steps, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--base", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    results = {ours: [], theirs: []}
-    for number in range(args.rounds):
-        for contender in list(results)[:: -1 if number % 2 else 1]:
-            work = partial(measure, contender, args.base, args.steps, torch.get_num_threads())
-            results[contender].append(run_ranks(1, work)[0])
-    for name, runs in zip(("TransformersTrainer", "Hugging Face's Trainer"), results.values(), strict=True):
+
+    def in_new_process(contender):
+        return run_ranks(1, partial(measure, contender, args.base, args.steps, torch.get_num_threads()))[0]
+
+    contenders = {"TransformersTrainer": ours, "Hugging Face's Trainer": theirs}
+    results = race({name: partial(in_new_process, each) for name, each in contenders.items()}, args.rounds)
+    for name, runs in results.items():
         run, seconds = runs[0], statistics.median(each["seconds"] for each in runs)
         size = f"{run['stored'] / 1e6:.2f} MB, {run['stored'] / run['adapter']:.1f}× the adapter"
         print(f"{name}: {seconds:.3f} s a step; loss {run['losses'][0]:.6f} to {run['losses'][-1]:.6f}; {size}")
-    ratios = [own["seconds"] / peer["seconds"] for own, peer in zip(*results.values(), strict=True)]
-    print(f"Time against the peer's: {statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})")
-    pairs = zip(results[ours][0]["losses"], results[theirs][0]["losses"], strict=True)
+    times = ([run["seconds"] for run in runs] for runs in results.values())
+    print(f"Time against the peer's: {ratio(*times)}")
+    pairs = zip(*(runs[0]["losses"] for runs in results.values()), strict=True)
     print(f"The largest difference between the losses of a step: {max(abs(own - peer) for own, peer in pairs):.1e}")
 
 

@@ -2,7 +2,8 @@
 
 python benchmarks/methods.py [METHOD...] [--output FOLDER] [-- FLAGS FOR EVERY RUN]
 
-Figures are those of the last step, so that validation chooses nothing. The same command resumes.
+Figures are those of the last step, so that validation chooses nothing. Each run has one core, and the same command
+resumes them.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -103,14 +105,20 @@ def main():
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     args = parser.parse_args(sys.argv[1:split])
     more = sys.argv[split + 1 :]
-    for method in args.methods:
-        results = [METHODS[method](args.output / method / seed, ["--seed", seed, *more]) for seed in args.seeds]
-        for name in results[0]:
-            values = [result[name] for result in results]
-            print(
-                f"| {method} | {name} | {statistics.fmean(values):.3g} | {', '.join(f'{v:.3g}' for v in values)} |",
-                flush=True,
-            )
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=[1]) as pool:
+        runs = {
+            method: [
+                pool.submit(METHODS[method], args.output / method / seed, ["--seed", seed, "--workers", "0", *more])
+                for seed in args.seeds
+            ]
+            for method in args.methods
+        }
+        for method, seeds in runs.items():
+            results = [each.result() for each in seeds]
+            for name in results[0]:
+                values = [result[name] for result in results]
+                by_seed = ", ".join(f"{value:.3g}" for value in values)
+                print(f"| {method} | {name} | {statistics.fmean(values):.3g} | {by_seed} |", flush=True)
 
 
 if __name__ == "__main__":

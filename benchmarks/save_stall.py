@@ -1,57 +1,69 @@
-"""How long a save holds training up, beside `accelerator.save_state` of the same objects.
+"""How long a save holds training up, beside torch's `dcp.async_save` and `accelerator.save_state` of the same objects.
 
 python benchmarks/save_stall.py [--model resnet50] [--saves 7] [--folder ON_THE_DISK_TO_TEST]
 
-A real run with AdamW and an EMA saves every few steps. Between its saves, and once they are on disk, Accelerate saves.
+A real run with AdamW and an EMA saves every few steps, and the three ways take turns. Each has a pause, in which no
+step runs. The two that write in the background also slow the following steps, which is measured against later steps.
 """
 
 import argparse
+import contextlib
 import shutil
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
 
 import timm
 import torch
+import torch.distributed.checkpoint as dcp
+from rounds import ratio
 from torch.utils.data import TensorDataset
 
 from trainer import Trainer
 
-EVERY = 8
+TURN = 8
+"""The steps from one contender's save to the next one's."""
+CONTENDERS = "Trainer", "dcp.async_save", "save_state"
+ROUND = TURN * len(CONTENDERS)
 
 
 class Timed(Trainer):
-    """Notes how long each step took, and the gap before it, in which the Trainer saves."""
+    """Notes how long each step took, and the gap before it, in which one of the contenders may save."""
 
     def start_phase(self, phase):
-        self.gaps, self.steps, self.theirs, self.ended = {}, {}, [], perf_counter()
+        self.gaps, self.steps = [], []
+        self.peers_folder = Path(self.config.output).with_name("peers")
+        self.accelerator.prepare(self.model, self.optimizers["model"])
+        self.accelerator.register_for_checkpointing(self._weight_average.module)
+        self.ended = perf_counter()
 
     def train_step(self, batches):
-        step = self.progress.step
-        self.gaps[step] = self.now() - self.ended
-        if step % EVERY == EVERY - 2:
-            self._run_on_disk.checkpoints.wait()
-            self.theirs.append(self.save_as_accelerate_does(Path(self.config.output).with_name("theirs")))
+        if self.progress.step % ROUND == TURN:
+            parts = {"model": self.model, "ema": self._weight_average.module, "optimizer": self.optimizers["model"]}
+            self.written = dcp.async_save(parts, checkpoint_id=self.peers_folder, no_dist=True)
+        elif self.progress.step % ROUND == 2 * TURN:
+            self.accelerator.save_state(self.peers_folder)
         began = self.now()
         super().train_step(batches)
+        self.gaps.append(began - self.ended)
+        self.steps.append(self.now() - began)
+        if self.progress.step % TURN == TURN - 2:  # The turn's last step runs with nothing in the background.
+            self._run_on_disk.checkpoints.wait()
+            if self.progress.step % ROUND // TURN == 1:
+                self.written.result()
+            shutil.rmtree(self.peers_folder, ignore_errors=True)
         self.ended = self.now()
-        self.steps[step] = self.ended - began
-
-    def save_as_accelerate_does(self, folder):
-        if not self.theirs:
-            self.accelerator.prepare(self.model, self.optimizers["model"])
-            self.accelerator.register_for_checkpointing(self._weight_average.module)
-        began = self.now()
-        self.accelerator.save_state(folder)
-        seconds = self.now() - began
-        shutil.rmtree(folder)
-        return seconds
 
     def now(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         return perf_counter()
+
+
+def milliseconds(times):
+    return f"{1000 * statistics.median(times):.0f} ({1000 * min(times):.0f} to {1000 * max(times):.0f})"
 
 
 def main():
@@ -60,24 +72,24 @@ def main():
     parser.add_argument("--saves", type=int, default=7)
     parser.add_argument("--folder")
     options = parser.parse_args()
-    steps = (options.saves + 1) * EVERY
+    steps = (options.saves + 1) * ROUND
     data = TensorDataset(torch.randn(4 * steps, 3, 160, 160), torch.randint(1000, (4 * steps,)))
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        settings = {"steps": steps, "batch_size": 4, "save_every": EVERY, "keep": 1, "model_ema": True}
+        settings = {"steps": steps, "batch_size": 4, "save_every": ROUND, "keep": 1, "model_ema": True}
         config = Timed.Config(output=f"{folder}/run", channels_last=True, **settings)
         timed = Timed(config, model=timm.create_model(options.model), train_data=data)
-        timed.fit()
+        with contextlib.redirect_stdout(sys.stderr):
+            timed.fit()
 
-    saves = range(EVERY, steps, EVERY)
-    usual_gap, usual_step = (statistics.median(each[step - 1] for step in saves) for each in (timed.gaps, timed.steps))
-    stalls = [timed.gaps[step] - usual_gap for step in saves]
-    slowed = [sum(timed.steps[step + later] - usual_step for later in range(EVERY - 2)) for step in saves]
-    theirs = statistics.median(timed.theirs)
-    for name, times in ("save_state", timed.theirs), ("our stall", stalls), ("later steps slowed by", slowed):
-        middle = statistics.median(times)
-        spread = f"{1000 * min(times):.0f} to {1000 * max(times):.0f}"
-        print(f"{name:22} {1000 * middle:6.0f} ms ({spread})  {middle / theirs:.2f}×")
-    print(f"{'our first stall':22} {1000 * stalls[0]:6.0f} ms")
+    usual_gap, usual_step = (statistics.median(each[TURN - 1 :: TURN]) for each in (timed.gaps, timed.steps))
+    pauses = {}
+    print("| Save | Pause, ms | The Trainer's pause over it | Later steps slowed by, ms |\n|---|---|---|---|")
+    for turn, name in enumerate(CONTENDERS):
+        saves = range(ROUND + turn * TURN, steps, ROUND)
+        pauses[name] = [timed.gaps[step] - usual_gap for step in saves]
+        slowed = [sum(timed.steps[step : step + TURN - 1]) - (TURN - 1) * usual_step for step in saves]
+        against = ratio(pauses["Trainer"], pauses[name]) if turn else ""
+        print(f"| {name} | {milliseconds(pauses[name])} | {against} | {milliseconds(slowed)} |")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The memory and the time of --shard on CPU ranks, for a ViT-L of 303 million parameters with AdamW and an EMA.
 
-python benchmarks/sharding.py [--only memory time limit] [--ranks 4] [--rounds 3] [--limit-gb 6]
+python benchmarks/sharding.py [--only memory time] [--rounds 3]
 
 Images are 64 px, and each rank takes two in a step. Memory is a process's peak resident size, imports included, over
-three steps with two saves and two evaluations. The peer in time is a plain `fully_shard` loop over the same blocks.
+three steps with two saves and two evaluations on four ranks. A step is timed on two ranks, beside a plain
+`fully_shard` loop over the same blocks.
 """
 
 import argparse
@@ -17,15 +18,15 @@ import time
 from functools import partial
 from pathlib import Path
 
-import psutil
 import timm
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from rounds import race, ratio
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
-from trainer import Trainer, UsageError
+from trainer import Trainer
 from trainer.cli.check.ranks import run_ranks
 
 SIDE, MICRO_BATCH, TIMED_STEPS = 64, 2, 3
@@ -59,13 +60,8 @@ def train(output, ranks, **settings):
     return trainer
 
 
-def peak_memory(output, ranks, shard, limit=None):
-    if limit:
-        psutil.Process().rlimit(psutil.RLIMIT_DATA, (limit, psutil.RLIM_INFINITY))
-    try:
-        train(output, ranks, shard=shard, steps=3, eval_every=2)
-    except UsageError as error:
-        return str(error)
+def peak_memory(output, ranks, shard):
+    train(output, ranks, shard=shard, steps=3, eval_every=2)
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -97,37 +93,24 @@ def seconds_of_plain_loop(output, ranks):
     return (ticks[-1] - ticks[1]) / TIMED_STEPS
 
 
-def in_new_processes(processes, function, *arguments):
+def largest_result(processes, function, *arguments):
     with tempfile.TemporaryDirectory() as output:
-        return run_ranks(processes, partial(function, output, *arguments))
+        return max(run_ranks(processes, partial(function, output, *arguments)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=["memory", "time", "limit"], default=["memory", "time", "limit"])
-    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--only", nargs="+", choices=["memory", "time"], default=["memory", "time"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--limit-gb", type=float, default=6, help="for each process's data")
     args = parser.parse_args()
-    ranks = args.ranks
     if "memory" in args.only:
-        (alone,) = in_new_processes(1, peak_memory, ranks, False)
-        largest = max(in_new_processes(ranks, peak_memory, ranks, True))
-        print(f"Peak memory: {alone / 1e9:.2f} GB unsharded, {largest / 1e9:.2f} GB on a rank: {largest / alone:.0%}")
+        alone, sharded = largest_result(1, peak_memory, 4, False), largest_result(4, peak_memory, 4, True)
+        print(f"Peak memory: {alone / 1e9:.2f} GB unsharded, {sharded / 1e9:.2f} GB on a rank: {sharded / alone:.0%}")
     if "time" in args.only:
-        times = {seconds_of_ours: [], seconds_of_plain_loop: []}
-        for number in range(args.rounds):
-            for contender in list(times)[:: -1 if number % 2 else 1]:
-                times[contender].append(max(in_new_processes(ranks, contender, ranks)))
+        contenders = {"Trainer": seconds_of_ours, "plain loop": seconds_of_plain_loop}
+        times = race({name: partial(largest_result, 2, each, 2) for name, each in contenders.items()}, args.rounds)
         ours, theirs = (statistics.median(each) for each in times.values())
-        ratios = [own / peer for own, peer in zip(*times.values(), strict=True)]
-        spread = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        print(f"A step: {ours:.2f} s, against the plain loop's {theirs:.2f} s: {spread}")
-    if "limit" in args.only:
-        for processes, name in (1, "unsharded"), (ranks, "sharded"):
-            results = in_new_processes(processes, peak_memory, ranks, processes > 1, int(args.limit_gb * 1e9))
-            failure = next((result for result in results if isinstance(result, str)), None)
-            print(f"Within {args.limit_gb:g} GB, {name}: {failure or 'it finishes.'}")
+        print(f"A step: {ours:.2f} s, against the plain loop's {theirs:.2f} s: {ratio(*times.values())}")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 python benchmarks/step_cost.py [--models mlp resnet] [--ranks 1 2] [--rounds 40] [--batch-size N]
 
-Each rank has one thread. In each round the Trainer takes 50 steps, of which one logs, and then each peer takes 50 in
-the same process. A ratio is the median of the rounds' ratios, with its quartiles. The peers use fused SGD and, on
-several ranks, DDP, and assert that their loss is finite.
+Each rank has one thread. In each round the Trainer takes 50 steps, of which one logs, and then a plain loop takes 50 in
+the same process. A ratio is the median of the rounds' ratios, with its quartiles. The plain loop reads a DataLoader,
+uses fused SGD and, on several ranks, DDP, and asserts that its loss is finite.
 """
 
 import argparse
@@ -40,14 +40,13 @@ def build(name):
     return timm.create_model("resnet18", num_classes=10, channels=(8, 8, 16, 16))
 
 
-def plain_loop(model, data, batch_size, ranks, cut_beforehand=False):
+def plain_loop(model, data, batch_size, ranks):
     """Yields after each step."""
     optimizer = torch.optim.SGD(model.parameters(), **SGD, fused=True)
     if ranks > 1:
         model = DistributedDataParallel(model)
     sampler = DistributedSampler(data, ranks, dist.get_rank() if ranks > 1 else 0)
-    batches = DataLoader(data, batch_size, sampler=sampler)
-    for inputs, labels in list(batches) if cut_beforehand else batches:
+    for inputs, labels in DataLoader(data, batch_size, sampler=sampler):
         loss = F.cross_entropy(model(inputs), labels)
         assert math.isfinite(loss.item())
         optimizer.zero_grad()
@@ -69,33 +68,30 @@ class OneByOne(torch.utils.data.Dataset):
         return tuple(tensor[index] for tensor in self.tensors)
 
 
-def race(name, ranks, batch_size, rounds, one_by_one):
-    """Each contender's seconds for a step, by round. The first round warms up, and is left out."""
+def race(name, ranks, batch_size, rounds):
+    """The Trainer's and the plain loop's seconds for a step, by round. The first round warms up, and is left out."""
     if ranks > 1:
         dist.init_process_group("gloo")
     samples = ((rounds + 1) * STEPS + 1) * batch_size * ranks
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(samples, *SIZES[name][0]), torch.randint(10, (samples,)))
-    peers = {"reading a DataLoader": plain_loop(build(name), data, batch_size, ranks)}
-    if not one_by_one:
-        peers["batches cut beforehand"] = plain_loop(build(name), data, batch_size, ranks, cut_beforehand=True)
-    times = {contender: [] for contender in ("Trainer", *peers)}
+    peer = plain_loop(build(name), data, batch_size, ranks)
+    ours, theirs = [], []
 
     class Timed(Trainer):
         def _take_training_step(self, batches, sizes):
             if self.progress.step % STEPS == 0:
                 if self.progress.step:
-                    times["Trainer"].append((time.perf_counter() - self.began) / STEPS)
-                    time_peers()
+                    ours.append((time.perf_counter() - self.began) / STEPS)
+                    time_peer()
                 self.began = time.perf_counter()
             super()._take_training_step(batches, sizes)
 
-    def time_peers():
-        for peer, steps in peers.items():
-            began = time.perf_counter()
-            for _ in range(STEPS):
-                next(steps)
-            times[peer].append((time.perf_counter() - began) / STEPS)
+    def time_peer():
+        began = time.perf_counter()
+        for _ in range(STEPS):
+            next(peer)
+        theirs.append((time.perf_counter() - began) / STEPS)
 
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
         folders = [output]
@@ -103,9 +99,9 @@ def race(name, ranks, batch_size, rounds, one_by_one):
             dist.broadcast_object_list(folders)
         settings = {"epochs": 1, "batch_size": batch_size * ranks, "opt": "momentum", "report": False, **SGD}
         config = Timed.Config(output=folders[0], device="cpu", **settings)
-        summary = Timed(config, model=build(name), train_data=OneByOne(data) if one_by_one else data).fit()
+        summary = Timed(config, model=build(name), train_data=OneByOne(data)).fit()
     assert summary["last"]["metrics"]["train/skipped"] == 0
-    return {contender: seconds[1:] for contender, seconds in times.items()}
+    return ours[1:], theirs[1:]
 
 
 def main():
@@ -115,17 +111,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--batch-size", type=int, help="for each rank")
     args = parser.parse_args()
-    print("| Model | Ranks | The Trainer reads | µs | The plain loop | µs | Ratio (quartiles) |\n" + "|---" * 7 + "|")
-    for name, ranks, one_by_one in itertools.product(args.models, args.ranks, (False, True)):
-        batch_size = args.batch_size or SIZES[name][1]
-        times = run_ranks(ranks, partial(race, name, ranks, batch_size, args.rounds, one_by_one))[0]
-        ours = times.pop("Trainer")
-        for peer, theirs in times.items():
-            low, median, high = statistics.quantiles(own / other for own, other in zip(ours, theirs, strict=True))
-            own_time, other_time = (f"{1e6 * statistics.median(each):,.0f}" for each in (ours, theirs))
-            source = "sample by sample" if one_by_one else "a TensorDataset"
-            spread = f"{median:.2f}× ({low:.2f}–{high:.2f})"
-            print(f"| {name} | {ranks} | {source} | {own_time} | {peer} | {other_time} | {spread} |", flush=True)
+    print("| Model | Ranks | The Trainer's µs | The plain loop's | Ratio (quartiles) |\n|---|---|---|---|---|")
+    for name, ranks in itertools.product(args.models, args.ranks):
+        ours, theirs = run_ranks(ranks, partial(race, name, ranks, args.batch_size or SIZES[name][1], args.rounds))[0]
+        low, median, high = statistics.quantiles(own / other for own, other in zip(ours, theirs, strict=True))
+        times = " | ".join(f"{1e6 * statistics.median(each):,.0f}" for each in (ours, theirs))
+        print(f"| {name} | {ranks} | {times} | {median:.2f}× ({low:.2f}–{high:.2f}) |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python benchmarks/tables.py FOLDER
 
-FOLDER is filled with 2 million hard links to a small JPEG and a table of their labels, unless it exists.
+FOLDER is filled with 500,000 hard links to a small JPEG and a table of their labels, unless it exists.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def generate(root, rows, classes=1000):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--rows", type=int, default=500_000)
     args = parser.parse_args()
     if not args.folder.exists():
         generate(args.folder, args.rows)
