@@ -35,13 +35,14 @@ class Timed(Trainer):
     def start_phase(self, phase):
         self.gaps, self.steps = [], []
         self.peers_folder = Path(self.config.output).with_name("peers")
-        self.accelerator.prepare(self.model, self.optimizers["model"])
-        self.accelerator.register_for_checkpointing(self._weight_average.module)
         self.ended = perf_counter()
 
     def train_step(self, batches):
+        if self.progress.step == 1:
+            self.accelerator.prepare(self.model, self.optimizers["model"])
+            self.accelerator.register_for_checkpointing(self.ema)
         if self.progress.step % ROUND == TURN:
-            parts = {"model": self.model, "ema": self._weight_average.module, "optimizer": self.optimizers["model"]}
+            parts = {"model": self.model, "ema": self.ema, "optimizer": self.optimizers["model"]}
             self.written = dcp.async_save(parts, checkpoint_id=self.peers_folder, no_dist=True)
         elif self.progress.step % ROUND == 2 * TURN:
             self.accelerator.save_state(self.peers_folder)

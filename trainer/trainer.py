@@ -280,7 +280,7 @@ class Trainer:
         if self._calls_after_step:
             self.after_step()
         if schedulers.by_name:
-            schedulers.step()
+            schedulers.step(self.progress.phase_step)
         if self._weight_average:
             self._weight_average.update(self.model, step=self.progress.phase_step)
 
@@ -511,7 +511,8 @@ class Trainer:
         self._has_step_hooks = any(map(subclassing.defines, _STEP_HOOKS))
         with self._seeded("schedulers"):
             schedulers = {} if subclassing.mentions("self.build_schedulers") else self.build_schedulers()
-        self._phase_schedulers = Schedulers(schedulers, optimizers, metric_is_named=bool(self.config.eval_metric))
+        interval = self.progress.steps_per_epoch if self.config.scheduler_interval == "epoch" else 1
+        self._phase_schedulers = Schedulers(schedulers, optimizers, bool(self.config.eval_metric), interval)
         refuse_schedulers({n: each for n, each in optimizers.items() if n not in schedulers}, vars(self), subclassing)
         self._phase_updater = Updater(
             self.accelerator,
@@ -916,7 +917,7 @@ class Trainer:
     def export(self, folder: str | os.PathLike[str]) -> None:
         """After `load`, write the weights to a new folder: for timm if it can rebuild the model, else with JSON."""
         if self._saved is None:
-            raise UsageError("export is for a run that was loaded, as in Task.load(RUN).export(DIR).")
+            raise UsageError("export is for a run that was loaded, as in Trainer.load(RUN).export(DIR).")
         if self._sharded_models:
             raise UsageError(
                 "An export holds whole models. Load the run without --shard, in one process, to export it."

@@ -249,11 +249,13 @@ def bypassed_settings(
     if not (built_an_optimizer or may_build_one):
         names = [*_not_in_optimizers(settings, optimizers), *settings_with(type(settings), "read_by_optimizer")]
         bypassed["builds its own optimizer. Use self.optimizer(model), or read the setting there"] = names
+    schedule = [name for name in setting_types(ScheduleSettings) if name != "scheduler_interval"]
     if not subclassing.reaches_base("lr_factor") and not subclassing.mentions("self.schedule"):
-        names = list(setting_types(ScheduleSettings))
-        bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = names
+        bypassed["overrides lr_factor. Use self.schedule(step, total) there"] = schedule
     if optimizers.keys() <= set(scheduled):
-        bypassed["has a torch scheduler"] = list(setting_types(ScheduleSettings))
+        bypassed["has a torch scheduler"] = schedule
+    if not scheduled and phases == 1:
+        bypassed["has no torch scheduler"] = ["scheduler_interval"]
     calls_the_loss = subclassing.reaches_base("train_step") or subclassing.mentions("self.compute_loss")
     if has_loss_fn or not (calls_the_loss and subclassing.reaches_base("compute_loss")):
         names = ["bce_loss", "bce_target_thresh", *settings_with(type(settings), "read_by_loss")]

@@ -1,6 +1,7 @@
 """torch's learning-rate schedulers: stepping them, saving them, and giving a plateau its metric."""
 
 import copy
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
@@ -16,7 +17,7 @@ from trainer.core.progress import Criterion
 from trainer.core.stateful import as_states, with_objects
 
 _SCHEDULED = "lr", "momentum", "betas"
-_BY_EPOCH = "docs/porting.md shows how to step by epoch."
+_BY_EPOCH = "To step it after each epoch, give --scheduler-interval epoch."
 # A scheduler that was passed in is the same one when `fit` is called again, though it has been stepped since.
 _AS_FIRST_SEEN: WeakKeyDictionary[LRScheduler, str] = WeakKeyDictionary()
 
@@ -24,8 +25,12 @@ _AS_FIRST_SEEN: WeakKeyDictionary[LRScheduler, str] = WeakKeyDictionary()
 class Schedulers:
     """A phase's schedulers, by the names of their optimizers. Those optimizers do not follow --sched."""
 
-    def __init__(self, schedulers: Any, optimizers: Mapping[str, Optimizer], metric_is_named: bool) -> None:
+    def __init__(
+        self, schedulers: Any, optimizers: Mapping[str, Optimizer], metric_is_named: bool, interval: int = 1
+    ) -> None:
+        """They are stepped once in every `interval` training steps."""
         _check(schedulers, optimizers)
+        self._interval = interval
         self.by_name: dict[str, LRScheduler] = dict(schedulers)
         self._metric_is_named = metric_is_named
         self._plateaus = [each for each in schedulers.values() if isinstance(each, ReduceLROnPlateau)]
@@ -38,9 +43,11 @@ class Schedulers:
         self._built_when_saved: Mapping[str, str] = {}
         self._counts = self._read_counts()
 
-    def step(self) -> None:
+    def step(self, steps_done: int) -> None:
         """After each training step, also one that was skipped."""
         self._refuse_other_steps()
+        if steps_done % self._interval:
+            return
         for scheduler in self._stepped:
             scheduler.optimizer._opt_called = True  # Otherwise torch warns after a skipped step.
             scheduler.step()
@@ -71,18 +78,20 @@ class Schedulers:
                 )
 
     def check_length(self, steps: int, steps_per_epoch: int) -> Iterator[str]:
-        """Yields a warning for each scheduler that has been sized for another number of steps, or in epochs."""
+        """Yields a warning for each scheduler that has been sized for another number of steps, or in other units."""
+        count, unit = math.ceil(steps / self._interval), "epochs" if self._interval > 1 else "steps"
+        stepped = f"but is stepped once for each of the run's {count} {unit}"
+        remedy = _BY_EPOCH if self._interval == 1 else "Size it for those."
         for scheduler in chain.from_iterable(getattr(each, "_schedulers", [each]) for each in self._stepped):
             kind = type(scheduler).__name__
-            stepped = f"but is stepped once for each of the run's {steps} steps"
             is_whole = scheduler in self._stepped
             total = getattr(scheduler, "total_steps", None)
-            if is_whole and isinstance(total, int) and total < steps:
+            if is_whole and isinstance(total, int) and total < count:
                 raise UsageError(f"{kind} has total_steps={total}, {stepped}. Size it for those.")
-            if is_whole and (total := total or getattr(scheduler, "T_max", steps)) != steps:
-                yield f"{kind} is sized for {total} steps, {stepped}. {_BY_EPOCH}"
-            elif steps_per_epoch > 1 and _counts_epochs(scheduler, steps, steps / steps_per_epoch):
-                yield f"{kind} seems to be sized in epochs, {stepped}. {_BY_EPOCH}"
+            if is_whole and (total := total or getattr(scheduler, "T_max", count)) != count:
+                yield f"{kind} is sized for {total} steps, {stepped}. {remedy}"
+            elif steps_per_epoch > self._interval and _counts_epochs(scheduler, steps, steps_per_epoch):
+                yield f"{kind} seems to be sized in epochs, {stepped}. {remedy}"
 
     def state_dict(self) -> dict[str, Any]:
         """A plateau changes the rates after the optimizers have been saved, so those are kept here too."""
@@ -108,8 +117,8 @@ class Schedulers:
             )
         self._apply(self._first_values)
         with warnings.catch_warnings(action="ignore"):
-            for _ in range(steps_done):
-                self.step()
+            for step in range(steps_done):
+                self.step(step + 1)
 
     def _refuse_other_steps(self) -> None:
         if self._read_counts() != self._counts:
@@ -131,10 +140,12 @@ class Schedulers:
                 group.update(saved)
 
 
-def _counts_epochs(scheduler: Any, steps: int, epochs: float) -> bool:
+def _counts_epochs(scheduler: Any, steps: int, steps_per_epoch: int) -> bool:
+    epochs = steps / steps_per_epoch
     if isinstance(scheduler, StepLR | ExponentialLR):
         period = getattr(scheduler, "step_size", 1)
-        return period <= epochs and scheduler.gamma ** (steps // period) < 1e-3
+        in_an_epoch, in_the_run = (scheduler.gamma ** (length // period) for length in (steps_per_epoch, steps))
+        return period <= epochs and (in_the_run < 1e-3 or (epochs > 1 and in_an_epoch < 0.6))
     if isinstance(scheduler, MultiStepLR):
         return max(scheduler.milestones, default=steps) <= epochs
     return any(getattr(scheduler, name, steps) <= epochs for name in ("T_max", "T_0"))

@@ -243,11 +243,13 @@ def _describe_models(models: Mapping[str, nn.Module], ema_decay: float | None) -
 
 def _describe_optimizers(optimizers: Mapping[str, Optimizer]) -> str:
     def describe(name: str, optimizer: Optimizer) -> str:
-        peak = max(group.get("max_lr", group.get("initial_lr")) or 0 for group in optimizer.param_groups)
+        peaks = {group.get("max_lr", group.get("initial_lr")) or 0 for group in optimizer.param_groups}
         decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         kind = f"{'fused ' if is_fused else ''}{type(optimizer).__name__}"
-        rate = f"lr {peak:g}, " if peak else ""
+        rate = f"lr {max(peaks):g}, " if any(peaks) else ""
+        if len(peaks) > 1:
+            rate = f"lr {min(peaks):g} to {max(peaks):g} by parameter group (the highest is logged), "
         return f"{kind if len(optimizers) == 1 else f'{name}: {kind}'}, {rate}weight decay {decay:g}"
 
     return "; ".join(describe(name, optimizer) for name, optimizer in optimizers.items())

@@ -182,7 +182,7 @@ def _download_all(run: RemoteRun, what: str) -> Path:
     """One file, or the files of a folder without its subfolders."""
     names = [name for name in run.store.entries() if "/" not in name]
     if not names or "summary.json" in names:
-        raise UsageError(f"{what} is {run.store.url}, where there is no checkpoint, export or file of weights.")
+        raise UsageError(f"{what} was not found: {run.store.url} has no checkpoint, export or file of weights.")
     if names == [""]:
         file = run.folder / run.folder.name
         with writing(file), replacing(file) as draft:

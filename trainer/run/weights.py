@@ -305,7 +305,10 @@ def how_to_load(place: str, obstacle: str | None, saved: Saved) -> str:
         start, folder = ("Download it, and load", "DIR") if is_url(place) else ("Load", place)
         return f'{start} it with timm.create_model("local-dir:{folder}", pretrained=True).'
     task = saved.info["task"].rpartition(":")[2]
-    return f"{obstacle}. Use {task}.load(DIR).model, or build the layers that config.json lists for model.safetensors."
+    return (
+        f"{obstacle}. Use {task}.load(DIR).model, with model= if you passed one to the Trainer; or build the layers "
+        "that config.json lists, and load model.safetensors into them."
+    )
 
 
 def exported_info(saved: Saved, files: Mapping[str, str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import new_folder, writing
+from trainer.core.files import apply_umask, new_folder, writing
 from trainer.core.shards import whole
 from trainer.core.stores import absolute, write_folder
 from trainer.data.loader import Loader
@@ -248,5 +248,7 @@ def _save_pretrained(folder: Path, model: Any, state: dict[str, Any] | None, tok
         if not draft:
             raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
         model.save_pretrained(draft, state_dict=state)
+        for file in draft.glob("*.safetensors"):
+            apply_umask(file)  # safetensors writes 0600.
         for each in tokenizers:
             each.save_pretrained(draft)

@@ -295,6 +295,8 @@ class ScheduleSettings(Settings):
     """For plateau: the rate decays after more than this many evaluations in a row with no new best."""
     decay_fraction: float = field(default=0.1, metadata={"belongs_to": "sched"})
     """For wsd: the last share of the steps, over which the rate falls linearly to --min-lr."""
+    scheduler_interval: Literal["step", "epoch"] = "step"
+    """For a torch scheduler that you pass in or build: whether it is stepped after every step or after every epoch."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -419,6 +421,8 @@ class TrainerSettings(
     def refuse_epochs(self, reason: str, has_steps: bool) -> None:
         if not has_steps:
             raise UsageError(f"The run has no epochs, as {reason}. Give --steps, and --eval-every.")
+        if self.scheduler_interval == "epoch":
+            raise UsageError(f"--scheduler-interval is epoch, and the run has none, as {reason}. Schedule it in steps.")
         in_steps = {"warmup_epochs": "--warmup-steps", "decay_milestones": "--milestone-steps"}
         for name, remedy in (in_steps | {"decay_epochs": "--sched multistep with --milestone-steps"}).items():
             is_overridden = self.warmup_steps is not None if name == "warmup_epochs" else bool(self.milestone_steps)

@@ -291,7 +291,8 @@ class ImageClassifier(Trainer):
         write = partial(write_onnx_export, model=model, card=self._model_card(), saved=self._saved)
         difference = on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
         return self.log.info(
-            f"Wrote {place}/{ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's."
+            f"Wrote {place}/{ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's in "
+            "float32. To compare it with the run, give the run --precision fp32."
         )
 
     @cached_property

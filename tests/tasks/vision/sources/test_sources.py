@@ -232,7 +232,7 @@ def test_a_hub_name_is_read_from_the_librarys_cache_and_an_unknown_one_is_named(
     ended = command("train", "--data", "someone/pets", *flags.split(), ranks=2)
     assert ended.statuses == [0, 0], ended.err
     assert json.loads(command("eval", "run", "--model", "toys:Stateful", "--json").out)["samples"] == 2
-    with pytest.raises(UsageError, match="not a folder here, and cannot be had from the Hugging Face hub"):
+    with pytest.raises(UsageError, match="not a folder here, and cannot be downloaded from the Hugging Face hub"):
         found("someone/else")
 
 
