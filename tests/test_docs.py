@@ -16,11 +16,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import webdataset
+from PIL import Image
 from processes import ROOT, command, on_ranks, start
 from recording import descend, record, started
-from toys import assert_near, last_weights, read_metrics, read_summary, write_images
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+from toys import assert_near, last_weights, mlp, points, read_metrics, read_summary, write_images
 
-from trainer import cli
+from trainer import Trainer, cli
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -137,7 +140,7 @@ def test_the_shell_examples_that_train_run(bucket, monkeypatch):
 
 
 def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
-    """Those that need the hub or ImageNet are left out."""
+    """Those that need the hub or ImageNet are left out, and the sharded run's has its own test."""
     for folder in "photos", "other_photos", "new_photos", "more_photos":
         write_images(folder, each=4)
     shutil.copyfile("photos/red/0.png", "cat.jpg")
@@ -146,7 +149,7 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
     for name in "abc":
         shutil.copytree("runs/photos", f"runs/{name}")
     commands = [words for words in shell_commands() if words[0] in ("pack", "predict", "eval", "export", "report")]
-    commands = [words for words in commands if "resnet18.a1_in1k" not in words]
+    commands = [words for words in commands if "resnet18.a1_in1k" not in words and "runs/text" not in words]
     shutil.copytree("runs/photos", "runs/xrays")
     bucket.upload("runs/photos", "runs/photos")
     assert len(commands) > 10
@@ -154,6 +157,39 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
         cli.main([word.replace("step-00001200", "step-00000002").replace("my-bucket", bucket.name) for word in words])
     for path in "photos-256/pack.json", "photos-model/model.safetensors", "val.csv", "comparison.html":
         assert Path(path).stat().st_size
+
+
+def test_the_onnx_program_gives_the_runs_own_logits():
+    write_images("photos", each=4)
+    flags = "--data photos --model resnet20 --img-size 16 --crop-pct 0.83 --batch-size 4 --steps 2 --output run"
+    cli.main(["train", *flags.split(), "--workers", "0"])
+    cli.main(["export", "run", "photos-onnx", "--format", "onnx"])
+    for size in (50, 37), (31, 64):
+        Image.open("photos/red/0.png").resize(size).save("cat.jpg")
+        exec(python_blocks("docs/weights.md")[1], names := {})
+        ended = command("predict", "run", "cat.jpg", "--json", "--topk", 1)
+        probability = torch.from_numpy(names["logits"]).softmax(1).max().item()
+        assert probability == pytest.approx(max(map(float, re.findall(r"0\.\d+", ended.out))), abs=1e-5), ended.out
+
+
+def test_the_porting_pages_metric_is_added_to_the_usual_ones_and_the_best_model_loads():
+    _, metric, loading = python_blocks("docs/porting.md")
+    names = {"build_model": mlp, "loss_fn": torch.nn.CrossEntropyLoss(), "test_loader": DataLoader(points(30), 8)}
+    exec(metric, names)
+    config = Trainer.Config(output="runs/port", epochs=3, batch_size=8, eval_metric="kappa", lower_is_better=False)
+    data = {"train_data": points(40), "val_data": points(30)}
+    metrics = names["WithKappa"](config, model=mlp(), loss_fn=names["loss_fn"], **data).fit()["best"]["metrics"]
+    exec(loading, names)
+    kappa = names["cohen_kappa_score"](points(30).tensors[1], names["logits"].argmax(1))
+    assert metrics["val/kappa"] == pytest.approx(kappa) and {"val/loss", "val/top1"} <= metrics.keys()
+
+
+def test_the_sharding_pages_commands_train_on_two_cpu_ranks_and_export():
+    Path("docs").symlink_to(ROOT / "docs")
+    train, export = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/sharding.md").read_text(), re.DOTALL)[1].splitlines()
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run(f"{train} --steps 2 && {export}", shell=True, check=True, env=os.environ | {"PATH": path})
+    assert load_file("text-model/model.safetensors")["head.weight"].shape == (128, 64)
 
 
 def test_own_model():

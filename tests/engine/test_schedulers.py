@@ -98,16 +98,49 @@ def test_a_plateau_lowers_the_rate_on_every_rank():
     assert_near(last_weights(), plain_loop(sgd, SCHEDULERS["ReduceLROnPlateau"]).state_dict())
 
 
-def test_the_porting_pages_way_to_step_by_epoch():
-    train(scheduler=lambda optimizer: schedulers.StepLR(optimizer, 2 * STEPS_IN_EPOCH, gamma=0.1))
-    expected = plain_loop(sgd, lambda optimizer: schedulers.StepLR(optimizer, 2, gamma=0.1), by_epoch=True)
-    assert_near(last_weights(), expected.state_dict())
-    train(scheduler=lambda o: schedulers.LambdaLR(o, lambda step: 0.8 ** (step // STEPS_IN_EPOCH)), output="lambda")
-    expected = plain_loop(sgd, lambda optimizer: schedulers.ExponentialLR(optimizer, 0.8), by_epoch=True)
-    assert_near(last_weights("lambda"), expected.state_dict())
+def halving_on_halves():
+    train(
+        scheduler=lambda optimizer: schedulers.StepLR(optimizer, 2, 0.5),
+        scheduler_interval="epoch",
+        batch=6,
+        output="two",
+    )
 
 
-@pytest.mark.parametrize("build", [lambda o: schedulers.StepLR(o, 2), lambda o: schedulers.CosineAnnealingLR(o, 6)])
+def test_a_scheduler_that_is_stepped_by_epoch_gives_the_plain_loops_weights_on_any_ranks_and_resumes_exactly():
+    settings = {"scheduler": lambda optimizer: schedulers.StepLR(optimizer, 2, 0.5), "scheduler_interval": "epoch"}
+    expected = plain_loop(sgd, settings["scheduler"], by_epoch=True).state_dict()
+    train(**settings)
+    on_ranks(2, halving_on_halves)
+    for run in "run", "two":
+        assert_near(last_weights(run), expected)
+        assert "warning" not in Path(run, "log.txt").read_text().lower()
+    for step in 10, 12:
+        copy_until(step)
+        train(**settings, output="resumed")
+        assert_same_run("run", "resumed")
+
+
+def test_stepping_by_epoch_warns_of_a_scheduler_that_is_sized_in_steps_or_missing():
+    train(scheduler=SCHEDULERS["OneCycleLR"], scheduler_interval="epoch")
+    assert "sized for 24 steps, but is stepped once for each of the run's 6 epochs" in Path("run/log.txt").read_text()
+    train(scheduler_interval="epoch", output="none")
+    assert "has no effect, as the task has no torch scheduler" in Path("none/log.txt").read_text()
+
+
+def test_the_start_gives_the_range_of_the_parameter_groups_learning_rates():
+    train(epochs=1)
+    assert "SGD, lr 0.1 to 0.2 by parameter group" in Path("run/log.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda o: schedulers.StepLR(o, 2),
+        lambda o: schedulers.CosineAnnealingLR(o, 6),
+        lambda o: schedulers.ExponentialLR(o, 0.8),
+    ],
+)
 def test_a_scheduler_that_counts_epochs_draws_a_warning(build):
     train(scheduler=build)
     assert "is stepped once for each of the run's 24 steps" in Path("run/log.txt").read_text()

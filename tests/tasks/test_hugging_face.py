@@ -133,6 +133,7 @@ def test_lora_trains_with_dropout_stores_the_adapter_alone_resumes_and_exports_f
     assert_near(last_weights("checkpointed"), last_weights(), 1e-7)
 
     TransformersTrainer.load("run", model=pretrained_with_lora()).export("adapter")
+    assert len({file.stat().st_mode for file in Path("adapter").iterdir()}) == 1
     model = peft.PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained("base"), "adapter")
     assert model(**pad(samples(count=7))).loss.item() == pytest.approx(read_summary()["best"]["score"], abs=1e-5)
 
