@@ -37,9 +37,7 @@ def accuracy(cifar, sent):
     """A pack in class order, streamed, against the same images fully shuffled."""
     cli.main(["pack", cifar, "whole"])
     cli.main(["pack", cifar, url := f"s3://{BUCKET}/sorted", "--shard-size", "1MB", "--shuffle=False"])
-    recipe = (
-        "cifar10_fast --epochs 3 --model-kwargs widths=[16,48,64] depth=2 mirror=False --report=False --cache-dir cache"
-    )
+    recipe = "cifar10_fast --epochs 3 --model-kwargs widths=[16,48,64] mirror=False --report=False --cache-dir cache"
     scores = {"fully shuffled": [], "streamed": []}
     for seed in range(3):
         for name, data in zip(scores, ("whole", url), strict=True):

@@ -2,13 +2,13 @@
 # Expected: about 88% top-1 on a JPEG copy, scoring each image with its mirror image; 23 minutes on two slow fp32 cores.
 data: cifar10
 model: fastnet
-model_kwargs: {widths: [32, 128, 192], mirror: true}
+model_kwargs: {widths: [64, 192, 256], mirror: true}
 img_size: 32
 train_img_size: [24, 24, 24, 32]
 crop_pct: 1.0
 crop_padding: 2
-epochs: 12
-eval_every: 600
+epochs: 13
+eval_every: 1300
 batch_size: 250
 opt: nmuon
 lr: 0.07
