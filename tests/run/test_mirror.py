@@ -223,7 +223,7 @@ def test_a_run_that_ends_in_an_outage_says_so_and_the_same_command_uploads_it(bu
                 bucket.fault = lambda method, key: 500
 
     train("local")
-    with pytest.raises(UsageError, match=r"The run is complete in .*the same command on this machine uploads it"):
+    with pytest.raises(UsageError, match=r"The run is safe in .*the same command on this machine uploads it"):
         train(f"{bucket.url}/run", CutOff, hang_timeout=3)
     bucket.fault = lambda method, key: None
     assert not bucket.steps()
