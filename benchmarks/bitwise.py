@@ -1,4 +1,4 @@
-"""What --bitwise costs on two ranks, with ResNet-18 on CIFAR-10 in bf16 and a batch of 128.
+"""What --bitwise costs on two ranks, with ResNet-18 on CIFAR-10 and a batch of 128.
 
 python benchmarks/bitwise.py CIFAR [--rounds 6]
 
@@ -21,7 +21,7 @@ from trainer.core.launch.command import tune_allocator
 
 WARM_UP, TIMED = 3, 12
 SETTINGS = {"model": "resnet18", "img_size": 32, "crop_padding": 4, "opt": "sgd", "lr": 0.05, "warmup_steps": 10}
-SETTINGS |= {"batch_size": 128, "precision": "bf16", "device": "cpu", "workers": 0, "report": False}
+SETTINGS |= {"batch_size": 128, "precision": "auto", "device": "cpu", "workers": 0, "report": False}
 
 
 class Timed(ImageClassifier):

@@ -1,4 +1,4 @@
-"""Every CPU figure of docs/benchmarks.md, one script after another. It takes about two hours on two cores.
+"""Every CPU figure of docs/benchmarks.md, one script after another. It takes two or three hours on two cores.
 
 python benchmarks/everything.py --photos FOLDER --cifar FOLDER [--only SCRIPT ...] [--output bench.md]
 

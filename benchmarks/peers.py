@@ -78,9 +78,9 @@ def main():
     if "224" in args.only:
         with tempfile.TemporaryDirectory() as root:
             link_images(args.photos, Path(root), 2048)
-            race_images(root, 224, 64, 24, args.rounds, strongest)
+            race_images(root, 224, 32, 20, args.rounds, strongest)
     if "32" in args.only:
-        race_images(args.cifar, 32, 128, 60, args.rounds, {"the tuned loop": "images_tuned"} | strongest)
+        race_images(args.cifar, 32, 128, 40, args.rounds, {"the tuned loop": "images_tuned"} | strongest)
 
 
 if __name__ == "__main__":
