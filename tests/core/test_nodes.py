@@ -82,8 +82,11 @@ def begin(*arguments, nohup=False):
 def until(condition):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
-        assert (started_here() or condition()) and time.monotonic() < deadline, Path("launch.log").read_text()
+        # A process shows no environment while it execs, as nohup does, so one look cannot tell that it has ended.
+        was_running = started_here()
         time.sleep(0.05)
+        is_running = was_running or started_here()
+        assert (is_running or condition()) and time.monotonic() < deadline, Path("launch.log").read_text()
 
 
 def free_port():
