@@ -911,7 +911,7 @@ class Trainer:
             each.eval()
         for warning in saved.warnings:
             self.log.warning(warning)
-        self.log.info(f"Loaded the {saved.label} weights of {saved.checkpoint}.")
+        self.log.info(f"Loaded the {saved.label} weights of {saved.place}.")
         return self
 
     def export(self, folder: str | os.PathLike[str]) -> None:

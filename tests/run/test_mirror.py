@@ -18,7 +18,7 @@ from object_store import be_quick, until
 from processes import command, on_ranks, start
 from toys import assert_same_run, fit, mlp, points, read_summary, write_images
 
-from trainer import ImageClassifier, Trainer, UsageError, cli
+from trainer import ImageClassifier, Trainer, UsageError, cli, load_weights
 from trainer.core import stores
 from trainer.run import lease
 
@@ -393,6 +393,27 @@ def test_each_command_reads_a_run_at_a_url_as_it_reads_a_local_one(bucket, capsy
     for missing in ["eval", f"{bucket.url}/none"], ["report", f"{bucket.url}/none"], ["predict", "run", f"{url}/a.png"]:
         ended = command(*missing, env=bucket.env)
         assert ended.statuses == [2] and "Traceback" not in ended.err
+
+
+def test_what_was_loaded_from_a_store_is_named_by_its_url(bucket, capsys):
+    write_images("data")
+    cli.main(["train", *FLAGS.split(), "--output", "run"])
+    url = bucket.upload("run", "run")
+    fourth, last = f"{url}/checkpoints/step-00000004", f"{url}/checkpoints/step-00000006"
+    cli.main(["export", last, f"{bucket.url}/onnx", "--format", "onnx"])
+    assert f"Loaded the model weights of {last}." in "".join(capsys.readouterr())
+    onnx = ImageClassifier.load(f"{bucket.url}/onnx")
+    assert f"Loaded {bucket.url}/onnx/model.onnx " in "".join(capsys.readouterr())
+    with pytest.raises(UsageError, match=f"^{bucket.url}/onnx is an ONNX export"):
+        onnx.export("again")
+
+    cli.main(["average", url, "--last", "2", "--output", "mean", "--batches", "1"])
+    assert json.loads(Path("mean/state.json").read_text())["averaged"] == [f"{fourth} (model)", f"{last} (model)"]
+
+    assert load_weights(ImageClassifier.load("run").model, last).source == f"{last}/model.safetensors"
+    bucket.write("notes.pth", b"These are not weights.")
+    with pytest.raises(UsageError, match=f"^{bucket.url}/notes.pth "):
+        load_weights(mlp(), f"{bucket.url}/notes.pth")
 
 
 @pytest.mark.parametrize("source", ["run", "run/checkpoints/step-00000004"])

@@ -76,7 +76,7 @@ def main(arguments: Sequence[str]) -> None:
     if not has_one_split:
         trainer.log.warning("the runs hold out different images, so none is unseen by them all, and none is scored.")
     metrics = trainer.evaluate() if trainer._evaluation_sets and has_one_split else {}
-    names = [f"{each.checkpoint} ({each.label})" for each in chosen]
+    names = [f"{each.place} ({each.label})" for each in chosen]
     trainer.log.info("Averaged:", *(f"  {name}" for name in names), format_metrics(metrics))
 
     progress = first.info["progress"] | {"metrics": metrics, "best": {}}
@@ -106,14 +106,12 @@ def _check_alike(chosen: list[Saved]) -> Saved:
         raise UsageError("Give at least two different checkpoints or runs, each once; or one run with --last N.")
     for each in chosen:
         if each.is_export:
-            raise UsageError(f"{each.checkpoint} is an export. Give the run or the checkpoint that it came from.")
+            raise UsageError(f"{each.place} is an export. Give the run or the checkpoint that it came from.")
         for part, names in ("settings", _SAME_SETTINGS), ("data", _SAME_FACTS):
             for name in (name for name in names if name in first.info[part] and name in each.info[part]):
                 if first.info[part][name] != each.info[part][name]:
                     what = flag(name) if part == "settings" else name
-                    raise UsageError(
-                        f"{each.checkpoint} and {first.checkpoint} differ in their {what}, and cannot be averaged."
-                    )
+                    raise UsageError(f"{each.place} and {first.place} differ in their {what}, and cannot be averaged.")
     return first
 
 

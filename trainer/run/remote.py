@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -150,11 +150,21 @@ def _downloading(url: str | os.PathLike[str], what: str, cache: Path) -> Iterato
         yield run, checkpoint
 
 
-def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> tuple[Path, str | None, list[str]]:
-    """Download a file of weights, an export, or a checkpoint without its optimizers. Of a run, that is the best one.
+class Download(NamedTuple):
+    path: Path
+    url: str
+    """What `path` is a copy of."""
+    best_weights: str | None
+    """For a run, which of its weights scored best."""
+    warnings: list[str]
 
-    Returns the local copy; for a run, which of its weights scored best; and warnings for the user.
-    """
+    def with_url(self, text: str) -> str:
+        """The text with the URL in place of the local copy's path, which means nothing to the user."""
+        return text.replace(str(self.path), self.url)
+
+
+def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> Download:
+    """Download a file of weights, an export, or a checkpoint without its optimizers. Of a run, that is the best one."""
 
     def is_wanted(file: str) -> bool:
         return not file.startswith(_TRAINING_STATE)
@@ -162,10 +172,10 @@ def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> tup
     with _downloading(url, what, cache) as (run, name):
         if name:
             run.fetch_checkpoint(name, is_wanted)
-            return run.folder / name, None, []
+            return Download(run.folder / name, run.store.url_of(name), None, [])
         newest, damaged = run.fetch_newest(wanted=lambda file: False)
         if not newest:
-            return _download_all(run, what), None, []
+            return Download(_download_all(run, what), run.store.url, None, [])
         warnings = [f"{error} That checkpoint is skipped." for error in damaged.values()]
         step, weights = newest["step"], None
         for record in list(newest.get("progress", {}).get("best", {}).values())[-1:]:
@@ -174,8 +184,9 @@ def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> tup
             else:
                 best = run.store.url_of(checkpoint_name(record["step"]))
                 warnings.append(f"{best} was the best checkpoint, and is gone.")
-        run.fetch_checkpoint(checkpoint_name(step), is_wanted)
-        return run.folder / checkpoint_name(step), weights, warnings
+        name = checkpoint_name(step)
+        run.fetch_checkpoint(name, is_wanted)
+        return Download(run.folder / name, run.store.url_of(name), weights, warnings)
 
 
 def _download_all(run: RemoteRun, what: str) -> Path:

@@ -25,6 +25,13 @@ class Saved:
     info: dict[str, Any]
     progress: Progress
     warnings: list[str]
+    url: str | None = None
+    """What `checkpoint` was downloaded from."""
+
+    @property
+    def place(self) -> str:
+        """Where the user keeps the checkpoint."""
+        return self.url or str(self.checkpoint)
 
     @property
     def is_export(self) -> bool:
@@ -77,10 +84,10 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None, cache
 
     What a URL holds is downloaded to `cache`.
     """
-    best_weights: str | None = None
+    url = best_weights = None
     warnings: list[str] = []
     if is_url(source):
-        checkpoint, best_weights, warnings = download_weights(source, "The run", cache or cache_folder())
+        checkpoint, url, best_weights, warnings = download_weights(source, "The run", cache or cache_folder())
     else:
         checkpoint = Path(source).expanduser()
     if not (checkpoint / MANIFEST).exists():
@@ -103,7 +110,7 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None, cache
         raise UsageError(f"{source} was trained without --model-ema, so it has no EMA weights.")
     if weights and info.get("weights", weights) != weights:
         raise UsageError(f"{source} is an export of the {info['weights']} weights, and holds no others.")
-    return Saved(checkpoint, weights or info.get("weights", best_weights or "model"), info, progress, warnings)
+    return Saved(checkpoint, weights or info.get("weights", best_weights or "model"), info, progress, warnings, url)
 
 
 def read_progress(info: Mapping[str, Any]) -> Progress:

@@ -86,10 +86,16 @@ def load_weights(
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
     What a URL holds is downloaded to `cache_dir`.
     """
-    path = Path(source).expanduser()
     if is_url(source):
-        path, best_weights, _ = download_weights(source, "The source of the weights", Path(cache_dir or cache_folder()))
-        weights = weights or best_weights
+        download = download_weights(source, "The source of the weights", Path(cache_dir or cache_folder()))
+        try:
+            report = load_weights(model, download.path, weights=weights or download.best_weights, prefix=prefix)
+        except UsageError as error:
+            error.args = (download.with_url(str(error)),)
+            raise
+        report.source = download.with_url(report.source)
+        return report
+    path = Path(source).expanduser()
     model = unwrapped(model)
     if not path.exists():
         raise UsageError(f"There are no weights at {path}.")

@@ -283,7 +283,7 @@ class ImageClassifier(Trainer):
         if self._saved is None:
             return super().export(folder)
         if isinstance(self.model, OnnxModel):
-            raise UsageError(f"{self._saved.checkpoint} is an ONNX export. Export the run that it came from.")
+            raise UsageError(f"{self._saved.place} is an ONNX export. Export the run that it came from.")
         if format == "safetensors":
             return super().export(folder)
         place = absolute(folder, EXPORT_FOLDER)
@@ -359,10 +359,10 @@ class ImageClassifier(Trainer):
         """A run, checkpoint or export, as for any Trainer; or one of timm's pretrained models, by its name."""
         if Path(folder := os.fspath(source).removeprefix("local-dir:"), MANIFEST).exists():
             source = folder  # timm's name for one of our exports
-        if is_url(source) and ONNX_FILE in newest_info_at(source, "The run").get("files", ()):
-            source = find_saved(source, weights, download_folder(cls.Config, settings)).checkpoint
-        if Path(source, ONNX_FILE).expanduser().exists():
-            return cls._load_onnx(find_saved(source, weights), val_data, settings)
+        is_onnx_in_store = is_url(source) and ONNX_FILE in newest_info_at(source, "The run").get("files", ())
+        if is_onnx_in_store or Path(source, ONNX_FILE).expanduser().exists():
+            saved = find_saved(source, weights, download_folder(cls.Config, settings))
+            return cls._load_onnx(saved, val_data, settings)
         if Path(source).expanduser().exists() or is_url(source):
             self = super().load(source, weights=weights, val_data=val_data, **settings)
             self._take_units_out_of_export()
@@ -389,7 +389,7 @@ class ImageClassifier(Trainer):
         self._trainer_origin, self._saved = Origin.LOADED_RUN, saved
         self.trained_on, self.progress = saved.info["data"], saved.progress
         self.models = {"model": OnnxModel(saved.checkpoint / ONNX_FILE).eval()}
-        self.log.info(f"Loaded {saved.checkpoint / ONNX_FILE} into ONNX Runtime.")
+        self.log.info(f"Loaded {saved.place}/{ONNX_FILE} into ONNX Runtime.")
         return self
 
     # ---- The kind of label ----
