@@ -13,8 +13,8 @@ import math
 import os
 import sys
 import time
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -45,7 +45,6 @@ from trainer.core.settings.config import TrainerSettings, cache_root, download_f
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
-from trainer.core.shards import own_part
 from trainer.core.stateful import placed_on, stateful_objects
 from trainer.core.stores import absolute, write_folder
 from trainer.data.checks import check_loader, check_loaders, fingerprints_of_orders
@@ -63,15 +62,16 @@ from trainer.engine.evaluation_point import EvaluationPoint
 from trainer.engine.given import GivenParts
 from trainer.engine.loss_function import LossFunction
 from trainer.engine.meters import Meters
-from trainer.engine.models import LayerFlags, check_finite, fill_whole, group_sync_batchnorm, prepare_models
+from trainer.engine.models import LayerFlags, check_finite, group_sync_batchnorm, prepare_models
 from trainer.engine.optimizers import check_optimizers, create_optimizer, draws_nothing, schedule_factor
 from trainer.engine.outputs import as_rows, call_model, joined_outputs
 from trainer.engine.pitfalls import Bypassed, Pitfalls, bypassed_settings, refuse_schedulers
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.schedulers import Schedulers
-from trainer.engine.sharding.blocks import checked_blocks, find_blocks
+from trainer.engine.sharding.blocks import find_blocks
 from trainer.engine.sharding.filling import is_on_meta
+from trainer.engine.sharding.placement import Placement
 from trainer.engine.sizing import find_accumulation
 from trainer.engine.update import SkippedUpdates, Updater, as_loss
 from trainer.reporting.display import Display, announce_end, announce_phase, announce_run
@@ -212,7 +212,7 @@ class Trainer:
         self._checked_loaders: tuple[Loaders, Loaders] | None = None
         self._short_evaluation_sets: Loaders = {}
         self._sharded_models: ShardedModels | None = None
-        self._unset_tensors: dict[str, set[str]] = defaultdict(set)
+        self._model_placement = Placement(self.accelerator, self.config, self._given_parts)
         self._weight_average: Ema | None = None
         self._evaluation_point = EvaluationPoint(())
         self._pitfalls = Pitfalls(self.accelerator, self.config, self._given_settings, self.log.warning)
@@ -1212,7 +1212,8 @@ class Trainer:
                 if isinstance(item, nn.Module) and self.dtype == torch.float64:
                     item.double()
             if not self._shards_models and any(map(is_on_meta, self._prepared_models.values())):
-                self._fill_models()
+                is_loaded = self._trainer_origin is not Origin.CONSTRUCTED
+                self._model_placement.fill(self._prepared_models, self.blocks_to_shard, is_loaded)
         return self._prepared_models
 
     def _share_models(self) -> None:
@@ -1238,54 +1239,13 @@ class Trainer:
         return self.config.is_sharded and self.accelerator.num_processes > 1
 
     def _shard_models(self) -> None:
-        from trainer.engine.sharding.sharded_models import ShardedModels  # FSDP2 takes a while to import.
-
-        with self._replacing_parameters() as (blocks, seeds):
-            self._sharded_models = ShardedModels(
-                self.accelerator, self.config, self.models, blocks, seeds, self._unset_tensors
-            )
-        for name in filter(self._subclassing.defines, _HOOKS_WITH_WEIGHTS):
-            setattr(self, name, self._sharded_models.as_hook(getattr(self, name)))
-        weights = [weight for model in self.models.values() for weight in model.parameters()]
-        inside = {weight for block in blocks for weight in block.parameters()}
-        held, outside = (
-            sum(own_part(each).numel() for each in weights),
-            sum(each.numel() for each in weights if each not in inside),
-        )
-        self.log.info(
-            f"Sharded    {len(blocks)} blocks, and {outside:,} parameters outside them; rank 0 keeps {held:,}"
-        )
-        if not blocks:
-            self.log.warning("no blocks were found, so each pass gathers the whole model. Override blocks_to_shard.")
-
-    def _fill_models(self) -> None:
-        with self._replacing_parameters() as (blocks, seeds):
-            for name, model in self.models.items():
-                if is_on_meta(model):
-                    channels_last = bool(self.config.channels_last)
-                    fill_whole(model, blocks, seeds[name], self._unset_tensors[name], self.device, channels_last)
-
-    @contextmanager
-    def _replacing_parameters(self) -> Iterator[tuple[list[nn.Module], dict[str, int]]]:
-        """For sharding or filling the models. It gives their blocks, and the seed of each one's first values."""
-        models = nn.ModuleDict(self.models)
-        before = dict(models.named_parameters())
-        blocks = checked_blocks(
-            self.models, [block for model in models.values() for block in self.blocks_to_shard(model)]
-        )
-        yield blocks, {name: derive_seed(self.config.seed, "first values", name) for name in models}
-        self._given_parts.follow_parameters({before[key]: new for key, new in models.named_parameters()})
         is_loaded = self._trainer_origin is not Origin.CONSTRUCTED
-        for number, (name, model) in enumerate(self.models.items()):
-            will_be_read = is_loaded or (self.config.initial_checkpoint and not number)
-            self._refuse_unset_tensors(name, model.state_dict() if will_be_read else ())
-
-    def _refuse_unset_tensors(self, name: str, loaded: Iterable[str]) -> None:
-        if unset := sorted(self._unset_tensors[name].difference(loaded)):
-            raise UsageError(
-                f"{name!r} was built on the meta device, and nothing gives a value to {', '.join(unset[:3])}. Set it "
-                "in a reset_parameters or init_weights method of its layer, or load it with --initial-checkpoint."
-            )
+        sharded = self._sharded_models = self._model_placement.shard(self.models, self.blocks_to_shard, is_loaded)
+        for name in filter(self._subclassing.defines, _HOOKS_WITH_WEIGHTS):
+            setattr(self, name, sharded.as_hook(getattr(self, name)))
+        self.log.info(f"Sharded    {sharded.description}")
+        if not sharded.block_count:
+            self.log.warning("no blocks were found, so each pass gathers the whole model. Override blocks_to_shard.")
 
     def _build_loaders_once(self) -> tuple[Loaders, Loaders]:
         if self._checked_loaders is None:
@@ -1433,7 +1393,7 @@ class Trainer:
         load = self._read_initial_checkpoint
         with self._allowing_download(self.config.initial_checkpoint):  # With --shard, each rank reads its own rows.
             report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)
-        self._refuse_unset_tensors(
+        self._model_placement.refuse_unset_tensors(
             next(iter(self.models)), self.model.state_dict().keys() - {*report.missing, *report.misshapen}
         )
         share_state(self.accelerator, self.model)

@@ -83,6 +83,7 @@ class ShardedModels:
         self._shard(self._root)
         self._widest = max(len(group.fsdp_params) for group in self._groups)
         self.block_count = len(blocks)
+        self.description = _describe(models, blocks)
         for model in members:
             for layer in model.modules():  # Told of FSDP, `generate` would wait for ranks that have no batch left.
                 vars(layer).pop("_is_fsdp_managed_module", None)
@@ -351,6 +352,14 @@ def _create_mesh(accelerator: Accelerator, group: int | str | None) -> Any:
     if size == ranks:
         return init_device_mesh(accelerator.device.type, (ranks,))
     return init_device_mesh(accelerator.device.type, (ranks // size, size), mesh_dim_names=("replicate", "shard"))
+
+
+def _describe(models: Mapping[str, nn.Module], blocks: Sequence[nn.Module]) -> str:
+    weights = [weight for model in models.values() for weight in model.parameters()]
+    inside = {weight for block in blocks for weight in block.parameters()}
+    outside = sum(each.numel() for each in weights if each not in inside)
+    held = sum(own_part(each).numel() for each in weights)
+    return f"{len(blocks)} blocks, and {outside:,} parameters outside them; rank 0 keeps {held:,}"
 
 
 def _empty_copy(model: nn.Module, blocks: Sequence[nn.Module]) -> tuple[nn.Module, list[nn.Module]]:
