@@ -576,7 +576,7 @@ class Trainer:
         """Every model by name. The first is `self.model`, and the one that has an EMA."""
         if self.given_model is None:
             raise UsageError(f"{type(self).__name__} has no model. Pass one as model=, or override build_models.")
-        if not self.given_model.training and self._trainer_origin is Origin.CONSTRUCTED:
+        if not self.given_model.training and not self._trainer_was_loaded:
             self.log.info("The model came in eval mode, and is switched to training mode.")
             self.given_model.train()
         return {"model": self.given_model}
@@ -948,7 +948,7 @@ class Trainer:
     @contextmanager
     def _holding_run_folder(self) -> Iterator[None]:
         """Lock the run's folder, and leave the process as it was found for the next thing that a notebook runs."""
-        if self._trainer_origin is not Origin.CONSTRUCTED:
+        if self._trainer_was_loaded:
             raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
         config = self.config
         self._meet_ranks()
@@ -1212,15 +1212,14 @@ class Trainer:
                 if isinstance(item, nn.Module) and self.dtype == torch.float64:
                     item.double()
             if not self._shards_models and any(map(is_on_meta, self._prepared_models.values())):
-                is_loaded = self._trainer_origin is not Origin.CONSTRUCTED
-                self._model_placement.fill(self._prepared_models, self.blocks_to_shard, is_loaded)
+                self._model_placement.fill(self._prepared_models, self.blocks_to_shard, self._trainer_was_loaded)
         return self._prepared_models
 
     def _share_models(self) -> None:
         """Build the models, and give every rank the weights of rank 0."""
         if self._models_are_shared:
             return
-        was_built_early = self._prepared_models is not None and self._trainer_origin is Origin.CONSTRUCTED
+        was_built_early = self._prepared_models is not None and not self._trainer_was_loaded
         self._build_models_once()
         self._pitfalls.check_early_copies(self.models, was_built_early)
         if self._shards_models and not self._sharded_models:
@@ -1235,12 +1234,16 @@ class Trainer:
         self._models_are_shared = True
 
     @property
+    def _trainer_was_loaded(self) -> bool:
+        return self._trainer_origin is not Origin.CONSTRUCTED
+
+    @property
     def _shards_models(self) -> bool:
         return self.config.is_sharded and self.accelerator.num_processes > 1
 
     def _shard_models(self) -> None:
-        is_loaded = self._trainer_origin is not Origin.CONSTRUCTED
-        sharded = self._sharded_models = self._model_placement.shard(self.models, self.blocks_to_shard, is_loaded)
+        sharded = self._model_placement.shard(self.models, self.blocks_to_shard, self._trainer_was_loaded)
+        self._sharded_models = sharded
         for name in filter(self._subclassing.defines, _HOOKS_WITH_WEIGHTS):
             setattr(self, name, sharded.as_hook(getattr(self, name)))
         self.log.info(f"Sharded    {sharded.description}")
@@ -1285,10 +1288,10 @@ class Trainer:
         """It notes the frozen weights as they are built, which is with the initial checkpoint's, if there is one."""
         config = self.config
         if config.initial_checkpoint and not config.save_frozen:
-            if self._trainer_origin is Origin.CONSTRUCTED:
-                self._load_initial_weights()
-            else:  # `load` waits for no other rank.
+            if self._trainer_was_loaded:  # `load` waits for no other rank.
                 self._read_initial_checkpoint()
+            else:
+                self._load_initial_weights()
         return self._choose_stored_weights()
 
     def _streams_of_phase(self, phase: Phase, layout: Layout | None = None) -> Streams:

@@ -35,17 +35,17 @@ class Placement:
         self._given = given
         self._unset: dict[str, set[str]] = defaultdict(set)
 
-    def shard(self, models: Models, find_blocks: BlockFinder, will_be_loaded: bool) -> "ShardedModels":
+    def shard(self, models: Models, blocks_of: BlockFinder, will_be_loaded: bool) -> "ShardedModels":
         """Every rank must call it."""
         from trainer.engine.sharding.sharded_models import ShardedModels  # FSDP2 takes a while to import.
 
-        with self._replacing_parameters(models, find_blocks, will_be_loaded) as (blocks, seeds):
+        with self._replacing_parameters(models, blocks_of, will_be_loaded) as (blocks, seeds):
             return ShardedModels(self._accelerator, self._settings, models, blocks, seeds, self._unset)
 
-    def fill(self, models: Models, find_blocks: BlockFinder, will_be_loaded: bool) -> None:
+    def fill(self, models: Models, blocks_of: BlockFinder, will_be_loaded: bool) -> None:
         """Give values to the models that are on the meta device, and keep them whole."""
         device, channels_last = self._accelerator.device, bool(self._settings.channels_last)
-        with self._replacing_parameters(models, find_blocks, will_be_loaded) as (blocks, seeds):
+        with self._replacing_parameters(models, blocks_of, will_be_loaded) as (blocks, seeds):
             for name, model in models.items():
                 if is_on_meta(model):
                     fill_whole(model, blocks, seeds[name], self._unset[name], device, channels_last)
@@ -59,12 +59,12 @@ class Placement:
 
     @contextmanager
     def _replacing_parameters(
-        self, models: Models, find_blocks: BlockFinder, will_be_loaded: bool
+        self, models: Models, blocks_of: BlockFinder, will_be_loaded: bool
     ) -> Iterator[tuple[list[nn.Module], dict[str, int]]]:
         """It gives the models' blocks, and the seed of each model's first values."""
         together = nn.ModuleDict(models)
         before = dict(together.named_parameters())
-        blocks = checked_blocks(models, [block for model in models.values() for block in find_blocks(model)])
+        blocks = checked_blocks(models, [block for model in models.values() for block in blocks_of(model)])
         yield blocks, {name: derive_seed(self._settings.seed, "first values", name) for name in models}
         self._given.follow_parameters({before[key]: new for key, new in together.named_parameters()})
         for number, (name, model) in enumerate(models.items()):

@@ -304,7 +304,7 @@ class ImageClassifier(Trainer):
             train = as_pairs(dataset_of(self.train_data), self._data_settings)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
             return Datasets(train, as_pairs(dataset_of(self.val_data), self._data_settings, classes))
-        if not self._was_loaded:
+        if not self._trainer_was_loaded:
             return Datasets(found.train, found.val, found.test)
         assert found.val
         is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
@@ -317,7 +317,7 @@ class ImageClassifier(Trainer):
     @property
     def classes(self) -> list[str] | None:
         """The name of each output, if the data has names."""
-        if self._was_loaded:
+        if self._trainer_was_loaded:
             return (self.trained_on or {}).get("classes")
         names = getattr(self.datasets.train, "classes", None)
         return None if names is None or self._data_settings.target == "none" else [str(name) for name in names]
@@ -485,7 +485,7 @@ class ImageClassifier(Trainer):
         config.img_size = config.img_size or config.model_kwargs.get("img_size") or defaults.get("img_size")
         if self.given_model is None and not is_reference(config.model or ""):
             config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or defaults.get("in_chans")
-        if self.given_model is None and not self._was_loaded:
+        if self.given_model is None and not self._trainer_was_loaded:
             config.model = config.model or "resnet18"
 
     def _resolve_settings_from_model(self, model: nn.Module) -> None:
@@ -502,7 +502,7 @@ class ImageClassifier(Trainer):
             and not config.init_on_meta
             and type(self).compute_loss is ImageClassifier.compute_loss
         ):
-            training_sides = () if self._was_loaded else config.train_img_size or ()
+            training_sides = () if self._trainer_was_loaded else config.train_img_size or ()
             for side in {config.img_size, *training_sides}:
                 outputs = self._count_outputs(model, side)
                 if outputs > (self.num_classes or outputs):
@@ -516,7 +516,7 @@ class ImageClassifier(Trainer):
     @property
     def _dataset_defaults(self) -> Mapping[str, Any]:
         """A named dataset's own size, statistics and augmentation."""
-        return self._splits.defaults if self.config.data and not self._was_loaded and self._splits else {}
+        return self._splits.defaults if self.config.data and not self._trainer_was_loaded and self._splits else {}
 
     @property
     def _input_defaults(self) -> Mapping[str, Any]:
@@ -525,19 +525,15 @@ class ImageClassifier(Trainer):
 
     # ---- Private ----
 
-    @property
-    def _was_loaded(self) -> bool:
-        return self._trainer_origin is not Origin.CONSTRUCTED
-
     @cached_property
     def _splits(self) -> Splits | None:
         config = self.config
         if self.train_data is not None or self.val_data is not None:
-            if config.data and not self._was_loaded:
+            if config.data and not self._trainer_was_loaded:
                 raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
             return None
         path = self._resolve_data_path()
-        if not self._was_loaded:
+        if not self._trainer_was_loaded:
             found = training_splits(self._data_settings, self.log.info, self._stored_classes)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
@@ -562,7 +558,7 @@ class ImageClassifier(Trainer):
         return info.get("data", {}).get("classes") or []
 
     def _find_data(self) -> None:
-        if self._reads_data_flag and not self._was_loaded:  # The other nodes may not share the run's disk.
+        if self._reads_data_flag and not self._trainer_was_loaded:  # The other nodes may not share the run's disk.
             self._stored_classes = on_main(self.accelerator, lambda: self._stored_classes)
         if self._reads_data_flag and self.train_data is self.val_data is None:
             self._share_shard_index()
@@ -734,7 +730,7 @@ class ImageClassifier(Trainer):
 
     def _build_given_model(self) -> nn.Module:
         for name in "model", "model_kwargs", "pretrained", "drop_path":
-            if getattr(self.config, name) and not self._was_loaded:
+            if getattr(self.config, name) and not self._trainer_was_loaded:
                 raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
         model = Trainer.build_models(self)["model"]
         if self.num_classes is None and (self.config.mixup or self.config.cutmix):
@@ -743,9 +739,9 @@ class ImageClassifier(Trainer):
 
     def _build_named_model(self) -> nn.Module:
         config = self.config
-        if config.model is None and self._was_loaded:
+        if config.model is None and self._trainer_was_loaded:
             raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
-        if self._size_of_head is None and not self._was_loaded:
+        if self._size_of_head is None and not self._trainer_was_loaded:
             raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
         model = create_model(config, self._size_of_head)
         original = getattr(model, "pretrained_cfg", {}).get("num_classes")
