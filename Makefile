@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --compile-bytecode
 PARALLEL := -n 2 --dist worksteal
 # These hold the five promises, and the losses and public names of the release.
 QUICK := test_exactness engine/test_bitwise engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
@@ -15,40 +17,48 @@ demo-2-ranks: .venv/installed
 same-bits: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash docs/examples/same_bits.sh
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL)
 
-test-quick: .venv/installed
+test-quick: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/%.py) -k "not every_timm_optimizer"
 
-test-wheel: .venv/installed
+test-wheel: .venv/installed-dev
 	PYTHON=$(PYTHON) tests/wheel.sh
 
-test-oldest:
+test-oldest: | $(UV)
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) tests/oldest.py > .venv-oldest/pins.txt
-	.venv-oldest/bin/pip install -e ".[dev]" --constraint .venv-oldest/pins.txt
+	$(INSTALL) --python .venv-oldest -e ".[dev]" --constraint .venv-oldest/pins.txt
 	.venv-oldest/bin/pytest $(PARALLEL)
 
-test-gpu: .venv/installed
+test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu
 
 # It installs nothing, so that it needs no network.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--output $(OUT))
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))
-	$(BIN)/pip install -e ".[bench]"
+	$(INSTALL) --python .venv -e ".[bench]"
 	$(BIN)/python benchmarks/everything.py --photos $(PHOTOS) --cifar $(CIFAR) $(if $(ONLY),--only $(ONLY))
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml
+# uv installs in half a minute what takes pip several.
+$(UV):
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: pyproject.toml | $(UV)
+	$(INSTALL) --python .venv -e .
 	touch $@
+
+.venv/installed-dev: pyproject.toml | $(UV)
+	$(INSTALL) --python .venv -e ".[dev]"
+	touch $@ .venv/installed

@@ -7,25 +7,26 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-"${PYTHON:-python3}" -m venv env
+uv="$root/.venv/bin/uv"
+"${PYTHON:-python3}" -m venv --without-pip env
 source env/bin/activate
 mkdir source  # A copy, as a build in place would pick up what an earlier one left in build/.
 cp -r "$root"/{pyproject.toml,README.md,trainer} source
-pip wheel --quiet --no-deps --wheel-dir wheels ./source
+"$uv" build --quiet --wheel --out-dir wheels source
 git init --quiet repository
 cp -r "$root"/{pyproject.toml,README.md,trainer} repository
 git -C repository add .
 git -C repository -c user.name=test -c user.email=test@example.invalid commit --quiet --message "The package"
 rm -r source
-pip install --quiet wheels/*.whl
+"$uv" pip install --quiet --compile-bytecode wheels/*.whl
 
 accelerate launch --config_file "$root/launch_configs/cpu_2_ranks.yaml" -m trainer train digits --epochs 3 --output run
 trainer report run
 trainer eval run --json | python -c 'import json, sys; assert json.load(sys.stdin)["top1"] > 90'
 
-pip uninstall --quiet --yes accel-trainer
+"$uv" pip uninstall --quiet accel-trainer
 cp "$root/tests/extras.py" .
 for extra in heic tensorboard hdf5 onnx hf s3; do
-    pip install --quiet "accel-trainer[$extra] @ git+file://localhost$scratch/repository"
+    "$uv" pip install --quiet --compile-bytecode "accel-trainer[$extra] @ git+file://localhost$scratch/repository"
     MOTO_SERVER="$root/.venv/bin/moto_server" python extras.py "$extra"
 done

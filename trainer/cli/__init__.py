@@ -1,6 +1,7 @@
 """The `trainer` command. Nothing here imports torch, so the bare `--help` is instant."""
 
 import argparse
+import atexit
 import gc
 import importlib
 import sys
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     body = importlib.import_module(f"trainer.cli.{command.replace('-', '_')}").main
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # Triton's extension would report the frozen objects as leaks, in 30 lines.
     if command not in _WITHOUT_TORCH:
         from trainer.core.launch.command import run_command
 
