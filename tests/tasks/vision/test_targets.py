@@ -21,6 +21,7 @@ from torch.utils.data import TensorDataset
 from toys import assert_near, assert_same_run, last_weights, read_metrics, read_summary
 
 from trainer import ImageClassifier, UsageError, cli
+from trainer.tasks.vision.targets import Multilabel
 
 
 def with_gaps():
@@ -186,9 +187,36 @@ def test_timm_gives_a_regressions_export_in_the_tables_units():
 
 
 def test_a_label_that_no_image_lacks_is_named():
-    write_table([row | {"blue": row["blue"] or ""} for row in write_photos()])
+    write_table([row | {"blue": 1} for row in write_photos()])
     train(steps=1)
-    assert "cannot be learned: blue. An empty cell" in Path("run/log.txt").read_text()
+    assert "cannot be learned: blue." in Path("run/log.txt").read_text()
+
+
+def label_predictions(logits, targets):
+    kind = Multilabel()
+    rows = {name: rows.values for name, rows in kind.rows(logits, targets).items()}
+    return kind.predictions(rows | {"indices": range(len(logits))})
+
+
+@pytest.mark.parametrize("shift", [60, -2000])
+def test_logits_whose_probabilities_are_all_the_same_are_still_ranked(shift):
+    generator = torch.Generator().manual_seed(0)
+    targets = torch.rand(200, 2, generator=generator).round()
+    logits = 3 * targets + torch.randn(200, 2, generator=generator) + shift
+    predictions = label_predictions(logits, targets)
+    averages = predictions.averages()
+    assert averages["auroc"] == pytest.approx(100 * sklearn.roc_auc_score(targets, logits)) and averages["auroc"] > 95
+    assert averages["map"] == pytest.approx(100 * sklearn.average_precision_score(targets, logits))
+    worst = (logits * (1 - 2 * targets)).amax(1).argmax().item()
+    assert predictions.details(lambda indices: [None] * len(indices))["mistakes"][0]["file"] == str(worst)
+    likeliest = [row["labels"][:1] for row in predictions.rows()]
+    assert likeliest == [str(place) if shift > 0 else "" for place in logits.argmax(1).tolist()]
+
+
+def test_a_label_that_is_known_only_where_it_is_present_is_not_scored():
+    targets = torch.tensor([[1, 1], [torch.nan, 0]])
+    predictions = label_predictions(torch.tensor([[1, -torch.inf], [2, torch.inf]]), targets)
+    assert predictions.averages() == {"map": 50, "auroc": 0, "f1": 0}
 
 
 @pytest.mark.parametrize(("target", "column"), [("multilabel", "tags"), ("regression", "age")])

@@ -38,10 +38,14 @@ class HuggingFacePairs(Dataset):
         else:
             self._labelled = self._with_rows(settings, classes)
         self.classes = self._labelled.classes
-        self.labels = self._labelled.labels
+        self.compact_labels = self._labelled.compact_labels
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._labelled.labels
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self._labelled)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self.dataset[int(index)][self._image], self._labelled.targets_of([index])[0]

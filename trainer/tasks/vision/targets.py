@@ -16,6 +16,7 @@ from trainer.engine.evaluation import Rows
 from trainer.engine.predictions import Predictions
 from trainer.engine.update import Loss
 from trainer.tasks.vision.loaders import balancing_weights
+from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.vector_predictions import (
     ROWS,
     LabelPredictions,
@@ -112,8 +113,11 @@ class Multilabel(_VectorTarget):
         losses = F.binary_cross_entropy_with_logits(outputs, targets, reduction="none", pos_weight=weights)
         return Loss(_mean_of_known(losses, is_known), weight=is_known.sum())
 
-    def balanced_weights(self, labels: np.ndarray, classes: int) -> np.ndarray:
-        positives, negatives = (labels == 1).sum(0), (labels == 0).sum(0)
+    def rows(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        return super().rows(outputs, targets.round())
+
+    def balanced_weights(self, labels: np.ndarray | SparseLabels, classes: int) -> np.ndarray:
+        positives, negatives = SparseLabels.of(labels).counts()
         return np.where((positives > 0) & (negatives > 0), negatives / positives.clip(min=1), 1)
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ ROWS = "outputs and targets"
 _MOST_MISTAKES = 24
 _MOST_POINTS = 1000
 _MOST_PLOTS = 12
+_ROWS_AT_ONCE = 256
 
 Thumbnails = Callable[[np.ndarray], Sequence[str | None]]
 
@@ -48,8 +50,8 @@ class VectorPredictions:
         """Each sample's "file" and its predictions by name."""
         names = [f"predicted_{name}" if name in ("file", "labels") else name for name in self.names]
         return [
-            {"file": self.file(place), **dict(zip(names, outputs, strict=True))}
-            for place, outputs in enumerate(self.outputs.tolist())
+            {"file": self.file(place), **dict(zip(names, self._shown(outputs).tolist(), strict=True))}
+            for place, outputs in enumerate(self.outputs)
         ]
 
     def per_class(self) -> list[dict[str, Any]]:
@@ -62,11 +64,13 @@ class VectorPredictions:
 
     def details(self, thumbnails: Thumbnails) -> dict[str, Any]:
         """What the report shows, as JSON."""
-        errors = np.nan_to_num(self._errors(), nan=-1)
-        worst = np.argsort(-errors.max(1), kind="stable")[:_MOST_MISTAKES]
-        worst = worst[errors[worst].max(1) > 0]
+        starts = range(0, len(self.outputs), _ROWS_AT_ONCE)
+        blocks = (np.nan_to_num(self._errors(slice(start, start + _ROWS_AT_ONCE)), nan=-1) for start in starts)
+        columns, errors = map(np.concatenate, zip(*((each.argmax(1), each.max(1)) for each in blocks), strict=True))
+        worst = np.argsort(-errors, kind="stable")[:_MOST_MISTAKES]
+        worst = worst[errors[worst] > 0]
         mistakes = [
-            {"file": self.file(place), "text": self._describe(place, errors[place].argmax()), "jpeg": jpeg}
+            {"file": self.file(place), "text": self._describe(place, columns[place]), "jpeg": jpeg}
             for place, jpeg in zip(worst, thumbnails(self.indices[worst]), strict=True)
         ]
         return {"scores": self.per_class(), "mistakes": mistakes}
@@ -78,11 +82,15 @@ class VectorPredictions:
     def _decoded(outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return outputs.astype(np.float64), targets.astype(np.float64)
 
+    @staticmethod
+    def _shown(outputs: np.ndarray) -> np.ndarray:
+        return outputs
+
     def _scores(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, outputs, targets in zip(self.names, self.outputs.T, self.targets.T, strict=True):
             is_known = ~np.isnan(targets)
             scores = dict.fromkeys(self.metrics, np.nan)
-            if is_known.any() and np.isfinite(outputs).all():
+            if is_known.any() and np.isfinite(self._shown(outputs)).all():
                 with warnings.catch_warnings(action="ignore"):  # The metrics that are not defined come out as NaN.
                     scores = self._score(targets[is_known], outputs[is_known])
             yield name, scores | {"samples": int(is_known.sum())}
@@ -94,9 +102,9 @@ class VectorPredictions:
     def _score(self, targets: np.ndarray, outputs: np.ndarray) -> dict[str, Any]:
         return {}
 
-    def _errors(self) -> np.ndarray:
+    def _errors(self, rows: slice) -> np.ndarray:
         """How wrong each output is, in a measure that compares across the columns. It is 0 or less if it is right."""
-        return np.zeros_like(self.outputs)
+        return np.zeros_like(self.outputs[rows])
 
     def _describe(self, place: int, column: int) -> str:
         return f"{self.names[column]} is {self.targets[place, column]:g}, predicted {self.outputs[place, column]:.4g}"
@@ -107,15 +115,15 @@ class Outputs(VectorPredictions):
 
 
 class LabelPredictions(VectorPredictions):
-    """The outputs are probabilities, and the metrics are in percent."""
+    """The metrics are in percent. The outputs are logits, since the probabilities of large ones all round to 1."""
 
     metrics = "ap", "auroc", "f1"
 
     def ranked(self, count: int = 1) -> list[dict[str, Any]]:
         """With "labels", which joins those whose probability is above a half, from the likeliest down."""
         rows = super().ranked()
-        for place, probabilities in enumerate(self.outputs):
-            chosen = [self.names[at] for at in np.argsort(-probabilities, kind="stable") if probabilities[at] > 0.5]
+        for place, logits in enumerate(self.outputs):
+            chosen = [self.names[at] for at in np.argsort(-logits, kind="stable")[: (logits > 0).sum()]]
             rows[place] = {"file": None, "labels": "|".join(chosen)} | rows[place]
         return rows
 
@@ -124,26 +132,35 @@ class LabelPredictions(VectorPredictions):
 
     @staticmethod
     def _decoded(outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        probabilities = np.exp(-np.logaddexp(0, -outputs.astype(np.float64)))
-        return probabilities, np.rint(targets).astype(np.float64)
+        """With thousands of labels, a copy in float64 would be the largest thing in memory."""
+        return outputs, targets
+
+    @staticmethod
+    def _shown(outputs: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -outputs.astype(np.float64)))
 
     def _score(self, targets: np.ndarray, outputs: np.ndarray) -> dict[str, Any]:
         from sklearn import metrics
 
-        has_both = 0 < targets.sum() < len(targets)
+        positives = int(targets.sum())
+        if not positives:  # These are scikit-learn's results. Most tags of a large vocabulary come this way.
+            return {"ap": 0.0, "auroc": np.nan, "f1": 0.0, "positives": 0}
+        if positives == len(targets) < len(self.targets):  # Known only where it is present, so any model scores 100.
+            return {"ap": np.nan, "auroc": np.nan, "f1": np.nan, "positives": positives}
+        logits = np.nan_to_num(outputs).astype(np.float64)  # scikit-learn refuses an infinite one.
         return {
-            "ap": 100 * float(metrics.average_precision_score(targets, outputs)),
-            "auroc": 100 * float(metrics.roc_auc_score(targets, outputs)) if has_both else np.nan,
-            "f1": 100 * float(metrics.f1_score(targets, outputs > 0.5, zero_division=0)),
-            "positives": int(targets.sum()),
+            "ap": 100 * float(metrics.average_precision_score(targets, logits)),
+            "auroc": 100 * float(metrics.roc_auc_score(targets, logits)) if positives < len(targets) else np.nan,
+            "f1": 100 * float(metrics.f1_score(targets, logits > 0, zero_division=0)),
+            "positives": positives,
         }
 
-    def _errors(self) -> np.ndarray:
-        return abs(self.outputs - self.targets) - 0.5
+    def _errors(self, rows: slice) -> np.ndarray:
+        return self.outputs[rows] * (1 - 2 * self.targets[rows])
 
     def _describe(self, place: int, column: int) -> str:
         truth = "has" if self.targets[place, column] else "lacks"
-        return f"{truth} {self.names[column]}, predicted {self.outputs[place, column]:.0%}"
+        return f"{truth} {self.names[column]}, predicted {self._shown(self.outputs[place, column]):.0%}"
 
 
 class ValuePredictions(VectorPredictions):
@@ -182,7 +199,11 @@ class ValuePredictions(VectorPredictions):
             "r2": float(metrics.r2_score(targets, outputs)),
         }
 
-    def _errors(self) -> np.ndarray:
+    @cached_property
+    def _spread(self) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
             spread = np.nanstd(self.targets, axis=0)
-        return abs(self.outputs - self.targets) / np.where(spread > 0, spread, 1)
+        return np.where(spread > 0, spread, 1)
+
+    def _errors(self, rows: slice) -> np.ndarray:
+        return abs(self.outputs[rows] - self.targets[rows]) / self._spread

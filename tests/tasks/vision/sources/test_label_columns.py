@@ -117,6 +117,7 @@ def test_numbers_in_any_form(cells, separator):
         ("regression", ["3", "inf"], ",", "row 3, .* not a finite number"),
         ("regression", ["3", "#DIV/0!"], ",", "row 3, has no value"),
         ("multilabel", ["1", "-1", "0"], ",", "row 3, .* must be 1 or 0"),
+        ("multilabel", ["1", "NA", "1"], ",", "row 3, .* no row has 0"),
         ("multilabel", ["a", "a,b"], ",", "row 3, has more cells than headings"),
         ("multilabel", ["a|b", "a,b"], ";", "row 3, .* Use one separator"),
     ],
@@ -142,6 +143,65 @@ def test_the_rows_of_one_image_add_up_their_tags_and_must_agree_on_numbers():
     assert read("multilabel", "tag").train.labels.tolist() == [[1, 1]]
     with pytest.raises(UsageError, match=r"row 2, than in .*row 3"):
         read("regression", "age")
+
+
+def tags_by_image(rows, known=()):
+    """The rows are (image, cell) or (image, cell, split)."""
+    for image, *_ in rows:
+        write_image(f"photos/{image}.png")
+    table = [{"file": f"{image}.png", "y": cell, "split": [*split, "train"][0]} for image, cell, *split in rows]
+    write_table(table)
+    found = find_splits(SourceSettings(data="photos", target="multilabel", label_column="y"), stored_classes=known)
+    return {
+        Path(images.sample_name(at)).stem: [images.classes[place] for place in np.flatnonzero(row == 1)]
+        for images in found.named().values()
+        for at, row in enumerate(images.labels)
+    }
+
+
+@pytest.mark.parametrize("tag", ["pleural effusion", "edema, acute", "250.0"])
+def test_where_an_image_has_several_rows_each_is_one_tag(tag):
+    rows = [("a", tag), ("a", "edema"), ("b", "250"), ("c", tag, "val"), ("d", "n/a"), ("d", "edema")]
+    expected = {"a": {"edema", tag}, "b": {"250"}, "c": {tag}, "d": {"edema"}}
+    assert {image: set(tags) for image, tags in tags_by_image(rows).items()} == expected
+
+
+def test_a_row_that_is_there_twice_leaves_lists_as_they_are_and_one_that_differs_is_refused():
+    cells = ["haze road", "haze water", "road water", "haze road water"] * 3
+    rows = list(enumerate(cells))
+    assert tags_by_image([*rows, rows[0]])["0"] == ["haze", "road"]
+    with pytest.raises(UsageError, match=r"row 14, .* may be one tag or a list"):
+        tags_by_image([*rows, (0, "haze")])
+
+
+def test_a_stored_run_keeps_the_tags_that_it_has_read():
+    rows = [("a", "pleural effusion"), ("a", "250.0")]
+    assert tags_by_image(rows, known=["250", "effusion", "pleural"]) == {"a": ["250", "effusion", "pleural"]}
+
+
+def test_numbers_that_pandas_wrote_as_floats_are_whole_and_codes_are_not():
+    assert tags_by_image([("a", "3"), ("b", "7|3"), ("c", "7.0", "val")]) == {"a": ["3"], "b": ["3", "7"], "c": ["7"]}
+    assert tags_by_image([("a", "250.0"), ("b", "250.00")]) == {"a": ["250.0"], "b": ["250.00"]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "", "1", ""], [1, 0, 1, 0]),
+        (["yes", "", "n/a", " "], [1, 0, -1, 0]),
+        (["1", "", "1", "0"], [1, 0, 1, 0]),
+        (["1", "0", "1", ""], [1, 0, 1, 0]),
+        (["0", "", "1", ""], [0, -1, 1, -1]),
+        (["1", "0", "", ""], [1, 0, -1, -1]),
+        (["", "", "", ""], [-1, -1, -1, -1]),
+    ],
+)
+def test_an_empty_cell_is_no_where_its_column_has_no_0(cells, expected):
+    rows = write_photos(count=4)
+    splits = "train", "train", "val", "val"
+    write_table([row | {"y": y, "z": 0, "split": split} for row, y, split in zip(rows, cells, splits, strict=True)])
+    found = read("multilabel", ["y", "z"])
+    assert [*found.train.labels[:, 0], *found.val.labels[:, 0]] == expected
 
 
 def as_json_lines(rows):

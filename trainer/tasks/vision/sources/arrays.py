@@ -2,14 +2,16 @@
 
 import array
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 _DTYPES = {"U8": "u1", "I8": "i1", "I64": "<i8", "F64": "<f8"}
 _HEADER_BYTES = 4096
+_VALUES_IN_BLOCK = 1 << 20
 
 
 class Ragged(NamedTuple):
@@ -29,6 +31,12 @@ class Ragged(NamedTuple):
 
     def at(self, row: int) -> np.ndarray:
         return self.content[self.offsets[row] : self.offsets[row + 1]]
+
+
+def in_blocks(values: Any) -> Iterator[np.ndarray]:
+    """The rows of an array, or of SparseLabels, as small contiguous arrays."""
+    step = max(1, _VALUES_IN_BLOCK // max(1, math.prod(values.shape[1:])))
+    return (np.ascontiguousarray(values[start : start + step]) for start in range(0, len(values), step))
 
 
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -64,11 +72,14 @@ class ArrayWriter:
         self._size += self._file.write(content)
         self._entries[name] = {"dtype": "U8", "shape": [self._size - first], "data_offsets": [first, self._size]}
 
-    def add(self, name: str, values: np.ndarray) -> None:
+    def add(self, name: str, values: Any) -> None:
+        """Add an array, or SparseLabels as the array that they stand for."""
         kind = next((kind for kind, dtype in _DTYPES.items() if values.dtype == dtype), "I64")
         if kind.endswith("64") and self._size % 8:  # The format allows no gaps, and numbers must be aligned.
             self.append(f"padding before {name}", bytes(-self._size % 8))
-        self.append(name, values.astype(_DTYPES[kind]).tobytes())
+        self.append(name, b"")
+        for block in in_blocks(values):
+            self.append(name, block.astype(_DTYPES[kind]).tobytes())
         self._entries[name] |= {"dtype": kind, "shape": values.shape}
 
     def close(self) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.settings import DataSettings
 from trainer.tasks.vision.sources.image_set import ImageSet
+from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 
 _QUANTILES = 10
 
 
 def divide(images: ImageSet, settings: DataSettings) -> tuple[ImageSet, ImageSet]:
     """The images to train on, and those of the fold or the hold-out that the settings name."""
-    if settings.folds is None and images.groups is None and images.labels.ndim == 1:
+    if settings.folds is None and images.groups is None and images.compact_labels.ndim == 1:
         return images.hold_out(settings.val_fraction)
     units = len(images) if images.groups is None else len(np.unique(images.groups))
     if units < (settings.folds or 2):
@@ -29,7 +30,7 @@ def divide(images: ImageSet, settings: DataSettings) -> tuple[ImageSet, ImageSet
         part = _deal_groups(images, np.array([fraction, 1 - fraction]) if shares is None else shares)
         held = part == (settings.fold or 0)
     else:
-        order = _by_label(images.labels)
+        order = _by_label(images.compact_labels)
         count = min(max(1, round(len(images) * settings.val_fraction)), len(images) - 1)
         evenly_spaced = ((np.arange(count) + 0.5) * len(images) / count).astype(int)
         held = np.zeros(len(images), bool)
@@ -37,32 +38,42 @@ def divide(images: ImageSet, settings: DataSettings) -> tuple[ImageSet, ImageSet
     return images.subset(~held), images.subset(held)
 
 
-def strata(labels: np.ndarray) -> np.ndarray:
+def strata(labels: np.ndarray | SparseLabels) -> np.ndarray:
     """A number from 0 for each sample: its class, its rarest label, or the quantile of its first value."""
     if labels.ndim == 1:
-        return labels
+        return np.asarray(labels)
     if labels.dtype.kind == "f":
-        return np.argsort(np.argsort(labels[:, 0], kind="stable")) * _QUANTILES // len(labels)
-    present = labels[:, _from_rarest(labels)] == 1
-    return np.where(present.any(1), present.argmax(1), labels.shape[1])
+        return np.argsort(np.argsort(np.asarray(labels)[:, 0], kind="stable")) * _QUANTILES // len(labels)
+    rarest = np.full(len(labels), labels.shape[1])
+    np.minimum.at(rarest, *_present_by_rarity(labels))
+    return rarest
 
 
-def _from_rarest(labels: np.ndarray) -> np.ndarray:
-    return np.argsort((labels == 1).sum(0), kind="stable")
+def _present_by_rarity(labels: np.ndarray | SparseLabels) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each label that is present, and that label's rank, counted from the rarest."""
+    rows, columns = SparseLabels.of(labels).present()
+    from_rarest = np.argsort(np.bincount(columns, minlength=labels.shape[1]), kind="stable")
+    return rows, np.argsort(from_rarest)[columns]
 
 
-def _by_label(labels: np.ndarray) -> np.ndarray:
+def _by_label(labels: np.ndarray | SparseLabels) -> np.ndarray:
     """An order with like samples side by side and otherwise at random, so that every k-th one is a fair sample."""
-    keys = labels.reshape(len(labels), -1)
-    if labels.dtype == np.int8:
-        keys = np.packbits(labels[:, _from_rarest(labels)] == 1, axis=1)
-    return np.lexsort([np.random.RandomState(0).permutation(len(labels)), *keys.T[::-1]])
+    at_random = np.random.RandomState(0).permutation(len(labels))
+    if isinstance(labels, np.ndarray):
+        return np.lexsort([at_random, *labels.reshape(len(labels), -1).T[::-1]])
+    # Of two samples, the later is the one with the rarest label that they do not share.
+    rows, ranks = _present_by_rarity(labels)
+    keys: list[list[int]] = [[] for _ in range(len(labels))]
+    by_rank = np.argsort(ranks)
+    for row, rank in zip(rows[by_rank].tolist(), ranks[by_rank].tolist(), strict=True):
+        keys[row].append(-rank)
+    return np.array(sorted(np.argsort(at_random).tolist(), key=keys.__getitem__))
 
 
 def _deal_groups(images: ImageSet, shares: np.ndarray) -> np.ndarray:
     """Each sample's part. From the largest down, a group goes to the part that most lacks its kinds of sample."""
     assert images.groups is not None
-    kinds = strata(images.labels)
+    kinds = strata(images.compact_labels)
     _, numbers, sizes = np.unique(images.groups, return_inverse=True, return_counts=True)
     members = np.split(np.argsort(numbers, kind="stable"), sizes.cumsum()[:-1])
     wanted = shares[:, None] * np.bincount(kinds)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -23,11 +24,9 @@ from trainer.tasks.vision.images.decode import (
     decode_picture,
     decode_pixels,
 )
-from trainer.tasks.vision.sources.arrays import Ragged
+from trainer.tasks.vision.sources.arrays import Ragged, in_blocks
 from trainer.tasks.vision.sources.names import normalized
-
-UNKNOWN = -1
-"""Among an image's several labels, one that is neither present nor absent."""
+from trainer.tasks.vision.sources.sparse_labels import UNKNOWN, SparseLabels
 
 
 class Store(ABC):
@@ -127,8 +126,8 @@ class ImageSet(Dataset):
     """Gives (Pillow image, label). Arrays, unlike lists, stay shared with forked workers as they are read."""
 
     store: Store
-    labels: np.ndarray
-    """A class number for each sample; or a row of 1, 0 and UNKNOWN as int8; or a row of float64 values and NaN."""
+    compact_labels: np.ndarray | SparseLabels
+    """A class number for each sample; or a row of 1, 0 and UNKNOWN, kept sparse; or a row of float64 values and NaN."""
     classes: list[str]
     """The names of the classes, or of a row's columns."""
     rows: np.ndarray
@@ -136,10 +135,20 @@ class ImageSet(Dataset):
     groups: np.ndarray | None = None
     """A number for each sample, which is the same for those that must stay in one split."""
 
+    def __post_init__(self) -> None:
+        if self.compact_labels.ndim == 2 and self.compact_labels.dtype == np.int8:
+            self.compact_labels = SparseLabels.of(self.compact_labels)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The labels as an array. For multilabel it has samples × labels, so it is made only if it is asked for."""
+        return np.asarray(self.compact_labels)
+
     @classmethod
     def whole(cls, store: Store, labels: ArrayLike, classes: list[str], groups: np.ndarray | None = None) -> Self:
-        labels = np.asarray(labels)
-        labels = labels if labels.ndim == 2 else labels.astype(np.int64, copy=False)
+        if not isinstance(labels, SparseLabels):
+            labels = np.asarray(labels)
+            labels = labels if labels.ndim == 2 else labels.astype(np.int64, copy=False)
         return cls(store, labels, classes, np.arange(len(store), dtype=np.int32), groups)
 
     @classmethod
@@ -149,14 +158,14 @@ class ImageSet(Dataset):
         return cls(store, np.zeros(len(rows), np.int64), [], rows.astype(np.int32), groups)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.compact_labels)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
         return self.store.picture(int(self.rows[index])), self.targets_of([index])[0]
 
     def targets_of(self, indices: list[int]) -> list[Any]:
         """Class numbers, or float32 vectors with NaN for what is not known."""
-        labels = self.labels[indices]
+        labels = np.asarray(self.compact_labels[indices])
         if labels.ndim == 1:
             return labels.tolist()
         return list((np.where(labels == UNKNOWN, np.nan, labels) if labels.dtype == np.int8 else labels).astype("f4"))
@@ -166,7 +175,8 @@ class ImageSet(Dataset):
 
     def subset(self, indices: np.ndarray | list[int]) -> Self:
         groups = None if self.groups is None else self.groups[indices]
-        return dataclasses.replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
+        labels = self.compact_labels[indices]
+        return dataclasses.replace(self, rows=self.rows[indices], compact_labels=labels, groups=groups)
 
     def without_labels(self) -> Self:
         return self.unlabelled(self.store, self.rows, self.groups)
@@ -187,7 +197,7 @@ class ImageSet(Dataset):
         by_spelling = {name: number for number, name in enumerate(classes)}
         by_name = {normalized(name): number for number, name in enumerate(classes)}
         numbers = [by_spelling.get(name, by_name.get(normalized(name), -1)) for name in self.classes]
-        if self.labels.ndim == 2:
+        if self.compact_labels.ndim == 2:
             return self._with_columns(numbers, classes, owner, are_tags)
         for label in np.unique(self.labels):
             if numbers[label] < 0:
@@ -195,7 +205,7 @@ class ImageSet(Dataset):
                     f'{self.store.place} has a class "{self.classes[label]}" that {owner} lacks. '
                     "Rename it to one of those classes, or remove it."
                 )
-        return dataclasses.replace(self, labels=np.array(numbers)[self.labels], classes=classes)
+        return dataclasses.replace(self, compact_labels=np.array(numbers)[self.labels], classes=classes)
 
     def _with_columns(self, numbers: list[int], classes: list[str], owner: str, are_tags: bool) -> Self:
         """A tag that no image has is absent from all. A column that the data lacks is unknown."""
@@ -205,12 +215,12 @@ class ImageSet(Dataset):
             raise UsageError(
                 f'{self.store.place} has a label "{name}" that {owner} lacks. Rename it to one of those, or remove it.'
             )
-        absent = np.nan if self.labels.dtype.kind == "f" else 0 if are_tags else UNKNOWN
-        labels = np.full((len(self), len(classes)), absent, self.labels.dtype)
+        own = self.compact_labels
+        if are_tags and isinstance(own, SparseLabels):
+            return dataclasses.replace(self, compact_labels=own.renumbered(numbers, len(classes)), classes=classes)
+        labels = np.full((len(self), len(classes)), np.nan if own.dtype.kind == "f" else UNKNOWN, own.dtype)
         labels[:, numbers] = self.labels
-        if are_tags:
-            labels[(self.labels == UNKNOWN).all(1)] = UNKNOWN
-        return dataclasses.replace(self, labels=labels, classes=classes)
+        return dataclasses.replace(self, compact_labels=labels, classes=classes)
 
     def fingerprint(self) -> str:
         """A digest of every name and label, and of some images' bytes. Moving the data leaves it the same."""
@@ -223,7 +233,8 @@ class ImageSet(Dataset):
     def _digest(self, identity: bytes) -> str:
         digest = hashlib.blake2b(identity, digest_size=8)
         digest.update(self.rows.astype("<i8").data)
-        digest.update(np.ascontiguousarray(self.labels, "<i8" if self.labels.ndim == 1 else None).data)
+        for block in in_blocks(self.compact_labels):
+            digest.update((block.astype("<i8") if block.ndim == 1 else block).data)
         return digest.hexdigest()
 
 
@@ -253,7 +264,8 @@ class Splits:
     @property
     def are_tags(self) -> bool:
         images = next(iter(self.named().values()))
-        return len(self.label_columns) == 1 and images.classes != self.label_columns and images.labels.dtype == np.int8
+        is_one_column = len(self.label_columns) == 1 and images.classes != self.label_columns
+        return is_one_column and images.compact_labels.dtype == np.int8
 
     def without_labels(self) -> "Splits":
         train, val, test = (images and images.without_labels() for images in (self.train, self.val, self.test))

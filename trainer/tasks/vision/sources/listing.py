@@ -18,9 +18,10 @@ from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.names import extension, split_folders, visible
+from trainer.tasks.vision.sources.sparse_labels import as_arrays, from_arrays
 
 _COARSEST_CLOCK_NS = 2 * 10**9
-_INDEX_VERSION = 2  # Raise it when the same files would be labelled differently.
+_INDEX_VERSION = 3  # Raise it when the same files would be labelled differently.
 _MIN_IMAGES_TO_INDEX = 1000
 
 
@@ -113,7 +114,8 @@ def _read_index(file: Path) -> Splits | None:
         return None
     splits = {}
     for name, (place, classes) in facts["splits"].items():
-        names, offsets, spans, labels = (arrays[f"{name}/{part}"] for part in ("names", "offsets", "spans", "labels"))
+        names, offsets, spans = (arrays[f"{name}/{part}"] for part in ("names", "offsets", "spans"))
+        labels = from_arrays(arrays, name, len(classes))
         store = Files(place, facts["root"], Ragged(names, offsets), facts["archives"], spans)
         splits[name] = ImageSet.whole(store, labels, classes, arrays.get(f"{name}/groups"))
     return Splits(splits.get("train"), splits.get("val"), splits.get("test"), facts["notes"])
@@ -128,7 +130,7 @@ def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
         about[name] = store.place, images.classes
         parts = {"names": store.names.content, "offsets": store.names.offsets, "spans": store.spans}
         parts |= {} if images.groups is None else {"groups": images.groups}
-        arrays |= {f"{name}/{part}": array for part, array in (parts | {"labels": images.labels}).items()}
+        arrays |= {f"{name}/{part}": array for part, array in (parts | as_arrays(images.compact_labels)).items()}
     facts = {"root": os.fspath(listing.root), "archives": listing.archives, "stamps": listing.stamps}
     text = json.dumps(facts | {"splits": about, "notes": splits.notes})
     file.parent.mkdir(parents=True, exist_ok=True)

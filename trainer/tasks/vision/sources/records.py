@@ -5,9 +5,10 @@ Each kind of source gives the same `Records`, so tables, tars and Hugging Face d
 
 import dataclasses
 import hashlib
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ import numpy as np
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.cells import Column, Labels, is_missing, read_labels
-from trainer.tasks.vision.sources.image_set import UNKNOWN, ImageSet, Splits, Store
+from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import LabelRules, normalized
+from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 
 
 class Records(NamedTuple):
@@ -67,16 +69,18 @@ def _with_labels(settings: SourceSettings, rules: LabelRules, read_records: Read
 
     cells = [each for part in parts for each in part.cells]
     columns = [Column(name, [each[place] for each in cells], where) for place, name in enumerate(names)]
-    labels = read_labels(target, columns, rules.stored_classes)
+    spans = [slice(start, stop) for start, stop in pairwise(starts)]
+    images = [int(row) * len(parts) + number for number, part in enumerate(parts) for row in part.rows]
+    labels = read_labels(target, columns, rules.stored_classes, spans, images)
+    values = labels.values
     sets = {
-        split: _image_set(part, labels._replace(values=labels.values[start : start + len(part.rows)]))
-        for (split, part), start in zip(found.items(), starts, strict=False)
+        split: _image_set(part, labels._replace(values=values[span]))
+        for (split, part), span in zip(found.items(), spans, strict=True)
     }
-    unknown = np.isnan(labels.values) if target == "regression" else labels.values == UNKNOWN
-    if unknown.any():
-        notes.append(f"{unknown.sum():,} unknown label(s) are left out of the loss and the metrics.")
-    if labels.are_tags and (untagged := (labels.values == 0).all(1).sum()):
-        notes.append(f"{untagged:,} row(s) have an empty cell, which is read as having none of the tags.")
+    known = np.isfinite(values).sum() if target == "regression" else np.sum(SparseLabels.of(values).counts())
+    if unknown := math.prod(values.shape) - known:
+        notes.append(f"{unknown:,} unknown label(s) are left out of the loss and the metrics.")
+    notes += labels.notes
     return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
 
 
@@ -89,12 +93,12 @@ def _select(records: Records, places: list[int]) -> Records:
 def _image_set(records: Records, labels: Labels) -> ImageSet:
     """An image with several rows has the tags of them all. Other labels must be the same in each."""
     rows, firsts, inverse = np.unique(records.rows, return_index=True, return_inverse=True)
+    if isinstance(labels.values, SparseLabels):
+        return ImageSet(records.store, labels.values.united(inverse), labels.names, rows.astype(np.int32))
     values = labels.values[firsts]
     for at in np.flatnonzero(firsts[inverse] != np.arange(len(inverse))).tolist():
         image = inverse[at]
-        if labels.are_tags:
-            values[image] = np.maximum(values[image], labels.values[at])
-        elif not np.array_equal(values[image], labels.values[at], equal_nan=True):
+        if not np.array_equal(values[image], labels.values[at], equal_nan=True):
             raise UsageError(
                 f"{records.store.name(int(rows[image]))} has other labels in {records.where(int(firsts[image]))} than "
                 f"in {records.where(at)} which names it again. Remove one of the rows."
