@@ -13,8 +13,10 @@ from trainer import Trainer
 from trainer.core.layout import Layout
 from trainer.core.settings.config import cache_limit
 from trainer.data.lanes import LaneStream
+from trainer.data.mixing import ends_fairly, measure_mixing
 from trainer.data.shard_cache import NoRoomError, ShardCache
 from trainer.data.shards import Shards
+from trainer.tasks.vision.sources.sharded_images import looks_shuffled
 
 
 def shards_with(counts, is_shuffled=False, rows=None):
@@ -62,6 +64,43 @@ def test_the_shares_of_a_few_classes_vary_as_in_a_full_shuffle_and_do_not_drift(
     counts, shares = np.array(list(map(np.bincount, classes))), np.array([0.6, 0.3, 0.1])
     np.testing.assert_allclose(counts.std(0), np.sqrt(200 * shares * (1 - shares)), rtol=0.15)
     assert np.abs(counts.reshape(10, 25, 3).mean(1) - 200 * shares).max() < 2
+
+
+def shards_of_labels(labels, each):
+    shards = shards_with([each] * (len(labels) // each), looks_shuffled(labels, len(labels) // each))
+    shards.read_labels = lambda: labels
+    return shards
+
+
+UNSHUFFLED = {
+    "100 classes": np.arange(30_000) // 300,
+    "more classes than shards": np.arange(30_000) // 30,
+    "a long tail": np.sort(np.random.RandomState(0).zipf(1.3, 30_000) % 300),
+    "three collections, each sorted": np.arange(30_000) // 200 % 50,
+    "tags": np.arange(30_000)[:, None] // 300 == np.arange(100),
+}
+
+
+@pytest.mark.parametrize("name", UNSHUFFLED)
+def test_by_default_a_batch_has_as_many_classes_as_in_a_shuffle(name):
+    labels = UNSHUFFLED[name]
+    classes = labels if labels.ndim == 1 else labels.argmax(1)
+    stream = LaneStream("train", shards_of_labels(labels, 75), 256, Layout(4, 1, 0), 0)
+    streamed = np.concatenate([job.indices for job in epoch_of(stream)])
+    shuffled = np.random.RandomState(0).permutation(streamed)
+    for size, least in (256, 0.98), (64, 0.9):  # With few shards to a class, a lane may lack it for an epoch.
+        ours, fair = ([len(set(row)) for row in classes[order].reshape(-1, size)] for order in (streamed, shuffled))
+        assert np.mean(ours) > least * np.mean(fair)
+
+
+@pytest.mark.parametrize("count", [200, 20_000])
+def test_a_shuffled_source_keeps_its_hold_out_whatever_its_labels(count):
+    for seed in range(10):
+        random = np.random.RandomState(seed)
+        tags = (random.random_sample((count, 30)) < random.random_sample((count, 1)) / 2).astype(np.int8)
+        for labels in random.randint(2, size=count), random.zipf(1.3, count) % 1000, tags, random.randn(count, 2):
+            assert ends_fairly(labels, count // 10) and ends_fairly(labels, count // 100)
+            assert measure_mixing(labels, np.arange(0, count, 50), may_be_shuffled=True).is_shuffled
 
 
 def test_epochs_and_seeds_differ_and_no_sample_is_always_dropped():

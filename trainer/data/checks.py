@@ -33,7 +33,9 @@ def check_loader(name: str, loader: Loader, is_evaluated: bool) -> Loader:
 
 
 def fingerprints_of_orders(training: Loaders, evaluation: Loaders) -> dict[str, Any]:
-    """Those of a user's samplers and iterables, which are stored with the run."""
+    """Those of a user's samplers and iterables, and whether any set is in shards. They are stored with the run."""
+    in_shards = {"in shards": True} if any(each.shards for each in training.values()) else {}
     samplers = {f"{name} sampler": each.sampling.fingerprint for name, each in training.items() if each.sampling}
     iterables = {name: each.iterable for name, each in (training | evaluation).items() if each.iterable}
-    return samplers | {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
+    streams = {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
+    return samplers | streams | in_shards

@@ -7,6 +7,7 @@ own samples come in a new order every epoch.
 A source that is sorted by class needs more care, as each of these lost up to a point on CIFAR-10: classes whose shares
 drift for many steps, and batches that all have exactly the same shares. So if there are tracks enough, none has two
 classes; and the samples of several neighbouring micro-batches of a lane are shuffled together.
+By default there are tracks enough: one for each class, or for each stretch of like shards if the sorting is partial.
 """
 
 import math
@@ -18,10 +19,10 @@ import numpy as np
 
 from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed
+from trainer.data.mixing import FEWEST_TRACKS_IF_SORTED
 from trainer.data.order import Job, check_enough_samples
 from trainer.data.shards import Shards
 
-_TRACKS_IF_SORTED = 16
 _MOST_MIXED_STEPS = 32
 _TRACKS_IN_STEP_IF_SHUFFLED = 8
 
@@ -37,7 +38,17 @@ class _Track(NamedTuple):
 
 
 class LaneStream:
-    def __init__(self, name: str, shards: Shards, batch_size: int, layout: Layout, seed: int, repeats: int = 1) -> None:
+    def __init__(
+        self,
+        name: str,
+        shards: Shards,
+        batch_size: int,
+        layout: Layout,
+        seed: int,
+        repeats: int = 1,
+        as_in_1_1: bool = False,
+    ) -> None:
+        """A run that release 1.1 began keeps its order, which opens 16 shards however many classes are sorted."""
         check_enough_samples(name, len(shards), batch_size, layout)
         self.batch_size = batch_size
         self.steps_per_epoch = len(shards) // batch_size
@@ -46,20 +57,23 @@ class LaneStream:
         self._repeats = repeats
         self._firsts, self._counts = shards.used
         lanes = layout.micro_batches
-        usual = max(2, math.ceil(_TRACKS_IN_STEP_IF_SHUFFLED / lanes)) if shards.is_shuffled else _TRACKS_IF_SORTED
+        mixing = shards.mixing_by_index if as_in_1_1 else shards.mixing
+        self.is_shuffled = mixing.is_shuffled
+        usual = max(2, math.ceil(_TRACKS_IN_STEP_IF_SHUFFLED / lanes)) if self.is_shuffled else mixing.tracks
         self._tracks_in_lane = shards.open_at_once or usual
         self._files = len(self._counts)
-        starts = np.array(shards.class_starts, np.int64) - shards.rows.start
-        self._class_starts = starts[(starts > 0) & (starts < len(shards))]
+        # Tracks take turns, so with many of them, samples that are shuffled together would be of neighbouring classes.
+        self._shuffles_tracks = self._tracks_in_lane > FEWEST_TRACKS_IF_SORTED and not as_in_1_1
+        self._class_starts = np.array(mixing.starts, np.int64)
         if 0 < len(self._class_starts) < self._tracks_in_lane:  # A shard with two classes then counts as two shards.
             self._firsts = np.union1d(self._firsts, self._class_starts)
             self._counts = np.diff(self._firsts, append=len(shards))
         # Within half a shard's length, no track comes to a third shard, for which the cache may have no room.
         fitting = self._tracks_in_lane * len(shards) // self._files // 2 // layout.largest(batch_size)
-        self._mixed_steps = 1 if shards.is_shuffled else max(1, min(fitting, _MOST_MIXED_STEPS))
+        self._mixed_steps = 1 if self.is_shuffled else max(1, min(fitting, _MOST_MIXED_STEPS))
         # If a sorted source has too few shards for all the tracks, several lanes get a piece of each.
         self._pieces = (
-            1 if shards.is_shuffled else min(lanes, math.ceil(lanes * self._tracks_in_lane / len(self._counts)))
+            1 if self.is_shuffled else min(lanes, math.ceil(lanes * self._tracks_in_lane / len(self._counts)))
         )
         self._epoch = -1
         self._lanes: dict[int, list[_Track]] = {}
@@ -157,14 +171,15 @@ class LaneStream:
         for places in self._divide(np.flatnonzero(lengths), own // self._pieces):
             random.shuffle(places)
             tracks.append(_Track(own[places] // self._pieces, stops[places], np.cumsum(lengths[places])))
-        return tracks
+        return [tracks[each] for each in random.permutation(len(tracks))] if self._shuffles_tracks else tracks
 
     def _divide(self, places: np.ndarray, shards: np.ndarray) -> list[np.ndarray]:
         """The lane's pieces for each track."""
         groups = [places]
         if len(self._class_starts) < self._tracks_in_lane:
             classes = self._class_starts.searchsorted(self._firsts[shards[places]], side="right")
-            groups = [places[classes == each] for each in np.unique(classes)]
+            order = classes.argsort(kind="stable")
+            groups = np.split(places[order], np.flatnonzero(np.diff(classes[order])) + 1)
         each = self._tracks_in_lane // len(groups)
         return [track for group in groups for track in np.array_split(group, min(each, len(group)))]
 

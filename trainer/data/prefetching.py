@@ -18,7 +18,7 @@ from trainer.core.progress import heartbeat
 from trainer.core.stores import TRANSFERS, Outage, RefusedError, RemoteFolder, StoreError, pause_after
 from trainer.data.order import Job
 from trainer.data.shard_cache import NoRoomError, second_draft
-from trainer.data.shards import Shards, checksum_of
+from trainer.data.shards import SHUFFLE_ONCE, Shards, checksum_of
 
 _TRIES = 5  # for a shard that arrives damaged
 _TICK_SECONDS = 0.1
@@ -29,14 +29,19 @@ _TRAINING_SHARE = 0.8  # of a rank's part of the cache. The rest is for evaluati
 _EVALUATION_SHARDS = 6
 
 
-def check_cache_size(shards: Shards, open_on_node: int) -> None:
+def check_cache_size(shards: Shards, open_on_node: int, is_shuffled: bool = True) -> None:
     """Shards of one size run out together, so each needs room for the next. With less, they would evict each other."""
     needed = min(2 * open_on_node, len(shards.used[0])) * shards.largest
     if shards.cache and shards.cache.limit < needed:
+        remedy = (
+            "Raise --cache-size, make smaller shards, or lower --open-shards."
+            if is_shuffled
+            else "The images are not shuffled, so fewer shards would not give each batch a fair mix of the labels. "
+            f"Raise --cache-size, or {SHUFFLE_ONCE}"
+        )
         raise UsageError(
             f"This node reads {open_on_node} shards of up to {decimal(shards.largest)} at once. With the next ones, "
-            f"that needs a cache of {decimal(needed)}, and it has {decimal(shards.cache.limit)}. Raise --cache-size, "
-            "make smaller shards, or lower --open-shards."
+            f"that needs a cache of {decimal(needed)}, and it has {decimal(shards.cache.limit)}. {remedy}"
         )
 
 

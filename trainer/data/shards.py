@@ -13,11 +13,13 @@ import numpy as np
 import xxhash
 
 from trainer.core.errors import UsageError
+from trainer.data.mixing import Mixing, ends_fairly, measure_mixing
 from trainer.data.shard_cache import ShardCache
 
 T = TypeVar("T")
 
 CHECKSUM_BYTES = 16
+SHUFFLE_ONCE = "shuffle a local copy of the images once: trainer pack --shuffle --shard-size 64MB DATA DIR"
 _POLL_SECONDS = 0.005
 
 
@@ -34,7 +36,7 @@ class Shards:
     rows: range
     """The samples that this dataset is made of: all, or those on one side of a hold-out."""
     is_shuffled: bool
-    """Whether each file is known to be a fair sample of the whole."""
+    """Whether the index says that each file is a fair sample of the whole. `mixing` looks more closely."""
     cache: ShardCache | None
     """None if the files are read where they are."""
     unpack: Callable[[Path, Path], None] | None = None
@@ -42,6 +44,8 @@ class Shards:
     unpacked_sizes: np.ndarray | None = None
     class_starts: Sequence[int] = ()
     """If the samples are sorted into a few classes, the row at which each one but the first begins."""
+    read_labels: Callable[[], np.ndarray] | None = None
+    """Gives the labels of all the files. None if the samples were shuffled when the files were written."""
     open_at_once: int | None = None
     """How many files each micro-batch draws from, if the user has chosen."""
     claim: str | None = None
@@ -61,6 +65,25 @@ class Shards:
         ends = np.minimum(self.ends[first : last + 1], self.rows.stop) - self.rows.start
         counts = np.diff(ends, prepend=0).astype(np.int32)
         return (ends - counts)[counts > 0], counts[counts > 0]
+
+    @property
+    def mixing_by_index(self) -> Mixing:
+        starts = np.array(self.class_starts, np.int64) - self.rows.start
+        return Mixing(self.is_shuffled, starts[(starts > 0) & (starts < len(self))])
+
+    @cached_property
+    def mixing(self) -> Mixing:
+        if not self.read_labels:
+            return self.mixing_by_index
+        return measure_mixing(self.read_labels()[self.rows.start : self.rows.stop], self.used[0], self.is_shuffled)
+
+    @cached_property
+    def leaves_fair_hold_out(self) -> bool:
+        """Whether the samples that follow the dataset's own, if there are any, have the same mix of labels."""
+        held_out = int(self.ends[-1]) - self.rows.stop
+        if not (held_out and self.read_labels):
+            return True
+        return self.is_shuffled and ends_fairly(self.read_labels(), held_out)
 
     def part(self, part: slice) -> "Shards":
         shards = dataclasses.replace(self, rows=self.rows[part])

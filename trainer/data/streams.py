@@ -18,6 +18,7 @@ from trainer.data.loader import Fetched, Loader, Loaders
 from trainer.data.order import FixedBatches, Job, Stream
 from trainer.data.prefetching import check_cache_size
 from trainer.data.samplers import SampledStream
+from trainer.data.shards import SHUFFLE_ONCE
 
 
 class Streams:
@@ -33,10 +34,11 @@ class Streams:
         warn: Callable[[str], None] = warnings.warn,
         fixed_steps: int | None = None,
         steps: int | None = None,
+        as_in_1_1: bool = False,
     ) -> None:
         """Unless the first stream `may_pad`, a batch sampler's last batches are dropped if they do not fill a step.
 
-        `steps` is the phase's length, if that is given in steps.
+        `steps` is the phase's length, if that is given in steps. A run that release 1.1 began reads shards `as_in_1_1`.
         """
         self.iterables: dict[str, IterableStream] = {}
         self._loaders = loaders
@@ -52,7 +54,7 @@ class Streams:
                 order = IterableStream(name, loader.iterable, size, layout, seed, steps)
                 self._orders[name] = self.iterables[name] = order
             else:
-                self._orders[name] = order_of(name, loader, size, layout, seed)
+                self._orders[name] = order_of(name, loader, size, layout, seed, as_in_1_1)
             if fixed_steps:
                 self._orders[name] = FixedBatches(self._orders[name], fixed_steps)
         # The first stream decides the length of an epoch, and the size that a batch is said to have.
@@ -133,13 +135,21 @@ class Streams:
         }
 
 
-def order_of(name: str, loader: Loader, batch_size: int, layout: Layout, seed: int) -> Stream | LaneStream:
+def order_of(
+    name: str, loader: Loader, batch_size: int, layout: Layout, seed: int, as_in_1_1: bool = False
+) -> Stream | LaneStream:
     """The order of a loader that has no sampler of its own."""
     if not loader.shards:
         return Stream(name, len(loader.dataset), batch_size, layout, seed, loader.cumulative_weights, loader.repeats)
-    order = LaneStream(name, loader.shards, batch_size, layout, seed, loader.repeats)
+    if not as_in_1_1 and not loader.shards.leaves_fair_hold_out:
+        raise UsageError(
+            f"{loader.shards.place} has no validation split, and its labels are not evenly spread, so its last images "
+            "would not be a representative hold-out. Add shards with val in their names, set --val-fraction 0, or "
+            f"{SHUFFLE_ONCE}"
+        )
+    order = LaneStream(name, loader.shards, batch_size, layout, seed, loader.repeats, as_in_1_1)
     lanes_on_node = min(layout.micro_batches, math.ceil(layout.micro_batches / layout.ranks) * local_ranks())
-    check_cache_size(loader.shards, order.shards_in_use(lanes_on_node))
+    check_cache_size(loader.shards, order.shards_in_use(lanes_on_node), order.is_shuffled)
     loader.shards_in_use = order.shards_in_use(len(layout.held))
     return order
 

@@ -91,6 +91,8 @@ class StartingPoint:
                 raise UsageError(
                     f"{flag(name)} is for a new run, and this one goes on from a checkpoint's weights. Remove it."
                 )
+        if self.stored:
+            _check_hold_out_of_shards(self.stored["data"], self.identity["data"])
         _check_layout(self.layout, config, resumed=bool(self.checkpoint) and not self.is_forking)
 
     def replan(
@@ -165,11 +167,13 @@ def identify(
     if math.ceil(config.batch_size / largest) == count:  # config.yaml then gives the same run on any number of ranks.
         settings |= {"micro_batch_size": largest, "grad_accum_steps": None}
     is_cut_as_stored = stored.get("micro_batches") == count
+    is_same_training_set = bool(stored) and stored["data"].get("train fingerprint") == data.get("train fingerprint")
     return {
         "task": task,
         "settings": settings,
         "data": json.loads(to_json(data)),
         "micro_batches": count,
+        "shards_as_in_1_1": is_same_training_set and reads_shards_as_in_1_1(stored),
         "grad_accum_steps": stored["grad_accum_steps"] if is_cut_as_stored else config.grad_accum_steps,
         "models": model_names,
         "parent": stored.get("parent"),
@@ -177,6 +181,22 @@ def identify(
         **({"given": json.loads(to_json(given))} if given else {}),
         **({"frozen": frozen} if frozen else {}),
     }
+
+
+def reads_shards_as_in_1_1(identity: Mapping[str, Any]) -> bool:
+    """A run that release 1.1 began keeps the order and the hold-out that it had, for as long as it keeps its data."""
+    return identity.get("shards_as_in_1_1", True)
+
+
+def _check_hold_out_of_shards(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """A run keeps no list of the images in its shards, so only the very same hold-out is known to be unseen."""
+    holds_out = "origin" in now and "val fingerprint" in now
+    if holds_out and "in shards" in {*before, *now} and now["val fingerprint"] != before.get("val fingerprint"):
+        raise UsageError(
+            f"The images that would be held out of {now['path']} are not those that the run has held out so far. "
+            "With data in shards, it cannot be told whether they were trained on. Give the earlier data and "
+            "--val-fraction, add a validation split of new images, or set --val-fraction 0."
+        )
 
 
 def find_changes(
@@ -232,7 +252,7 @@ def _changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Map
 
 def _compared_data(data: Mapping[str, Any]) -> dict[str, Any]:
     """The data may move, so it is compared by its content alone."""
-    return {name: value for name, value in data.items() if name not in ("path", "origin")}
+    return {name: value for name, value in data.items() if name not in ("path", "origin", "in shards")}
 
 
 def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -375,7 +375,7 @@ def test_without_a_validation_split_shuffled_shards_hold_out_their_last_images_a
     train(bucket.upload(write_tars("mixed", ["train"], shuffled=True), "mixed"), "from tars")
     assert read_metrics("from tars")[-1]["val/samples"] == 10
     for data in bucket.upload(write_tars("sorted", ["train"]), "sorted"), pack("photos/train", "p", "--shuffle=False"):
-        with pytest.raises(UsageError, match="sorted by label"):
+        with pytest.raises(UsageError, match="not evenly spread"):
             train(data, "other")
 
 

@@ -252,7 +252,8 @@ def _write_shards(uploads: _Uploads, split: str, encoded: _EncodedSplit, console
     labels = images.labels[everything]
     index = {"counts": np.array(list(map(len, kept))), "sizes": np.array(sizes)}
     index["checksums"] = np.frombuffer(b"".join(checksums), np.uint8).reshape(len(kept), -1)
-    is_shuffled = (settings.shuffle and split == "train") or looks_shuffled(labels, len(kept))
+    was_permuted = settings.shuffle and split == "train"
+    is_shuffled = was_permuted or looks_shuffled(labels, len(kept))
     tables = {}
     for table, arrays in ("index", index), ("labels", {"labels": labels} | _names(images, everything.tolist())):
         with closing(ArrayWriter(folder / table_name(split, table))) as writer:
@@ -261,6 +262,7 @@ def _write_shards(uploads: _Uploads, split: str, encoded: _EncodedSplit, console
         tables[table] = uploads.add(table_name(split, table)).hex()
     facts = {"images": len(everything), "digest": tables["index"], "left_out": left_out, "classes": images.classes}
     return facts | {
+        "permuted": was_permuted,
         "shuffled": is_shuffled,
         **({} if is_shuffled else {"class_starts": class_starts(labels)}),
         **tables,

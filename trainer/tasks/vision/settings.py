@@ -74,8 +74,8 @@ class DataSettings(SourceSettings):
     stage: str | None = field(default=None, metadata=MAY_CHANGE | PER_NODE | TRAINING_ONLY)
     """A folder on each node's own disk, to which the pack is copied once."""
     open_shards: int | None = None
-    """For data in shards, how many of them each micro-batch draws from. The default is 16, or fewer if the data is
-    shuffled already."""
+    """For data in shards, how many of them each micro-batch draws from. The default is a few if the data is
+    shuffled, and otherwise as many as mix its labels: one for each class of a sorted source, and at least 16."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -44,7 +44,7 @@ from trainer.tasks.vision.sources.sharded_images import (
     looks_shuffled,
 )
 
-_VERSION = 1  # Raise it when the same shards would give another index.
+_VERSION = 2  # Raise it when the same shards would give another index.
 _KINDS = ".parquet", ".tar"
 _DOWNLOADS_AHEAD = 4
 _FOLDER_IN_STORE = ".accel-trainer"
@@ -99,6 +99,7 @@ class ShardIndex:
                 range(len(arrays[f"{split}/labels"])),
                 about["shuffled"],
                 cache,
+                read_labels=reader.labels,
                 open_at_once=getattr(settings, "open_shards", None),
             )
             if not shards.is_shuffled:

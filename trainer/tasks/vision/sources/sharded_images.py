@@ -125,13 +125,7 @@ class ShardedImages(Dataset):
         )
 
     def hold_out(self, fraction: float) -> tuple[Self, Self]:
-        """The last images are held out, so that an evaluation fetches only their shards."""
-        if not self.shards.is_shuffled:
-            raise UsageError(
-                f"{self.shards.place} has no validation split, and its images are sorted by label, so its last "
-                "shards would not be a representative hold-out. Add shards with val in their names, or set "
-                "--val-fraction 0."
-            )
+        """The last images, so that an evaluation fetches only their shards. Training checks that they are fair."""
         kept = len(self) - min(max(1, round(len(self) * fraction)), len(self) - 1)
         return self._part(slice(kept), True), self._part(slice(kept, None), False)
 

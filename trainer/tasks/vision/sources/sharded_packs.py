@@ -22,6 +22,7 @@ from trainer.tasks.vision.sources.sharded_images import ReadImages, ShardedImage
 
 _TRIES = 4
 _OPEN_SHARDS = 128
+_MOST_LABELS_EXAMINED = 20_000_000
 
 
 def shard_name(split: str, number: int) -> str:
@@ -122,6 +123,8 @@ def read_sharded_split(pack: str, split: str, manifest: dict[str, Any], settings
     facts, root = manifest["splits"][split], cache_root(settings)
     reader = _PackReader(pack, split, facts, manifest["format"] == "raw", root / "index")
     index = reader.table("index")
+    # Release 1.1 did not record it. Its packs are examined, unless the table of labels would be a large download.
+    was_permuted = facts.get("permuted", facts["shuffled"] and facts["images"] > _MOST_LABELS_EXAMINED)
     shards = Shards(
         pack,
         _ShardNames(split, len(index["counts"])),
@@ -132,6 +135,7 @@ def read_sharded_split(pack: str, split: str, manifest: dict[str, Any], settings
         facts["shuffled"],
         ShardCache(root, cache_limit(settings)) if is_url(pack) else None,
         class_starts=facts.get("class_starts", ()),
+        read_labels=None if was_permuted else reader.labels,
         open_at_once=getattr(settings, "open_shards", None),
     )
     return ShardedImages(reader, shards, facts["classes"], is_trained_on=split == "train")
