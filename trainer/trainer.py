@@ -46,7 +46,7 @@ from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.core.settings.references import reference_to
 from trainer.core.stateful import placed_on, stateful_objects
-from trainer.core.stores import absolute, write_folder
+from trainer.core.stores import absolute
 from trainer.data.checks import check_loader, check_loaders, fingerprints_of_orders
 from trainer.data.iterables import Positions
 from trainer.data.loader import BatchDataset, Loader, Loaders
@@ -79,12 +79,14 @@ from trainer.reporting.log import RunLog
 from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
+from trainer.run.exports import Export, ModelsExport, write_export
 from trainer.run.folder import RunFolder
 from trainer.run.frozen import StoredModels
+from trainer.run.initial_weights import refuse_partial_weights
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.saved import Saved, find_saved
 from trainer.run.stops import StopRequests
-from trainer.run.weights import EXPORT_FOLDER, WeightsReport, describe_layers, how_to_load, load_weights, write_export
+from trainer.run.weights import WeightsReport, load_matching_weights
 
 if TYPE_CHECKING:
     from trainer.engine.sharding.sharded_models import ShardedModels
@@ -444,8 +446,10 @@ class Trainer:
         return layout
 
     def _begin_new_run(self) -> None:
-        if self.config.initial_checkpoint and self.config.save_frozen:  # Otherwise `_stored_models` has loaded it.
-            self._load_initial_weights()
+        if self.config.initial_checkpoint:
+            report = self._initial_weights_report
+            if not self.config.partial_weights:
+                refuse_partial_weights(self.model, report)
         self._build_ema()
         self._begin_next_phase()
         for problem in self._pitfalls.late_objects_in_state(self.state):
@@ -896,19 +900,7 @@ class Trainer:
         functions = {name: settings.pop(name) for name in ("collate_fn", "loss_fn") if callable(settings.get(name))}
         config = saved.config(cls.Config, settings, has_model=model is not None)
         self = cls(config, model=model, val_data=val_data, **functions)
-        self._trainer_origin = Origin.LOADED_RUN
-        self._saved = saved
-        self.trained_on = saved.info["data"]
-        self.progress = saved.progress
-        self._build_models_once()
-        if saved.is_export:
-            self.models = self.export_models()
-        if self._shards_models:
-            self._share_models()
-        self._stored_models.check_bases(saved.info)
-        saved.restore(self._stored_models.views(self.models), self.state, self.device)
-        for each in self.models.values():
-            each.eval()
+        self._load_saved(saved)
         for warning in saved.warnings:
             self.log.warning(warning)
         self.log.info(f"Loaded the {saved.label} weights of {saved.place}.")
@@ -922,13 +914,35 @@ class Trainer:
             raise UsageError(
                 "An export holds whole models. Load the run without --shard, in one process, to export it."
             )
-        place = absolute(folder, EXPORT_FOLDER)
         models = self.models if self._saved.is_export else self.export_models()
         check_names("export_models", models, nn.Module)
-        models, saved = self._as_exported(models, self._saved)
-        write = partial(write_export, models=models, saved=saved, describe=self._describe_exported_model)
-        obstacle = distributed.on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
-        self.log.info(f"Wrote {place}. {how_to_load(place, obstacle, saved)}")
+        # Only rank 0 checks the export, and a task's `build_models` may wait for the other ranks.
+        can_build = self.given_model is None and self.accelerator.num_processes == 1
+        formats = self._export_formats(models, self._saved, self._models_of_export if can_build else None)
+        self.log.info(write_export(self.accelerator, folder, *formats))
+
+    def _load_saved(self, saved: Saved) -> None:
+        self._trainer_origin = Origin.LOADED_RUN
+        self._saved = saved
+        self.trained_on = saved.info["data"]
+        self.progress = saved.progress
+        self._build_models_once()
+        if saved.is_export:
+            self.models = self.export_models()
+        if self._shards_models:
+            self._share_models()
+        self._stored_models.check_bases(saved.info)
+        saved.restore(self._stored_models.views(self.models), self.state, self.device)
+        for each in self.models.values():
+            each.eval()
+
+    def _models_of_export(self, export: Saved) -> dict[str, nn.Module]:
+        """New models, as `load` gives them."""
+        config = export.config(self.Config, export.settings_to_give(self.config), has_model=False)
+        loaded = type(self)(config, model=None, val_data=self.val_data)
+        loaded._given_parts, loaded._given_loss = self._given_parts, self._given_loss
+        loaded._load_saved(export)
+        return loaded.models
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:
@@ -1286,13 +1300,14 @@ class Trainer:
     @cached_property
     def _stored_models(self) -> StoredModels:
         """It notes the frozen weights as they are built, which is with the initial checkpoint's, if there is one."""
-        config = self.config
-        if config.initial_checkpoint and not config.save_frozen:
-            if self._trainer_was_loaded:  # `load` waits for no other rank.
-                self._read_initial_checkpoint()
-            else:
-                self._load_initial_weights()
+        if self.config.initial_checkpoint and not self.config.save_frozen:
+            _ = self._initial_weights_report
         return self._choose_stored_weights()
+
+    @cached_property
+    def _initial_weights_report(self) -> WeightsReport:
+        """Reading it loads them, once. `load` waits for no other rank."""
+        return self._read_initial_checkpoint() if self._trainer_was_loaded else self._load_initial_weights()
 
     def _streams_of_phase(self, phase: Phase, layout: Layout | None = None) -> Streams:
         config = self.config
@@ -1389,8 +1404,8 @@ class Trainer:
 
     def _read_initial_checkpoint(self) -> WeightsReport:
         config = self.config
-        choice = {"weights": config.initial_weights, "prefix": config.initial_prefix}
-        return load_weights(self.model, config.initial_checkpoint or "", cache_dir=cache_root(config), **choice)
+        choice = config.initial_weights, config.initial_prefix
+        return load_matching_weights(self.model, config.initial_checkpoint or "", *choice, cache_root(config))
 
     def _load_initial_weights(self) -> WeightsReport:
         load = self._read_initial_checkpoint
@@ -1419,10 +1434,6 @@ class Trainer:
         """For the report, a base64 JPEG of each of those samples that has one."""
         return [None] * len(indices)
 
-    def _as_exported(self, models: dict[str, nn.Module], saved: Saved) -> tuple[dict[str, nn.Module], Saved]:
-        return models, saved
-
-    def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
-        """Write an export's config.json. Returns why timm cannot load the export, or None if it can."""
-        describe_layers(model, folder)
-        return "The model is not one of timm's"
+    def _export_formats(self, models: dict[str, nn.Module], saved: Saved, load_again: Any) -> list[Export]:
+        """The formats that `export` tries in turn."""
+        return [ModelsExport(models, saved, load_again)]

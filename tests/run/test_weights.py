@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pickle
 from pathlib import Path
 
 import h5py
@@ -55,11 +56,20 @@ def test_foreign_weights_are_read(file, content, options):
     assert_near(model.state_dict(), THEIRS, 0)
 
 
-def test_a_plus_in_hdf5_is_a_slash_and_torchs_old_format_is_read():
-    model = nn.ModuleDict({"a/b": nn.Linear(1, 1)})
+def test_a_plus_in_hdf5_is_a_slash():
     write_hdf5("a.h5", {"a/b.weight": torch.ones(1, 1)})
-    torch.save({"model": {"a/b.bias": torch.ones(1)}, **EXTRAS}, "a.pth", _use_new_zipfile_serialization=False)
-    assert [load_weights(model, file).loaded for file in ("a.h5", "a.pth")] == [["a/b.weight"], ["a/b.bias"]]
+    assert load_weights(nn.ModuleDict({"a/b": nn.Linear(1, 1)}), "a.h5").loaded == ["a/b.weight"]
+
+
+def test_torchs_old_format_is_read_where_torch_reads_it_safely():
+    torch.save(THEIRS, "a.pth", _use_new_zipfile_serialization=False)
+    try:
+        torch.load("a.pth", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(UsageError, match=r"before PyTorch 1\.6"):
+            load_weights(mlp(), "a.pth")
+    else:
+        assert load_weights(mlp(), "a.pth").loaded == list(THEIRS)
 
 
 def test_missing_unexpected_and_misshapen_keys_are_reported_and_left_alone():
@@ -94,7 +104,7 @@ class Trap:
         ({"teacher": THEIRS, "student": OTHERS}, "teacher and student, which both fit"),
         ({"epoch": 3}, "holds no tensors"),
         (b"<html>404</html>", "is not a file of torch.save"),
-        (b"", "cannot be read"),
+        (b"", "cannot be read|is not a file of torch.save"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

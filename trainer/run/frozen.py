@@ -35,7 +35,7 @@ class StoredWeights:
         return _View(source, self, {*self.frozen, *(base["keys"] if base else ())}) if leaves_out else source
 
     def check_base(self, name: str, base: Mapping[str, Any] | None) -> None:
-        if base and base != self.base and base["sha256"] != _fingerprint(self._model, base["keys"]):
+        if base and base != self.base and not has_base(self._model, base):
             raise UsageError(
                 f"The checkpoint leaves out the frozen weights of {name!r}, and those of the model that was built now "
                 "differ from the ones that it was trained with. Build it from the same pretrained weights, in the same "
@@ -74,6 +74,11 @@ class _View:
         state = {key: value for key, value in self._source.state_dict().items() if key in self._frozen} | saved
         state |= {key: saved[twin] for key, twin in self._weights.twins().items() if twin in saved}
         self._source.load_state_dict(with_versions(state, self._source))
+
+
+def has_base(model: nn.Module, base: Mapping[str, Any]) -> bool:
+    """Whether the model has the very frozen weights that a checkpoint leaves out."""
+    return base["sha256"] == _fingerprint(model, base["keys"])
 
 
 def _fingerprint(model: nn.Module, keys: list[str]) -> str:

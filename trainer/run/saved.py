@@ -15,6 +15,7 @@ from trainer.core.settings.base import details_of, overlay, setting_types, setti
 from trainer.core.settings.references import is_reference
 from trainer.run.checkpoints import newest_intact, restore, step_name
 from trainer.run.manifest import MANIFEST, read_info, verify
+from trainer.run.private_paths import with_remembered_paths, without_paths
 from trainer.run.remote import download_weights
 
 
@@ -60,6 +61,16 @@ class Saved:
         stored = stored_settings(self.info, has_model or "model" in overrides)
         return config_class(**overlay({name: value for name, value in stored.items() if name in known}, overrides))
 
+    def settings_to_give(self, config: Any) -> dict[str, Any]:
+        """What `load` must be given to make that Config from this export: its paths, and a model of the user's."""
+        stored, skipped = self.info["settings"], settings_with(type(config), "training_only")
+        return {
+            name: value
+            for name, value in config.as_dict().items()
+            if name not in skipped
+            and (stored.get(name) == without_paths(value) != value or (name == "model" and is_reference(value or "")))
+        }
+
     def objects(self, models: Mapping[str, Any], state: dict[str, Any]) -> dict[str, Any]:
         """The models, and a run's `state`, each by the stem of the file to load it from."""
         objects: dict[str, Any] = {self.files.get(name, name): model for name, model in models.items()}
@@ -103,6 +114,8 @@ def find_saved(source: str | os.PathLike[str], weights: str | None = None, cache
             else:
                 warnings.append(f"{best} was the best checkpoint, and is gone.")
     info = read_info(checkpoint)
+    if "exported" in info:
+        info = with_remembered_paths(info)
     progress = read_progress(info)
     if weights not in (None, "model", "ema"):
         raise UsageError(f"--weights is {weights}, but must be model or ema.")

@@ -1,12 +1,14 @@
-"""Loading the matching tensors of any weights file into a model, and writing an export."""
+"""Loading the matching tensors of any weights file into a model."""
 
 import argparse
 import json
+import logging
 import os
 import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,21 +16,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
-from trainer.core.files import cache_folder, is_url, new_folder, replace_text, to_json, writing
+from trainer.core.files import cache_folder, is_url
 from trainer.core.shards import is_sharded, mesh_of, own_part
 from trainer.run.checkpoints import unwrapped, with_versions
-from trainer.run.manifest import MANIFEST, read_info, verify, write_info
+from trainer.run.frozen import has_base
+from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify
 from trainer.run.remote import download_weights
-from trainer.run.saved import Saved, find_saved
+from trainer.run.saved import find_saved
 from trainer.run.stored_rows import read
-from trainer.run.tensors import Snapshot, load_nested
+from trainer.run.tensors import load_nested
 
-EXPORT_FOLDER = "The folder for the export"
 _MIN_MATCHING_SHARE = 0.2
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 _COMMON_LOCATIONS = ("", "model", "state_dict", "model_state_dict", "model_state", "net")
@@ -42,7 +43,7 @@ _SAFE_GLOBALS: list[Any] = [
     np.dtype,
     *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
 ]
-_EXPORTED_KEYS = ("task", "settings", "data", "step", "progress", "models", "averaged")
+_FILE_SUFFIXES = ".safetensors", ".pth", ".pt", ".tar", ".ckpt", ".bin", ".h5", ".hdf5"
 
 
 @dataclass
@@ -84,12 +85,41 @@ def load_weights(
 
     `weights` chooses among several sets: "ema", a model's name, or a key of the file. `prefix` is removed from the
     file's keys, as is `module.`. If under a fifth of the model's tensors fit, none is loaded and that is an error.
-    What a URL holds is downloaded to `cache_dir`.
+    Any that the model has and the source does not fill are logged. What a URL holds is downloaded to `cache_dir`.
+    """
+    report = load_matching_weights(model, source, weights, prefix, Path(cache_dir or cache_folder()))
+    if report.missing or report.misshapen:
+        logging.getLogger("trainer").warning("load_weights: %s", report)
+    return report
+
+
+def weights_info(source: str | os.PathLike[str], weights: str | None, cache: Path) -> dict[str, Any]:
+    """What is stored beside the weights, read without a model: a Trainer's state.json, or timm's config.json.
+
+    It is empty for a bare file.
     """
     if is_url(source):
-        download = download_weights(source, "The source of the weights", Path(cache_dir or cache_folder()))
+        if os.fspath(source).lower().endswith(_FILE_SUFFIXES):  # A file comes alone, and would be downloaded twice.
+            return {}
+        source = download_weights(source, "The source of the weights", cache).path
+    file, info = _locate(Path(source).expanduser(), weights)
+    config = file.with_name("config.json")
+    if info or file.name not in ("model.safetensors", "pytorch_model.bin") or not config.exists():
+        return info
+    try:
+        return {**json.loads(config.read_bytes())}
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"{config} cannot be read: {error}.") from error
+
+
+def load_matching_weights(
+    model: nn.Module, source: str | os.PathLike[str], weights: str | None, prefix: str | None, cache: Path
+) -> WeightsReport:
+    """`load_weights`, for a caller that reports the outcome itself."""
+    if is_url(source):
+        download = download_weights(source, "The source of the weights", cache)
         try:
-            report = load_weights(model, download.path, weights=weights or download.best_weights, prefix=prefix)
+            report = load_matching_weights(model, download.path, weights or download.best_weights, prefix, cache)
         except UsageError as error:
             error.args = (download.with_url(str(error)),)
             raise
@@ -97,21 +127,18 @@ def load_weights(
         return report
     path = Path(source).expanduser()
     model = unwrapped(model)
-    if not path.exists():
-        raise UsageError(f"There are no weights at {path}.")
     own = weights_in(model.state_dict())
     tensors = {key: value for key, value in own.items() if not is_extra_state(key)}
-    file, info = _weights_file_in(path, weights) if path.is_dir() else (path, {})
-    is_of_an_export = file.name == "model.safetensors" and (file.parent / "config.json").exists()
-    if not info and is_of_an_export and (file.parent / MANIFEST).exists():
-        info = read_info(file.parent)
-    never_stored = {key for base in info.get("frozen", {}).values() for key in base["keys"]}
+    file, info = _locate(path, weights)
+    # A checkpoint without its frozen weights fills a model that has those already.
+    bases = [base for base in info.get("frozen", {}).values() if has_base(model, base)]
+    in_place = {key for base in bases for key in base["keys"]}
     lazily = any(map(is_sharded, own.values()))
     found = {location: _strip_prefixes(state, prefix, own) for location, state in read_weights(file, lazily).items()}
     location = _choose_state_dict(file, found, own, None if path.is_dir() else weights)
     theirs = found[location]
     matching = _matching_keys(theirs, own)
-    filled = {_storage_id(own[key]) for key in matching}  # safetensors stores a tied weight once.
+    filled = {_storage_id(own[key]) for key in (*matching, *in_place)}  # safetensors stores a tied weight once.
     report = WeightsReport(
         source=f"{file} ({location})" if location else str(file),
         loaded=matching,
@@ -126,7 +153,7 @@ def load_weights(
         data=info.get("data", {}),
     )
     # Scalars do not count: BatchNorm's counter has the same shape in any network.
-    non_scalar = {key for key, tensor in tensors.items() if tensor.ndim} - never_stored
+    non_scalar = {key for key, tensor in tensors.items() if tensor.ndim} - in_place
     if len(non_scalar.intersection(matching)) < _MIN_MATCHING_SHARE * len(non_scalar):
         raise UsageError(f"Only {report}\n{_mismatch_advice(theirs, own)}")
     state = {
@@ -144,6 +171,18 @@ def _storage_id(value: Any) -> int:
         if isinstance(value, Tensor) and value.layout == torch.strided
         else id(value)
     )
+
+
+def _locate(path: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
+    """The file to read, and the state.json of the checkpoint or export that it belongs to, if any."""
+    if not path.exists():
+        raise UsageError(f"There are no weights at {path}.")
+    if path.is_dir():
+        return _weights_file_in(path, weights)
+    with suppress(DamagedError):
+        if "progress" in (info := read_info(path.parent)) and path.name in info["files"]:
+            return path, info
+    return path, {}
 
 
 def _weights_file_in(folder: Path, weights: str | None) -> tuple[Path, dict[str, Any]]:
@@ -263,7 +302,9 @@ def _unpickle(file: Path) -> Any:
                 "load it yourself and save only its state dict."
             ) from None
         raise UsageError(
-            f"{file} is not a file of torch.save with its default protocol, safetensors or HDF5."
+            f"{file} is not a file of torch.save with its default protocol and format, safetensors or HDF5. Newer "
+            "releases of torch cannot safely read the format from before PyTorch 1.6. If it is such a file and you "
+            "trust it, load it yourself and save its state dict again."
         ) from None
 
 
@@ -282,47 +323,3 @@ def _read_hdf5(file: Path) -> Weights:
     with h5py.File(file) as opened:
         opened.visititems(visit)
     return weights
-
-
-def write_export(
-    folder: Path, models: Mapping[str, nn.Module], saved: Saved, describe: Callable[[nn.Module, Path], str | None]
-) -> str | None:
-    """Write a folder of weights for use without this package.
-
-    `describe` writes the first model's config.json, and returns why timm cannot load it, if it cannot. So does this.
-    """
-    first, *others = models
-    files = {first: "model"} | {name: f"{name}_2" if name == "model" else name for name in others}
-    try:
-        with writing(folder), new_folder(folder) as draft:
-            if not draft:
-                raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
-            for name, model in models.items():
-                Snapshot(name, model.state_dict()).write(draft / f"{files[name]}.safetensors")
-            write_info(draft, exported_info(saved, files))
-            obstacle = describe(models[first], draft)
-    except SafetensorError as error:
-        raise UsageError(f"{folder} cannot be written: {error}.") from error
-    return obstacle
-
-
-def how_to_load(place: str, obstacle: str | None, saved: Saved) -> str:
-    if obstacle is None:
-        start, folder = ("Download it, and load", "DIR") if is_url(place) else ("Load", place)
-        return f'{start} it with timm.create_model("local-dir:{folder}", pretrained=True).'
-    task = saved.info["task"].rpartition(":")[2]
-    return (
-        f"{obstacle}. Use {task}.load(DIR).model, with model= if you passed one to the Trainer; or build the layers "
-        "that config.json lists, and load model.safetensors into them."
-    )
-
-
-def exported_info(saved: Saved, files: Mapping[str, str]) -> dict[str, Any]:
-    """An export's state.json. `files` has the stem of each model's file."""
-    info = {key: saved.info[key] for key in _EXPORTED_KEYS if key in saved.info}
-    return info | {"weights": saved.weights, "exported": files}
-
-
-def describe_layers(model: nn.Module, folder: Path, /, **card: Any) -> None:
-    description = {"class": type(model).__name__, **card, "layers": str(model).splitlines()}
-    replace_text(folder / "config.json", to_json(description, indent=2))

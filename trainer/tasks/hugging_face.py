@@ -23,8 +23,8 @@ from trainer.engine.classification import classification_sums
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import IGNORED
 from trainer.engine.update import Loss
+from trainer.run.exports import _EXPORT_FOLDER as EXPORT_FOLDER
 from trainer.run.frozen import StoredModels
-from trainer.run.weights import EXPORT_FOLDER
 from trainer.trainer import Trainer
 
 try:

@@ -87,6 +87,10 @@ class StartSettings(Settings):
         default=None, metadata=TRAINING_ONLY | NEW_RUN_ONLY | {"belongs_to": "initial_checkpoint"}
     )
     """A prefix to remove from the keys of the initial weights, such as backbone."""
+    partial_weights: bool = field(
+        default=False, metadata=MAY_CHANGE | TRAINING_ONLY | {"belongs_to": "initial_checkpoint"}
+    )
+    """Let --initial-checkpoint leave tensors outside the head unfilled."""
     fork: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Start a new run from the whole state of this checkpoint, or of this run's newest. With no RECIPE, its settings
     are the defaults."""
@@ -100,6 +104,10 @@ class StartSettings(Settings):
             lambda _: bool(self.initial_checkpoint),
             "unset without --initial-checkpoint",
         )
+
+    def warnings_about_unused(self) -> Iterator[str]:
+        yield from super().warnings_about_unused()
+        yield from self.changed_without("partial_weights", self.initial_checkpoint, "--initial-checkpoint")
 
 
 @dataclass(kw_only=True)

@@ -26,7 +26,6 @@ from trainer.core.files import is_url
 from trainer.core.settings.base import copy_with_defaults, redeclared, setting_types, superseded_settings
 from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
-from trainer.core.stores import absolute, write_folder
 from trainer.data.iterables import is_iterable
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
 from trainer.data.samplers import dataset_of, with_dataset
@@ -38,10 +37,13 @@ from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import MOST_GUESSES, Predictions
 from trainer.engine.update import as_loss
 from trainer.run.between_nodes import copy_to_every_node
+from trainer.run.exports import Export, write_export
 from trainer.run.manifest import MANIFEST, verify
+from trainer.run.private_paths import LEFT_OUT
 from trainer.run.remote import newest_info_at
 from trainer.run.saved import Saved, find_saved
-from trainer.run.weights import EXPORT_FOLDER, WeightsReport, describe_layers
+from trainer.run.weights import WeightsReport, weights_info
+from trainer.tasks.vision.exports import image_exports, model_card, portable
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
 from trainer.tasks.vision.loaders import (
@@ -57,19 +59,20 @@ from trainer.tasks.vision.models import (
     create_model,
     input_channels,
     is_timm_name,
+    preprocessing_of,
     pretrained_classes,
     pretrained_names,
     scale_head_lr,
-    write_timm_config,
 )
-from trainer.tasks.vision.onnx import ONNX_FILE, OnnxModel, write_onnx_export
+from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face, peek
 from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, shard_index, training_splits
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
 from trainer.tasks.vision.sources.sharded_images import ShardedImages
-from trainer.tasks.vision.targets import TARGETS, Regression, Target, scale_of
+from trainer.tasks.vision.targets import TARGETS, Regression, Target
+from trainer.tasks.vision.units import UNITS_IN_BUFFERS, UNITS_IN_HEAD, keep_units_in_state, take_units_out_of_head
 from trainer.tasks.vision.vector_predictions import ROWS
 from trainer.trainer import Origin, Trainer
 
@@ -78,7 +81,6 @@ LATER_SETTINGS = "target", "group_column", "folds", "fold"
 _PICTURE_SETTINGS = "color_jitter", "grayscale_prob", "gaussian_blur_prob", "aa", "train_img_size"
 _NOT_IN_ORDER = "unset for data that is streamed. Use --class-weights balanced"
 _OUR_IMAGES = ImageSet | ShardedImages
-_UNITS_IN_HEAD = "target units are in the head"
 
 
 class Datasets(NamedTuple):
@@ -286,14 +288,10 @@ class ImageClassifier(Trainer):
             raise UsageError(f"{self._saved.place} is an ONNX export. Export the run that it came from.")
         if format == "safetensors":
             return super().export(folder)
-        place = absolute(folder, EXPORT_FOLDER)
         model = self.model if self._saved.is_export else next(iter(self.export_models().values()))
-        write = partial(write_onnx_export, model=model, card=self._model_card(), saved=self._saved)
-        difference = on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
-        return self.log.info(
-            f"Wrote {place}/{ONNX_FILE}. In ONNX Runtime, its outputs are within {difference:.1e} of torch's in "
-            "float32. To compare it with the run, give the run --precision fp32."
-        )
+        card = model_card(self.config, self._label_kind, self.classes, self.num_classes)
+        export = OnnxExport(model, portable(self._saved, self.config), card)
+        return self.log.info(write_export(self.accelerator, folder, export))
 
     @cached_property
     def datasets(self) -> Datasets:
@@ -364,9 +362,7 @@ class ImageClassifier(Trainer):
             saved = find_saved(source, weights, download_folder(cls.Config, settings))
             return cls._load_onnx(saved, val_data, settings)
         if Path(source).expanduser().exists() or is_url(source):
-            self = super().load(source, weights=weights, val_data=val_data, **settings)
-            self._take_units_out_of_export()
-            return self
+            return super().load(source, weights=weights, val_data=val_data, **settings)
         if not is_timm_name(name := os.fspath(source)):
             raise UsageError(f"{source} is not a run, a checkpoint, an export, or the name of a timm model.")
         if weights == "ema" or "model" in settings:
@@ -431,17 +427,17 @@ class ImageClassifier(Trainer):
     def _build_models_for_training(self) -> dict[str, nn.Module]:
         kind = self._label_kind
         models = super()._build_models_for_training()
-        if isinstance(models, dict) and models and not (self.trained_on or {}).get(_UNITS_IN_HEAD):
-            kind.prepare(next(iter(models.values())))
+        if isinstance(models, dict) and models:
+            kind.prepare(model := next(iter(models.values())))
+            if UNITS_IN_BUFFERS in (self.trained_on or {}):
+                keep_units_in_state(model)
         return models
 
-    def _take_units_out_of_export(self) -> None:
-        """In bf16, a last layer that gives the data's own units could not tell 2001 from 2004."""
-        kind = self._label_kind
-        if isinstance(kind, Regression) and self.trained_on and self.trained_on.pop(_UNITS_IN_HEAD, False):
-            kind.take_units_out_of_head(self.model)
-            kind.prepare(self.model)
-            self.model.to(self.device)
+    def _load_saved(self, saved: Saved) -> None:
+        super()._load_saved(saved)
+        if UNITS_IN_HEAD in saved.info["data"]:
+            take_units_out_of_head(self.model, saved.info["data"])
+            del saved.info["data"][UNITS_IN_HEAD]
 
     def _outputs_as_rows(self, batch: Any) -> dict[str, Any]:
         outputs = logits_of(self.model, batch[0]).float().reshape(len(batch[0]), -1)
@@ -452,22 +448,6 @@ class ImageClassifier(Trainer):
             return super()._predictions_in(totals, dataset)
         found = on_main(self.accelerator, partial(self._label_kind.predictions, totals, self.classes))
         return found and dataclasses.replace(found, dataset=dataset)
-
-    def _as_exported(self, models: dict[str, nn.Module], saved: Saved) -> tuple[dict[str, nn.Module], Saved]:
-        """timm knows nothing of a regression's scale, so that goes into the last layer."""
-        kind = self._label_kind
-        if not isinstance(kind, Regression):
-            return models, saved
-        name, model = next(iter(models.items()))
-        shape = self._model_card()["pretrained_cfg"]["input_size"]
-        images = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).to(self.device, self.dtype)
-        if (folded := kind.with_units_in_head(model, images)) is None:
-            self.log.warning(
-                "the model's outputs are standardised: multiply by target_std and add target_mean, of config.json."
-            )
-            return models, saved
-        info = saved.info | {"data": saved.info["data"] | {_UNITS_IN_HEAD: True}}
-        return models | {name: folded}, dataclasses.replace(saved, info=info)
 
     # ---- Filling in the unset settings, in the order in which it happens ----
 
@@ -520,8 +500,16 @@ class ImageClassifier(Trainer):
 
     @property
     def _input_defaults(self) -> Mapping[str, Any]:
-        """The dataset's defaults, or none for pretrained weights, which need the inputs that they were trained on."""
-        return {} if self.config.pretrained else self._dataset_defaults
+        """The dataset's defaults, unless the run starts from weights, which need the inputs that they learned from."""
+        return preprocessing_of(self._initial_info) or ({} if self.config.pretrained else self._dataset_defaults)
+
+    @cached_property
+    def _initial_info(self) -> dict[str, Any]:
+        """What is stored beside --initial-checkpoint. A run that goes on does not need that, and gives its own."""
+        config = self.config
+        if not config.initial_checkpoint or self._trainer_was_loaded:
+            return {}
+        return self._stored_info or weights_info(config.initial_checkpoint, config.initial_weights, cache_root(config))
 
     # ---- Private ----
 
@@ -532,9 +520,12 @@ class ImageClassifier(Trainer):
             if config.data and not self._trainer_was_loaded:
                 raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
             return None
+        if config.data == LEFT_OUT:
+            raise UsageError("An export does not say where its run's data is. Give the images to score as --data.")
         path = self._resolve_data_path()
         if not self._trainer_was_loaded:
-            found = training_splits(self._data_settings, self.log.info, self._stored_classes)
+            classes = self._stored_info.get("data", {}).get("classes") or []
+            found = training_splits(self._data_settings, self.log.info, classes)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
@@ -548,18 +539,19 @@ class ImageClassifier(Trainer):
         return found
 
     @cached_property
-    def _stored_classes(self) -> list[str]:
-        """The classes of the run that is resumed or forked. A new run has none."""
+    def _stored_info(self) -> dict[str, Any]:
+        """The newest state.json of the run that is resumed or forked. A new run has none."""
         config = self.config
         info = newest_info_at(config.output, "--output") if config.output else {}
         if not info and config.fork:
             with suppress(UsageError):  # Any damage is reported when the run is opened.
                 info = newest_info_at(config.fork, "--fork")
-        return info.get("data", {}).get("classes") or []
+        return info
 
     def _find_data(self) -> None:
-        if self._reads_data_flag and not self._trainer_was_loaded:  # The other nodes may not share the run's disk.
-            self._stored_classes = on_main(self.accelerator, lambda: self._stored_classes)
+        if not self._trainer_was_loaded:  # The other nodes may not share the run's disk.
+            stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info))
+            self._stored_info, self._initial_info = stored
         if self._reads_data_flag and self.train_data is self.val_data is None:
             self._share_shard_index()
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
@@ -673,15 +665,8 @@ class ImageClassifier(Trainer):
 
     def _load_initial_weights(self) -> WeightsReport:
         report = super()._load_initial_weights()
-        kind = self._label_kind
-        if isinstance(kind, Regression) and report.data.get(_UNITS_IN_HEAD) and not report.misshapen:
-            kind.take_units_out_of_head(self.model)
-        current = self.config.as_dict()
-        for name in "mean", "std":
-            if (saved := report.settings.get(name)) and saved != current[name]:
-                self.log.warning(
-                    f"those weights were trained with {flag(name)} {saved}, and this run has {current[name]}."
-                )
+        if isinstance(self._label_kind, Regression) and not report.misshapen:
+            take_units_out_of_head(self.model, report.data)
         return report
 
     def _loader_to_score(self, data: Any) -> Loader:
@@ -702,22 +687,9 @@ class ImageClassifier(Trainer):
         workers = loader.workers if loader.runs_user_code else 0
         return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
 
-    def _describe_exported_model(self, model: nn.Module, folder: Path) -> str | None:
-        card = self._model_card() | scale_of(model)
-        if obstacle := write_timm_config(folder, model, card):
-            describe_layers(model, folder, **card)
-        return obstacle
-
-    def _model_card(self) -> dict[str, Any]:
-        """The model's name, classes and preprocessing, under the keys of timm's config.json."""
-        config = self.config
-        config.fill_preprocessing({})
-        preprocessing = {name: getattr(config, name) for name in ("interpolation", "crop_pct", "crop_mode")}
-        preprocessing |= {name: (getattr(config, name) * 3)[: config.in_chans] for name in ("mean", "std")}
-        preprocessing["input_size"] = [config.in_chans, config.img_size, config.img_size]
-        card = {"model": config.model, "model_args": config.model_kwargs, "num_classes": self.num_classes}
-        card |= {"target": self._label_kind.name, "activation": self._label_kind.activation}
-        return card | {"label_names": self.classes, "pretrained_cfg": preprocessing}
+    def _export_formats(self, models: dict[str, nn.Module], saved: Saved, load_again: Any) -> list[Export]:
+        card = model_card(self.config, self._label_kind, self.classes, self.num_classes)
+        return image_exports(models, portable(saved, self.config), load_again, card)
 
     def _view_settings(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()

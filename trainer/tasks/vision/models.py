@@ -1,23 +1,18 @@
-"""An image classifier's network: building it (timm's, ours or the user's), naming its outputs and exporting it."""
+"""An image classifier's network: building it (timm's, ours or the user's), and naming its outputs."""
 
-import copy
 import inspect
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.layers import DropPath
-from timm.models._hub import save_config_for_hf
 from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.files import replace_text, to_json
-from trainer.core.settings.base import NEW_RUN_ONLY, TRAINING_ONLY
+from trainer.core.settings.base import NEW_RUN_ONLY, TRAINING_ONLY, setting_types
 from trainer.core.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.settings import PreprocessingSettings
@@ -153,29 +148,11 @@ def pretrained_classes(model: Any, images: ImageSet) -> list[str]:
     return images.classes
 
 
-def write_timm_config(folder: Path, model: Any, card: dict[str, Any]) -> str | None:
-    """Write timm's config.json for an export. Returns None if timm rebuilds the same model, or else the reason."""
-    if "architecture" not in getattr(model, "pretrained_cfg", {}):
-        return "The model is not one of timm's"
-    channels, side, _ = card["pretrained_cfg"]["input_size"]
-    sized = {"img_size": side} if model.pretrained_cfg.get("fixed_input_size") else {}
-    try:
-        path: Any = folder / "config.json"  # timm declares a str, and its older releases need a Path.
-        save_config_for_hf(model, path, model_args=card["model_args"] | sized | {"in_chans": channels})
-        config = json.loads(path.read_bytes())
-        # These leftovers of the pretrained config would override the run's preprocessing or classes.
-        stale = ("test_", "label_", "min_input_size", "pool_size")
-        kept = {key: value for key, value in config["pretrained_cfg"].items() if not key.startswith(stale)}
-        config |= {"pretrained_cfg": kept | card["pretrained_cfg"], "label_names": card["label_names"]}
-        config |= {name: card[name] for name in ("target", "activation")}
-        if card["target"] != "class":  # timm passes on no other key than those that it knows.
-            config["pretrained_cfg"]["description"] = f"{OTHER_TARGET} {card['target']}."
-        replace_text(path, to_json(config, indent=2))
-        rebuilt = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        images = torch.randn(2, channels, side, side, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-        with torch.no_grad():
-            outputs = [each.cpu().float().eval()(images) for each in (rebuilt, copy.deepcopy(model))]
-        torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        return f"timm does not rebuild this model as the task has it ({str(error).partition(chr(10))[0]})"
-    return None
+def preprocessing_of(info: Mapping[str, Any]) -> dict[str, Any]:
+    """What `weights_info` found of the inputs that weights were trained on, by the settings' names."""
+    settings, names = info.get("settings", {}), setting_types(PreprocessingSettings)
+    if names.keys() <= settings.keys():
+        return {name: settings[name] for name in names if settings[name]}
+    found = info.get("pretrained_cfg", {})
+    sizes = {"in_chans": found["input_size"][0], "img_size": found["input_size"][-1]} if "input_size" in found else {}
+    return {name: found[name] for name in names if found.get(name)} | sizes

@@ -1,9 +1,11 @@
 """Exports for ONNX Runtime: writing and checking one, and running one as a model."""
 
 import copy
+import dataclasses
 import importlib
 import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
-from trainer.core.files import new_folder, replace_text, to_json, writing
+from trainer.core.files import replace_text, to_json
+from trainer.run.exports import Comparison, Export, exported_info
 from trainer.run.manifest import sha256, write_info
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import Saved
-from trainer.run.weights import exported_info
+from trainer.tasks.vision.exports import TOLERANCE, random_images
 
 ONNX_FILE = "model.onnx"
 _CHECKED_BATCH_SIZES = 1, 2, 5
-_TOLERANCE = 1e-3
 
 
 class OnnxModel(nn.Module):
@@ -39,53 +41,61 @@ class OnnxModel(nn.Module):
         return torch.from_numpy(outputs).to(images.device)
 
 
-def write_onnx_export(folder: Path, model: nn.Module, card: dict[str, Any], saved: Saved) -> float:
-    """Write the model with its classes and preprocessing. Returns the largest difference from torch's outputs."""
-    with writing(folder), new_folder(folder) as draft:
-        if not draft:
-            raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
-        output_name = "logits" if card["activation"] else "outputs"
-        difference = _write_model(model, card["pretrained_cfg"]["input_size"], output_name, draft / ONNX_FILE)
-        files = {file.name: sha256(file) for file in sorted(draft.iterdir())}  # Above 2 GB, the weights lie beside it.
+class OnnxExport(Export):
+    """The model's graph in float32, with its classes and preprocessing."""
+
+    reader = "ONNX Runtime"
+
+    def __init__(self, model: nn.Module, saved: Saved, card: dict[str, Any]) -> None:
+        for package in "onnx", "onnxscript", "onnxruntime":
+            _import(package)
+        self._model = copy.deepcopy(model).cpu().float().eval()
         # The graph needs none of a task's own code, so the plain ImageClassifier can run it.
-        changes = {"task": DEFAULT_TASK, "settings": saved.info["settings"] | {"model": None}, "files": files}
-        write_info(draft, exported_info(saved, {"model": "model"}) | changes)
-        replace_text(draft / "config.json", to_json(card | {"input": "images", "output": output_name}, indent=2))
-    return difference
+        plain = {"task": DEFAULT_TASK, "settings": saved.info["settings"] | {"model": None}}
+        self.saved: Saved = dataclasses.replace(saved, info=saved.info | plain)
+        self._card = card
+        self._largest_difference = 0.0
 
+    def write(self, folder: Path) -> None:
+        output_name = "logits" if self._card["activation"] else "outputs"
+        self._trace(output_name).save(folder / ONNX_FILE)
+        files = {file.name: sha256(file) for file in sorted(folder.iterdir())}  # Above 2 GB, the weights lie beside it.
+        write_info(folder, exported_info(self.saved, {"model": "model"}) | {"files": files})
+        replace_text(folder / "config.json", to_json(self._card | {"input": "images", "output": output_name}, indent=2))
 
-def _write_model(model: nn.Module, shape: list[int], output_name: str, file: Path) -> float:
-    """Returns the largest difference from torch's outputs, having refused a file whose outputs are not the same."""
-    for package in "onnx", "onnxscript", "onnxruntime":
-        _import(package)
-    model = copy.deepcopy(model).cpu().float().eval()
-    generator = torch.Generator().manual_seed(0)
-    batches = [torch.randn(size, *shape, generator=generator, dtype=torch.float32) for size in _CHECKED_BATCH_SIZES]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists each optional package that is not installed.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            names: dict[str, Any] = {"input_names": ["images"], "output_names": [output_name]}
-            program = torch.onnx.export(model, (batches[1],), dynamic_shapes=({0: "batch"},), verbose=False, **names)
+    def read_back(self, folder: Path) -> Iterator[Comparison]:
+        exported = OnnxModel(folder / ONNX_FILE)
+        for size in _CHECKED_BATCH_SIZES:
+            images = random_images(self._card, size)
+            expected, actual = self._model(images), exported(images)
+            if not isinstance(expected, Tensor):
+                raise UsageError(f"{type(self._model).__name__} must give one tensor, with a row for each image.")
+            yield Comparison(f"the output for {size} image(s)", expected, actual, TOLERANCE)
+            self._largest_difference = max(self._largest_difference, (actual - expected).abs().max().item())
+
+    def how_to_load(self, place: str) -> str:
+        return (
+            f"In ONNX Runtime, the outputs of {ONNX_FILE} are within {self._largest_difference:.1e} of torch's in "
+            "float32. To compare it with the run, give the run --precision fp32."
+        )
+
+    def _trace(self, output_name: str) -> Any:
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists each optional package that is not installed.
+        names: dict[str, Any] = {"input_names": ["images"], "output_names": [output_name]}
+        images = random_images(self._card, 2)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.onnx.export(
+                    self._model, (images,), dynamic_shapes=({0: "batch"},), verbose=False, **names
+                )
+        except Exception as error:  # Tracing a model raises many kinds of exception.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            name = type(self._model).__name__
+            raise UsageError(f"{name} cannot be exported to ONNX for any batch size: {cause}") from error
         assert program
-        program.save(file)
-        exported = OnnxModel(file)
-        with torch.no_grad():
-            pairs = [(model(images), exported(images)) for images in batches]
-    except Exception as error:  # Tracing a model, and running the result, raise many kinds of exception.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UsageError(f"{type(model).__name__} cannot be exported to ONNX for any batch size: {cause}") from error
-    largest = 0.0
-    for expected, actual in pairs:
-        if not isinstance(expected, Tensor) or expected.shape != actual.shape:
-            raise UsageError(f"{type(model).__name__} must give one tensor, with a row for each image, to be exported.")
-        difference = (actual - expected).abs()
-        largest = max(largest, difference.max().item())
-        if not (difference <= _TOLERANCE * (expected.abs() + expected.abs().mean())).all():
-            raise UsageError(
-                f"ONNX Runtime's outputs differ from torch's by up to {difference.max():.3g}, so the export is not "
-                "kept. The model may draw random numbers in eval mode, or branch on its input."
-            )
-    return largest
+        # Each node holds the stack trace that made it, with the paths of the source files.
+        _import("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(program.model)
+        return program
 
 
 def _import(package: str) -> Any:
