@@ -17,6 +17,7 @@ from trainer.tasks.vision.sources.image_set import ImageSet, Pixels
 from trainer.tasks.vision.sources.names import LABEL_COLUMNS, MEASUREMENTS, SEVERAL_LABELS, in_class_order
 
 _IMAGE_KEYS = ("pixel_values", "image", "img")
+_MOST_ROWS_CHECKED = 32
 _NO_IMAGES = Pixels("The dataset", np.empty(0))
 
 
@@ -54,7 +55,7 @@ class HuggingFacePairs(Dataset):
         return self.dataset.with_format("arrow", columns=[name])[:].column(name)
 
     def _with_rows(self, settings: SourceSettings, known: list[str] | None) -> ImageSet:
-        from trainer.tasks.vision.sources.hugging_face import named_values
+        from trainer.tasks.vision.sources.class_labels import named_values
 
         features = self.dataset.features
         if settings.target == "none":
@@ -75,6 +76,7 @@ class HuggingFacePairs(Dataset):
         label = _choose_column(settings.class_column, typed or named_like_labels[:1], list(features), "label")
 
         values = self._column(label).to_pylist()
+        self._check_transform(label, values)
         names = getattr(features[label], "names", None)
         for row, value in enumerate(values):
             if not isinstance(value, int | str) or value == "" or (isinstance(value, int) and value < 0):
@@ -93,6 +95,17 @@ class HuggingFacePairs(Dataset):
         return ImageSet(
             _NO_IMAGES, np.array([numbers[value] for value in values], np.int64), classes, np.arange(len(values))
         )
+
+    def _check_transform(self, label: str, values: list[Any]) -> None:
+        """The labels are read from the column, all at once, so a transform that changed them would have no effect."""
+        rows = {str(value): row for row, value in enumerate(values)} if self.dataset.format["type"] == "custom" else {}
+        for row in list(rows.values())[:_MOST_ROWS_CHECKED]:
+            given = np.asarray(self.dataset[row].get(label, values[row])).tolist()
+            if type(given) is type(values[row]) and given != values[row]:
+                raise UsageError(
+                    f'The dataset\'s transform changes "{label}" of row {row} from {values[row]!r} to {given!r}. '
+                    "Change the labels with map instead."
+                )
 
 
 class HuggingFaceStream(IterableDataset):

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import tarfile
+from itertools import combinations
 from pathlib import Path
 
 import datasets
@@ -14,6 +15,7 @@ from tables import TAGS, TARGETS, write_photos, write_table
 from toys import write_image
 
 from trainer import UsageError, cli
+from trainer.tasks.vision.pairs import as_pairs
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources import listing
 from trainer.tasks.vision.sources.find import find_splits
@@ -174,6 +176,18 @@ def test_a_row_that_is_there_twice_leaves_lists_as_they_are_and_one_that_differs
         tags_by_image([*rows, (0, "haze")])
 
 
+def test_lists_from_two_readers_of_each_image_are_never_taken_for_single_tags():
+    rows = [("a", "x, y"), ("a", "x"), ("b", "y"), ("b", "y, z")]
+    assert tags_by_image(rows) == {"a": ["x", "y"], "b": ["y", "z"]}
+    lists = [" ".join(tags) for count in (1, 2, 3) for tags in combinations("wxyz", count)]
+    with pytest.raises(UsageError, match="may be one tag or a list"):
+        tags_by_image([(number // 2, cell) for number, cell in enumerate(lists)])
+
+
+def test_truth_values_as_numpy_saves_them():
+    assert labels_of([f"{1:.18e}", "0E+00"], "multilabel") == (["y"], [[1], [0]])
+
+
 def test_a_stored_run_keeps_the_tags_that_it_has_read():
     rows = [("a", "pleural effusion"), ("a", "250.0")]
     assert tags_by_image(rows, known=["250", "effusion", "pleural"]) == {"a": ["250", "effusion", "pleural"]}
@@ -323,3 +337,15 @@ def test_flags_that_do_not_fit_the_table_are_named(target, columns, message):
     write_photos(count=9)
     with pytest.raises(UsageError, match=message):
         read(target, columns)
+
+
+def test_vectors_of_two_with_one_label_each_are_not_the_tags_0_and_1():
+    assert labels_of(["[0 1]", "[1 0]"], "multilabel") == (["y_0", "y_1"], [[0, 1], [1, 0]])
+
+
+def test_a_transform_that_changes_a_datasets_labels_is_refused():
+    dataset = datasets.Dataset.from_dict({"image": [[0.0], [1.0]], "label": [0, 1]})
+    assert as_pairs(dataset.with_transform(dict), SourceSettings()).labels.tolist() == [0, 1]
+    merged = dataset.with_transform(lambda rows: rows | {"label": [0 for _ in rows["label"]]})
+    with pytest.raises(UsageError, match='changes "label" of row 1 from 1 to 0'):
+        as_pairs(merged, SourceSettings())

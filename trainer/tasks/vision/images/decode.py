@@ -13,9 +13,19 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from trainer.core.errors import UsageError
 
-HEIC = {".heic", ".heif"}
-EXTENSIONS = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-EXTENSIONS |= HEIC
+HEIC = {".heic", ".heics", ".heif", ".heifs", ".hif"}
+# These are all that Pillow registers for each format. Asking it would leave files out where a build lacks a plugin.
+EXTENSIONS = {
+    *(".jfif", ".jpe", ".jpeg", ".jpg", ".mpo"),
+    *(".apng", ".png"),
+    *(".avif", ".avifs"),
+    *(".bmp", ".dib"),
+    *(".pbm", ".pfm", ".pgm", ".pnm", ".ppm"),
+    *(".tif", ".tiff"),
+    ".gif",
+    ".webp",
+    *HEIC,
+}
 NEEDS_HEIC = 'HEIC photos need the heic extra: pip install "accel-trainer[heic]"'
 MAX_PIXELS = 500_000_000
 _FRAMES, _SCAN, _EXIF_OR_XMP = (0xFFC0, 0xFFC1, 0xFFC2), 0xFFDA, 0xFFE1  # JPEG's markers
@@ -108,7 +118,7 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
 
 @contextmanager
 def _opened(content: bytes) -> Iterator[Image.Image]:
-    is_heic = content[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1")
+    is_heic = content[4:12] in (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1", b"ftypmsf1")
     if is_heic and not can_read_heic():
         raise DecodeError(NEEDS_HEIC)
     # Pillow's own limit is below the 200 megapixels of some phones.

@@ -89,10 +89,10 @@ def _elements(column: Column, are_truths: bool) -> list[Column]:
         if not isinstance(parts, list) or (vectors and len(parts) != len(vectors[0])):
             return []
         vectors.append(parts)
-    # Lists of the tags 0 and 1 never have one of them twice.
+    # Lists of the tags 0 and 1 never have one of them twice, nor are they [0, 1] in some rows and [1, 0] in the rest.
     if are_truths and not (
         all(_truth(part) is not None for parts in vectors for part in parts)
-        and any(len({*map(_truth, parts)}) < len(parts) for parts in vectors)
+        and any(len({*map(_truth, parts)}) < len(parts) or parts[1:] != vectors[0][1:] for parts in vectors)
     ):
         return []
     by_place = enumerate(zip(*vectors, strict=True))
@@ -119,7 +119,7 @@ def _truth(cell: Any) -> int | None:
     """None for a cell that is neither a truth value nor missing."""
     if is_missing(cell):
         return UNKNOWN
-    return _TRUTHS.get(re.sub(r"[.,]0*$", "", str(cell).strip().lower()))
+    return _TRUTHS.get(re.sub(r"([.,]0*)?(e[+-]?0+)?$", "", str(cell).strip().lower()))
 
 
 def _holds_truths(column: Column) -> bool:
@@ -199,8 +199,12 @@ def _separator(column: Column, known: set[str], images: Sequence[int]) -> str | 
     # A stored run that has the parts as its tags goes on reading them so.
     if not repeated or all(known & {part, _WHOLE_FLOAT.sub(r"\1", part)} for part in parts):
         return separator
-    # Lists combine a few tags in many ways. With few images that come again, those rows may be a slip.
-    if len(texts) > len(parts) and len(repeated) < _FEW_IMAGES * len(rows_of):
+    # Lists combine a few tags in many ways. Names share words too, but less so, and seldom what lies between commas.
+    are_joined = any("," in text and {*map(str.strip, text.split(","))} <= texts for text in texts)
+    if separator == "," and (are_joined or len(texts) > len(parts)):
+        return separator
+    may_be_a_slip = len(repeated) < _FEW_IMAGES * len(rows_of)
+    if len(texts) > len(parts) * (1 if may_be_a_slip else 2):
         column.refuse(
             max(at for at, image in enumerate(images) if image in repeated),
             "and its image has another row with other tags, so a cell may be one tag or a list of them. "

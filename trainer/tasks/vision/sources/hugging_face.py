@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,7 +21,7 @@ from trainer.core.errors import UsageError
 from trainer.tasks.vision.images.decode import DecodeError
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged
-from trainer.tasks.vision.sources.cells import is_truth
+from trainer.tasks.vision.sources.class_labels import all_names, by_name, concatenated, named_values, names_of
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
@@ -109,7 +110,9 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: 
     """Parquet has no random access, so `datasets` makes an Arrow copy in its cache, once."""
     named = {split: [str(root / name) for name in names] for split, names in _by_split(str(root), files).items()}
     try:  # Unlike `load_dataset`, this does not call the hub.
-        found = {split: datasets.Dataset.from_parquet(paths) for split, paths in named.items()}
+        found = {split: _read_parquet(paths, settings) for split, paths in named.items()}
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"The parquet files in {root} cannot be read: {error.__cause__ or error}") from error
     splits = _splits(str(root), found, settings, rules)
@@ -117,12 +120,23 @@ def from_parquet(root: Path, files: list[str], settings: SourceSettings, rules: 
     return splits
 
 
+def _read_parquet(paths: list[str], settings: SourceSettings) -> datasets.Dataset:
+    """Neighbouring files are read together if they have the same columns, and name their classes alike."""
+
+    def class_names(path: str) -> dict[str, list[str]]:
+        features = datasets.Features.from_arrow_schema(pq.read_schema(path))
+        return {column: names_of(feature) for column, feature in features.items()}
+
+    runs = (list(run) for _, run in groupby(paths, class_names))
+    return concatenated({run[0]: datasets.Dataset.from_parquet(run) for run in runs}, settings.label_columns)
+
+
 def from_parquet_shards(
     url: str, names: list[str], files: Iterable[IO[bytes]], settings: SourceSettings
 ) -> tuple[Splits, str]:
     """The splits, and the column of their images. Each image's span is in its shard's images laid end to end."""
     groups = _by_split(url, names)
-    tables, spans = {}, {}
+    parts, spans = {}, {}
     for number, (name, file) in enumerate(zip(names, files, strict=True)):
         try:
             shard = pq.ParquetFile(file)
@@ -136,14 +150,14 @@ def from_parquet_shards(
         if not all(sizes):
             raise UsageError(f"{url}/{name} has an image that is missing, or is only a path. Embed the images in it.")
         cells = [pa.nulls(len(sizes), each.type) if each.name in pictures else others[each.name] for each in schema]
-        tables[name] = pa.Table.from_arrays(cells, schema=schema)
+        parts[name] = datasets.Dataset(pa.Table.from_arrays(cells, schema=schema), fingerprint=f"shard-{number}")
         spans[name] = np.stack([np.full(len(sizes), number), np.cumsum(sizes) - sizes, sizes], axis=1).astype(np.int64)
     try:
         found = {
-            split: datasets.Dataset(pa.concat_tables(tables[name] for name in shards), fingerprint=split)
+            split: concatenated({f"{url}/{name}": parts[name] for name in shards}, settings.label_columns)
             for split, shards in groups.items()
         }
-    except pa.ArrowException as error:
+    except (pa.ArrowException, ValueError, TypeError) as error:
         raise UsageError(f"The parquet files at {url} do not all have the same columns: {error}") from error
     splits = _splits(url, found, settings, LabelRules(()))
     for images in splits.named().values():
@@ -168,8 +182,8 @@ def _by_split(root: str, files: list[str]) -> dict[str, list[str]]:
 def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceSettings, rules: LabelRules) -> Splits:
     rows: dict[Any, np.ndarray] = {}
     if len(found) == 1 and "split" in (only := next(iter(found.values()))).features:
-        cells = np.array(only.data.column("split").to_pylist(), str)
-        if "train" in cells:
+        cells = np.array([str(cell).strip().lower() for cell in by_name(only.data["split"], only.features["split"])])
+        if any(SPLITS.get(cell) == "train" for cell in set(cells)):
             rows = {str(name): np.flatnonzero(cells == name) for name in np.unique(cells)}
             found = dict.fromkeys(rows, only)
     names = {str(name).lower(): name for name in found}
@@ -191,7 +205,8 @@ def _splits(place: str, found: Mapping[Any, datasets.Dataset], settings: SourceS
         return Splits(sets.get("train"), sets.get("val"), sets.get("test"), notes)
 
     def read_records(columns: list[str], flag: str) -> tuple[dict[str, Records], list[str]]:
-        return {split: _records(part, settings, columns, flag, split) for split, part in parts.items()}, []
+        named = {name: all_names(part.dataset.features.get(name) for part in parts.values()) for name in columns}
+        return {split: _records(part, settings, named, flag, split) for split, part in parts.items()}, []
 
     splits = read_splits(settings, rules, read_classes, read_records)
     splits.notes[:0] = notes
@@ -205,7 +220,8 @@ class _Part(NamedTuple):
     """The split's rows, if the dataset holds other splits too."""
 
 
-def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: str, split: str) -> Records:
+def _records(part: _Part, settings: SourceSettings, columns: dict[str, list[str]], flag: str, split: str) -> Records:
+    """`columns` has each column's class names, of all the splits."""
     place, dataset, rows = part
     images = [name for name in dataset.features if holds_images(dataset.data.schema.field(name).type)]
     store = _ImageColumn(place, dataset, _choose_column(place, images, settings.image_column, images, "image"))
@@ -214,7 +230,7 @@ def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: st
     for name in (name for name in columns if name not in dataset.features and split != "test"):
         raise UsageError(f"{flag} has {name}, but {place} has {', '.join(dataset.features)}.")
     values = [
-        named_values(dataset.data.column(name), dataset.features[name])
+        named_values(dataset.data.column(name), dataset.features[name], columns[name])
         if name in dataset.features
         else len(store) * [None]
         for name in columns
@@ -223,25 +239,13 @@ def _records(part: _Part, settings: SourceSettings, columns: list[str], flag: st
     return Records(store, kept, [[each[row] for each in values] for row in kept], lambda at: store.name(kept[at]))
 
 
-def named_values(column: pa.ChunkedArray, feature: Any) -> list[Any]:
-    """A ClassLabel gives its names. Two that are not words like yes and no, as in neg and pos, stay 0 and 1."""
-    values = column.to_pylist()
-    if isinstance(feature, datasets.ClassLabel):
-        names = feature.names
-        has_meaning = len(names) != 2 or all(map(is_truth, names)) or all(name.isdecimal() for name in names)
-        return [None if value in (None, -1) else names[value] if has_meaning else value for value in values]
-    if isinstance(inner := getattr(feature, "feature", None), datasets.ClassLabel):
-        return [numbers and [inner.names[number] for number in numbers if number >= 0] for numbers in values]
-    return values
-
-
 def _columns(place: str, dataset: datasets.Dataset, split: str, settings: SourceSettings) -> tuple[str, str] | None:
     """The names of the image column and the label column, or None for a test split that has no labels."""
     features, schema = dataset.features, dataset.data.schema
     images = [name for name in features if holds_images(schema.field(name).type)]
     image = _choose_column(place, images, settings.image_column, images, "image")
     # A list of ClassLabel counts too, so that it is later refused for holding several labels.
-    typed = [n for n, kind in features.items() if isinstance(getattr(kind, "feature", kind), datasets.ClassLabel)]
+    typed = [name for name, feature in features.items() if names_of(feature) and name != "split"]
     others = [name for name in features if name not in images]
     label_headings = {*LABEL_COLUMNS, plain(settings.class_column or "")}
     if split == "test" and not typed and label_headings.isdisjoint(map(plain, others)):

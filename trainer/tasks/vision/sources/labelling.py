@@ -16,6 +16,7 @@ from timm.data import ImageNetInfo
 from trainer.core.errors import UsageError
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged
+from trainer.tasks.vision.sources.folder_metadata import check_metadata
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.listing import Listing
 from trainer.tasks.vision.sources.names import (
@@ -183,9 +184,11 @@ class Labelling:
                 classes[group.split] = group.classes
             else:
                 self._notes.append(f"{self._folder(group)} has no class folders like train's, so it is not used.")
+        if not self._rules.stored_classes and not self._only_table:  # A stored run keeps the labels that it had.
+            check_metadata(self._listing, labels.values(), self._tables)
         unread = Counter(extension(name) for name in self._listing.others if self._path(name) not in self._tables)
         if unread:
-            self._notes.append(f"Files in {self._listing.root} that are not read: {_format_counts(unread)}.")
+            self._notes.append(f"Files in {self._listing.root} that are not read: {format_counts(unread)}.")
         used = {"meta", *(group.prefix.partition("/")[0] for group in self._groups)}
         if "" not in used and (beside := [n for n in self._listing.folders if "/" not in n and n not in used]):
             self._notes.append(f"Folders beside the splits that are not read: {', '.join(beside)}.")
@@ -212,7 +215,7 @@ class Labelling:
         if not labels:
             files = [names[at] for at in group.indices]
             files += [name for name in self._listing.others if name.startswith(group.prefix)]
-            held = f" (its files: {_format_counts(Counter(map(extension, files)))})" if files else ""
+            held = f" (its files: {format_counts(Counter(map(extension, files)))})" if files else ""
             advice = f"Lay it out as {folder.name}/CLASS/IMAGE.jpg, or add a table of files and labels."
             advice += " For a task that needs no labels, give --target none."
             advice = MISSING_LABELS if self._is_imagenet_val(group) else advice
@@ -352,7 +355,7 @@ def _are_synsets(names: list[str]) -> bool:
     return bool(names) and all(map(SYNSET.fullmatch, names))
 
 
-def _format_counts(extensions: Counter[str]) -> str:
+def format_counts(extensions: Counter[str]) -> str:
     return ", ".join(f"{count:,} {kind or 'with no extension'}" for kind, count in extensions.most_common())
 
 
