@@ -1,3 +1,4 @@
+import atexit
 import compileall
 import contextlib
 import gc
@@ -33,6 +34,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # The imports stay for good, and each collection would spend half a second on them.
+    atexit.register(gc.unfreeze)  # Triton's extension would report them as leaks.
 
 
 @pytest.fixture(autouse=True)

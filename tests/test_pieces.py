@@ -122,7 +122,7 @@ def own_loop(folder, until):
 def test_checkpoints_resume_a_plain_loop_with_tied_channels_last_weights_and_fused_adamw():
     expected = on_ranks(2, own_loop, "unbroken", 6)[0]
     on_ranks(2, own_loop, "broken", 3)
-    Path("broken/.unfinished-4").mkdir()
+    Path("broken/.unfinished-step-00000004").mkdir()
     assert_near(on_ranks(2, own_loop, "broken", 6)[1], expected, tolerance=0)
     assert_near(load_file("broken/step-00000006/model.safetensors"), expected, tolerance=0)
     assert sorted(os.listdir("broken")) == ["step-00000001", "step-00000005", "step-00000006"]

@@ -21,6 +21,7 @@ from toys import assert_same_run, fit, mlp, points, read_summary, write_images
 from trainer import ImageClassifier, Trainer, UsageError, cli, load_weights
 from trainer.core import stores
 from trainer.run import lease
+from trainer.run.removal import UNFINISHED
 
 SETTINGS = {"steps": 12, "eval_every": 3, "micro_batch_size": 4, "model_ema": True, "cache_dir": "cache"}
 
@@ -103,6 +104,7 @@ def test_keep_prunes_the_store_also_of_what_this_machine_never_had(bucket):
     env = bucket.env | {"SIGNAL_AFTER": 8, "SIGNAL": int(signal.SIGTERM)}
     start(1, train_in_rank, f"{bucket.url}/run", keep=0, save_every=1, env=env)
     assert bucket.steps() == [1, 2, 3, 4, 5, 6, 7, 8]
+    bucket.write(f"run/checkpoints/step-00000009/{UNFINISHED}", bucket.read("run/checkpoints/step-00000008/state.json"))
     bucket.write("run/checkpoints/step-00000009/model.safetensors", b"what a killed job left")
     shutil.rmtree("cache")
     bucket.requests.clear()
@@ -131,7 +133,9 @@ def test_a_second_job_is_refused_and_a_dead_one_is_replaced(bucket, capsys):
 
 
 def test_of_jobs_that_start_together_one_at_a_time_gets_the_lease(bucket):
-    leases = [lease.Lease(stores.RemoteFolder(f"{bucket.url}/run", ""), f"m{n}", f"j{n}", print) for n in range(4)]
+    leases = [
+        lease.Lease(stores.RemoteFolder(f"{bucket.url}/run", ""), f"{n:032x}", f"{n:032x}", print) for n in range(4)
+    ]
 
     def take(each):
         try:
@@ -239,6 +243,67 @@ def test_a_copy_that_is_ahead_of_a_removed_run_is_set_aside(bucket, capsys):
     assert read_summary(working_folder().with_name("run-set-aside"))["step"] == 12
 
 
+def contents(bucket):
+    return {key.removeprefix("run/"): bucket.read(key) for key in bucket.listed()}
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["", "made by 1.1"])
+def test_an_old_copy_neither_replaces_newer_files_nor_brings_deleted_ones_back(bucket, has_record):
+    url = f"{bucket.url}/run"
+    train(url, keep=0)
+    for name in "export/model.safetensors", "todo.txt":
+        bucket.write(f"run/{name}", b"first")
+    train(url, keep=0)
+    assert (working_folder() / "todo.txt").read_text() == "first"
+    if not has_record:
+        bucket.remove("run/.accel-trainer-files")
+        for file in list(Path("cache").rglob(".accel-trainer-*")):
+            file.unlink()
+    bucket.write("run/notes.txt", b"the user's newer")
+    bucket.write("run/export/model.safetensors", b"newer")
+    bucket.remove("run/todo.txt")
+    bucket.remove("run/checkpoints/step-00000003")
+    train(url, keep=0, steps=15, accept_changes=True)
+    stored = contents(bucket)
+    assert (stored["notes.txt"], stored["export/model.safetensors"]) == (b"the user's newer", b"newer")
+    assert bucket.steps() == [6, 9, 12, 15] and not [name for name in stored if "todo" in name or "conflict" in name]
+    assert (working_folder() / "notes.txt").read_text() == "the user's newer"
+
+
+def test_a_file_that_has_changed_on_both_sides_is_kept_twice(bucket):
+    class Noting(Task):
+        def after_step(self):
+            if self.progress.step == 2:
+                bucket.write("run/notes.txt", b"the user's, during the run")
+
+    train(f"{bucket.url}/run", Noting)
+    (working_folder() / "plan.txt").write_text("from here")
+    bucket.write("run/plan.txt", b"from there")
+    train(f"{bucket.url}/run", Noting)
+    stored = contents(bucket)
+    assert (stored["notes.txt"], stored["plan.txt"]) == (b"the user's, during the run", b"from there")
+    assert {content for name, content in stored.items() if "conflict" in name} == {b"the task's own", b"from here"}
+
+
+def test_weights_that_were_kept_from_a_checkpoint_are_neither_pruned_nor_overwritten(bucket):
+    train(f"{bucket.url}/run", keep=0)
+    kept = {step: f"run/checkpoints/step-{step:08d}/model.safetensors" for step in (3, 12)}
+    for key in kept.values():
+        bucket.remove(key.removesuffix("model.safetensors"))
+        bucket.write(key, b"kept")
+    train(f"{bucket.url}/run", keep=1, cache_dir="other machine")
+    assert 12 in bucket.steps() and list(contents(bucket).values()).count(b"kept") == 2
+
+
+@pytest.mark.parametrize("name", ["summary.json", ".job"])
+def test_another_programs_folder_in_a_store_is_refused_untouched(bucket, name):
+    for each in name, "config.yaml", "log.txt":
+        bucket.write(f"run/{each}", b'{"accuracy": 0.9}')
+    with pytest.raises(UsageError, match="is not a run"):
+        train(f"{bucket.url}/run")
+    assert {each.method for each in bucket.requests} <= {"GET", "HEAD"}
+
+
 def test_a_download_that_is_damaged_once_is_repeated_and_a_damaged_checkpoint_is_set_aside(bucket, capsys):
     train("local")
     start(1, train_in_rank, f"{bucket.url}/run", env=bucket.env | {"SIGNAL_AFTER": 7, "SIGNAL": int(signal.SIGTERM)})
@@ -274,7 +339,7 @@ def test_a_wrong_bucket_a_dead_server_and_a_folder_in_use_are_refused(bucket, mo
     with pytest.raises(UsageError, match="cannot be opened"):
         train("nonsense://bucket/run")
     bucket.fault = lambda method, key: 503
-    with pytest.raises(UsageError, match=r"cannot be written: .*Unavailable"):
+    with pytest.raises(UsageError, match=r"cannot be read: .*Unavailable"):
         train(f"{bucket.url}/run")
 
 
@@ -328,16 +393,10 @@ def test_any_file_system_of_fsspec_can_be_the_store():
     assert_same_run("local", "store/run")
 
 
-def test_a_large_file_is_sent_in_parts_and_a_long_listing_is_read_to_its_end(bucket, monkeypatch):
-    Path("large").write_bytes(os.urandom(1 << 20) * 101)
+def test_a_long_listing_is_read_to_its_end(bucket):
     store = stores.RemoteFolder(f"{bucket.url}/folder", "")
-    store.upload(Path("large"), "large")
-    assert [each.method for each in bucket.requests].count("PUT") == 3
-    store.download("large", Path("again"))
-    assert Path("again").read_bytes() == Path("large").read_bytes()
     stores.in_parallel(lambda number: bucket.write(f"folder/many/{number}", b""), range(1001))
     assert len(store.entries("many")) == 1001
-    bucket.remove("folder/large")
 
 
 def test_a_users_own_setting_named_cache_dir_keeps_its_meaning(bucket):

@@ -19,7 +19,7 @@ from trainer.core.stores import RemoteFolder, open_new_folder
 from trainer.data.streams import Streams
 from trainer.engine.evaluation import eval_mode
 from trainer.reporting.log import format_metrics
-from trainer.run.checkpoints import step_folders
+from trainer.run.checkpoints import saved_checkpoints
 from trainer.run.remote import checkpoint_name, complete_steps
 from trainer.run.saved import Saved, find_saved
 from trainer.trainer import Trainer
@@ -94,7 +94,7 @@ def _newest(source: str, count: int | None) -> list[str]:
         store = RemoteFolder(source, "SOURCE")
         folders = [store.url_of(checkpoint_name(step)) for step in complete_steps(store.entries("checkpoints"))]
     else:
-        folders = list(map(str, step_folders(Path(source, "checkpoints").expanduser())))
+        folders = list(map(str, saved_checkpoints(Path(source, "checkpoints").expanduser())))
     if len(folders) < count:
         raise UsageError(f"--last is {count}, but {source} has kept {len(folders)} checkpoint(s). See --keep.")
     return folders[-count:]

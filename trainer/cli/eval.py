@@ -8,7 +8,8 @@ from pathlib import Path
 from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments, task_to_load
 from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
-from trainer.core.files import replace_text, to_json, writing
+from trainer.core.files import to_json, writing
+from trainer.core.ownership import Outputs
 from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
 from trainer.reporting.log import format_metrics
@@ -37,6 +38,9 @@ def main(arguments: Sequence[str]) -> None:
     as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
     if file and (file.suffix not in (".csv", ".json") or not file.expanduser().parent.is_dir()):
         raise UsageError(f"--predictions is {file}, but must be a .csv or .json file in a folder that exists.")
+    if file:
+        outputs = Outputs(file.expanduser().parent)
+        outputs.check(file.name)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = task.load(**settings)
         metrics = loaded.evaluate()
@@ -57,7 +61,7 @@ def main(arguments: Sequence[str]) -> None:
     if file:
         format_rows = as_csv if file.suffix == ".csv" else to_json
         with writing(file):
-            replace_text(file.expanduser(), format_rows(loaded.predictions[first_set].rows()))
+            outputs.write_text(file.name, format_rows(loaded.predictions[first_set].rows()))
 
 
 def _choose_set(loaded: Trainer, split: str) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 from trainer.cli.arguments import resolve_task
 from trainer.core.console import emit
 from trainer.core.errors import UsageError
-from trainer.core.files import replacing, to_json, writing
+from trainer.core.files import to_json, writing
 from trainer.core.launch.lifetime import is_main_rank
+from trainer.core.ownership import Outputs
 from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.reporting.page import Chart, Line, colour_of, save_png
@@ -49,6 +50,7 @@ def main(arguments: Sequence[str]) -> None:
         raise UsageError("--start-lr must be above 0 and below --end-lr, and --steps at least 10.")
     if plot.suffix != ".png" or not plot.parent.is_dir():
         raise UsageError(f"--plot is {plot}, but must be a .png file in a folder that exists.")
+    Outputs(plot.parent).check(plot.name)
     if config.fork:
         raise UsageError("lr-find starts a new optimizer. Give the weights as --initial-checkpoint, not as --fork.")
 
@@ -122,7 +124,7 @@ def _show(rates: list[float], losses: list[float], plot: Path, as_json: bool) ->
         chart.lines.append(
             Line(f"suggested: {suggestion:g}", [[suggestion, y] for y in (bottom, top)], colour_of(3), "dashed")
         )
-    with writing(plot), replacing(plot) as draft:
+    with writing(plot), Outputs(plot.parent).replacing(plot.name) as draft:
         save_png([chart], draft)
 
     if as_json:

@@ -1,13 +1,15 @@
 """`trainer report`: write a run's report page, or compare several runs."""
 
 import argparse
-import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.core.console import as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url
+from trainer.core.ownership import RECORD, ForeignFileError, has_receipt, keep_receipt, record_lines, temporary_folder
+from trainer.core.run_files import REPORT, SUMMARY, parse_summary, stored_record
 from trainer.core.stores import RemoteFolder
 from trainer.reporting.history import Record, differing_settings, over_folds
 from trainer.reporting.page import write_report
@@ -61,8 +63,19 @@ def _download(url: str, cache: Path) -> Path:
 def _write_to_store(folders: list[Path], names: dict[Path, str], page: str) -> list[Record]:
     url, _, name = page.rpartition("/")
     store = RemoteFolder(url, "--output")
-    with tempfile.TemporaryDirectory() as scratch:
-        records = write_report(folders, Path(scratch, name), names)
-        for file in Path(scratch).iterdir():
+    is_runs_page = name == REPORT and parse_summary(store.read(SUMMARY))
+    recorded = stored_record(store, store.entries()) if is_runs_page else []
+    with temporary_folder() as scratch, temporary_folder() as earlier:
+        records = write_report(folders, scratch / name, names)
+        files = list(scratch.iterdir())
+        for file in (file for file in files if file.name not in recorded):
+            with suppress(FileNotFoundError):
+                store.download(file.name, earlier / file.name)
+                if not has_receipt(store.url_of(file.name), earlier / file.name):
+                    raise ForeignFileError(store.url_of(file.name))
+        if is_runs_page:
+            store.write(RECORD, record_lines({*recorded, *(file.name for file in files)}).encode())
+        for file in files:
+            keep_receipt(store.url_of(file.name), file)
             store.upload(file, file.name)
     return records

@@ -1,17 +1,15 @@
-"""File system operations. Writes are atomic: a kill or a power cut leaves the old content or the new, never a mix."""
+"""Paths, disks and JSON. Files are replaced and removed in ownership.py."""
 
 import errno
 import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
@@ -60,59 +58,11 @@ def apply_umask(file: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary file to write, which then replaces `path` atomically."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield draft
-        flush_to_disk(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def replace_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
-
-
-def remove_drafts(folder: Path) -> None:
-    """Remove the temporary files that `replacing` left behind in a process that was killed."""
-    for draft in folder.glob(".*." + "[0-9a-f]" * 32):
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
 def writing(what: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UsageError(f"{what} cannot be written: {error.strerror or error}.") from error
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path | None]:
-    """Yield a temporary folder to fill, which is then renamed to `path`. Yields None if `path` already has content.
-
-    Processes that want the same folder take turns under a lock. Each removes what a killed process left behind.
-    """
-    draft, lock = (path.with_name(f".{path.name}.{ending}") for ending in ("unfinished", "lock"))
-    with nullcontext() if any(path.glob("*")) else FileLock(lock):
-        if any(path.glob("*")):
-            yield None
-            return
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            yield draft
-            for file in [*draft.rglob("*"), draft]:
-                flush_to_disk(file)
-            if path.exists():
-                path.rmdir()
-            draft.rename(path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    lock.unlink(missing_ok=True)  # A process that is still waiting for the lock will find the folder filled.
 
 
 def check_disk_space(folder: Path, size: int) -> None:

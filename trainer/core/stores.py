@@ -2,25 +2,27 @@
 
 import copy
 import errno
+import math
 import os
 import random
 import re
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from trainer.core.console import announcing_wait
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url, local_path, writing
+from trainer.core.ownership import TEMPORARY, temporary_folder
 
 T = TypeVar("T")
 
@@ -30,7 +32,15 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
 _QUIET_OUTAGE_SECONDS = 5
 _LOCAL_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
-_NO_CREDENTIALS = "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"  # botocore's
+_SILENCE_SECONDS = 60  # for HTTP, whose client would otherwise end any request after 5 minutes, however well it went
+# s3fs holds this many parts of each file in memory, so that all transfers together hold 512 MiB.
+_S3_PARTS_AT_ONCE, _S3_PART_BYTES = 4, 16 << 20
+_S3_MOST_PARTS = 10_000
+_NO_CREDENTIALS = (
+    *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"),  # botocore's
+    *("DefaultCredentialsError", "RefreshError"),  # Google's
+    *("ClientAuthenticationError", "CredentialUnavailableError"),  # Azure's
+)
 # The part of a URL with a password or a token, and its query, which may hold a signature.
 _SECRETS = re.compile(
     r"(?<=://)[^\s/@:]*:(?!\d+/)[^\s@]*@|(?:(?<=http://)|(?<=https://))[^\s/@]*@|(?<=[^\s?])\?\w[\w-]*=\S*"
@@ -59,9 +69,9 @@ class RemoteFolder:
         check_url(url, what)
         self.url = os.fspath(url).rstrip("/")
         self._tries = _TRIES
-        is_s3 = self.url.startswith(("s3:", "s3a:"))
+        is_s3 = _is_s3(self.url)
         try:
-            self._files, root = _connect(self.url, os.getpid(), frozenset(os.environ.items()))
+            self._files, root = _connect(self.url, "", os.getpid(), frozenset(os.environ.items()))
         except (ImportError, ValueError) as error:
             remedy = "It needs the extra s3: pip install 'accel-trainer[s3]'." if is_s3 else f"fsspec says: {error}"
             raise UsageError(f"{what} is {self.url}, which cannot be opened. {remedy}") from error
@@ -73,17 +83,26 @@ class RemoteFolder:
         other._tries = tries
         return other
 
+    def with_own_client(self, purpose: str) -> Self:
+        """The same folder, through connections that are kept for that purpose."""
+        other = copy.copy(self)
+        other._files, _ = _connect(self.url, purpose, os.getpid(), frozenset(os.environ.items()))
+        return other
+
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
     def entries(self, folder: str = "") -> dict[str, Entry]:
         """The files at any depth under a folder, in order. If the URL itself is a file, its name is empty."""
         try:
-            found = self._request("listed", folder, partial(self._files.find, detail=True))
+            found = self._request("listed", folder, self._find)
         except FileNotFoundError:
             return {}
         names = {path: path.removeprefix(self._root).lstrip("/") for path in sorted(found) if not path.endswith("/")}
         return {name: _entry(found[path]) for path, name in names.items() if found[path]["type"] == "file"}
+
+    def is_link(self, name: str) -> bool:
+        return isinstance(self._files, LocalFileSystem) and os.path.islink(self._path(name))
 
     def entry(self, name: str) -> Entry:
         return _entry(self._request("read", name, self._files.info))
@@ -109,8 +128,11 @@ class RemoteFolder:
 
     def upload(self, file: Path, name: str) -> None:
         """Raises FileNotFoundError if the local file is gone. The library sends a large file in parts."""
+        options = {}
+        if _is_s3(self.url):
+            options["chunksize"] = max(_S3_PART_BYTES, math.ceil(file.stat().st_size / _S3_MOST_PARTS))
         try:
-            self._put(name, lambda path: self._files.put_file(str(file), path), may_be_long=True)
+            self._put(name, lambda path: self._files.put_file(str(file), path, **options), may_be_long=True)
         except StoreError:
             file.stat()
             raise
@@ -120,9 +142,11 @@ class RemoteFolder:
         self.remove(name)
 
     def remove(self, name: str) -> None:
+        """A link is somebody else's work, and stays."""
         # S3's request for many files at once would be quicker, but s3fs ignores its errors.
         with suppress(FileNotFoundError):
-            self._request("removed", name, self._files.rm_file)
+            if not self.is_link(name):
+                self._request("removed", name, self._files.rm_file)
 
     def check_writable(self) -> None:
         name = f".probe-{uuid.uuid4().hex}"
@@ -132,13 +156,27 @@ class RemoteFolder:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
+    def _find(self, folder: str, entered: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+        """fsspec lists a link as neither a file nor a folder. One that leads nowhere is listed, and fails when read."""
+        found = self._files.find(folder, detail=True)
+        for link in [path for path, info in found.items() if info.get("islink") or info["type"] == "link"]:
+            try:
+                found[link] = self._files.info(link)
+            except FileNotFoundError:
+                found[link] = {"type": "file", "size": 0}
+            way = *entered, os.path.realpath(os.path.dirname(link))
+            is_loop = any(Path(each).is_relative_to(os.path.realpath(link)) for each in way)
+            if found[link]["type"] == "directory" and not is_loop:
+                found |= self._find(link, way)
+        return found
+
     def _put(self, name: str, put: Callable[[str], object], may_be_long: bool = False) -> None:
         """An object appears whole or not at all. A file system, such as SFTP's, needs folders and a rename for that."""
 
         def through_a_draft(path: str) -> None:
             folder, _, file = path.rpartition("/")
             self._files.makedirs(folder, exist_ok=True)
-            put(draft := f"{folder}/.{file}.unfinished")
+            put(draft := f"{folder}/.{file}{TEMPORARY}")
             self._files.mv(draft, path)
 
         try:
@@ -178,9 +216,20 @@ class RemoteFolder:
 
 
 @lru_cache(maxsize=16)
-def _connect(url: str, process: int, environment: frozenset[tuple[str, str]]) -> tuple[Any, str]:
+def _connect(url: str, purpose: str, process: int, environment: frozenset[tuple[str, str]]) -> tuple[Any, str]:
     """A client takes a while to make. It cannot be used after a fork, and it reads the environment only once."""
-    return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+    options: dict[str, Any] = {}
+    if _is_s3(url):
+        options = {"max_concurrency": _S3_PARTS_AT_ONCE, "default_block_size": _S3_PART_BYTES}
+    elif url.startswith(("http:", "https:")):
+        from aiohttp import ClientTimeout
+
+        options = {"timeout": ClientTimeout(total=None, sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)}
+    return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
+
+
+def _is_s3(url: str) -> bool:
+    return url.startswith(("s3:", "s3a:"))
 
 
 def _entry(info: dict[str, Any]) -> Entry:
@@ -196,7 +245,11 @@ def _unmasked(error: Exception) -> BaseException:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    is_denied = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+    """Each client keeps the HTTP status in its own place. For a 403, gcsfs has it only in its message."""
+    holders = error, getattr(error, "response", None)
+    statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code")]
+    is_forbidden = type(error) is OSError and str(error).startswith("Forbidden: ")
+    is_denied = isinstance(error, PermissionError) or is_forbidden or 401 in statuses or 403 in statuses
     return is_denied or type(error).__name__ in _NO_CREDENTIALS
 
 
@@ -293,8 +346,8 @@ def write_folder(place: str | os.PathLike[str], what: str, write: Callable[[Path
     store = open_new_folder(place, what)
     with writing(cache_folder()):
         cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-        result = write(folder := Path(scratch, "upload"))
+    with temporary_folder(cache_folder()) as scratch:
+        result = write(folder := scratch / "upload")
         files = [file for file in folder.rglob("*") if file.is_file()]
         for file in sorted(files, key=lambda file: (file.suffix == ".json", file.name == "state.json")):
             store.upload(file, file.relative_to(folder).as_posix())

@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from trainer.core.errors import UsageError
 from trainer.core.files import flush_to_disk
 from trainer.core.launch.lifetime import local_ranks
+from trainer.core.ownership import discard
 from trainer.core.progress import heartbeat
 from trainer.core.stores import TRANSFERS, Outage, RefusedError, RemoteFolder, StoreError, pause_after
 from trainer.data.order import Job
@@ -214,7 +215,7 @@ class Prefetcher:
             self._errors[number] = str(error) if isinstance(error, UsageError) else f"{name} cannot be fetched: {error}"
         for leftover in (draft, second_draft(draft)) if draft else ():
             with suppress(OSError):
-                leftover.unlink()
+                discard(leftover)
         with self._changed:
             self._in_flight.remove(number)
             self._changed.notify_all()

@@ -6,6 +6,7 @@ a shard that is lost all the same is fetched again, so no process can keep anoth
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Sequence
@@ -17,8 +18,11 @@ from filelock import FileLock, Timeout
 
 from trainer.core.errors import UsageError
 from trainer.core.files import writing
+from trainer.core.ownership import RECORD, TEMPORARY, OwnFiles, Record, discard
 
-_DRAFT = ".unfinished"  # A draft is named KEY.CLAIM.BYTES.unfinished, and counts as that many bytes from the start.
+_DRAFT = re.compile(rf"(?P<key>[^.]+)\.(?P<claim>[0-9a-f]{{32}})\.(?P<bytes>\d+){re.escape(TEMPORARY)}")
+"""A download counts as the bytes in its name from the start."""
+_WRITTEN_WITHOUT_RECORD = re.compile(r"[0-9a-f]{32}(-\d+)?(\.[0-9a-f]{32}\.\d+\.unfinished)?")  # by release 1.1
 
 
 class NoRoomError(Exception):
@@ -28,7 +32,7 @@ class NoRoomError(Exception):
 class ShardCache:
     def __init__(self, root: Path, limit: int | None) -> None:
         self.folder = root / "shards"
-        self._claims = root / "claims"
+        self._claims = root / f"claims{TEMPORARY}"
         self._given_limit = limit
 
     @cached_property
@@ -36,7 +40,9 @@ class ShardCache:
         with writing(f"--cache-dir {self.folder.parent}"):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._claims.mkdir(exist_ok=True)
-        return self._given_limit or (shutil.disk_usage(self.folder).free + sum(self._sizes().values())) // 2
+        return (
+            self._given_limit or (shutil.disk_usage(self.folder).free + sum(self._sizes(self._record()).values())) // 2
+        )
 
     def file(self, key: str) -> Path:
         return self.folder / key
@@ -62,7 +68,7 @@ class ShardCache:
         self._write_claim(claim, {"keys": [], "error": message})
 
     def end_claim(self, claim: str) -> None:
-        (self._claims / f"{claim}.json").unlink(missing_ok=True)
+        discard(self._claims / f"{claim}.json")
 
     def check_claim(self, claim: str) -> None:
         try:
@@ -75,22 +81,22 @@ class ShardCache:
     def _write_claim(self, claim: str, content: dict[str, object]) -> None:
         draft = self._claims / f"{claim}.draft"
         draft.write_text(json.dumps(content), encoding="utf-8")
-        draft.replace(self._claims / f"{claim}.json")
+        OwnFiles(self._claims).put(f"{claim}.json", draft)  # It need not outlast a power cut, so it is not flushed.
 
     def _living_claims(self, own: str) -> dict[str, list[str]]:
         """What dead processes have left is removed."""
         living: dict[str, list[str]] = {}
-        for claim in {file.stem for file in self._claims.iterdir() if file.name != ".lock"}:
+        for claim in {file.stem for file in self._claims.glob("[0-9a-f]" * 32 + ".*")}:
             if claim == own or self._is_alive(claim):
                 living[claim] = []
                 with suppress(FileNotFoundError):
                     living[claim] = json.loads((self._claims / f"{claim}.json").read_bytes())["keys"]
             else:
                 for file in self._claims.glob(f"{claim}.*"):
-                    file.unlink(missing_ok=True)
-        for draft in self.folder.glob(f"*{_DRAFT}"):
-            if draft.name.split(".")[1] not in living:
-                draft.unlink(missing_ok=True)
+                    discard(file)
+        for draft in self._drafts():
+            if draft["claim"] not in living:
+                discard(self.folder / draft.string)
         return living
 
     def _is_alive(self, claim: str) -> bool:
@@ -107,18 +113,18 @@ class ShardCache:
         """
         with self._locked():
             claims = self._living_claims(claim)
-            if any(self.folder.glob(f"{key}.*")) or self.file(key).exists():
+            if any(draft["key"] == key for draft in self._drafts()) or self.file(key).exists():
                 return None
             spared = needed_now if key in needed_now else [each for keys in claims.values() for each in keys]
             self._evict_down_to(self.limit - size, claims, spared)
-            (draft := self.folder / f"{key}.{claim}.{size}{_DRAFT}").touch()
+            (draft := self.folder / f"{key}.{claim}.{size}{TEMPORARY}").touch()
             return draft
 
     def publish(self, draft: Path, content: Path) -> None:
         """Make `content`, which is the draft or what was unpacked from it, the cached file."""
         with self._locked():
-            content.replace(self.file(draft.name.partition(".")[0]))
-            draft.unlink(missing_ok=True)
+            self._record().put(draft.name.partition(".")[0], content)
+            discard(draft)
 
     def note_use(self, key: str) -> None:
         with suppress(FileNotFoundError):
@@ -127,36 +133,46 @@ class ShardCache:
     def _locked(self) -> FileLock:
         return FileLock(self._claims / ".lock", poll_interval=0.002)
 
-    def _sizes(self) -> dict[str, int]:
-        """In the order of their last use."""
+    def _drafts(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_DRAFT.fullmatch, os.listdir(self.folder))))
+
+    def _record(self) -> Record:
+        if (self.folder / RECORD).exists() or not (self.folder.parent / "claims/.lock").exists():
+            return Record(self.folder)
+        return Record(self.folder, filter(_WRITTEN_WITHOUT_RECORD.fullmatch, os.listdir(self.folder)))
+
+    def _sizes(self, record: Record) -> dict[str, int]:
+        """Of the cached shards, in the order of their last use."""
         found = {}
-        for entry in os.scandir(self.folder):
+        for name in record.names:
             with suppress(FileNotFoundError):
-                is_draft = entry.name.endswith(_DRAFT)
-                size = int(entry.name.split(".")[2]) if is_draft else entry.stat().st_size
-                found[entry.name] = entry.stat().st_mtime_ns, size
+                status = self.file(name).stat()
+                found[name] = status.st_mtime_ns, status.st_size
         return {name: size for name, (_, size) in sorted(found.items(), key=lambda item: item[1])}
 
     def _evict_down_to(self, most: int, claims: dict[str, list[str]], spared: Sequence[str]) -> None:
         """Unclaimed files go first, the longest unused first; and then those that will be needed last."""
-        sizes = self._sizes()
+        record = self._record()
+        sizes = self._sizes(record)
         soonest: dict[str, int] = {}
         for keys in claims.values():
             for place, key in enumerate(keys):
                 soonest[key] = min(place, soonest.get(key, place))
         kept = set(spared)
-        candidates = [name for name in sizes if name not in kept and not name.endswith(_DRAFT)]
-        excess = sum(sizes.values()) - most
+        candidates = [name for name in sizes if name not in kept]
+        excess = sum(sizes.values()) + sum(int(draft["bytes"]) for draft in self._drafts()) - most
         if excess > sum(sizes[name] for name in candidates):
             raise NoRoomError
+        evicted = []
         for name in sorted(candidates, key=lambda name: (name in soonest, -soonest.get(name, 0))):
             if excess <= 0:
                 break
-            self.file(name).unlink(missing_ok=True)
+            evicted.append(name)
             excess -= sizes[name]
+        record.remove(evicted)
 
 
 def second_draft(draft: Path) -> Path:
     """For what is unpacked from a draft, within the room that the draft has reserved."""
     key, claim, *_ = draft.name.split(".")
-    return draft.with_name(f"{key}.{claim}.0{_DRAFT}")
+    return draft.with_name(f"{key}.{claim}.0{TEMPORARY}")

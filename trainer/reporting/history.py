@@ -17,7 +17,8 @@ import numpy as np
 import yaml
 
 from trainer.core.errors import UsageError
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, replacing
+from trainer.core.files import EVALUATION, METRICS, TIMINGS
+from trainer.core.ownership import OwnFiles
 
 _MAY_DIFFER_BY_FOLD = "fold", "data", "stage", "workers", "device", "validation_batch_size", "time_limit"
 _CHUNK_BYTES = 1 << 20
@@ -58,10 +59,10 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
         yield line
 
 
-def rewind_log(file: Path, last_step: int) -> int:
+def rewind_log(files: OwnFiles, name: str, last_step: int) -> int:
     """Remove unreadable lines, and the lines after `last_step`. Returns how many unreadable lines held text."""
     damaged = 0
-    with replacing(file) as draft, file.open("rb") as old, draft.open("wb") as new:
+    with files.replacing(name) as draft, (files.folder / name).open("rb") as old, draft.open("wb") as new:
         for line in old:
             if plain := _PLAIN_LINE.fullmatch(line):  # Most lines match, and skipping the JSON parser is much faster.
                 step = int(plain[1])

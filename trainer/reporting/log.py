@@ -17,9 +17,11 @@ from torchvision.utils import save_image
 from trainer.core.console import SafeStream, Table, as_csv, printable
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, is_pruning
-from trainer.core.files import METRICS, TIMINGS, local_path, replace_text, replacing, to_json, writing
+from trainer.core.files import METRICS, TIMINGS, local_path, to_json, writing
 from trainer.core.launch import watchdog
+from trainer.core.ownership import Record
 from trainer.core.progress import Criterion, Progress
+from trainer.core.run_files import REPORT, run_files
 from trainer.reporting.history import MediaFile, list_media, rewind_log
 from trainer.reporting.trackers import RunInfo, Trackers
 
@@ -42,7 +44,7 @@ class RunLog:
         self._accelerator = accelerator
         self._report = _ReportRefresher(None, self.warning)
         self._is_main = accelerator.is_main_process
-        self._folder: Path | None = None
+        self._files: Record | None = None
         self._before_writing: Callable[[], None] = lambda: None
         self._unwritten: list[str] = []
         self._failed_files: set[Path] = set()
@@ -52,10 +54,11 @@ class RunLog:
     def open(self, folder: Path, before_writing: Callable[[], None] = lambda: None) -> None:
         """Write to this folder from now on, starting with the lines logged so far. `before_writing` may raise."""
         if self._is_main:
-            self._folder = folder
-            self._before_writing = self.media.before_writing = before_writing
-            self.media.folder = folder / "media"
             folder.mkdir(parents=True, exist_ok=True)
+            files = run_files(folder)
+            files.check(METRICS, "log.txt")
+            self._files = self.media.files = files
+            self._before_writing = self.media.before_writing = before_writing
             self.append(METRICS, "")
             self.note()
 
@@ -114,14 +117,14 @@ class RunLog:
         """Add to log.txt without printing."""
         if self._is_main:
             self._unwritten += [printable(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n") for line in lines]
-        if self._folder:
+        if self._files:
             unwritten, self._unwritten = self._unwritten, []  # A background thread may warn at any moment.
             self.append("log.txt", "".join(unwritten))
 
     def record(self, step: int, metrics: Mapping[str, Any], *, show: bool = True) -> None:
         """Add a step's line to metrics.jsonl, and print it."""
         metrics = {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
-        if self._folder:
+        if self._files:
             self.append(METRICS, to_json(line := {"step": step, **metrics}))
             timings = self._timings if self._timings.get("step") == step else {}
             self.trackers.send([line | timings], self.media.take_new_files())
@@ -148,7 +151,7 @@ class RunLog:
 
     def record_timings(self, step: int, timings: Mapping[str, float]) -> None:
         """Call before that step's `record`. Timings have their own file, so that equal runs log equal metrics."""
-        if self._folder:
+        if self._files:
             self._timings = {"step": step, **timings}
             self.append(TIMINGS, to_json(self._timings))
 
@@ -156,23 +159,27 @@ class RunLog:
         """Drop what was logged after this step. With `repeat`, also drop its own metrics, to be recorded again."""
         self.media.rewind(step)
         for name, last in (METRICS, step - repeat), (TIMINGS, step):
-            if self._folder and (self._folder / name).exists():
-                with self._writing(name) as file:
-                    if damaged := rewind_log(file, last):
+            if self._files and self._files.owns(name) and (self._files.folder / name).exists():
+                with self._writing(name) as files:
+                    if damaged := rewind_log(files, name, last):
+                        file = files.folder / name
                         self.warning(f"{damaged} line(s) of {file} could not be read, and have been removed.")
 
     def append(self, name: str, text: str) -> None:
         """Add text to a file in the folder."""
-        with self._writing(name) as path, path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        with (
+            self._writing(name) as files,
+            files.claim(name).open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             file.write(text)
 
     @contextmanager
-    def _writing(self, name: str) -> Iterator[Path]:
-        assert self._folder
+    def _writing(self, name: str) -> Iterator[Record]:
+        assert self._files
         self._before_writing()
-        file = self._folder / name
+        file = self._files.folder / name
         try:
-            yield file
+            yield self._files
         except OSError as error:
             if file not in self._failed_files:
                 self._failed_files.add(file)
@@ -201,7 +208,7 @@ class _ReportRefresher:
             from trainer.reporting.page import write_report  # matplotlib takes a while to import.
 
             began = monotonic()
-            write_report([self._folder], self._folder / "report.html")
+            write_report([self._folder], self._folder / REPORT)
             self.due = monotonic() + _REPORT_PAUSE_FACTOR * (monotonic() - began)
         except Exception as error:
             self._folder = None
@@ -209,18 +216,22 @@ class _ReportRefresher:
 
 
 class Media:
-    """Writes `media/NAME/step-N.*`. With no folder, as on other ranks or outside a run, it does nothing."""
+    """Writes `media/NAME/step-N.*`. Without `files`, as on other ranks or outside a run, it does nothing."""
 
     def __init__(self) -> None:
-        self.folder: Path | None = None
+        self.files: Record | None = None
         self.before_writing: Callable[[], None] = lambda: None
         self._new_files: set[MediaFile] = set()
 
+    @property
+    def folder(self) -> Path | None:
+        return self.files and self.files.folder / "media"
+
     def images(self, name: str, step: int, images: Tensor, per_row: int = 8) -> None:
         """A batch of images as one PNG. Values outside 0 to 1 are scaled, the least to black and the most to white."""
-        if file := self._file(name, step, "png"):
+        if self.files:
             pixels = images.detach().float().cpu()
-            with writing(file), replacing(file) as draft:
+            with self._replacing(name, step, "png") as draft:
                 save_image(pixels, draft, "png", nrow=per_row, normalize=bool(pixels.min() < 0 or pixels.max() > 1))
 
     def table(self, name: str, step: int, rows: Table) -> None:
@@ -229,7 +240,7 @@ class Media:
 
     def histogram(self, name: str, step: int, values: Tensor, bins: int = 20) -> None:
         """Write JSON with the "counts" and "edges" of the finite values."""
-        if self.folder:
+        if self.files:
             numbers = values.detach().cpu().double().numpy()
             counts, edges = np.histogram(numbers[np.isfinite(numbers)], bins)
             self._write(name, step, "json", to_json({"counts": counts.tolist(), "edges": edges.tolist()}))
@@ -246,21 +257,22 @@ class Media:
 
     def rewind(self, step: int) -> None:
         """Remove what was logged after this step."""
-        for file in list_media(self.folder) if self.folder else ():
-            if file.step > step:
-                file.path.unlink()
+        if files := self.files:
+            later = (file.path for file in list_media(files.folder / "media") if file.step > step)
+            files.remove(path.relative_to(files.folder).as_posix() for path in later)
 
     def _write(self, name: str, step: int, extension: str, text: str) -> None:
-        if file := self._file(name, step, extension):
-            with writing(file):
-                replace_text(file, text)
+        if self.files:
+            with self._replacing(name, step, extension) as draft:
+                draft.write_text(text, encoding="utf-8")
 
-    def _file(self, name: str, step: int, extension: str) -> Path | None:
-        if self.folder is None:
-            return None
+    @contextmanager
+    def _replacing(self, name: str, step: int, extension: str) -> Iterator[Path]:
+        assert self.files
         self.before_writing()
-        file = self.folder / name / f"step-{step:08d}.{extension}"
-        with writing(file):
-            file.parent.mkdir(parents=True, exist_ok=True)
-        self._new_files.add(MediaFile(step, name, file))
-        return file
+        file = Path("media", name.lstrip("/"), f"step-{step:08d}.{extension}")
+        with writing(path := self.files.folder / file):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self.files.replacing(file.as_posix()) as draft:
+                yield draft
+        self._new_files.add(MediaFile(step, name, path))

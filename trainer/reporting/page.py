@@ -21,7 +21,9 @@ from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from trainer.core.files import replacing, writing
+from trainer.core.files import writing
+from trainer.core.ownership import Outputs
+from trainer.core.run_files import CURVES, REPORT, read_summary, run_files
 from trainer.reporting.history import Record, differing_settings, over_folds, read_records
 
 _TITLES = {
@@ -71,11 +73,13 @@ def write_report(folders: Sequence[Path], page: Path, urls: Mapping[Path, str] |
     else:
         parts = {"differences": differing_settings(records), "colour_of": colour_of, "folds": over_folds(records)}
     text = _template().render(runs=records, charts=charts, **parts)
-    with writing(page), replacing(page) as draft:
+    files = run_files(page.parent) if page.name == REPORT and read_summary(page.parent) else Outputs(page.parent)
+    picture = page.with_name(CURVES) if page.name == REPORT else page.with_suffix(".png")
+    files.check(*[picture.name] if charts else [])
+    with writing(page), files.replacing(page.name) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
     if charts:
-        picture = page.with_name("curves.png") if page.name == "report.html" else page.with_suffix(".png")
-        with writing(picture), replacing(picture) as draft:
+        with writing(picture), files.replacing(picture.name) as draft:
             save_png(charts, draft)
     return records
 

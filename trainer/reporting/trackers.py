@@ -23,7 +23,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, WandBTracker, filter_track
 from PIL import Image
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.files import replace_text
+from trainer.core.run_files import run_files
 from trainer.reporting.history import MediaFile, list_media, read_history
 
 DEFAULT_PROJECT = "accel-trainer"
@@ -168,7 +168,7 @@ class WandbMirror(Mirror):
             log_info(f"wandb also keeps the earlier settings' points, up to step {self.last_step}.")
             self.last_step = run.step
         id_file.parent.mkdir(exist_ok=True)
-        replace_text(id_file, opened.id)
+        run_files(run.folder).write_text("wandb/run-id", opened.id)
 
     def send(self, step: int, scalars: Mapping[str, float], media: list[MediaFile]) -> None:
         values = {**scalars, **{file.name: self._convert(file) for file in media}}

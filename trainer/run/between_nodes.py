@@ -1,6 +1,5 @@
 """Moving files between rank 0's disk, where the run is, and the nodes that do not share that disk."""
 
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +9,8 @@ from accelerate import Accelerator
 
 from trainer.core.distributed import barrier, gather_objects, on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import replacing, writing
+from trainer.core.files import writing
+from trainer.core.ownership import TEMPORARY, Record, discard, temporary_folder
 from trainer.core.progress import heartbeat
 from trainer.run.manifest import MANIFEST, files_of, read_info, verify
 
@@ -37,7 +37,7 @@ def copy_to_every_node(accelerator: Accelerator, file: Path, folder: Path) -> No
         if is_lacking:
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                with replacing(folder / file.name) as draft:
+                with Record(folder).replacing(file.name) as draft:
                     draft.write_bytes(content)
         barrier(accelerator)
 
@@ -48,12 +48,12 @@ def ranks_without(accelerator: Accelerator, folder: Path) -> list[int]:
     def mark() -> Path:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            (marker := folder / f".shared.{uuid.uuid4().hex}").touch()
+            (marker := folder / f".shared.{uuid.uuid4().hex}{TEMPORARY}").touch()
         return marker
 
     marker = on_main(accelerator, mark)
     seen = gather_objects(accelerator, marker.exists())
-    on_main(accelerator, marker.unlink)
+    on_main(accelerator, lambda: discard(marker))
     return [rank for rank, sees in enumerate(seen) if not sees]
 
 
@@ -80,7 +80,7 @@ def readable_everywhere(
         if not has_it and lacking.index(node) == accelerator.process_index:
             with writing(scratch):
                 scratch.mkdir(parents=True, exist_ok=True)
-                copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch)))
+                copy = stack.enter_context(temporary_folder(scratch))
         pieces = pieces_of(files)
         while piece := on_main(accelerator, lambda: next(pieces, None)):
             heartbeat()

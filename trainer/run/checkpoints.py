@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import shutil
 import uuid
 import warnings
 from collections import OrderedDict
@@ -25,12 +24,13 @@ from torch.optim import Optimizer
 from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import cache_folder, flush_to_disk, local_path, replacing, to_json
+from trainer.core.files import cache_folder, flush_to_disk, local_path, to_json
 from trainer.core.launch import watchdog
+from trainer.core.ownership import OwnFiles, discard, discard_drafts, move
 from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
 from trainer.core.stateful import as_states, placed_on, with_objects
 from trainer.run.between_nodes import readable_everywhere
-from trainer.run.manifest import DamagedError, read_info, sha256, verify, write_info
+from trainer.run.manifest import MANIFEST, DamagedError, own_files, read_info, sha256, verify, write_info
 from trainer.run.optimizer_state import NamedOptimizer, restore_optimizer
 from trainer.run.shard_writer import ShardWriter
 from trainer.run.stored_rows import read
@@ -81,7 +81,7 @@ class Checkpoints:
             intact, damaged = newest_intact(self.folder)
             for path, error in damaged.items():
                 with _writing(path):
-                    aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
+                    aside = move(path, path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
                 warn(f"{error} That checkpoint is now {aside.name}, and {intact} is used instead.")
             self._known_intact |= {intact} if intact else set()
             return intact
@@ -104,7 +104,7 @@ class Checkpoints:
                 raise UsageError(f"{final} exists already. Load it and go on from there, or save to another folder.")
             if self._shards:  # The other ranks write into the draft too.
                 with _writing(final):
-                    remove_unfinished(self.folder)
+                    discard_drafts(self.folder)
                     draft.mkdir(parents=True)
 
         self._on_writers(begin, lambda: self._take_snapshots(states))
@@ -151,16 +151,17 @@ class Checkpoints:
 
         def write() -> None:
             info = read_info(folder)
+            # A killed job may have written these files already, without listing them in state.json.
             for name, snapshot in changed.items():
                 file = folder / f"{name}.safetensors"
-                with replacing(file) as unfinished:
+                with OwnFiles(folder, [file.name]).replacing(file.name) as unfinished:
                     snapshot.write(unfinished)
                 info["files"][file.name] = sha256(file)
             if self._shards and names:
                 for name, checksum in self._shards.checksums_of_all(draft).items():
-                    (draft / name).rename(folder / name)
+                    OwnFiles(folder, [name]).put(name, draft / name)
                     info["files"][name] = checksum
-                draft.rmdir()
+                discard(draft)
                 flush_to_disk(folder)
             change_info(folder, info)
             write_info(folder, info)
@@ -178,16 +179,15 @@ class Checkpoints:
         """Remove old checkpoints. A `keep` of 0 keeps them all.
 
         Pruning keeps the newest `keep` checkpoints, those of the steps in `spare`, and the newest one that passes its
-        checksum.
+        checksum. It leaves the files that others have put into a checkpoint, and a checkpoint that is a link.
         """
         spared = set(map(self.path, spare))
 
         def remove() -> None:
-            present = step_folders(self.folder)
+            present = saved_checkpoints(self.folder)
             newest_valid = next((path for path in reversed(present) if self._is_intact(path)), None)
             for path in (path for path in present[:-keep] if path != newest_valid and path not in spared):
-                # Rename first, so that a kill cannot leave a partly deleted folder under a checkpoint's name.
-                shutil.rmtree(path.rename(self.folder / f"{_UNFINISHED}old-{path.name}"))
+                remove_checkpoint(path)
 
         self.after_writing(remove)
 
@@ -276,7 +276,7 @@ class Checkpoints:
         try:
             with _writing(final):
                 if not self._shards:
-                    remove_unfinished(self.folder)
+                    discard_drafts(self.folder)
                     draft.mkdir(parents=True)
                 files = {}
                 for name, snapshot in self._snapshots.items():
@@ -286,10 +286,10 @@ class Checkpoints:
                 write_info(draft, info | {"files": dict(sorted(files.items()))})
                 flush_to_disk(draft)
                 self.before_writing()
-                draft.rename(final)
+                move(draft, final)
                 flush_to_disk(self.folder)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)  # On a full disk, this frees room for the summary.
+            discard(draft)  # On a full disk, this frees room for the summary.
         self._known_intact.add(final)
 
     def _is_intact(self, path: Path) -> bool:
@@ -312,6 +312,11 @@ def step_folders(folder: Path) -> list[Path]:
     return sorted(found, key=step_number)
 
 
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """The same, without the folders in which pruning has left only other people's files."""
+    return [path for path in step_folders(folder) if (path / MANIFEST).exists()]
+
+
 def newest_intact(
     folder: Path, check: Callable[[Path], object] = verify
 ) -> tuple[Path | None, dict[Path, DamagedError]]:
@@ -325,7 +330,7 @@ def newest_intact(
             damaged[path] = error
     if damaged:
         causes = " ".join(map(str, damaged.values()))
-        raise UsageError(f"No checkpoint in {folder} is intact. {causes} To start again, remove that folder.")
+        raise UsageError(f"No checkpoint in {folder} is intact. {causes} To start again, remove the run.")
     return None, {}
 
 
@@ -335,9 +340,10 @@ def newest_info(folder: Path) -> dict[str, Any]:
     return read_info(newest) if newest else {}
 
 
-def remove_unfinished(folder: Path) -> None:
-    for leftover in folder.glob(f"{_UNFINISHED}*"):
-        shutil.rmtree(leftover)
+def remove_checkpoint(path: Path) -> None:
+    """Without a readable state.json it is not known which files are the checkpoint's, so all of them stay."""
+    with suppress(DamagedError):
+        OwnFiles(path, own_files(read_info(path))).remove_all()
 
 
 def _states(objects: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import TrainerError, UsageError
-from trainer.core.files import new_folder, replace_text, to_json, writing
+from trainer.core.files import to_json, writing
+from trainer.core.ownership import new_folder, replace_text
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.stores import absolute, write_folder
 from trainer.run.manifest import read_info, write_info

@@ -1,7 +1,6 @@
 """A run's folder: locking it, finding the checkpoint to resume, saving checkpoints, and keeping summary.json."""
 
 import dataclasses
-import errno
 import json
 import math
 import shutil
@@ -16,39 +15,42 @@ from typing import Any
 
 import yaml
 from accelerate import Accelerator
-from filelock import FileLock, Timeout
 
 from trainer.core.console import announcing_wait
 from trainer.core.distributed import check_same_on_all_ranks, gather_objects, on_main
 from trainer.core.errors import UsageError, is_pruning
-from trainer.core.files import (
-    EVALUATION,
-    METRICS,
-    is_url,
-    local_path,
-    remove_drafts,
-    replace_text,
-    replacing,
-    to_json,
-    writing,
-)
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, is_url, local_path, to_json, writing
 from trainer.core.launch import watchdog
+from trainer.core.ownership import OwnFiles, discard_drafts
 from trainer.core.progress import Progress, heartbeat
+from trainer.core.run_files import (
+    CURVES,
+    JOB,
+    REPORT,
+    SUMMARY,
+    has_checkpoints,
+    is_quick_recipe,
+    read_summary,
+    run_files,
+)
 from trainer.core.settings.base import seconds
 from trainer.core.settings.config import TrainerSettings, cache_root
 from trainer.core.stores import absolute
 from trainer.run.checkpoints import (
     AFTER_EVALUATION,
     Checkpoints,
-    remove_unfinished,
+    newest_info,
+    remove_checkpoint,
     step_folders,
     step_name,
     step_number,
 )
+from trainer.run.holding import JobToken, RunLock
 from trainer.run.manifest import read_info
 from trainer.run.mirror import Mirror
 from trainer.run.provenance import describe_start
 from trainer.run.remote import folder_for
+from trainer.run.removal import remove_run
 from trainer.run.resuming import (
     DEFAULT_TASK,
     StartingPoint,
@@ -59,13 +61,8 @@ from trainer.run.resuming import (
 )
 from trainer.run.saved import read_progress
 
-_RUN_FILES = (
-    *("config.yaml", "log.txt", "metrics.jsonl", "timings.jsonl", "provenance.jsonl", "summary.json"),
-    *("report.html", "curves.png"),
-    *("checkpoints", "media", "diverged"),
-)
+_ALWAYS_WRITTEN = "config.yaml", "log.txt", METRICS, TIMINGS, "provenance.jsonl", SUMMARY
 _OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point"  # A checkpoint may lack these.
-_LOCK_TIMEOUT_SECONDS = 5  # The job that holds the lock may be on its way out.
 _POLL_SECONDS = 1
 
 
@@ -86,8 +83,8 @@ class RunFolder:
         self._token = token
         self._mirror: Mirror | None = None
         self._lock = RunLock(self.path, warn)
-        self._ownership = Ownership(self.path, token)
-        self.check_ownership = self._ownership.check
+        self._job = JobToken(self.path, token)
+        self.check_ownership = self._job.check
         self.checkpoints = Checkpoints(accelerator, self.path / "checkpoints", background=True)
         self.checkpoints.before_writing = self._check_before_saving
         self.checkpoints.scratch = cache_root(config)
@@ -108,6 +105,7 @@ class RunFolder:
             if self.url:
                 on_main(self._accelerator, partial(self._attach_mirror, self.url))
             on_main(self._accelerator, lambda: self._lock.take() if read_summary(self.path) else None)
+            on_main(self._accelerator, lambda: run_files(self.path).check(JOB, *_ALWAYS_WRITTEN))
             yield
         except KeyboardInterrupt:
             was_interrupted = True
@@ -115,7 +113,7 @@ class RunFolder:
         finally:
             if self._mirror:
                 self._mirror.close(may_wait=self.status == "running" and not was_interrupted)
-            self._ownership.is_watched = False
+            self._job.is_watched = False
             self._lock.release()
 
     def find_checkpoint(self, data: Mapping[str, Any]) -> tuple[Path | None, dict[str, Any]]:
@@ -126,6 +124,8 @@ class RunFolder:
         stored = on_main(accelerator, lambda: read_info(checkpoint) if checkpoint else {})
         if not self.url:
             self._refuse_newer_run_elsewhere(stored.get("step", -1))
+        if not stored:
+            on_main(accelerator, self._refuse_run_without_checkpoints)
         if fork:
             parent = absolute(fork, "--fork")
             if not stored:
@@ -180,7 +180,7 @@ class RunFolder:
         start = self._start
         provenance = describe_start(self._accelerator, start.identity["task"])
         on_main(self._accelerator, self._create_files)
-        self._ownership.watch(is_main=self._accelerator.is_main_process)
+        self._job.watch(is_main=self._accelerator.is_main_process)
         with suppress(OSError):  # On a node with a disk of its own, the task may still write to `config.output`.
             self.path.mkdir(parents=True, exist_ok=True)
         return provenance | {
@@ -193,7 +193,7 @@ class RunFolder:
     # ---- Saving ----
 
     def save(self, objects: Mapping[str, Any]) -> None:
-        info = {**self._start.identity, "progress": dataclasses.asdict(self._progress)}
+        info = {**self._start.identity, "progress": dataclasses.asdict(self._progress), "has_details": False}
         self.checkpoints.save(self._progress.step, objects, info, flush=self.path / METRICS)
         self._note_saved()
         self._write_summary_later()
@@ -208,7 +208,8 @@ class RunFolder:
 
         def add_outcome(checkpoint: Path, info: dict[str, Any]) -> None:
             if details:
-                replace_text(checkpoint / EVALUATION, to_json(details))
+                OwnFiles(checkpoint, [EVALUATION]).write_text(EVALUATION, to_json(details))
+                info["has_details"] = True
             info["progress"] |= outcome
 
         self.checkpoints.amend(self._progress.step, objects, add_outcome)
@@ -218,7 +219,7 @@ class RunFolder:
         """Keep the models of a run that has diverged, and the samples that showed it, apart from its checkpoints."""
         folder = self.path / "diverged"
         on_main(self._accelerator, self.check_ownership)
-        on_main(self._accelerator, lambda: shutil.rmtree(folder, ignore_errors=True))
+        on_main(self._accelerator, lambda: list(map(remove_checkpoint, step_folders(folder))))
         return Checkpoints(self._accelerator, folder).save(self._progress.step, models, {"samples": samples})
 
     def prune(self) -> None:
@@ -280,7 +281,7 @@ class RunFolder:
         with suppress(OSError, UsageError):
             self.check_ownership()
             # The summary on disk names only checkpoints that were written.
-            if self._ownership.is_watched and (on_disk := read_summary(self.path)):
+            if self._job.is_watched and (on_disk := read_summary(self.path)):
                 _write_summary(self.path, on_disk | {"status": status, "step": self._progress.step})
 
     def summary(self, status: str | None = None) -> dict[str, Any]:
@@ -324,6 +325,13 @@ class RunFolder:
                     "rank 0's disk, so launch that node as the first, or copy the run to the node that is."
                 )
 
+    def _refuse_run_without_checkpoints(self) -> None:
+        if last := read_summary(self.path).get("last"):
+            raise UsageError(
+                f"{self.place} holds a run that reached step {last['step']}, but its checkpoints are gone. Starting "
+                "again would erase its metrics and its summary. Give another --output, or remove the run."
+            )
+
     @watchdog.paused()
     def _create_files(self) -> None:
         start = self._start
@@ -332,20 +340,24 @@ class RunFolder:
             self._lock.take()
             if not self.was_resumed and step_folders(self.checkpoints.folder):
                 raise UsageError(f"Another job has trained in {self.path} meanwhile. Start again to resume it.")
-            self._ownership.claim()
-            remove_unfinished(self.checkpoints.folder)
-            remove_drafts(self.path)
-            _write_summary(self.path, self.summary())
+            discard_drafts(self.checkpoints.folder)
+            discard_drafts(self.path)
             if start.checkpoint and not self.was_resumed:
+                self._claim(self.summary() | {"last": None, "best": None})  # No checkpoint is here yet.
                 copy_parent(start.checkpoint, start.stored, self.path)
+            self._claim(self.summary())
+            files = run_files(self.path)
             task = {} if start.identity["task"] == DEFAULT_TASK else {"task": start.identity["task"]}
-            recipe = yaml.safe_dump(task | start.identity["settings"], default_flow_style=None)
-            replace_text(self.path / "config.yaml", recipe)
+            files.write_text("config.yaml", yaml.safe_dump(task | start.identity["settings"], default_flow_style=None))
             for name, file in self.attachments.items():
-                with replacing(self.path / name) as draft:
+                with files.replacing(name) as draft:
                     shutil.copyfile(file, draft)
         if self._mirror:
             self._mirror.start(start.step)
+
+    def _claim(self, summary: dict[str, Any]) -> None:
+        self._job.claim()
+        _write_summary(self.path, summary)
 
     def _note_saved(self) -> None:
         self._last_saved = {"step": self._progress.step, "metrics": self._progress.metrics}
@@ -372,86 +384,28 @@ def _choose_folder(config: TrainerSettings, url: str | None) -> Path:
     folder = local_path(config.output or name, "--output").resolve()
     if config.is_quick:
         folder = _new_quick_folder(folder if folder.name == "quick" else folder / "quick")
-    taken = [name for name in _RUN_FILES if (folder / name).exists()]
-    if taken and not read_summary(folder) and not any(folder.glob("checkpoints/step-*/state.json")):
+    taken = [name for name in (*_ALWAYS_WRITTEN, REPORT, CURVES) if (folder / name).exists()]
+    if taken and not read_summary(folder) and not has_checkpoints(folder):
         raise UsageError(f"{folder} is not a run's folder, and its {taken[0]} would be lost. Choose another --output.")
     return folder
 
 
 def _new_quick_folder(folder: Path) -> Path:
     """It is apart from the real run, which the same command without --quick makes. An earlier quick run is removed."""
-    recipe = folder / "config.yaml"
-    if recipe.exists():
-        if "quick: true" not in recipe.read_text(encoding="utf-8"):
+    if read_summary(folder) or has_checkpoints(folder):
+        if not _is_quick_run(folder):
             raise UsageError(f"--quick would replace {folder}, which holds a real run. Give another --output.")
         with writing(folder):
-            shutil.rmtree(folder)
+            remove_run(folder)
     return folder
 
 
+def _is_quick_run(folder: Path) -> bool:
+    if info := newest_info(folder / "checkpoints"):
+        return info.get("settings", {}).get("quick") is True
+    recipe = folder / "config.yaml"
+    return is_quick_recipe(recipe.read_bytes()) if recipe.exists() else not read_summary(folder)["last"]
+
+
 def _write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    replace_text(folder / "summary.json", to_json(summary, indent=2))
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    """The content of summary.json. Empty if there is none, or if a Trainer did not write it."""
-    with suppress(OSError, ValueError, AttributeError):
-        summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
-        return summary if summary.keys() >= {"status", "last", "best"} else {}
-    return {}
-
-
-class RunLock:
-    """Allows one job at a time. The kernel holds the lock, so it ends with its process, however that ends."""
-
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._folder = folder
-        self._warn = warn
-        self._tried = False
-        self._lock = FileLock(folder / ".lock", _LOCK_TIMEOUT_SECONDS, fallback_to_soft=False)
-
-    def take(self) -> None:
-        if self._tried:
-            return
-        self._tried = True
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UsageError(f"Another job is running in {self._folder}. End it, or give another --output.") from None
-        except OSError as error:
-            # On a read-only folder no warning is needed: any later attempt to write the run reports its own error.
-            if error.errno not in (errno.EACCES, errno.EROFS):
-                self._warn(f"{self._folder} cannot be locked ({error.strerror}), so a second job would not be refused.")
-
-    def release(self) -> None:
-        self._lock.release()
-
-
-class Ownership:
-    """Tells a job that its folder has been removed, moved, or given to another job, none of which a lock prevents."""
-
-    def __init__(self, folder: Path, token: str) -> None:
-        """`token` identifies the job, and is the same on every rank."""
-        self._file = folder / ".job"
-        self._token = token
-        self.is_watched = False
-
-    def claim(self) -> None:
-        replace_text(self._file, self._token)
-
-    def watch(self, is_main: bool) -> None:
-        """A rank on a node that does not share rank 0's disk has nothing to watch."""
-        self.is_watched = is_main or self._is_ours()
-
-    def check(self) -> None:
-        if self.is_watched and not self._is_ours():
-            raise UsageError(
-                f"{self._file.parent} has been removed, moved, or taken over by another job while this one was "
-                "running. This job stops, and writes nothing more there."
-            )
-
-    def _is_ours(self) -> bool:
-        try:
-            return self._file.read_text(encoding="utf-8") == self._token
-        except OSError as error:  # Any other error may be temporary, and says nothing about who owns the folder.
-            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+    run_files(folder).write_text(SUMMARY, to_json(summary, indent=2))

@@ -5,6 +5,7 @@ The holder rewrites its file every few seconds, and one that has not changed for
 """
 
 import itertools
+import re
 import socket
 import threading
 import time
@@ -18,12 +19,13 @@ SECONDS = 30.0
 _RENEWALS = 6  # in that time
 _TRIES = 5
 _FOLDER = ".leases"
+_NAME = re.compile(r"\.leases/[0-9a-f]{32}-[0-9a-f]{32}")
 
 
 class Lease:
     def __init__(self, store: RemoteFolder, machine: str, job: str, say: Callable[[str], None]) -> None:
         """The caller holds a lock on `machine`, so any other lease of that machine's is a dead job's."""
-        self._store = store
+        self._store = store.with_own_client("lease")  # A renewal must not wait for a connection behind uploads.
         self._own_prefix = f"{_FOLDER}/{machine}-"
         self._name = self._own_prefix + job
         self._say = say
@@ -38,7 +40,7 @@ class Lease:
         for attempt in range(1, _TRIES + 1):
             self._wait_for_others()
             self._renew(self._store)
-            if list(self._store.entries(_FOLDER)) == [self._name]:
+            if self._leases() == [self._name]:
                 return self._thread.start()
             self._store.remove(self._name)  # Another job is starting at this very moment.
             time.sleep(pause_after(attempt))
@@ -49,13 +51,16 @@ class Lease:
         if self._thread.is_alive():
             self._thread.join(SECONDS / _RENEWALS)
 
+    def _leases(self) -> list[str]:
+        return list(filter(_NAME.fullmatch, self._store.entries(_FOLDER)))
+
     def _wait_for_others(self) -> None:
         store = self._store
         clock = f".clock-{self._name.rpartition('-')[2]}"  # The machines' own clocks may disagree.
         store.write(clock, b"now")
         now = store.modified(clock)
         store.remove(clock)
-        for name in store.entries(_FOLDER):
+        for name in self._leases():
             with suppress(FileNotFoundError):
                 if not name.startswith(self._own_prefix):
                     content, written = store.read(name), store.modified(name)

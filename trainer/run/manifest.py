@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.core.files import replace_text, to_json
+from trainer.core.files import EVALUATION, to_json
+from trainer.core.ownership import OwnFiles
 
 FORMAT_VERSION = 2
 """Only a checkpoint with shards has this version. Any other is written as version 1."""
@@ -24,17 +25,22 @@ def write_info(folder: Path, info: Mapping[str, Any]) -> None:
     files = info.get("files") or {file.name: sha256(file) for file in sorted(folder.glob("*.safetensors"))}
     version = FORMAT_VERSION if any(".shard-" in name for name in files) else 1
     content = json.loads(to_json({**info, "format_version": version, "files": files}))
-    replace_text(folder / MANIFEST, to_json(content | {"checksum": _checksum(content)}, indent=2))
+    OwnFiles(folder, [MANIFEST]).write_text(MANIFEST, to_json(content | {"checksum": _checksum(content)}, indent=2))
 
 
 def read_info(folder: Path) -> dict[str, Any]:
     try:
-        info = json.loads((folder / MANIFEST).read_bytes())
-        is_newer = info["format_version"] > FORMAT_VERSION
+        return parse_info((folder / MANIFEST).read_bytes(), folder)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{folder} has no {MANIFEST}.") from None
     except OSError as error:
         raise UsageError(f"{folder / MANIFEST} cannot be read: {error.strerror}.") from error
+
+
+def parse_info(content: bytes, folder: Path) -> dict[str, Any]:
+    try:
+        info = json.loads(content)
+        is_newer = info["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
     # If the checksum matches with a known version number put back, the file is not newer: its version is damaged.
@@ -66,6 +72,16 @@ def verify(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
         except OSError as error:  # The disk may be back in a minute, so this does not count as damage.
             raise UsageError(f"{folder / name} cannot be read: {error.strerror}.") from error
     return info
+
+
+def best_steps(info: Mapping[str, Any]) -> list[int]:
+    return [record["step"] for record in info.get("progress", {}).get("best", {}).values()]
+
+
+def own_files(info: Mapping[str, Any]) -> list[str]:
+    """Every file that was written for the checkpoint, with state.json last."""
+    has_details = info.get("has_details", info.get("step") in best_steps(info))  # Releases up to 1.1 did not say.
+    return [*info["files"], *[EVALUATION] * has_details, MANIFEST]
 
 
 def files_of(info: Mapping[str, Any], names: Iterable[str]) -> list[str]:

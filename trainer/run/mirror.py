@@ -4,12 +4,12 @@ The thread is not the one that writes checkpoints, so an outage delays nothing b
 is uploaded last, and after the logs, so that whatever the store holds can be resumed.
 """
 
+import itertools
 import json
-import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,17 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trainer.core.errors import UsageError
-from trainer.core.files import EVALUATION, new_folder, replace_text, writing
+from trainer.core.files import EVALUATION, writing
+from trainer.core.ownership import OwnFiles, Record, move, replace_text
+from trainer.core.run_files import JOB, SUMMARY, is_job_token, is_quick_recipe, parse_summary, written_without_record
 from trainer.core.stores import Outage, RemoteFolder, StoreError, in_parallel
-from trainer.run.checkpoints import newest_intact, step_folders, step_number
+from trainer.run.checkpoints import newest_intact, saved_checkpoints, step_folders, step_number
 from trainer.run.lease import Lease
-from trainer.run.manifest import MANIFEST
-from trainer.run.remote import RemoteRun, best_steps, checkpoint_name, complete_steps, step_of
+from trainer.run.manifest import MANIFEST, best_steps
+from trainer.run.mirrored_files import MirroredFiles
+from trainer.run.remote import RemoteRun, checkpoint_name, complete_steps, is_log, step_of
+from trainer.run.removal import UNFINISHED, listed_in, remove_run, remove_stored_checkpoint, remove_stored_run
 
-_OWNER = ".job"  # It names the machine and the job that last trained the run.
-_SUMMARY = "summary.json"
 _LOG_SECONDS = 60
 _TRIES = 4  # for each request, before the whole round of uploads is begun again
 _LOCK_TIMEOUT_SECONDS = 5
@@ -33,6 +35,8 @@ _SECONDS_AFTER_FAILURE = 20
 
 
 class Mirror:
+    _files: MirroredFiles
+
     def __init__(self, url: str, folder: Path, job: str, keep: int, warn: Callable[[str], None]) -> None:
         self._store = RemoteFolder(url, "--output")
         self._folder = folder
@@ -43,7 +47,7 @@ class Mirror:
         self._lease: Lease | None = None
         self._owner = b""
         self._sent: dict[str, Any] = {}
-        """What the store holds: for each file, its checksum, its content, or its time and size here."""
+        """What the store holds of the checkpoints and the summary: for each file, its checksum, content or time."""
         self._incomplete: set[Path] = set()
         self.steps_in_use: list[int] = []
         """The checkpoints that are being uploaded, and must not be pruned."""
@@ -65,20 +69,24 @@ class Mirror:
         with writing(f"--cache-dir {self._folder.parent}"):
             machine = self._lock_this_machine()
             self._owner = f"{machine} {self._job}".encode()
+            self._files = MirroredFiles(self._folder, self._warn)
+            self._refuse_what_is_not_a_run(is_quick)
             self._lease = Lease(self._store, machine, self._job, self._warn)
             self._lease.take()
             if is_quick:
                 self._remove_quick_run()
-            owner = self._store.read(_OWNER)
+            owner = self._store.read(JOB) or b""
             if owner and self._lease.has_replaced_another:  # That job must not go on while this one prepares.
-                self._store.write(_OWNER, owner.partition(b" ")[0])
-            names = [name for name in self._store.entries() if not name.startswith((".", "quick/"))]
-            if names and not (owner or _SUMMARY in names or complete_steps(names)):
-                raise UsageError(f"{self._store.url} is not a run, and holds {names[0]}. Choose an empty --output.")
-            newest = max(complete_steps(names), default=-1)
-            if not ((owner or b"").startswith(machine.encode()) and self._newest_local_step() >= newest):
-                self._download(newest)
-            self._note_what_is_there()
+                self._store.write(JOB, owner.partition(b" ")[0])
+            entries = self._store.entries()
+            recorded = self._files.find_own(self._store, entries)
+            newest = max(complete_steps(entries), default=-1)
+            self._set_aside_unlisted(entries, after=newest)
+            if not (owner.startswith(machine.encode()) and self._is_local_copy_current(newest)):
+                self._remove_local_copy(newest)
+                self._download(entries, recorded)
+            self._files.take_changes(self._store, entries)
+            self._note_checkpoints_in_store()
 
     def start(self, step: int) -> None:
         """Make the run this job's, and begin to upload. `step` is the one that it goes on from."""
@@ -86,7 +94,7 @@ class Mirror:
             return
         if max(complete_steps(self._store.entries("checkpoints")), default=0) > step:
             raise UsageError(f"Another job has trained in {self._store.url} meanwhile. Start again to resume it.")
-        self._store.write(_OWNER, self._owner)
+        self._store.write(JOB, self._owner)
         self._thread.start()
         self.request()
 
@@ -104,12 +112,33 @@ class Mirror:
             replace_text(file, uuid.uuid4().hex)
         return file.read_text(encoding="utf-8")
 
+    def _refuse_what_is_not_a_run(self, is_quick: bool) -> None:
+        """Once a run has been removed from it, the place of a quick run may still hold other people's files."""
+        store = self._store
+        owner = store.read(JOB)
+        if is_job_token(owner) or (owner is None and parse_summary(store.read(SUMMARY))):
+            return
+        entries = store.entries()
+        manifests = (store.read(f"{checkpoint_name(step)}/{MANIFEST}") for step in complete_steps(entries))
+        if owner is None and SUMMARY not in entries and any(listed_in(each or b"", "") for each in manifests):
+            return
+        names = [name for name in entries if name == JOB or not name.startswith((".", "quick/"))]
+        if names := written_without_record(names) if is_quick else names:
+            raise UsageError(f"{store.url} is not a run, and holds {names[0]}. Choose an empty --output.")
+
     def _remove_quick_run(self) -> None:
-        if b"quick: true" not in (self._store.read("config.yaml") or b"quick: true"):
+        recipe = self._store.read("config.yaml")
+        if not is_quick_recipe(recipe) if recipe else complete_steps(self._store.entries("checkpoints")):
             raise UsageError(f"--quick would replace {self._store.url}, which holds a real run. Give another --output.")
-        if self._store.read(_OWNER):
-            in_parallel(self._store.remove, [name for name in self._store.entries() if not name.startswith(".lease")])
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_stored_run(self._store)
+        remove_run(self._folder)
+
+    def _is_local_copy_current(self, newest: int) -> bool:
+        """For a run that this machine trained last. If its newest checkpoint was removed there, the store counts."""
+        step = self._newest_local_step()
+        if step > newest:
+            return step not in self._files.uploaded_steps
+        return step == newest and self._files.has_state and (self._folder / SUMMARY).exists()
 
     def _newest_local_step(self) -> int:
         with suppress(UsageError):
@@ -117,32 +146,57 @@ class Mirror:
                 return step_number(newest)
         return -1
 
-    def _download(self, newest: int) -> None:
-        """Replace the local folder with the store's logs, its newest checkpoint and its best ones."""
-        if (step := self._newest_local_step()) > newest:
-            aside = self._folder.with_name(f"{self._folder.name}-set-aside")
-            shutil.rmtree(aside, ignore_errors=True)
-            self._folder.rename(aside)
-            self._warn(
-                f"{self._store.url} has been removed, or trained by another machine, since this one reached step "
-                f"{step}. The store's copy is used, and this machine's copy is now {aside}."
+    def _remove_local_copy(self, newest: int) -> None:
+        """Steps that the store lacks are kept under another name. So are files that it is not known to have had."""
+        step = self._newest_local_step()
+        if step > newest:
+            self._set_local_copy_aside(
+                f"has been removed, or trained by another machine, since this one reached step {step}"
             )
-        shutil.rmtree(self._folder, ignore_errors=True)
-        with new_folder(self._folder) as draft:
-            assert draft
-            run = RemoteRun(self._store, draft)
-            info, damaged = run.fetch_newest()
-            run.fetch_best(info)
-            run.fetch_logs()
+        remove_run(self._folder)
+        if not self._files.has_state and any(self._folder.glob("*")):
+            self._set_local_copy_aside("may lack some of the files that this machine has")
+
+    def _set_local_copy_aside(self, reason: str) -> None:
+        names = (f"{self._folder.name}-set-aside{f'-{number}' if number else ''}" for number in itertools.count())
+        aside = move(self._folder, next(path for path in map(self._folder.with_name, names) if not path.exists()))
+        self._warn(f"{self._store.url} {reason}. The store's copy is used, and this machine's copy is now {aside}.")
+        self._files.forget()
+
+    def _download(self, entries: Collection[str], recorded: list[str]) -> None:
+        """Fetch the newest checkpoint, the best ones and the logs. The summary shows that all has arrived."""
+        self._folder.mkdir(exist_ok=True)
+        self._files.uploaded_steps.clear()
+        self._files.save()
+        Record(self._folder, recorded).store()
+        run = RemoteRun(self._store, OwnFiles(self._folder, recorded))
+        info, damaged = run.fetch_newest()
+        run.fetch_best(info)
+        if info or SUMMARY in entries:  # Otherwise the very first upload was cut short, and the run begins anew.
+            in_parallel(run.fetch, [name for name in recorded if is_log(name) and name != SUMMARY])
+            run.fetch(SUMMARY)
+        self._files.note_download()
         for step, error in damaged.items():
-            name = checkpoint_name(step)
-            new_name = name.replace("step-", "damaged-step-") + f"-{uuid.uuid4().hex[:4]}"
-            for file in self._store.entries(name):
-                self._store.move(file, file.replace(name, new_name))
+            new_name = self._set_aside(step)
             self._warn(f"{error} That checkpoint is now {new_name}, and step {info['step']} is used instead.")
 
-    def _note_what_is_there(self) -> None:
-        entries = self._store.entries()
+    def _set_aside_unlisted(self, names: Collection[str], after: int) -> None:
+        """The run may come to these steps again, and nothing says that it wrote the files that are there."""
+        steps = {step for name in names if (step := step_of(name)) is not None and step > after}
+        for step in sorted(steps):
+            if f"{checkpoint_name(step)}/{UNFINISHED}" not in names:
+                new_name = self._set_aside(step)
+                self._warn(f"{self._store.url_of(checkpoint_name(step))} has no {MANIFEST}, and is now {new_name}.")
+
+    def _set_aside(self, step: int) -> str:
+        name = checkpoint_name(step)
+        new_name = name.replace("step-", "damaged-step-") + f"-{uuid.uuid4().hex[:4]}"
+        for file in self._store.entries(name):
+            self._store.move(file, file.replace(name, new_name))
+        return new_name
+
+    def _note_checkpoints_in_store(self) -> None:
+        entries = self._store.entries("checkpoints")
         self._sent = {name: None for name in entries if step_of(name) is not None}
         for step in complete_steps(entries):
             name = checkpoint_name(step)
@@ -150,10 +204,8 @@ class Mirror:
                 manifest = self._sent[f"{name}/{MANIFEST}"] = self._store.read(f"{name}/{MANIFEST}") or b""
                 with suppress(ValueError, KeyError):
                     self._sent |= {f"{name}/{file}": each for file, each in json.loads(manifest)["files"].items()}
-        # The small files at the top may have changed here without changing their size.
-        for name, (modified, size) in self._logs().items():
-            if name in entries:
-                self._sent[name] = (modified, size) if "/" in name and entries[name].size == size else None
+                self._files.uploaded_steps.add(step)
+        self._files.save()
 
     # ---- What the run calls ----
 
@@ -218,11 +270,15 @@ class Mirror:
 
     def _upload_changes(self) -> bool:
         """The newest checkpoint comes first, and then at most one older one. Returns whether nothing is left."""
-        if not (self._folder / _SUMMARY).exists():
+        if not (self._folder / SUMMARY).exists():
             raise UsageError(f"{self._folder} has been removed while the run was working in it.")
-        summary = (self._folder / _SUMMARY).read_bytes()  # It names only checkpoints that exist by now.
-        folders = step_folders(self._folder / "checkpoints")
-        local = [step_number(folder) for folder in folders if folder not in self._incomplete]
+        summary = (self._folder / SUMMARY).read_bytes()  # It names only checkpoints that exist by now.
+        folders = saved_checkpoints(self._folder / "checkpoints")
+        removed = self._files.uploaded_steps.difference(complete_steps(self._sent))
+        local = [
+            step for each in folders if each not in self._incomplete and (step := step_number(each)) not in removed
+        ]
+        self._files.uploaded_steps.intersection_update(map(step_number, folders))
         self._check_owner()
         best: list[int] = []
         if local:
@@ -232,8 +288,8 @@ class Mirror:
             for step in (step for step in best if step in local[:-1]):
                 self._upload_checkpoint(step, self._manifest_of(step))
             self._upload_checkpoint(local[-1], manifest)
-        self._upload_logs()
-        self._write_if_changed(_SUMMARY, summary)
+        self._files.upload_changes(self._store)
+        self._write_if_changed(SUMMARY, summary)
 
         stored = complete_steps(self._sent)
         self._remove_checkpoints_but({*stored[-self._keep :], *best}, before=max(stored, default=0))
@@ -258,48 +314,27 @@ class Mirror:
         folder = checkpoint_name(step)
         if self._sent.get(f"{folder}/{MANIFEST}") != manifest:
             files = {f"{folder}/{name}": checksum for name, checksum in json.loads(manifest)["files"].items()}
-            if (details := self._folder / folder / EVALUATION).exists():
+            details = self._folder / folder / EVALUATION
+            if f"{folder}/{EVALUATION}" in listed_in(manifest, folder) and details.exists():
                 files[f"{folder}/{EVALUATION}"] = details.stat().st_mtime_ns
+            self._write_if_changed(f"{folder}/{UNFINISHED}", manifest)
             in_parallel(lambda name: self._upload_if_changed(name, files[name]), files)
-            self._upload_logs()
+            self._files.upload_changes(self._store)
             self._check_owner()
             self._write_if_changed(f"{folder}/{MANIFEST}", manifest)
-
-    def _upload_logs(self) -> None:
-        logs = self._logs()
-
-        def upload(name: str) -> None:
-            with suppress(FileNotFoundError):
-                self._upload_if_changed(name, logs[name])
-
-        in_parallel(upload, [name for name in logs if name != _SUMMARY and self._sent.get(name) != logs[name]])
-        # Resuming removes the pictures of later steps.
-        in_parallel(
-            self._remove, [name for name in self._sent if step_of(name) is None and "/" in name and name not in logs]
-        )
-
-    def _logs(self) -> dict[str, tuple[int, int]]:
-        """The time and size of each file outside the checkpoints, but for what wandb has sent to its own server."""
-        logs = {}
-        for file in self._folder.rglob("*"):
-            name = file.relative_to(self._folder).as_posix()
-            is_left_out = name.startswith((".", "checkpoints/")) or "/." in name
-            is_left_out |= name.startswith("wandb/run-") and name != "wandb/run-id"
-            with suppress(FileNotFoundError):
-                if not is_left_out and file.is_file() and not file.is_symlink():
-                    status = file.stat()
-                    logs[name] = status.st_mtime_ns, status.st_size
-        return logs
+            self._files.uploaded_steps.add(step)
+            self._files.save()
+        if f"{folder}/{UNFINISHED}" in self._sent:
+            self._store.remove(f"{folder}/{UNFINISHED}")
+            del self._sent[f"{folder}/{UNFINISHED}"]
 
     def _remove_checkpoints_but(self, kept: set[int], before: int) -> None:
-        """Also what a killed job left of an upload. Each state.json goes first, so that no part passes for a whole."""
-        names = [
-            name for name in self._sent if (step := step_of(name)) is not None and step not in kept and step < before
-        ]
-        if names:
+        steps = {step for name in self._sent if (step := step_of(name)) is not None and step < before} - kept
+        if steps:
             self._check_owner()
-            in_parallel(self._remove, [name for name in names if name.endswith(MANIFEST)])
-            in_parallel(self._remove, [name for name in names if not name.endswith(MANIFEST)])
+            in_parallel(lambda step: remove_stored_checkpoint(self._store, checkpoint_name(step)), steps)
+            self._sent = {name: version for name, version in self._sent.items() if step_of(name) not in steps}
+            self._files.uploaded_steps -= steps
 
     def _upload_if_changed(self, name: str, version: Any) -> None:
         if self._sent.get(name) != version:
@@ -312,13 +347,9 @@ class Mirror:
             self._store.write(name, content)
             self._sent[name] = content
 
-    def _remove(self, name: str) -> None:
-        self._store.remove(name)
-        del self._sent[name]
-
     def _check_owner(self) -> None:
         """A lease can run out during an outage. A job that has been replaced meanwhile must write nothing more."""
-        if self._is_closed or self._store.read(_OWNER) != self._owner:
+        if self._is_closed or self._store.read(JOB) != self._owner:
             raise UsageError(
                 f"{self._store.url} has been removed, or taken over by another job, while this one was running. This "
                 f"job stops, and writes nothing more there. Its own checkpoints are in {self._folder}."

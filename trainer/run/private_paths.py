@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.core.files import cache_folder, is_url, replace_text, to_json
+from trainer.core.files import cache_folder, is_url, to_json
+from trainer.core.ownership import Record
 
 LEFT_OUT = "<a path that the export leaves out>"
 # One name after a slash may be a word, as in the prompt /think. It counts as a path only if it exists.
@@ -41,7 +42,8 @@ def remember_paths(exported: Mapping[str, Any], whole: Mapping[str, Any]) -> Non
     parts = {key: value for key, value in whole.items() if without_paths(value) != value}
     with suppress(OSError):
         _record_of(exported).parent.mkdir(parents=True, exist_ok=True)
-        replace_text(_record_of(exported), to_json(parts))
+        record = _record_of(exported)
+        Record(record.parent).write_text(record.name, to_json(parts))
 
 
 def with_remembered_paths(exported: dict[str, Any]) -> dict[str, Any]:

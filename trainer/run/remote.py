@@ -3,8 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +12,12 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from trainer.core.errors import UsageError
-from trainer.core.files import EVALUATION, is_url, local_path, replacing, writing
+from trainer.core.files import EVALUATION, is_url, local_path, writing
+from trainer.core.ownership import RECORD, OwnFiles, Record, temporary_folder
+from trainer.core.run_files import stored_record
 from trainer.core.stores import RemoteFolder, in_parallel, pause_after
-from trainer.run.checkpoints import newest_info, step_folders, step_name
-from trainer.run.manifest import MANIFEST, DamagedError, read_info, sha256
+from trainer.run.checkpoints import newest_info, step_name
+from trainer.run.manifest import MANIFEST, DamagedError, best_steps, read_info, sha256
 
 _TRIES = 4  # for a file that arrives damaged
 _STEP_FOLDER = re.compile(r"checkpoints/step-(\d{8,})(?=/|$)")
@@ -40,23 +40,35 @@ def complete_steps(names: Iterable[str]) -> list[int]:
     return sorted(step for name in names if (step := step_of(name)) is not None and name.endswith(f"/{MANIFEST}"))
 
 
-def best_steps(info: dict[str, Any]) -> list[int]:
-    return [record["step"] for record in info.get("progress", {}).get("best", {}).values()]
+def is_log(name: str) -> bool:
+    """Whether a file of a run is one of those beside its checkpoints that a new machine downloads."""
+    return not name.startswith(_NOT_LOGS) and "/." not in name
+
+
+def check_inside(store: RemoteFolder, name: str) -> None:
+    if ".." in Path(name).parts or Path(name).is_absolute():
+        raise UsageError(f"{store.url} names the file {name}, which would lie outside its folder.")
 
 
 class RemoteRun:
     """A run in a store, and the local folder that its files are downloaded to."""
 
-    def __init__(self, store: RemoteFolder, folder: Path) -> None:
+    def __init__(self, store: RemoteFolder, copies: OwnFiles) -> None:
         self.store = store
-        self.folder = folder
+        self.copies = copies
+        self.folder = copies.folder
 
     def steps(self) -> list[int]:
         return complete_steps(self.store.entries("checkpoints"))
 
     def fetch_logs(self) -> None:
-        """Everything but the checkpoints."""
-        in_parallel(self.fetch, [name for name in self.store.entries() if not name.startswith(_NOT_LOGS)])
+        """What the run wrote beside its checkpoints."""
+        names = list(filter(is_log, stored_record(self.store, self.store.entries())))
+        self.copies.remove(filter(is_log, self.copies.names.keys() - names))
+        in_parallel(self.fetch, names)
+
+    def remove_copy(self, checkpoint: str) -> None:
+        self.copies.remove([name for name in self.copies.names if name.startswith(f"{checkpoint}/")])
 
     def fetch_checkpoint(self, name: str, wanted: Callable[[str], bool] = lambda file: True) -> dict[str, Any]:
         """Download state.json and the wanted files of the checkpoint with that name, or raise a DamagedError."""
@@ -85,7 +97,7 @@ class RemoteRun:
                 return self.fetch_checkpoint(checkpoint_name(step), wanted), damaged
             except DamagedError as error:
                 damaged[step] = error
-                shutil.rmtree(self.folder / checkpoint_name(step), ignore_errors=True)
+                self.remove_copy(checkpoint_name(step))
         if damaged:
             causes = " ".join(map(str, damaged.values()))
             raise UsageError(f"No checkpoint in {self.store.url} is intact. {causes} To start again, remove the run.")
@@ -98,14 +110,12 @@ class RemoteRun:
                 self.fetch_checkpoint(name)
                 self.fetch(f"{name}/{EVALUATION}")
             except DamagedError:
-                shutil.rmtree(self.folder / name, ignore_errors=True)
+                self.remove_copy(name)
 
     def fetch(self, name: str) -> bool:
         """Download a file that has no checksum. Returns whether the store has it."""
-        file = self.folder / name
-        if ".." in Path(name).parts or Path(name).is_absolute():
-            raise UsageError(f"{self.store.url} names the file {name}, which would lie outside its folder.")
-        with writing(file), suppress(FileNotFoundError), replacing(file) as draft:
+        check_inside(self.store, name)
+        with writing(self.folder / name), suppress(FileNotFoundError), self.copies.replacing(name) as draft:
             self.store.download(name, draft)
             return True
         return False
@@ -139,14 +149,14 @@ def folder_for(url: str, parent: Path) -> Path:
 def _downloading(url: str | os.PathLike[str], what: str, cache: Path) -> Iterator[tuple[RemoteRun, str]]:
     """The ranks of a node take turns, and each uses what the others have downloaded."""
     run_url, checkpoint = _run_and_checkpoint(url)
-    run = RemoteRun(RemoteFolder(run_url, what), folder_for(run_url, cache / "downloads"))
-    with writing(run.folder):
-        run.folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(run.folder.parent / ".lock"):
-        earlier = step_folders(run.folder / "checkpoints")
-        kept = set(map(step_name, run.steps())) if earlier else set()
-        for pruned in (folder for folder in earlier if folder.name not in kept):
-            shutil.rmtree(pruned)
+    store, folder = RemoteFolder(run_url, what), folder_for(run_url, cache / "downloads/urls")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.parent / ".lock"):
+        run = RemoteRun(store, Record(folder))
+        if earlier := {step for step in map(step_of, run.copies.names) if step is not None}:
+            for pruned in earlier.difference(run.steps()):
+                run.remove_copy(checkpoint_name(pruned))
         yield run, checkpoint
 
 
@@ -191,16 +201,15 @@ def download_weights(url: str | os.PathLike[str], what: str, cache: Path) -> Dow
 
 def _download_all(run: RemoteRun, what: str) -> Path:
     """One file, or the files of a folder without its subfolders."""
-    names = [name for name in run.store.entries() if "/" not in name]
+    names = [name for name in run.store.entries() if "/" not in name and name != RECORD]
     if not names or "summary.json" in names:
         raise UsageError(f"{what} was not found: {run.store.url} has no checkpoint, export or file of weights.")
     if names == [""]:
         file = run.folder / run.folder.name
-        with writing(file), replacing(file) as draft:
+        with writing(file), run.copies.replacing(file.name) as draft:
             run.store.download("", draft)
         return file
-    for stale in (file for file in run.folder.iterdir() if file.is_file() and file.name not in names):
-        stale.unlink()
+    run.copies.remove(run.copies.names.keys() - names)
     verified = run.fetch_checkpoint("")["files"] if MANIFEST in names else {}
     in_parallel(run.fetch, [name for name in names if name not in verified])
     return run.folder
@@ -225,7 +234,6 @@ def download_for_report(url: str, cache: Path) -> Path:
     with _downloading(url, "RUN", cache) as (run, _):
         if not run.store.read("summary.json"):
             raise UsageError(f"There is no run at {url}.")
-        shutil.rmtree(run.folder / "media", ignore_errors=True)
         run.fetch_logs()
         in_parallel(run.fetch, [name for name in run.store.entries("checkpoints") if name.endswith(EVALUATION)])
         return run.folder
@@ -236,8 +244,8 @@ def newest_info_at(place: str | os.PathLike[str], what: str) -> dict[str, Any]:
     if not is_url(place):
         path = local_path(place, what)
         return read_info(path) if (path / MANIFEST).exists() else newest_info(path / "checkpoints")
-    with tempfile.TemporaryDirectory() as scratch:
-        run = RemoteRun(RemoteFolder(place, what), Path(scratch))
+    with temporary_folder() as scratch:
+        run = RemoteRun(RemoteFolder(place, what), OwnFiles(scratch))
         if run.store.read(MANIFEST):
             return run.fetch_checkpoint("", wanted=lambda file: False)
         return run.fetch_newest(wanted=lambda file: False)[0]

@@ -20,15 +20,17 @@ from accelerate import Accelerator
 from trainer.core.devices import describe_arithmetic
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url, new_folder, to_json
+from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url, to_json
 from trainer.core.layout import Layout, check_micro_batch_count, count_micro_batches
+from trainer.core.ownership import new_folder
 from trainer.core.progress import Phase, Progress
+from trainer.core.run_files import run_files
 from trainer.core.settings.base import default_of, settings_with
 from trainer.core.settings.config import TrainerSettings
 from trainer.core.stores import absolute
 from trainer.run.checkpoints import newest_intact, step_folders, step_name
-from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify, write_info
-from trainer.run.remote import best_steps, download_for_fork, newest_info_at
+from trainer.run.manifest import MANIFEST, DamagedError, best_steps, own_files, read_info, verify, write_info
+from trainer.run.remote import download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
@@ -331,13 +333,12 @@ def find_parent(fork: str, cache: Path) -> tuple[Path, dict[str, Any]]:
 def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     """Copy the parent's logs, then its checkpoints in one rename. Until that rename, a new start forks again."""
     run = checkpoint.parent.parent
-    for name in METRICS, TIMINGS:
-        with suppress(FileNotFoundError):  # A checkpoint may have been handed over alone.
-            shutil.copyfile(run / name, folder / name)
-    for file in run.glob("media/**/step-*.*"):  # `copytree` would also copy modes, which some mounts refuse.
-        copy = folder / file.relative_to(run)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+    files = run_files(folder)
+    logs = [run / name for name in (METRICS, TIMINGS) if (run / name).exists()]  # A checkpoint may come alone.
+    for file in *logs, *run.glob("media/**/step-*.*"):
+        with files.replacing(file.relative_to(run).as_posix()) as copy:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)  # `copy` would also copy the mode, which some mounts refuse.
     sources = {step: checkpoint.with_name(step_name(step)) for step in best_steps(info)} | {info["step"]: checkpoint}
     with new_folder(folder / "checkpoints") as draft:
         if not draft:
@@ -345,8 +346,9 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
         check_disk_space(draft, sum(file.stat().st_size for source in sources.values() for file in source.iterdir()))
         for step, source in sources.items():
             (draft / step_name(step)).mkdir()
-            for name in MANIFEST, *read_info(source)["files"], *(file.name for file in source.glob(EVALUATION)):
-                shutil.copyfile(source / name, draft / step_name(step) / name)
+            for name in own_files(read_info(source)):
+                if name != EVALUATION or (source / name).exists():
+                    shutil.copyfile(source / name, draft / step_name(step) / name)
         write_info(draft / step_name(info["step"]), info)
 
 

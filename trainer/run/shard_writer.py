@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 import threading
 import time
 from collections.abc import Mapping
@@ -15,7 +14,8 @@ from accelerate import Accelerator
 
 from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError
-from trainer.core.files import flush_to_disk, replace_text
+from trainer.core.files import flush_to_disk
+from trainer.core.ownership import discard, replace_text, temporary_folder
 from trainer.core.shards import mesh_of, place_in_group
 from trainer.run.between_nodes import append_piece, pieces_of, ranks_without
 from trainer.run.manifest import sha256
@@ -69,7 +69,7 @@ class ShardWriter:
                     raise UsageError(f"A rank has not written its shards to {draft}.")
                 time.sleep(_POLL_SECONDS)
             checksums |= json.loads(receipt.read_bytes())
-            receipt.unlink()
+            discard(receipt)
         return checksums
 
     def give_up_after(self, seconds: float) -> None:
@@ -87,9 +87,9 @@ class ShardWriter:
         checksums = None
         try:
             self._scratch.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=self._scratch) as folder:
-                written = self._write_files(Path(folder), snapshots)
-                for piece in pieces_of(Path(folder, name) for name in written):
+            with temporary_folder(self._scratch) as folder:
+                written = self._write_files(folder, snapshots)
+                for piece in pieces_of(folder / name for name in written):
                     dist.send_object_list([piece], dst=0, group=self._group)
             checksums = written
         finally:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import apply_umask, new_folder, writing
+from trainer.core.files import apply_umask, writing
+from trainer.core.ownership import new_folder
 from trainer.core.shards import whole
 from trainer.core.stores import absolute, write_folder
 from trainer.data.loader import Loader

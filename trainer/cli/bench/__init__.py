@@ -18,6 +18,7 @@ from trainer.core.files import to_json
 from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.layout import count_micro_batches
+from trainer.core.ownership import Outputs
 from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.engine.precision import fastest_precision
@@ -61,12 +62,16 @@ def main(arguments: Sequence[str]) -> None:
     swept = {name: values for name, values in choices.items() if len(values) > 1}
     combinations = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     configs = [combine(task.Config, recipe, each) for each in combinations]  # All are checked before any is run.
+    traces = [
+        profile.with_stem(f"{profile.stem}-{n}") if profile and swept else profile for n in range(1, len(configs) + 1)
+    ]
+    for trace in filter(None, traces):
+        Outputs(trace.parent).check(trace.name)
 
     results = []
     with redirect_stdout(sys.stderr):
-        for number, config in enumerate(configs, 1):
+        for number, (config, trace) in enumerate(zip(configs, traces, strict=True), 1):
             _print_status(f"Timing {number} of {len(configs)}")
-            trace = profile.with_stem(f"{profile.stem}-{number}") if profile and swept else profile
             plan = Plan(seconds, config.steps if "steps" in given else None, profile=trace)
             trial = run_trial(task, values_to_rebuild(config), plan)
             results.append((trial, as_row(trial, swept)))

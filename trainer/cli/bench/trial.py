@@ -22,8 +22,10 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
+from trainer.core.files import writing
 from trainer.core.launch.command import release_free_memory, tune_allocator
 from trainer.core.memory import limited_memory
+from trainer.core.ownership import Outputs, temporary_folder
 from trainer.reporting.display import Display
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
@@ -178,7 +180,9 @@ def _profile(step: Callable[[], None], file: Path | None) -> None:
             with torch.profiler.record_function("training step"):
                 step()
     if file:
-        profiler.export_chrome_trace(str(file))
+        with writing(file), temporary_folder(file.parent) as scratch:  # torch compresses by the file's ending.
+            profiler.export_chrome_trace(str(scratch / file.name))
+            Outputs(file.parent).put(file.name, scratch / file.name)
 
 
 class Clock(NamedTuple):

@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from trainer.cli.check.digests import GENERATOR, LENGTH, digest
 from trainer.cli.check.probe import UNSTEADY, Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
 from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core.errors import TrainerError, UsageError
+from trainer.core.ownership import discard, temporary_folder
 
 TOLERANCE = 1e-9
 
@@ -91,7 +91,7 @@ def check_task(reference: str, settings: dict[str, Any]) -> list[CheckResult]:
     precision = settings["precision"]
     settings = settings | _FORCED_SETTINGS | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
     settings["steps"] = settings["steps"] or SHORT_RUN["steps"]
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         return list(_Checker(reference, settings, Path(folder)).results(tries_workers, precision))
 
 
@@ -240,7 +240,7 @@ class _Checker:
             later = {each.name for each in self._checkpoints() if each > checkpoint}
             shutil.copytree(self._folder / "first", self._folder / "resumed", ignore=shutil.ignore_patterns(*later))
             resumed = self._run("resumed", self._ranks)[0]
-            shutil.rmtree(self._folder / "resumed")
+            discard(self._folder / "resumed")
             # An attribute that still differs one step after resuming is lost state, even if the results agree so far.
             # Lists and dicts are often caches, so they are blamed only if the results differ too.
             lost = _differing(self._first.unsaved, resumed.unsaved, step + 1, exact=True, in_both=True)

@@ -12,7 +12,8 @@ import torch
 from timm.models._hub import load_model_config_from_path, save_config_for_hf
 from torch import Tensor, nn
 
-from trainer.core.files import is_url, replace_text, to_json
+from trainer.core.files import is_url, to_json
+from trainer.core.ownership import replace_text
 from trainer.core.seeding import seeded
 from trainer.core.settings.base import setting_types
 from trainer.engine.evaluation import eval_mode

@@ -22,6 +22,7 @@ from trainer.core.distributed import main_ranks_first
 from trainer.core.errors import UsageError
 from trainer.core.launch.accelerator import check_ranks, cores_per_rank
 from trainer.core.layout import Layout
+from trainer.core.ownership import RECORD, ForeignFileError, Record
 from trainer.core.seeding import derive_seed, keep_generators
 from trainer.core.settings.config import CacheSettings
 from trainer.data.iterables import is_iterable
@@ -159,10 +160,14 @@ class BadImages:
         if line not in self._reported:
             self._reported.add(line)
             emit(f"warning: left out {line}", as_error=True)
-        if run:
-            path = Path(run, "bad_images.txt")
-            # The trial evaluation runs before the run's folder exists. The real evaluation meets the image again.
-            with suppress(OSError), path.open("a+", encoding="utf-8", errors="surrogateescape") as file:
+        # The trial evaluation runs before the run's folder exists. The real evaluation meets the image again.
+        if run and Path(run, RECORD).exists():
+            with (
+                suppress(OSError, ForeignFileError),
+                Record(Path(run))
+                .claim("bad_images.txt")
+                .open("a+", encoding="utf-8", errors="surrogateescape") as file,
+            ):
                 file.seek(0)
                 if line not in file.readlines():
                     file.write(line)

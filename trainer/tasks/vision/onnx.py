@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
-from trainer.core.files import replace_text, to_json
+from trainer.core.files import to_json
+from trainer.core.ownership import replace_text
 from trainer.run.exports import Comparison, Export, exported_info
 from trainer.run.manifest import sha256, write_info
 from trainer.run.resuming import DEFAULT_TASK

@@ -4,7 +4,6 @@ import hashlib
 import io
 import math
 import os
-import tempfile
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,8 +22,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from trainer.core.console import SafeStream, printable
 from trainer.core.errors import UsageError
-from trainer.core.files import check_disk_space, is_url, new_folder, to_json
+from trainer.core.files import check_disk_space, is_url, to_json
 from trainer.core.launch.accelerator import cores_per_rank
+from trainer.core.ownership import discard, new_folder, temporary_folder
 from trainer.core.seeding import keep_generators
 from trainer.core.settings.base import byte_count
 from trainer.core.stores import RemoteFolder, open_new_folder
@@ -144,7 +144,7 @@ def write_pack(settings: PackSettings, place: str | Path) -> None:
         f"Packing {count:,} images as {kind}, with a short side of at most {settings.size}: about {decimal(size)}."
     )
     try:
-        with new_folder(folder) if folder else tempfile.TemporaryDirectory() as made:
+        with new_folder(folder) if folder else temporary_folder() as made:
             if not made:
                 raise UsageError(f"Another process has made {folder} meanwhile.")
             draft = Path(made)
@@ -208,7 +208,7 @@ class _Uploads:
 
     def _move(self, store: RemoteFolder, name: str) -> None:
         store.upload(self.folder / name, name)
-        (self.folder / name).unlink()
+        discard(self.folder / name)
 
 
 def _estimate_bytes(encoded: _EncodedSplit) -> int:

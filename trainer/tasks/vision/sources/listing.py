@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from trainer.core.files import cache_folder, replacing
+from trainer.core.files import cache_folder
+from trainer.core.ownership import Record
 from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
@@ -134,7 +135,7 @@ def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
     facts = {"root": os.fspath(listing.root), "archives": listing.archives, "stamps": listing.stamps}
     text = json.dumps(facts | {"splits": about, "notes": splits.notes})
     file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as draft, closing(ArrayWriter(draft)) as writer:
+    with Record(file.parent).replacing(file.name) as draft, closing(ArrayWriter(draft)) as writer:
         for name, array in arrays.items():
             writer.add(name, array)
         writer.append("facts", text.encode())

@@ -12,7 +12,8 @@ import numpy as np
 from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
-from trainer.core.files import check_disk_space, new_folder
+from trainer.core.files import check_disk_space
+from trainer.core.ownership import new_folder
 from trainer.tasks.vision.images.decode import decode_plain_jpeg
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged, map_arrays

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +24,8 @@ from braceexpand import braceexpand
 from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
-from trainer.core.files import is_url, replacing, writing
+from trainer.core.files import is_url, writing
+from trainer.core.ownership import Record, discard, temporary_folder
 from trainer.core.settings.config import cache_limit, cache_root
 from trainer.core.stores import Entry, RemoteFolder, StoreError, check_url, in_parallel
 from trainer.data.shard_cache import ShardCache
@@ -67,7 +67,7 @@ class ShardIndex:
         with writing(self._file):
             self._file.parent.mkdir(parents=True, exist_ok=True)
             if not self._file.exists() and run and (run / self.name).exists():
-                with replacing(self._file) as draft:
+                with Record(self._file.parent).replacing(self.name) as draft:
                     shutil.copyfile(run / self.name, draft)
             if not self._file.exists() and not self._download():
                 total = decimal(sum(entry.size for entry in self._entries.values()))
@@ -112,7 +112,7 @@ class ShardIndex:
     def _download(self) -> bool:
         with suppress(StoreError, gzip.BadGzipFile, EOFError, zlib.error):  # gzip has a checksum of its own.
             if content := self._store.read(self._name_in_store):
-                with replacing(self._file) as draft:
+                with Record(self._file.parent).replacing(self.name) as draft:
                     draft.write_bytes(gzip.decompress(content))
         return self._file.exists()
 
@@ -133,7 +133,7 @@ class ShardIndex:
         sizes = np.array([entry.size for entry in self._entries.values()])
         unpacked = np.zeros(len(names), np.int64)
         about = {}
-        with replacing(self._file) as draft, closing(ArrayWriter(draft)) as writer:
+        with Record(self._file.parent).replacing(self.name) as draft, closing(ArrayWriter(draft)) as writer:
             for split, images in splits.named().items():
                 store = images.store
                 assert isinstance(store, Files)
@@ -168,12 +168,12 @@ class ShardIndex:
             checksums.append(checksum)
             with file.open("rb") as content:
                 yield content
-            file.unlink()
+            discard(file)
 
         largest = max(1, *(entry.size for entry in self._entries.values()))
         ahead = min(_DOWNLOADS_AHEAD, max(1, (cache_limit(self._settings) or 2**62) // largest))
         pending: deque[Future[tuple[Path, bytes]]] = deque()
-        with tempfile.TemporaryDirectory(dir=self._file.parent) as scratch, ThreadPoolExecutor(ahead) as pool:
+        with temporary_folder(self._file.parent) as scratch, ThreadPoolExecutor(ahead) as pool:
             for number, name in enumerate(self._entries):
                 pending.append(pool.submit(download, name, Path(scratch, str(number))))
                 if len(pending) == ahead:

@@ -11,7 +11,8 @@ import numpy as np
 from filelock import FileLock
 
 from trainer.core.errors import UsageError
-from trainer.core.files import is_url, replacing, writing
+from trainer.core.files import is_url, writing
+from trainer.core.ownership import Record
 from trainer.core.settings.config import cache_limit, cache_root
 from trainer.core.stores import RemoteFolder, pause_after
 from trainer.data.shard_cache import ShardCache
@@ -108,7 +109,7 @@ class _PackReader(ShardReader):
             if file.exists() and checksum_of(file).hex() == checksum:
                 return
             time.sleep(failures and pause_after(failures))
-            with replacing(file) as draft:
+            with Record(file.parent).replacing(file.name) as draft:
                 RemoteFolder(self._pack, "--data").download(name, draft)
 
 
