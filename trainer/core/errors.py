@@ -75,6 +75,8 @@ def explaining_failures(timeout: object) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if "mixed torch.Tensor and DTensor" in str(error):
             raise UsageError(UNSHARDED_USE) from error
+        if isinstance(error, MemoryError):  # Python's or numpy's. Tensors, and so weights, raise a RuntimeError.
+            raise OutOfMemory(f"Out of main memory for the data or other Python objects. {error}".strip()) from error
         if is_out_of_memory(error):
             raise OutOfMemory(f"Out of memory outside a forward or backward pass. {SHARDING_ADVICE}") from error
         if re.search(r"Timed out waiting \d+ms", str(error)):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from textwrap import shorten
 from typing import Any, NamedTuple, Self
@@ -71,6 +72,7 @@ from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loo
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
 from trainer.tasks.vision.sources.sharded_images import ShardedImages
+from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.targets import TARGETS, Regression, Target
 from trainer.tasks.vision.units import UNITS_IN_BUFFERS, UNITS_IN_HEAD, keep_units_in_state, take_units_out_of_head
 from trainer.tasks.vision.vector_predictions import ROWS
@@ -188,7 +190,7 @@ class ImageClassifier(Trainer):
         if training and config.balanced_sampling and "weights" not in options:
             config.require("balanced_sampling", lambda _: not isinstance(images, ShardedImages), _NOT_IN_ORDER)
             labels = self._labels_of(images)
-            labels = labels if labels.ndim == 1 else strata((labels == 1).astype(np.int8))
+            labels = labels if labels.ndim == 1 else strata(SparseLabels.of(labels))
             options["weights"] = balancing_weights(labels)[labels]
         runs_only_our_code = isinstance(images, _OUR_IMAGES) and not options.get("collate_fn")
         if isinstance(images, _OUR_IMAGES) or self._gives_pillow_images(images):
@@ -416,7 +418,7 @@ class ImageClassifier(Trainer):
             return names | {"target"}
         return names - {"target"} if self._reads_data_flag else names
 
-    def _labels_of(self, dataset: Any) -> np.ndarray:
+    def _labels_of(self, dataset: Any) -> Any:
         return (labels_of if self._data_settings.target == "class" else label_rows_of)(dataset, self._workers)
 
     @cached_property
@@ -642,18 +644,12 @@ class ImageClassifier(Trainer):
                 yield "the data is now divided in another way, so the model has trained on some validation images."
             is_streamed = isinstance(splits.train, ShardedImages)
             yield from settings.changed_without("open_shards", is_streamed, "data in shards")
-            if settings.target == "multilabel" and splits.train:
-                has_negatives = (splits.train.labels == 0).any(0)
-                if always := [name for name, has in zip(splits.train.classes, has_negatives, strict=True) if not has]:
-                    names = shorten(", ".join(always), 100)
-                    yield (
-                        f"no training image lacks these labels, so they cannot be learned: {names}. "
-                        "An empty cell in a column of 0 and 1 means unknown. If it means absent, write 0."
-                    )
             for name, images in splits.named().items() if settings.target == "multilabel" else ():
-                if absent := [
-                    label for label, seen in zip(images.classes, (images.labels == 1).any(0), strict=True) if not seen
-                ]:
+                positives, negatives = SparseLabels.of(label_rows_of(images, workers=0)).counts()
+                if name == "train" and (always := list(compress(images.classes, negatives == 0))):
+                    names = shorten(", ".join(always), 100)
+                    yield f"no training image lacks these labels, so they cannot be learned: {names}."
+                if absent := list(compress(images.classes, positives == 0)):
                     effect = "cannot be learned" if name == "train" else "count as 0 in mAP and F1, and not in AUROC"
                     yield f"labels that no {name} image has {effect}: {shorten(', '.join(absent), 100)}."
         else:  # The datasets were passed in.

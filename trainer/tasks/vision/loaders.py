@@ -38,6 +38,7 @@ from trainer.tasks.vision.settings import DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import training_splits
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.sharded_images import ShardedImages
+from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 
 
 def default_workers(device: torch.device) -> int:
@@ -188,9 +189,11 @@ def labels_of(dataset: Any, workers: int) -> np.ndarray:
     return labels
 
 
-def label_rows_of(dataset: Any, workers: int, count: int | None = None) -> np.ndarray:
+def label_rows_of(dataset: Any, workers: int, count: int | None = None) -> np.ndarray | SparseLabels:
     """The labels of a multilabel or regression dataset as rows, of all samples or of the first `count`."""
-    if isinstance(dataset, ImageSet | ShardedImages | HuggingFacePairs):
+    if isinstance(dataset, ImageSet | HuggingFacePairs):
+        return dataset.compact_labels[:count]
+    if isinstance(dataset, ShardedImages):
         return dataset.labels[:count]
     if isinstance(dataset, TensorDataset):
         listed: Any = dataset.tensors[1][:count].cpu()
