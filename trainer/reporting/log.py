@@ -225,7 +225,7 @@ class Media:
 
     @property
     def folder(self) -> Path | None:
-        return self.files and self.files.folder / "media"
+        return self.files.folder / "media" if self.files else None
 
     def images(self, name: str, step: int, images: Tensor, per_row: int = 8) -> None:
         """A batch of images as one PNG. Values outside 0 to 1 are scaled, the least to black and the most to white."""
