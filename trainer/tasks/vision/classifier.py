@@ -303,7 +303,7 @@ class ImageClassifier(Trainer):
                 return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
             train = as_pairs(dataset_of(self.train_data), self._data_settings)
             classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
-            return Datasets(train, as_pairs(dataset_of(self.val_data), self._data_settings, classes))
+            return Datasets(train, as_pairs(dataset_of(self.val_data), self._data_settings, classes, like=train))
         if not self._trainer_was_loaded:
             return Datasets(found.train, found.val, found.test)
         assert found.val

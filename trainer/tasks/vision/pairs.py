@@ -24,8 +24,8 @@ _NO_IMAGES = Pixels("The dataset", np.empty(0))
 class HuggingFacePairs(Dataset):
     """A Hugging Face dataset as (image, label) pairs. Its own selection, order, format and transform all apply."""
 
-    def __init__(self, dataset: Any, settings: SourceSettings, classes: list[str] | None) -> None:
-        """If `classes` is given, each label is the index of its name in that list."""
+    def __init__(self, dataset: Any, settings: SourceSettings, classes: list[str] | None, like: Any = None) -> None:
+        """If `classes` is given, each label is the index of its name in that list. `like` is the training set."""
         self.dataset = dataset
         features = dataset.features
         keys = list(dataset[0]) if len(dataset) else list(features)
@@ -37,7 +37,9 @@ class HuggingFacePairs(Dataset):
         if settings.target == "class":
             self._labelled = self._with_classes(settings, classes)
         else:
-            self._labelled = self._with_rows(settings, classes)
+            self._labelled = self._with_rows(
+                settings, classes, like.dataset if isinstance(like, HuggingFacePairs) else dataset
+            )
         self.classes = self._labelled.classes
         self.compact_labels = self._labelled.compact_labels
 
@@ -54,17 +56,17 @@ class HuggingFacePairs(Dataset):
     def _column(self, name: str) -> Any:
         return self.dataset.with_format("arrow", columns=[name])[:].column(name)
 
-    def _with_rows(self, settings: SourceSettings, known: list[str] | None) -> ImageSet:
-        from trainer.tasks.vision.sources.class_labels import named_values
+    def _with_rows(self, settings: SourceSettings, known: list[str] | None, train: Any) -> ImageSet:
+        from trainer.tasks.vision.sources.class_labels import named_values, names_of
 
         features = self.dataset.features
         if settings.target == "none":
             return ImageSet.unlabelled(_NO_IMAGES, np.arange(len(self.dataset)))
         names = [_choose_column(name, [], list(features), "label") for name in settings.label_columns or [""]]
-        columns = [
-            Column(name, named_values(self._column(name), features[name]), "Row {} of the dataset".format)
-            for name in names
-        ]
+        columns = []
+        for name in names:
+            cells = named_values(self._column(name), features[name], names_of(train.features.get(name)))
+            columns.append(Column(name, cells, "Row {} of the dataset".format))
         labels = read_labels(settings.target, columns, known or ())
         images = ImageSet(_NO_IMAGES, labels.values, labels.names, np.arange(len(labels.values)))
         return images.numbered_as(known, "the training data", labels.are_tags) if known else images
@@ -154,11 +156,11 @@ class HuggingFaceStream(IterableDataset):
         self.dataset.load_state_dict(state)
 
 
-def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None) -> Any:
+def as_pairs(dataset: Any, settings: SourceSettings, classes: list[str] | None = None, like: Any = None) -> Any:
     """Wrap a Hugging Face dataset so that it gives (image, label). Any other dataset is returned as it is."""
     if isinstance(dataset, getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ())):
         return HuggingFaceStream(dataset, settings, classes)
-    return HuggingFacePairs(dataset, settings, classes) if is_hugging_face(dataset) else dataset
+    return HuggingFacePairs(dataset, settings, classes, like) if is_hugging_face(dataset) else dataset
 
 
 def is_hugging_face(dataset: Any) -> bool:

@@ -14,7 +14,7 @@ from processes import ROOT
 from tables import TAGS, TARGETS, write_photos, write_table
 from toys import write_image
 
-from trainer import UsageError, cli
+from trainer import ImageClassifier, UsageError, cli
 from trainer.tasks.vision.pairs import as_pairs
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources import listing
@@ -349,3 +349,16 @@ def test_a_transform_that_changes_a_datasets_labels_is_refused():
     merged = dataset.with_transform(lambda rows: rows | {"label": [0 for _ in rows["label"]]})
     with pytest.raises(UsageError, match='changes "label" of row 1 from 1 to 0'):
         as_pairs(merged, SourceSettings())
+
+
+def test_a_label_of_two_names_means_the_same_in_the_datasets_that_are_passed_in():
+    def dataset(names):
+        cells = {"image": [[0.0], [1.0]], "y": ["well", "ill"]}
+        features = datasets.Features(image=datasets.List(datasets.Value("float32")), y=datasets.ClassLabel(names=names))
+        return datasets.Dataset.from_dict(cells, features)
+
+    config = ImageClassifier.Config(target="multilabel", label_column="y")
+    train, val, _ = ImageClassifier(
+        config, train_data=dataset(["well", "ill"]), val_data=dataset(["ill", "well"])
+    ).datasets
+    assert train.labels.tolist() == val.labels.tolist() == [[0], [1]]

@@ -42,7 +42,7 @@ def named_values(column: pa.ChunkedArray, feature: Any, names: Sequence[str] = (
     has_meaning = len(names) != 2 or all(map(is_truth, names)) or all(name.isdecimal() for name in names)
     if has_meaning or not isinstance(feature, datasets.ClassLabel):
         return values
-    return [None if value is None else names.index(value) for value in values]
+    return [names.index(value) if value in names else value for value in values]
 
 
 def concatenated(files: Mapping[str, datasets.Dataset], label_columns: Sequence[str]) -> datasets.Dataset:
