@@ -215,7 +215,7 @@ class Climbing(Trainer):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])
-def test_the_ema_averages_16_bit_and_complex_weights_in_float32(dtype):
+def test_16_bit_and_complex_weights_learn_and_are_averaged_in_float32(dtype):
     settings = {"opt": "momentum", "momentum": 0, "lr": 1 / 64, "sched": "constant", "steps": 100}
     model = nn.ParameterDict({"weight": torch.ones(1, dtype=dtype)})
     fit(Climbing, model, val_data=points(4), model_ema=True, model_ema_decay=0.9, **settings)
@@ -224,7 +224,7 @@ def test_the_ema_averages_16_bit_and_complex_weights_in_float32(dtype):
         decay = min(0.9, 1 - step ** (-2 / 3))
         average = decay * average + (1 - decay) * (1 + step / 64)
     saved = last_weights(name="model_ema")["weight"]
-    assert saved.dtype == torch.promote_types(dtype, torch.float32) and model["weight"].dtype == dtype
+    assert saved.dtype == model["weight"].dtype == torch.promote_types(dtype, torch.float32)
     assert saved.real.item() == pytest.approx(average, abs=1e-5)
     loaded = Climbing.load("run/checkpoints/step-00000100", weights="ema", model=model, val_data=points(4))
     assert loaded.evaluate()["val/loss"] == read_metrics()[-1]["val_ema/loss"]

@@ -38,6 +38,7 @@ from trainer.core.introspection import Subclassing
 from trainer.core.launch.accelerator import create_accelerator, launcher_block_classes, launcher_sharding
 from trainer.core.launch.command import run_command, tune_allocator
 from trainer.core.layout import Layout, MicroBatch, count_micro_batches
+from trainer.core.narrow_weights import refuse_narrow_weights, widen_weights
 from trainer.core.progress import Criterion, Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
 from trainer.core.settings.base import check_config, left_at_default, seconds
@@ -387,7 +388,7 @@ class Trainer:
         self._check_given_parts()
         self._check_iterators()
         data = self.describe_data() | fingerprints_of_orders(self._training_sets, self._evaluation_sets)
-        with self._allowing_download(config.fork):
+        with self._allowing_long_wait(is_url(config.fork)):
             checkpoint, stored = run.find_checkpoint(data)  # The newest one that passes its checksums.
         self._choose_starting_point(checkpoint, stored, data)
         if self.progress.step and not checkpoint:
@@ -508,6 +509,7 @@ class Trainer:
         with self._seeded("optimizers"):
             optimizers = self.build_optimizers()
         check_optimizers(optimizers, self.models)
+        refuse_narrow_weights(optimizers.values())
         optimizers = self._phase_optimizers = dict(optimizers)
         # A task from before `build_schedulers` and `after_step` may have methods of those names, which it calls itself.
         subclassing = self._subclassing
@@ -919,7 +921,8 @@ class Trainer:
         # Only rank 0 checks the export, and a task's `build_models` may wait for the other ranks.
         can_build = self.given_model is None and self.accelerator.num_processes == 1
         formats = self._export_formats(models, self._saved, self._models_of_export if can_build else None)
-        self.log.info(write_export(self.accelerator, folder, *formats))
+        with self._allowing_long_wait():
+            self.log.info(write_export(self.accelerator, folder, *formats))
 
     def _load_saved(self, saved: Saved) -> None:
         self._trainer_origin = Origin.LOADED_RUN
@@ -1209,12 +1212,12 @@ class Trainer:
             distributed.check_same_on_all_ranks(self.accelerator, self._shared_settings)
 
     @contextmanager
-    def _allowing_download(self, source: str | None) -> Iterator[None]:
-        """While a rank downloads, the others may wait for longer than --hang-timeout."""
-        if is_url(source):
+    def _allowing_long_wait(self, is_slow: bool = True) -> Iterator[None]:
+        """While a rank downloads or exports, the others may wait for longer than --hang-timeout."""
+        if is_slow:
             distributed.set_timeout(self.accelerator, _SET_UP_TIMEOUT_SECONDS)
         yield
-        if is_url(source) and self._is_set_up:
+        if is_slow and self._is_set_up:
             distributed.barrier(self.accelerator)
             distributed.set_timeout(self.accelerator, seconds(self.config.hang_timeout))
 
@@ -1222,6 +1225,9 @@ class Trainer:
         if self._prepared_models is None:
             with self._seeded("models"):
                 self._prepared_models = prepare_models(self._build_models_for_training, self.accelerator, self.config)
+            for name, model in self._prepared_models.items():
+                if widen_weights(model, self._precision.is_mixed):
+                    self.log.info(f"The 16-bit weights of {name!r} are cast to float32, which keeps small updates.")
             for _, item in stateful_objects(self.state, "self.state"):
                 if isinstance(item, nn.Module) and self.dtype == torch.float64:
                     item.double()
@@ -1409,7 +1415,8 @@ class Trainer:
 
     def _load_initial_weights(self) -> WeightsReport:
         load = self._read_initial_checkpoint
-        with self._allowing_download(self.config.initial_checkpoint):  # With --shard, each rank reads its own rows.
+        with self._allowing_long_wait(is_url(self.config.initial_checkpoint)):
+            # With --shard, each rank reads its own rows.
             report = load() if self._sharded_models else distributed.on_main(self.accelerator, load)
         self._model_placement.refuse_unset_tensors(
             next(iter(self.models)), self.model.state_dict().keys() - {*report.missing, *report.misshapen}

@@ -24,6 +24,8 @@ from trainer.run.private_paths import remember_paths, without_paths
 from trainer.run.saved import Saved, find_saved
 from trainer.run.tensors import Snapshot, load_nested
 
+TOLERANCE = 1e-3
+"""For outputs, which another library may round in its own way. Tensors must be equal."""
 _EXPORT_FOLDER = "The folder for the export"
 _EXPORTED_KEYS = "task", "settings", "data", "step", "progress", "models", "averaged"
 Models = Mapping[str, nn.Module]
@@ -33,8 +35,8 @@ class NotTheRunError(UsageError):
     """What was written cannot be loaded, or gives something other than the run does."""
 
     def __str__(self) -> str:
-        reader, cause = self.args
-        return f"The export is not kept, because {reader} does not rebuild the run's model from it: {cause}"
+        reader, cause, remedy = self.args
+        return f"The export is not kept, because {reader} does not rebuild the run's model from it: {cause}\n{remedy}"
 
 
 class Comparison(NamedTuple):
@@ -51,6 +53,7 @@ class Export(ABC):
 
     reader: str
     """What users load it with."""
+    remedy = "All that decides a model's outputs must be in its state dict, or be set when it is built."
     saved: Saved | None = None
     """The run that the export's state.json describes, if it has one."""
 
@@ -96,18 +99,19 @@ def _write_and_check(export: Export, folder: Path) -> None:
         except SafetensorError as error:
             raise UsageError(f"{folder} cannot be written: {error}.") from error
         try:
-            cause = next(filter(None, map(_difference, export.read_back(draft))), None)
+            cause = next(filter(None, map(difference, export.read_back(draft))), None)
         except Exception as error:  # The libraries, and a user's own models, raise many kinds of exception.
             text = str(error) if isinstance(error, TrainerError) else f"{type(error).__name__}: {error}"
             cause = " ".join(text.replace(str(draft), str(folder)).split())[:400]
-            raise NotTheRunError(export.reader, cause) from error
+            raise NotTheRunError(export.reader, cause, export.remedy) from error
         if cause:
-            raise NotTheRunError(export.reader, cause)
+            raise NotTheRunError(export.reader, cause, export.remedy)
         if export.saved:
             remember_paths(read_info(draft), _exported_parts(export.saved))
 
 
-def _difference(comparison: Comparison) -> str | None:
+def difference(comparison: Comparison) -> str | None:
+    """A sentence on how the two differ, or None if they do not."""
     name, expected, actual, tolerance = comparison
     if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):
         if Snapshot(name, expected, copy=False).matches(actual):

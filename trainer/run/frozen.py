@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.core.containers import sums_of_bits
 from trainer.core.errors import UsageError
+from trainer.core.narrow_weights import dtypes_as_built
 from trainer.core.shards import on_all_shards, own_part, whole
 from trainer.run.checkpoints import with_versions
 
@@ -82,11 +83,12 @@ def has_base(model: nn.Module, base: Mapping[str, Any]) -> bool:
 
 
 def _fingerprint(model: nn.Module, keys: list[str]) -> str:
-    """It is the same on any device and in any memory layout, and under --precision fp64."""
+    """It is the same on any device and in any memory layout, under --precision fp64, and after `widen_weights`."""
     state = model.state_dict()
     digest = hashlib.sha256()
     for key in keys:
         tensor = whole(state.get(key, torch.empty(0))).cpu()
+        tensor = tensor.to(dtypes_as_built(model).get(key, tensor.dtype))
         tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
         digest.update(f"{key} {tuple(tensor.shape)}".encode())
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)

@@ -26,7 +26,8 @@ def _keys_of_head(model: Any) -> set[str]:
         declared = model.get_classifier()
         layers = set(nn.ModuleList([declared] if isinstance(declared, nn.Module) else declared).modules())
     elif hasattr(model, "base_model_prefix"):
-        layers = set(model.modules()) - set(model.base_model.modules())
+        pretrained = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside peft's wrapper
+        layers = set(pretrained.modules()) - set(pretrained.base_model.modules())
     else:
         layers = set([layer for layer in model.modules() if list(layer.parameters(recurse=False))][-1:])
     paths = {path for path, layer in model.named_modules(remove_duplicate=False) if layer in layers}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,16 +14,13 @@ from torch import Tensor, nn
 
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import apply_umask, writing
-from trainer.core.ownership import new_folder
 from trainer.core.shards import whole
-from trainer.core.stores import absolute, write_folder
 from trainer.data.loader import Loader
 from trainer.engine.classification import classification_sums
 from trainer.engine.pitfalls import Bypassed
 from trainer.engine.predictions import IGNORED
 from trainer.engine.update import Loss
-from trainer.run.exports import _EXPORT_FOLDER as EXPORT_FOLDER
+from trainer.run.exports import write_export
 from trainer.run.frozen import StoredModels
 from trainer.trainer import Trainer
 
@@ -33,6 +29,9 @@ try:
 except ImportError as error:
     raise ImportError('TransformersTrainer needs the hf extra: pip install "accel-trainer[hf]"') from error
 
+from trainer.tasks.pretrained import keys_not_pretrained, pretrained_in
+from trainer.tasks.pretrained_exports import pretrained_exports
+
 
 class TransformersTrainer(Trainer):
     """Trains a Hugging Face model on dict batches, by the loss that the model itself computes from "labels"."""
@@ -40,6 +39,10 @@ class TransformersTrainer(Trainer):
     @dataclass(kw_only=True)
     class Config(Trainer.Config):
         save_frozen: bool = False
+
+    _latest_inputs: dict[str, Any] | None = None
+    """An export is checked on these."""
+    _keys_not_pretrained: frozenset[str] = frozenset()
 
     def compute_loss(self, batch: Any) -> Any:
         return self._loss_and_outputs(batch)[0]
@@ -51,6 +54,8 @@ class TransformersTrainer(Trainer):
         sums = self._evaluator.weighted_sums(loss)
         labels, logits = batch.get("labels"), outputs.get("logits")
         if self._predicts_tokens or not _are_classes(labels) or logits is None or logits.shape[:-1] != labels.shape:
+            return sums
+        if labels.ndim > 2:  # A segmentation's logits have their classes second, and fit only by chance.
             return sums
         # The loss comes first, so that it picks the best checkpoint, and it stays the model's own.
         return sums | classification_sums(logits.movedim(-1, 1), labels) | sums if logits.shape[-1] > 1 else sums
@@ -87,27 +92,23 @@ class TransformersTrainer(Trainer):
         """Write a new folder for `from_pretrained`, or for peft. After `fit`, it gets the best checkpoint's weights."""
         if self._saved is None and not self._fit_has_started:
             raise UsageError("There is nothing to export. Call fit first, or use load(RUN, model=model).export(DIR).")
-        place = absolute(folder, EXPORT_FOLDER)
-        with nullcontext() if self._saved else self._best_weights():
+        with nullcontext() if self._saved else self._best_weights(), self._allowing_long_wait():
             model = next(iter(self.export_models().values()))
             if not hasattr(model, "save_pretrained"):
                 return super().export(folder)
             loaders = self.loaders.values()
             collate_fns: list[Any] = [self._given_parts.collate_fn, *(loader.collate_fn for loader in loaders)]
-            tokenizers = [each.tokenizer for each in collate_fns if each and getattr(each, "tokenizer", None)]
-            state = self._gathered_state(model) if self._sharded_models else None
-            write = partial(_save_pretrained, model=model, state=state, tokenizers=tokenizers[:1])
-            on_main(self.accelerator, partial(write_folder, place, EXPORT_FOLDER, write))
-        reader = "PeftModel.from_pretrained(base, DIR)" if hasattr(model, "peft_config") else "from_pretrained(DIR)"
-        lack = "" if tokenizers else " It has no tokenizer, as no collate_fn holds one."
-        return self.log.info(f"Wrote {place}. Load it with {reader}.{lack}")
+            tokenizer = next(filter(None, (getattr(each, "tokenizer", None) for each in collate_fns)), None)
+            state = self._gathered_state(model) if self._sharded_models else model.state_dict()
+            formats = pretrained_exports(
+                model, state=state, tokenizer=tokenizer, inputs=self._latest_inputs, autocast=self._precision.autocast
+            )
+            return self.log.info(write_export(self.accelerator, folder, *formats))
 
     def _gathered_state(self, model: nn.Module) -> dict[str, Any]:
-        """The weights to export, whole, on rank 0's host. Tied ones stay tied, and a peft model's base is left out."""
+        """The weights, whole, on rank 0's host. Tied ones stay tied."""
         gathered: dict[Tensor, Tensor] = {}
         state = model.state_dict(keep_vars=True)
-        if hasattr(model, "peft_config"):
-            state = {key: value for key, value in state.items() if any(f".{name}" in key for name in model.peft_config)}  # type: ignore[union-attr]
         for value in dict.fromkeys(state.values()):
             full = whole(value).detach()
             gathered[value] = full.cpu() if self.accelerator.is_main_process else full.new_empty(0)
@@ -128,13 +129,23 @@ class TransformersTrainer(Trainer):
                 f"{type(self._pretrained).__name__} gave no loss for a batch with {', '.join(batch)}. Give the batch "
                 '"labels", use a model with a head such as AutoModelForCausalLM, or override compute_loss.'
             )
-        return Loss(outputs["loss"], weight=self._count_targets(batch)), outputs
+        if type(self._pretrained).__name__.endswith("CTC"):  # It is a mean over the samples, or by default their sum.
+            is_sum = self._pretrained.config.ctc_loss_reduction == "sum"
+            return Loss(outputs["loss"] / len(batch["labels"]) if is_sum else outputs["loss"]), outputs
+        return Loss(outputs["loss"], weight=self._count_targets(batch, outputs)), outputs
 
-    def _count_targets(self, batch: Mapping[str, Any]) -> Tensor | None:
+    def _count_targets(self, batch: Mapping[str, Any], outputs: Mapping[str, Any]) -> Tensor | None:
         """What the model's loss is a mean over. None stands for the samples."""
+        if "start_positions" in batch and "start_logits" in outputs:  # An answer beyond the tokens is ignored.
+            positions = torch.stack([batch["start_positions"], batch["end_positions"]])
+            return positions.lt(outputs["start_logits"].shape[1]).count_nonzero() / 2
         labels: Any = batch.get("labels")
-        if not _are_classes(labels) or type(self._pretrained).__name__.endswith("CTC"):
+        if not _are_classes(labels):
             return None
+        config = self._pretrained.config
+        for name in _IGNORED_PIXELS if labels.ndim == 3 else ():
+            if hasattr(config, name):  # With one class, the ignored pixels count as zeros in a mean over all.
+                return labels.ne(getattr(config, name) if config.num_labels > 1 else IGNORED).count_nonzero()
         if "shift_labels" in batch:
             labels = batch["shift_labels"]
         elif self._shifts_labels:
@@ -150,23 +161,24 @@ class TransformersTrainer(Trainer):
             )
         names = self._input_names
         inputs = {name: value for name, value in batch.items() if name in names or name.startswith(_PASSED_ON)}
-        return {"use_cache": False} | inputs if "use_cache" in names else inputs
+        self._latest_inputs = {"use_cache": False} | inputs if self._has_cache else inputs
+        return self._latest_inputs
 
     @cached_property
     def _pretrained(self) -> Any:
         """The model of `transformers`, inside any wrapper of peft's or the user's."""
-        found = next((layer for layer in self.model.modules() if isinstance(layer, PreTrainedModel)), None)
+        _, found = next(pretrained_in(self.model), ("", None))
         if found is None:
             raise UsageError(f"{type(self.model).__name__} holds no model of transformers. Use the plain Trainer.")
         return found
 
     @cached_property
     def _input_names(self) -> set[str]:
-        caller = self._pretrained if hasattr(self.model, "peft_config") else self.model
-        parameters = inspect.signature(caller.forward).parameters
-        if caller is not self._pretrained and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            return {*parameters, *inspect.signature(self._pretrained.forward).parameters}
-        return set(parameters)
+        return _names_of_inputs(self.model)
+
+    @cached_property
+    def _has_cache(self) -> bool:
+        return "use_cache" in self._input_names and "use_cache" in _parameters_of(self._pretrained)
 
     @property
     def _is_seq2seq(self) -> bool:
@@ -188,12 +200,10 @@ class TransformersTrainer(Trainer):
         return "loss_function" in code.co_names or any(name.startswith("shift") for name in code.co_varnames)
 
     def _choose_stored_weights(self) -> StoredModels:
-        """`from_pretrained` marks the weights that it has read. It draws the others, such as a new head, at random."""
-        random: set[Tensor] = set()
-        for layer in (layer for model in self.models.values() for layer in model.modules()):
-            weights = list(layer.parameters()) if isinstance(layer, PreTrainedModel) else []
-            if any(hasattr(weight, "_is_hf_initialized") for weight in weights):
-                random.update(weight for weight in weights if not hasattr(weight, "_is_hf_initialized"))
+        """Frozen weights that `from_pretrained` does not give again are stored. `load` waits for no other rank."""
+        keys = () if self._trainer_was_loaded else on_main(self.accelerator, lambda: self._keys_not_pretrained)
+        weights = nn.ModuleDict(self.models).named_parameters(remove_duplicate=False)
+        random = {weight for key, weight in weights if key in keys}
         return StoredModels(self.models, self.config.save_frozen, ties_once=True, random=random)
 
     def _bypassed_settings(self) -> Bypassed:
@@ -205,7 +215,11 @@ class TransformersTrainer(Trainer):
     def _build_models_for_training(self) -> dict[str, nn.Module]:
         """`from_pretrained` leaves a model in eval mode, and peft's wrapper around it hides that."""
         models = super()._build_models_for_training()
-        for model in models.values() if isinstance(models, dict) else ():
+        for name, model in models.items() if isinstance(models, dict) else ():
+            has_frozen = self.config.freeze or not all(weight.requires_grad for weight in model.parameters())
+            leaves_some_out = has_frozen and not self.config.save_frozen and not self._trainer_was_loaded
+            if leaves_some_out and self.accelerator.is_main_process:  # Later, --shard has replaced the weights.
+                self._keys_not_pretrained |= {f"{name}.{key}" for key in keys_not_pretrained(model)}
             learns = any(parameter.requires_grad for parameter in model.parameters())
             pretrained = next((layer for layer in model.modules() if isinstance(layer, PreTrainedModel)), model)
             if learns and not pretrained.training:
@@ -215,9 +229,26 @@ class TransformersTrainer(Trainer):
 
 # Models take these among their further keywords. The last three are for packed sequences.
 _PASSED_ON = "labels", "shift_labels", "cu_seq_lens", "max_length_", "seq_idx"
-
-
 _READ_BY_COLLATORS = "label", "label_ids", "special_tokens_mask", "offset_mapping"
+_IGNORED_PIXELS = "semantic_loss_ignore_index", "loss_ignore_index"  # The config's names for the label, usually 255.
+
+
+def _names_of_inputs(model: Any) -> set[str]:
+    """What `forward` names, and if it takes further keywords, what the models that it passes them on to name."""
+    parameters = _parameters_of(model)
+    names = {name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    if hasattr(model, "peft_config") and not isinstance(model, PreTrainedModel):
+        return _names_of_inputs(model.get_base_model()) | names & {"task_ids"}
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for _, inner in (found for child in model.children() for found in pretrained_in(child)):
+            # A model of transformers makes the main input of its parts itself, as Whisper does its decoder's.
+            made = {inner.main_input_name} if isinstance(model, PreTrainedModel) else set()
+            names |= _names_of_inputs(inner) - made
+    return names
+
+
+def _parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.forward).parameters
 
 
 def _without_unused_columns(names: set[str] | None, sample: Any) -> Any:
@@ -242,14 +273,3 @@ def _collate(samples: list[Any]) -> Any:
             f"The samples cannot be stacked ({error}). If their lengths differ, pass a collate_fn that pads, such as "
             "DataCollatorWithPadding or DataCollatorForSeq2Seq."
         ) from error
-
-
-def _save_pretrained(folder: Path, model: Any, state: dict[str, Any] | None, tokenizers: list[Any]) -> None:
-    with writing(folder), new_folder(folder) as draft:
-        if not draft:
-            raise UsageError(f"{folder} is not empty. Give another folder, or remove it.")
-        model.save_pretrained(draft, state_dict=state)
-        for file in draft.glob("*.safetensors"):
-            apply_umask(file)  # safetensors writes 0600.
-        for each in tokenizers:
-            each.save_pretrained(draft)

@@ -38,6 +38,9 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
             f"--device is {device}, but Accelerate already runs this process on {PartialState().device.type} "
             "and cannot change that. Start a new process, or restart the notebook."
         )
+    if "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ:
+        # The launcher's default has transformers read weights on a node's first rank only, for Accelerate to send on.
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     follow_launcher()
     set_ranks_from_slurm()
     ranks = int(os.environ.get("WORLD_SIZE", 1))

@@ -17,15 +17,13 @@ from trainer.core.ownership import replace_text
 from trainer.core.seeding import seeded
 from trainer.core.settings.base import setting_types
 from trainer.engine.evaluation import eval_mode
-from trainer.run.exports import Comparison, Export, Models, ModelsExport
+from trainer.run.exports import TOLERANCE, Comparison, Export, Models, ModelsExport
 from trainer.run.private_paths import without_paths
 from trainer.run.saved import Saved
 from trainer.tasks.vision.models import OTHER_TARGET, is_timm_name
 from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.targets import Regression, Target, scale_of
 from trainer.tasks.vision.units import with_units_in_weights
-
-TOLERANCE = 1e-3
 
 
 def model_card(config: Any, kind: Target, classes: list[str] | None, outputs: int | None) -> dict[str, Any]:

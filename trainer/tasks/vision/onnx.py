@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
 from trainer.core.ownership import replace_text
-from trainer.run.exports import Comparison, Export, exported_info
+from trainer.run.exports import TOLERANCE, Comparison, Export, exported_info
 from trainer.run.manifest import sha256, write_info
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import Saved
-from trainer.tasks.vision.exports import TOLERANCE, random_images
+from trainer.tasks.vision.exports import random_images
 
 ONNX_FILE = "model.onnx"
 _CHECKED_BATCH_SIZES = 1, 2, 5
@@ -46,6 +46,7 @@ class OnnxExport(Export):
     """The model's graph in float32, with its classes and preprocessing."""
 
     reader = "ONNX Runtime"
+    remedy = "The model may draw random numbers in eval mode, or branch on its input."
 
     def __init__(self, model: nn.Module, saved: Saved, card: dict[str, Any]) -> None:
         for package in "onnx", "onnxscript", "onnxruntime":
