@@ -26,6 +26,7 @@ ARGUMENTS = {
     "loaders": "{photos}",
     "streaming_rate": "{photos}",
     "streaming": "{cifar}",
+    "sorted_shards": "",
     "save_stall": "",
     "bitwise": "{cifar}",
     "sharding": "",

@@ -1,6 +1,6 @@
-"""What streaming costs in accuracy, in traffic, and at the start of a very large dataset. The store is 30 ms away.
+"""What streaming costs in traffic and at the start of a very large dataset. The store is 30 ms away.
 
-python benchmarks/streaming.py CIFAR [--only accuracy traffic billion]
+python benchmarks/streaming.py CIFAR [--only traffic billion]
 
 CIFAR holds CIFAR-10 as train/ and test/.
 """
@@ -11,7 +11,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 import sys
 import tempfile
 import threading
@@ -31,21 +30,6 @@ from trainer.tasks.vision.sources.arrays import ArrayWriter, map_arrays
 from trainer.tasks.vision.sources.sharded_packs import shard_name
 
 SMALL = {"model": "resnet20", "img_size": 8, "report": False, "workers": 0, "batch_size": 256, "micro_batch_size": 64}
-
-
-def accuracy(cifar, sent):
-    """A pack in class order, streamed, against the same images fully shuffled."""
-    cli.main(["pack", cifar, "whole"])
-    cli.main(["pack", cifar, url := f"s3://{BUCKET}/sorted", "--shard-size", "1MB", "--shuffle=False"])
-    recipe = "cifar10_fast --epochs 3 --model-kwargs widths=[16,48,64] mirror=False --report=False --cache-dir cache"
-    scores = {"fully shuffled": [], "streamed": []}
-    for seed in range(3):
-        for name, data in zip(scores, ("whole", url), strict=True):
-            cli.main(["train", *recipe.split(), "--data", data, "--seed", str(seed), "--output", f"{name} {seed}"])
-            scores[name].append(
-                json.loads(Path(f"{name} {seed}/summary.json").read_text())["last"]["metrics"]["val/top1"]
-            )
-    return {name: {"mean": round(statistics.mean(each), 2), "seeds": each} for name, each in scores.items()}
 
 
 def train_on_two_nodes(**settings):
@@ -157,7 +141,7 @@ def billion(cifar, sent):
 
 
 def main():
-    parts = {"accuracy": accuracy, "traffic": traffic, "billion": billion}
+    parts = {"traffic": traffic, "billion": billion}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cifar", type=os.path.abspath)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -144,7 +144,7 @@ def test_the_cache_evicts_what_is_unclaimed_and_then_only_for_an_urgent_shard_wh
         draft = cache.reserve(claim, key, 100, urgent)
         draft.write_bytes(bytes(100))
         cache.publish(draft, draft)
-        return sorted(file.name for file in cache.folder.iterdir())
+        return sorted(file.name for file in cache.folder.glob("[!.]*"))
 
     cache.update_claim(theirs, ["b", "c"])
     for key in "abc":
@@ -158,7 +158,7 @@ def test_the_cache_evicts_what_is_unclaimed_and_then_only_for_an_urgent_shard_wh
     cache.update_claim(ours, [])
     assert cache.reserve(theirs, "c", 200, []) and cache.reserve(ours, "c", 200, []) is None
     their_lock.release()  # as when its process dies
-    assert cache.reserve(ours, "c", 200, []) and len(list(cache.folder.iterdir())) == 2
+    assert cache.reserve(ours, "c", 200, []) and len(list(cache.folder.glob("[!.]*"))) == 2
     our_lock.release()
 
 

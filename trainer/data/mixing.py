@@ -56,15 +56,16 @@ class _Kinds:
 
     def __init__(self, labels: np.ndarray) -> None:
         if labels.ndim == 2 and labels.dtype.kind != "f":
-            rows, self._kinds = np.nonzero(labels == 1)
-            lengths = np.bincount(rows, minlength=len(labels))
+            rows, tags = np.nonzero(labels)  # A comparison would make another array of samples by tags.
+            are_present = labels[rows, tags] == 1
+            self._kinds, lengths = tags[are_present], np.bincount(rows[are_present], minlength=len(labels))
         else:
             columns = labels[:, None] if labels.ndim == 1 else _quantiles(labels)
             self._kinds, lengths = columns.ravel(), np.full(len(labels), columns.shape[1])
         self._offsets = np.append(0, np.cumsum(lengths))
         self._totals = np.bincount(self._kinds)
         # A sample's kinds may always come together, and then they are no more evidence than one.
-        self._together = max(1, (lengths @ lengths) / max(1, lengths.sum()))
+        self._together = max(1.0, int(lengths @ lengths) / max(1, int(lengths.sum())))
 
     def unevenness(self, edges: Sequence[int] | np.ndarray) -> float:
         """Of the whole dataset, when it is cut at those rows."""
@@ -95,7 +96,8 @@ class _Kinds:
         )
         mean = (parts - 1) * (1 - shares).sum() / self._together
         # The second term is for rare kinds in parts of unequal sizes, which vary more than chi-squared does.
-        variance = 2 * mean + max(0, (samples / sizes).sum() - parts**2) * (1 / totals[present]).sum() / self._together
+        inequality = float((samples / sizes).sum()) - parts**2
+        variance = 2 * mean + inequality * (1 / totals[present]).sum() / self._together
         excess = found / self._together - mean
         return float(excess) if excess > 5 * math.sqrt(variance) + 10 else 0.0
 

@@ -191,10 +191,8 @@ def labels_of(dataset: Any, workers: int) -> np.ndarray:
 
 def label_rows_of(dataset: Any, workers: int, count: int | None = None) -> np.ndarray | SparseLabels:
     """The labels of a multilabel or regression dataset as rows, of all samples or of the first `count`."""
-    if isinstance(dataset, ImageSet | HuggingFacePairs):
+    if isinstance(dataset, ImageSet | ShardedImages | HuggingFacePairs):
         return dataset.compact_labels[:count]
-    if isinstance(dataset, ShardedImages):
-        return dataset.labels[:count]
     if isinstance(dataset, TensorDataset):
         listed: Any = dataset.tensors[1][:count].cpu()
     elif is_iterable(dataset) and count:

@@ -110,6 +110,8 @@ class ShardedImages(Dataset):
         rows = self.shards.rows
         return self.store.labels()[rows.start : rows.stop] if self.own_labels is None else self.own_labels
 
+    compact_labels = labels  # They are mapped from a file, and take no memory of their own.
+
     def sample_name(self, index: int) -> str:
         """A training set's list of names may be very long, and is not downloaded for this."""
         return self.name_by_shard(index) if self.is_trained_on else self.store.name(self.shards.rows[index])

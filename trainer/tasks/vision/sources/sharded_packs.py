@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from trainer.tasks.vision.sources.sharded_images import ReadImages, ShardedImage
 
 _TRIES = 4
 _OPEN_SHARDS = 128
+_OPEN_SHARDS_IF_SORTED = 4096  # Each lane may read a shard of every class.
 _MOST_LABELS_EXAMINED = 20_000_000
 
 
@@ -56,14 +57,15 @@ class _PackReader(ShardReader):
         self._split = split
         self._checksums = {table: facts[table] for table in ("index", "labels")}
         self._cache = cache
+        self._open_shards = _OPEN_SHARDS if facts["shuffled"] else _OPEN_SHARDS_IF_SORTED
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_labels_and_names"}
+        return {name: value for name, value in vars(self).items() if name not in ("_labels_and_names", "_layouts")}
 
     def read(self, file: Path, places: np.ndarray, rows: np.ndarray) -> ReadImages:
         try:
             with file.open("rb", buffering=0) as shard:
-                offsets, shapes, labels = _layout_of(
+                offsets, shapes, labels = self._layouts(
                     file, os.fstat(shard.fileno()).st_mtime_ns if self._is_local else 0
                 )
                 contents: list[Any] = []
@@ -83,6 +85,10 @@ class _PackReader(ShardReader):
     def name(self, row: int) -> str:
         names = Ragged(self._labels_and_names["names"], self._labels_and_names["name_offsets"])
         return f"{self._pack}/{names.at(row).tobytes().decode(errors='surrogateescape')}"
+
+    @cached_property
+    def _layouts(self) -> Callable[[Path, int], tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        return lru_cache(self._open_shards)(_layout_of)
 
     @cached_property
     def _labels_and_names(self) -> dict[str, np.ndarray]:
@@ -113,7 +119,6 @@ class _PackReader(ShardReader):
                 RemoteFolder(self._pack, "--data").download(name, draft)
 
 
-@lru_cache(maxsize=_OPEN_SHARDS)
 def _layout_of(shard: Path, version: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each image begins in the file, its shape and its label. A map would keep an evicted shard on the disk."""
     arrays = map_arrays(shard)
