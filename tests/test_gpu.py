@@ -10,9 +10,11 @@ import pytest
 import torch
 import yaml
 from processes import ROOT, command, launch, on_ranks, start
+from torch import nn
+from torch.utils.data import TensorDataset
 from toys import Killable, assert_near, assert_same_run, last_weights, read_metrics, read_summary, write_images
 
-from trainer import ImageClassifier
+from trainer import ImageClassifier, Trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -126,6 +128,24 @@ def test_fused_kernels_skip_on_the_device_as_the_host_would(opt):
     on_ranks(1, train, "unfused", Poisoned, opt_kwargs={"fused": False}, **settings)
     assert read_metrics("fused")[-1]["train/skipped"] == 2
     assert_near(last_weights("fused"), last_weights("unfused"), 1e-7)
+
+
+def with_an_expanded_input(samples):
+    return samples[0][0].expand(len(samples), -1, -1, -1), torch.stack([label for _, label in samples])
+
+
+def train_on_pixels(**settings):
+    pixels = TensorDataset(torch.randn(24, 2, 5, 5), torch.randint(3, (24, 5, 5)))
+    config = Trainer.Config(output="run", batch_size=12, steps=2, device=TUNED["device"], report=False, **settings)
+    Trainer(
+        config, model=nn.Conv2d(2, 3, 1), train_data=pixels, val_data=pixels, collate_fn=with_an_expanded_input
+    ).fit()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_deterministic_run_takes_a_label_on_each_pixel_and_an_expanded_batch(workers):
+    on_ranks(1, train_on_pixels, deterministic=True, workers=workers)
+    assert read_summary()["status"] == "finished"
 
 
 def train_in_little_memory():

@@ -2,19 +2,23 @@
 
 import ctypes
 import json
+import pickle
 import platform
 import re
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from processes import on_ranks
 from torch import nn
 from toys import fit, points
 
 from trainer import Rows, Trainer, cli
+from trainer.core.distributed import gather_objects, on_main
 from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed
 from trainer.data.loader import Loader
@@ -89,6 +93,37 @@ def growth_in_an_evaluation():
 def test_only_rank_0_holds_all_the_rows_and_about_twice():
     first, second = on_ranks(2, growth_in_an_evaluation)
     assert 1 < first < 2.5 and second < 0.9
+
+
+class FirstTokens(Trainer):
+    """Its outputs are views of states that are a hundred times as large."""
+
+    def predict_step(self, batch):
+        return batch[0][:, None].repeat(1, 100, 3)[:, 0]
+
+    def eval_step(self, batch):
+        return {"ragged": Rows([row[: 11 + number % 2] for number, row in enumerate(self.predict_step(batch))])}
+
+    def compute_metrics(self, totals):
+        return {"kept": sum(row.untyped_storage().nbytes() for row in totals["ragged"])}
+
+
+def bytes_sent_and_kept():
+    trainer = FirstTokens(Trainer.Config(validation_batch_size=128), model=nn.Identity(), val_data=points(2048))
+    with mock.patch.object(dist, "gather_object", wraps=dist.gather_object) as gather:
+        outputs = trainer.predict(trainer.val_data)
+    assert torch.equal(outputs, trainer.val_data[:][0].repeat(1, 3))
+    sent = sum(len(pickle.dumps(call.args[0])) for call in gather.call_args_list)
+    view = torch.arange(10_000.0)[5:7]
+    arrived = [*gather_objects(trainer.accelerator, view), on_main(trainer.accelerator, lambda: view)]
+    assert all(torch.equal(each, view) for each in arrived)
+    return sent / outputs.nbytes, trainer.evaluate()["val/kept"], [each.untyped_storage().nbytes() for each in arrived]
+
+
+def test_a_view_is_sent_and_kept_without_the_tensor_that_it_is_a_view_of():
+    _, (sent, kept, arrived) = on_ranks(2, bytes_sent_and_kept)
+    assert 0.5 < sent < 0.75  # Rank 1 has half of the rows, and sends their indices too.
+    assert kept == 2048 * 11.5 * 4 and arrived == [8, 8, 8]
 
 
 def test_resuming_and_reporting_do_not_hold_a_long_history():

@@ -1,9 +1,12 @@
 """Collectives that take the Accelerator. Every rank must call them, in the same order."""
 
+import io
+import pickle
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -89,12 +92,33 @@ def rank_group(accelerator: Accelerator, size: int) -> dist.ProcessGroup | None:
     """This rank's group of `size` consecutive ranks. If that is every rank, None, which is torch's default group."""
     if accelerator.num_processes % size:
         raise UsageError(f"{accelerator.num_processes} rank(s) cannot be split into groups of {size}.")
-    return None if size == accelerator.num_processes else dist.new_subgroups(size)[0]
+    if size == accelerator.num_processes:
+        return None
+    group = dist.new_subgroups(size)[0]
+    shared_timeout.extend_to([group])
+    return group
+
+
+class _CompactPickler(pickle.Pickler):
+    """A tensor is pickled with all of its storage, which for a view may be far more than its own elements."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+        if is_plain and value.untyped_storage().nbytes() > value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    _CompactPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def gather_objects(accelerator: Accelerator, value: T) -> list[T]:
     """Each rank's value, in rank order."""
-    return gather_object([value]) if accelerator.num_processes > 1 else [value]
+    if accelerator.num_processes == 1:
+        return [value]
+    return list(map(pickle.loads, gather_object([_pickled(value)])))
 
 
 def barrier(accelerator: Accelerator) -> None:
@@ -115,8 +139,8 @@ def gather_on_main(accelerator: Accelerator, items: list[T]) -> list[T]:
         items.clear()
     for _ in range(max(gather_objects(accelerator, len(items)))):
         arrivals: list[Any] | None = [None] * accelerator.num_processes if is_main else None
-        dist.gather_object([items.pop()] if items else [], arrivals, dst=0)
-        received += [item for arrival in arrivals or () for item in arrival]
+        dist.gather_object([_pickled(items.pop())] if items else [], arrivals, dst=0)
+        received += [pickle.loads(item) for arrival in arrivals or () for item in arrival]
     return received
 
 
@@ -132,17 +156,19 @@ def copy_from_main(accelerator: Accelerator, tensors: Iterable[Tensor]) -> None:
 
 def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
     """Run `work` on rank 0 while the others wait. Every rank returns its result, or raises its TrainerError."""
-    outcome: list[Any] = [None]
+    outcome: Any
     if accelerator.is_main_process:
         try:
-            outcome[0] = work()
+            outcome = work()
         except TrainerError as error:
-            outcome[0] = error
-    if accelerator.num_processes > 1:
-        broadcast_object_list(outcome)
-    if isinstance(outcome[0], TrainerError):
-        raise outcome[0]
-    return outcome[0]
+            outcome = error
+        if accelerator.num_processes > 1:
+            broadcast_object_list([_pickled(outcome)])
+    else:
+        outcome = pickle.loads(broadcast_object_list([None])[0])
+    if isinstance(outcome, TrainerError):
+        raise outcome
+    return outcome
 
 
 def main_ranks_first(accelerator: Accelerator, work: Callable[[], T]) -> T:
@@ -182,11 +208,28 @@ def check_same_on_all_ranks(accelerator: Accelerator, facts: Mapping[str, Any]) 
             )
 
 
+class _SharedTimeout:
+    """One timeout for several groups. torch gives a new group its backend's default, and not its parent's."""
+
+    def __init__(self) -> None:
+        self.timeout = dist.default_pg_timeout
+        self._groups: WeakSet[dist.ProcessGroup] = WeakSet()
+
+    def extend_to(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        self._groups.update(groups)
+        for group in self._groups:
+            group.set_timeout(self.timeout)
+
+
+shared_timeout = _SharedTimeout()
+
+
 def set_timeout(accelerator: Accelerator, seconds: float) -> None:
-    """From now on, a collective fails after waiting this long."""
+    """From now on, a collective fails after waiting this long: in the default group, and in those that share it."""
     if accelerator.num_processes > 1:
         assert dist.group.WORLD
-        dist.group.WORLD.set_timeout(timedelta(seconds=seconds))
+        shared_timeout.timeout = timedelta(seconds=seconds)
+        shared_timeout.extend_to([dist.group.WORLD])
 
 
 class SharedFlag:

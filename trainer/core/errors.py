@@ -114,8 +114,17 @@ def is_pruning(error: BaseException) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    pattern = "out of memory|can't allocate memory|bad_alloc|could not create a (memory|primitive$)"
+    pattern = (
+        "out of memory|can't allocate memory|bad_alloc|could not create a (memory|primitive$)"
+        "|_ALLOC(ATION)?_FAILED|PT_DEVMEM Allocation failed"  # cuBLAS and cuDNN; Gaudi
+    )
     return isinstance(error, MemoryError | OutOfMemory) or bool(re.search(pattern, str(error)))
+
+
+def is_beyond_kernels(error: BaseException) -> bool:
+    """Whether a GPU has no kernel for an input, which most often is too large, or leaves no room for a workspace."""
+    pattern = "CUDNN_STATUS_NOT_SUPPORTED|unable to find (an engine|a valid cuDNN algorithm)|fit into 32-bit index math"
+    return bool(re.search(pattern, str(error), re.IGNORECASE))
 
 
 @contextmanager
@@ -134,6 +143,11 @@ def explain_size_error(error: Exception, what: str, samples: int, settings: str)
     if is_out_of_memory(error):
         raise OutOfMemory(
             f"Out of memory on {what} of {samples} samples. Lower {settings}. {SHARDING_ADVICE}"
+        ) from error
+    if is_beyond_kernels(error):
+        raise OutOfMemory(
+            f"The device has no kernel for {what} of {samples} samples, which may be too large. Lower {settings}. "
+            f"({error})"
         ) from error
     if "more than 1 value per channel" in str(error):
         raise UsageError(

@@ -332,6 +332,7 @@ class Loader:
         return map_tensors(self._place, batch, self.device)
 
     def _place(self, tensor: Tensor) -> Tensor:
+        tensor = _unexpanded(tensor)
         if self._copy_stream is not None and tensor.is_cpu and tensor.layout == torch.strided:
             # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.
             compute = torch.cuda.current_stream(self.device)
@@ -461,7 +462,7 @@ class _Fetch(Dataset):
                 job = job._replace(indices=job.indices[: len(samples)], samples=samples)
             fetched = self._fetch_first(job) if self._generators is None else self._fetch(job, self._generators)
             if get_worker_info() is not None:  # Left to the queue's thread, a failure would hang the run.
-                map_tensors(_share, fetched.batch)
+                fetched = fetched._replace(batch=map_tensors(_share, fetched.batch))
         except TrainerError as error:  # Were it raised, DataLoader would add a traceback to the message.
             return job.seed, error
         finally:
@@ -536,11 +537,22 @@ class _Fetch(Dataset):
         return allocate
 
 
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """The elements of an expanded tensor share their memory, so it can be neither written to nor pinned."""
+    if tensor.layout != torch.strided or tensor.is_nested or 0 not in tensor.stride():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)  # Unlike `contiguous`, it keeps torchvision's types.
+
+
 def _share(tensor: Tensor) -> Tensor:
+    """DataLoader pins what it gets from a worker before `_place` sees it."""
+    tensor = _unexpanded(tensor)
     try:
-        return tensor.share_memory_() if tensor.layout == torch.strided else tensor
+        if tensor.layout == torch.strided:
+            tensor.share_memory_()
     except RuntimeError as error:
         raise UsageError(NO_SHARED_MEMORY) from error
+    return tensor
 
 
 def _cumulative(weights: Sequence[float] | Tensor, samples: int) -> np.ndarray:

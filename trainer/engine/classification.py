@@ -88,6 +88,15 @@ def _check_values(logits: Tensor, targets: Tensor) -> None:
         )
 
 
+def as_samples(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token or pixel as a sample. On a GPU, torch's loss for more dimensions has no deterministic kernel."""
+    if logits.ndim == 2:
+        return logits, targets
+    are_probabilities = targets.ndim == logits.ndim
+    rows = logits.movedim(1, -1).flatten(0, -2)
+    return rows, targets.movedim(1, -1).flatten(0, -2) if are_probabilities else targets.flatten()
+
+
 def classification_loss(
     logits: Tensor, targets: Tensor, settings: OptimizerSettings, class_weights: Tensor | None = None
 ) -> Loss:
@@ -107,12 +116,13 @@ def _classification_loss(
     smoothing = settings.smoothing
     is_soft = targets.is_floating_point()
     classes = logits.shape[1]
+    logits, targets = as_samples(logits, targets)
     if class_weights is None and not settings.bce_loss:
         value = F.cross_entropy(logits, targets, label_smoothing=smoothing)
         return Loss(value, weight=None if is_soft else targets.ne(IGNORED).count_nonzero())
-    logits = logits.movedim(1, -1).flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if is_soft:
-        shares = targets.movedim(1, -1).flatten(0, -2).to(logits.dtype)
+        shares = targets.to(logits.dtype)
     else:  # `scatter_` fails on a label out of range, which a comparison would pass over.
         labels = targets.reshape(-1, 1)
         counts = labels != IGNORED
@@ -138,14 +148,14 @@ def classification_sums(logits: Tensor, targets: Tensor) -> dict[str, Any]:
     """
     targets = _class_targets(logits, targets)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    labels = (targets.argmax(1) if targets.is_floating_point() else targets).flatten()
-    rows = logits.movedim(1, -1).flatten(0, -2)
+    rows, targets = as_samples(logits, targets)
+    labels = targets.argmax(1) if targets.is_floating_point() else targets
     guesses = min(MOST_GUESSES, rows.shape[1])  # `topk` breaks ties by k, so top-1 and the predictions share one.
     hits = rows.topk(guesses).indices == labels[:, None]
     return {
         "top1": 100 * hits[:, 0].sum(),
         **({"top5": 100 * hits.sum()} if rows.shape[1] > 5 else {}),
-        "loss": F.cross_entropy(logits, targets, reduction="sum"),
+        "loss": F.cross_entropy(rows, targets, reduction="sum"),
         "weight": (labels != IGNORED).sum(),
         **({"predictions": Rows(as_rows(logits, labels, guesses))} if logits.ndim == 2 else {}),
     }

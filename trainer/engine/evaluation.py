@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from trainer.core.containers import named_leaves
+from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import gather_objects, gather_on_main, on_main, reduce
 from trainer.core.errors import UsageError, explain_size_error
 from trainer.core.layout import MicroBatch
@@ -24,6 +24,7 @@ from trainer.engine.batch_means import MeansCheck, look_for_batch_means
 from trainer.engine.buffers import Buffers
 from trainer.engine.meters import Meters
 from trainer.engine.metric_objects import MetricObjects, computed, is_metric_object
+from trainer.engine.models import sync_batchnorm_layers
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.tree_sum import TreeSum
@@ -40,6 +41,14 @@ class _BatchRows(NamedTuple):
     name: str
     number: int
     values: Any
+    was_list: bool
+    """Whether `values` is a list of like tensors that has been stacked, as one tensor costs far less than many."""
+
+    @classmethod
+    def copied(cls, name: str, number: int, values: Any) -> "_BatchRows":
+        """The copy is on the CPU, and holds on to no larger tensor of which the rows were views."""
+        stacks = isinstance(values, list) and _can_be_stacked(values)
+        return cls(name, number, torch.stack(values).cpu() if stacks else _off_device(values), stacks)
 
 
 @dataclass
@@ -140,7 +149,7 @@ class Evaluator:
             with suppress(Exception):  # It may need a full batch. If it fails on one too, the evaluation will say so.
                 for micro_batch in micro_batches:
                     sums, pieces = self._local_totals(eval_step, [micro_batch])
-                    totals.append(_all_off_device(sums.total()) | _in_dataset_order(_joined(pieces)))
+                    totals.append(_off_device(sums.total()) | _in_dataset_order(_joined(pieces)))
             with self._on_one_rank():
                 return on_main(self._accelerator, judge)
 
@@ -151,8 +160,7 @@ class Evaluator:
     def mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
         """The weighted mean of what `function` returns: a tensor, a loss in any form, or a dict of tensors."""
         # In training mode these would wait for ranks that have run out of batches.
-        synced = (layer for model in self._models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm))
-        with eval_mode(synced):
+        with eval_mode(sync_batchnorm_layers(self._models)):
             return self._as_returned(means(self._pool(partial(self._weigh_result, function), micro_batches)))
 
     def step_mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
@@ -208,7 +216,7 @@ class Evaluator:
         """
         accelerator = self._accelerator
         sums, pieces = self._local_totals(function, micro_batches)
-        own_sums = {subtree: _all_off_device(values) for subtree, values in sums.sums.items()}
+        own_sums = {subtree: _off_device(values) for subtree, values in sums.sums.items()}
         by_rank = gather_objects(accelerator, (own_sums, bool(pieces)))
         all_sums = TreeSum(_add_by_name)
         for their_sums, _ in by_rank:
@@ -245,7 +253,7 @@ class Evaluator:
                 term = {"samples": 0}
                 for name, value in results.items():
                     if isinstance(value, Rows):
-                        pieces.append(_BatchRows(name, micro_batch.number, _off_device(value.values)))
+                        pieces.append(_BatchRows.copied(name, micro_batch.number, value.values))
                     else:
                         term[name] = _add(name, 0, value)
                 sums.add_term(micro_batch.number if self._settings.bitwise else self._accelerator.process_index, term)
@@ -270,11 +278,12 @@ class Evaluator:
 
 
 def _off_device(value: Any) -> Any:
-    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), value)
 
 
-def _all_off_device(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _off_device(value) for name, value in values.items()}
+def _can_be_stacked(rows: list[Any]) -> bool:
+    are_tensors = all(type(row) is Tensor and row.layout == torch.strided for row in rows)
+    return are_tensors and len({(row.shape, row.dtype, row.device) for row in rows}) == 1
 
 
 def _add(name: str, total: Any, value: Any) -> Any:
@@ -335,9 +344,9 @@ def _in_chunks(pieces: list[_BatchRows]) -> list[list[_BatchRows]]:
 
 
 def _joined(pieces: list[_BatchRows]) -> dict[str, Any]:
-    by_name = defaultdict(list)
+    by_name: dict[str, list[Any]] = defaultdict(list)
     for piece in sorted(pieces, key=lambda piece: piece.number):
-        by_name[piece.name].append(piece.values)
+        by_name[piece.name].append(list(piece.values) if piece.was_list else piece.values)
     for name, batches in by_name.items():
         shapes = {
             tuple(rows.shape[1:]) if isinstance(rows, Tensor) else "list" for rows in batches if _has_rows(name, rows)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainer.core.containers import in_double_precision
 from trainer.core.errors import UsageError
-from trainer.engine.classification import classification_sums, mean_metrics
+from trainer.engine.classification import as_samples, classification_sums, mean_metrics
 from trainer.engine.predictions import IGNORED
 from trainer.engine.update import Loss, as_loss
 
@@ -51,7 +51,7 @@ class LossFunction:
         """The loss; and if the output has a logit for each class and the target is a class, a classifier's sums."""
         output, target = _output_and_target(model, batch)
         sums = weighted_sums(self.of(output, target))
-        if not (isinstance(output, Tensor) and isinstance(target, Tensor) and _are_logits_and_labels(output, target)):
+        if not _are_logits_and_labels(output, target):
             return sums
         is_class = (target >= 0) & (target < output.shape[1]) & (target != self._ignored)
         counts = classification_sums(output, target.where(is_class, IGNORED))
@@ -63,6 +63,8 @@ class LossFunction:
         return mean_metrics(totals) | ({} if weight is None else {"loss": totals["loss"] / weight})
 
     def of(self, output: Any, target: Any) -> Loss:
+        if self.is_over_labels and _are_logits_and_labels(output, target):
+            output, target = as_samples(output, target)
         loss = as_loss(self._function(output, target))
         if not self.is_over_labels or target.is_floating_point():
             return loss
@@ -80,6 +82,8 @@ def _output_and_target(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     return model(batch[0]), batch[1]
 
 
-def _are_logits_and_labels(output: Tensor, target: Tensor) -> bool:
+def _are_logits_and_labels(output: Any, target: Any) -> bool:
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
     has_classes = output.ndim >= 2 and output.shape[1] >= 2
     return has_classes and target.dtype == torch.int64 and target.shape == (len(output), *output.shape[2:])

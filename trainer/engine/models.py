@@ -99,10 +99,14 @@ def _to_channels_last(model: nn.Module) -> None:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
+def sync_batchnorm_layers(models: Iterable[nn.Module]) -> list[nn.SyncBatchNorm]:
+    return [layer for model in models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)]
+
+
 def group_sync_batchnorm(accelerator: Accelerator, models: Iterable[nn.Module], size: int) -> None:
     """Have SyncBatchNorm pool over this many consecutive ranks. Every rank must call it."""
     group = rank_group(accelerator, size)
-    for layer in (layer for model in models for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)):
+    for layer in sync_batchnorm_layers(models):
         layer.process_group = layer.process_group or group
 
 

@@ -40,9 +40,7 @@ def as_rows(output: Any) -> dict[str, Rows]:
         raise UsageError(
             f"predict_step gave a {type(output).__name__}, and no tensor or list with an item for each sample."
         )
-    return {
-        name: Rows(list(map_tensors(lambda tensor: tensor.to("cpu", copy=True), part))) for name, part in parts.items()
-    }
+    return {name: Rows(list(part)) for name, part in parts.items()}
 
 
 def joined_outputs(totals: Mapping[str, Any]) -> Any:
@@ -62,4 +60,5 @@ def joined_outputs(totals: Mapping[str, Any]) -> Any:
 
 def _stacked(rows: list[Any]) -> Any:
     are_alike = all(isinstance(row, Tensor) and row.shape == rows[0].shape for row in rows)
-    return torch.stack(rows) if rows and are_alike else rows
+    # Rows that are views of their batch would each be pickled with all of it.
+    return torch.stack(rows) if rows and are_alike else map_tensors(torch.clone, rows)

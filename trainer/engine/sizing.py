@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects
-from trainer.core.errors import OutOfMemory, is_out_of_memory
+from trainer.core.errors import OutOfMemory, UsageError, is_beyond_kernels, is_out_of_memory
 from trainer.core.launch.command import release_free_memory
 from trainer.core.memory import limited_memory
 from trainer.core.seeding import keep_generators
 from trainer.engine.buffers import Buffers
+from trainer.engine.models import sync_batchnorm_layers
 
 _HEADROOM = 0.1  # of the free memory, for fragmentation and for batches that are larger than the first
 
@@ -32,6 +33,11 @@ def find_accumulation(
     `load` gives one micro-batch for such a count. The ranks try on their own, so one that fails keeps none waiting.
     """
     models = list(models)
+    if accelerator.num_processes > 1 and sync_batchnorm_layers(models):
+        raise UsageError(
+            "--micro-batch-size auto tries the model on each rank alone, and its SyncBatchNorm layers would wait for "
+            "the others. Give a number; `trainer bench` shows which sizes fit."
+        )
     device = accelerator.device
     buffers = Buffers(models)
 
@@ -45,7 +51,8 @@ def find_accumulation(
                 compute_loss(batch).backward()
             del reserve
         except Exception as error:
-            if not is_out_of_memory(error):
+            # What a kernel refuses at the smallest size has another cause, which its own error names.
+            if not (is_out_of_memory(error) or (is_beyond_kernels(error) and count < most)):
                 raise
             return False
         finally:

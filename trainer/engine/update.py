@@ -24,6 +24,7 @@ from trainer.engine.compiling import uses_cuda_graphs
 from trainer.engine.convolutions import CpuConvolutions, call_with_our_conv2d
 from trainer.engine.gradients import ReducerSetup, create_reducer
 from trainer.engine.meters import Meters
+from trainer.engine.models import sync_batchnorm_layers
 from trainer.engine.optimizers import LearningRates, SkippableStep, takes_sparse_gradients
 from trainer.engine.precision import Precision
 from trainer.engine.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
@@ -129,7 +130,13 @@ class Updater:
         self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
         self._loss_convolves = self._device.type == "cpu" and subclassing.mentions("conv2d")
         loss_gathers = subclassing.mentions("self.gather", "all_gather", "all_reduce")
-        has_sync_bn = any(isinstance(layer, nn.SyncBatchNorm) for model in models for layer in model.modules())
+        has_sync_bn = bool(sync_batchnorm_layers(models))
+        if has_sync_bn and layout.micro_batches % layout.ranks:
+            raise UsageError(
+                "SyncBatchNorm, the model's own or that of --sync-bn, needs every rank to hold as many micro-batches, "
+                f"and {layout.ranks} ranks do not divide {layout.micro_batches}. Change --micro-batch-size or the "
+                "number of ranks."
+            )
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
         self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers or bool(sharded_models))
 

@@ -286,11 +286,6 @@ def _check_layout(layout: Layout, config: TrainerSettings, resumed: bool) -> Non
             f"Launch at most {count}, or use a --micro-batch-size of at most {config.batch_size // ranks or 1}"
             + (", with --accept-changes." if resumed else ".")
         )
-    if count % ranks and config.sync_bn:
-        raise UsageError(
-            f"--sync-bn needs every rank to hold as many micro-batches, and {ranks} ranks do not divide {count}. "
-            "Change --micro-batch-size or the number of ranks."
-        )
 
 
 # ---- Forks ----

@@ -11,8 +11,7 @@ training they must agree. Without gradients, each rank takes part in the others'
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -23,11 +22,10 @@ from torch.distributed.fsdp import fully_shard
 
 from trainer.core.console import announcing_wait
 from trainer.core.containers import map_tensors
-from trainer.core.distributed import copy_from_main
+from trainer.core.distributed import copy_from_main, shared_timeout
 from trainer.core.errors import ALREADY_SHARDED, UNSHARDED_USE, UsageError
 from trainer.core.launch.lifetime import local_ranks
 from trainer.core.progress import heartbeat
-from trainer.core.settings.base import seconds
 from trainer.core.settings.config import TrainerSettings
 from trainer.core.shards import cut_own_rows, is_sharded, own_part
 from trainer.engine.ema import copy_model
@@ -52,7 +50,8 @@ class ShardedModels:
         """Every rank must make it. `seeds` and `unset` are for `fill_in_turn`, by the models' names."""
         self._accelerator = accelerator
         self.mesh = _create_mesh(accelerator, settings.shard_group)
-        self._votes: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds(settings.hang_timeout)))
+        self._votes = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+        shared_timeout.extend_to([*self.mesh.get_all_groups(), self._votes])
         self._units: list[Any] = []
         self._groups: list[Any] = []
         self._gathers: list[Callable[[], None]] = []
