@@ -189,7 +189,7 @@ def watching_sizes(*folders):
         while not is_over.wait(0.002):
             for folder in folders:
                 with suppress(FileNotFoundError):
-                    sizes = {file: file.stat().st_size for file in Path(folder).iterdir()}
+                    sizes = {file: file.stat().st_size for file in Path(folder).glob("[!.]*")}
                     peaks[folder] = max(peaks[folder], sum(size for file, size in sizes.items() if file.exists()))
 
     (thread := threading.Thread(target=watch)).start()
