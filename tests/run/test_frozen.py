@@ -84,3 +84,22 @@ def test_a_frozen_weight_that_a_hook_changes_is_written():
 
     trainer = train(task=Task, model_ema=False)
     assert torch.equal(last_weights()["0.weight"], trainer.model[0].weight)
+
+
+class WithScales(torch.nn.Linear):
+    """Like a 4-bit layer of bitsandbytes, it writes a key that it cannot load."""
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.absmax"] = self.weight.abs().max()
+
+
+def test_the_scales_of_a_quantized_base_do_not_keep_its_run_from_loading():
+    def quantized():
+        model = mlp()
+        model[0] = WithScales(4, 16).requires_grad_(False)
+        return model
+
+    trained = fit(model=quantized(), save_frozen=False)
+    assert last_weights().keys() == {"4.weight", "4.bias"}
+    assert_near(Trainer.load("run", model=quantized()).model.state_dict(), trained.model.state_dict(), 0)

@@ -12,7 +12,8 @@ from processes import on_ranks
 from safetensors.torch import load_file
 from test_hugging_face import BERT, SMALL, built, pad, samples, train
 from torch import nn
-from toys import assert_near, assert_same_run, last_weights, read_metrics, read_summary
+from torch.utils.data import TensorDataset
+from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, read_summary
 
 from trainer import Phase, TransformersTrainer, UsageError
 
@@ -134,6 +135,41 @@ def test_any_adapter_gives_the_logged_loss_on_a_fresh_base_and_holds_no_path(kin
     assert not [file for file in Path("adapter").rglob("*.*") if bytes(Path.cwd()) in file.read_bytes()]
 
 
+def test_an_adapter_on_a_base_from_a_config_holds_that_base():
+    train(model=with_lora(built("llama")), precision="fp32", epochs=1).export("adapter")
+    torch.manual_seed(1)
+    other = hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL))
+    assert_gives_the_best_loss(peft.PeftModel.from_pretrained(other, "adapter"))
+
+
+def test_a_task_exports_its_adapter_merged_into_the_base():
+    class Merging(TransformersTrainer):
+        def export_models(self):
+            return {"model": self.model.merge_and_unload()}
+
+    train(model=with_lora(llama()), precision="fp32", epochs=1)
+    Merging.load("run", model=with_lora(llama())).export("export")
+    assert_gives_the_best_loss(hf.AutoModelForCausalLM.from_pretrained("export"))
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.shift = llama(), nn.Embedding(20, 8)
+
+    def forward(self, input_ids, **inputs):
+        embeddings = self.body.get_input_embeddings()(input_ids) + self.shift(input_ids)
+        return self.body(inputs_embeds=embeddings, **inputs)
+
+
+def test_an_adapter_on_a_users_own_module_holds_its_random_layers_and_not_the_pretrained_ones():
+    train(model=with_lora(Scorer(), target_modules=["q_proj"]), precision="fp32", epochs=1)
+    TransformersTrainer.load("run", model=with_lora(Scorer(), target_modules=["q_proj"])).export("adapter")
+    others = [key for key in load_file("adapter/adapter_model.safetensors") if "lora_" not in key]
+    assert others == ["base_model.model.shift.weight"]
+    assert_gives_the_best_loss(peft.PeftModel.from_pretrained(Scorer(), "adapter"))
+
+
 def test_a_whole_models_export_has_its_tokenizer_and_no_path():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "/usr/bin"]
     hf.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained("base")
@@ -218,6 +254,13 @@ def test_a_16_bit_model_of_which_a_part_learns_is_loaded_and_exported_as_it_was_
     else:
         loaded = hf.AutoModelForCausalLM.from_pretrained("export")
     assert_gives_the_best_loss(loaded, tolerance=1e-5 if precision == "fp32" else 0.01)
+
+
+def test_a_plain_trainers_16_bit_model_learns_in_float32_from_16_bit_data():
+    inputs, labels = (each.bfloat16() if each.is_floating_point() else each for each in points().tensors)
+    fit(model=mlp().bfloat16(), train_data=TensorDataset(inputs, labels))
+    fit(model=mlp().bfloat16().float(), train_data=TensorDataset(inputs.float(), labels), output="wide")
+    assert_near(last_weights(), last_weights("wide"), 0)
 
 
 def test_lora_leaves_a_16_bit_base_as_it_is():

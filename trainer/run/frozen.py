@@ -69,12 +69,19 @@ class _View:
         state = self._source.state_dict()
         for key in self._weights.left_out():
             state.pop(key, None)
-        return state
+        return self._without_parts_of_frozen(state)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state = {key: value for key, value in self._source.state_dict().items() if key in self._frozen} | saved
         state |= {key: saved[twin] for key, twin in self._weights.twins().items() if twin in saved}
-        self._source.load_state_dict(with_versions(state, self._source))
+        self._source.load_state_dict(with_versions(self._without_parts_of_frozen(state), self._source))
+
+    def _without_parts_of_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+        """bitsandbytes adds keys such as weight.absmax to a 4-bit layer's state dict, and does not take them back."""
+        prefixes = tuple(f"{key}." for key in self._frozen)
+        for key in [key for key in state if key.startswith(prefixes)]:
+            del state[key]
+        return state
 
 
 def has_base(model: nn.Module, base: Mapping[str, Any]) -> bool:

@@ -237,7 +237,7 @@ def _names_of_inputs(model: Any) -> set[str]:
     """What `forward` names, and if it takes further keywords, what the models that it passes them on to name."""
     parameters = _parameters_of(model)
     names = {name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    if hasattr(model, "peft_config") and not isinstance(model, PreTrainedModel):
+    if hasattr(model, "get_base_model"):  # peft's wrapper names the inputs of every kind of model.
         return _names_of_inputs(model.get_base_model()) | names & {"task_ids"}
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         for _, inner in (found for child in model.children() for found in pretrained_in(child)):

@@ -57,19 +57,21 @@ def fresh_copy(model: Any, draw: int) -> Any:
 
 
 def keys_not_pretrained(model: nn.Module) -> set[str]:
-    """The weights that `from_pretrained` does not give again: a new head, say, or resized embeddings."""
-    keys = set()
+    """The weights that `from_pretrained` does not give again: a new head, resized embeddings, or a user's own layers.
+
+    A model that it had no part in has none, and must be built from the same seed again.
+    """
+    weights = {key: each for key, each in model.named_parameters(remove_duplicate=False) if not is_quantized(each)}
+    # `from_pretrained` marks the weights that it has read, but they keep the mark when they are changed.
+    were_read = {key for key, weight in weights.items() if hasattr(weight, "_is_hf_initialized")}
+    if not were_read:
+        return set()
+    keys = weights.keys() - were_read
     for prefix, pretrained in pretrained_in(model):
-        named = pretrained.named_parameters(remove_duplicate=False)
-        weights = {key: weight for key, weight in named if not is_quantized(weight)}
-        # `from_pretrained` marks the weights that it has read, but they keep the mark when they are changed.
-        were_read = {key for key, weight in weights.items() if hasattr(weight, "_is_hf_initialized")}
-        if not were_read:  # The model was built from a config, and must be built from the same seed again.
-            continue
-        if (source := read_again(pretrained)) is not None:
+        inside = [key for key in were_read if key.startswith(prefix)]
+        if inside and (source := read_again(pretrained)) is not None:
             theirs = source.state_dict()
-            were_read = {key for key in were_read if _is_cast_of(theirs.get(bare_key(key)), weights[key])}
-        keys |= {prefix + key for key in weights.keys() - were_read}
+            keys |= {key for key in inside if not _is_cast_of(theirs.get(bare_key(key[len(prefix) :])), weights[key])}
     return keys
 
 

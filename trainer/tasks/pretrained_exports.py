@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from trainer.core.containers import map_tensors
 from trainer.core.files import apply_umask
@@ -34,7 +34,7 @@ _TOLERANCE_IN_16_BITS = 0.05  # bf16 has two digits, and some of a GPU's kernels
 
 def pretrained_exports(model: Any, **parts: Any) -> list[Export]:
     """The formats to try in turn."""
-    if not hasattr(model, "peft_config"):
+    if not hasattr(model, "get_base_model") and not getattr(model, "_hf_peft_config_loaded", False):
         return [WholeModelExport(model, **parts)]
     if isinstance(model, PreTrainedModel) or any(map(is_sharded, model.parameters())):  # Its base cannot be copied.
         return [AdapterExport(model, **parts)]
@@ -73,7 +73,7 @@ class PretrainedExport(Export):
     def read_back(self, folder: Path) -> Iterator[Comparison]:
         with quietly(), warnings.catch_warnings(action="ignore"):
             loaded = self.load(folder)
-            tokenizer = AutoTokenizer.from_pretrained(folder) if hasattr(self.tokenizer, "get_vocab") else None
+            tokenizer = type(self.tokenizer).from_pretrained(folder) if hasattr(self.tokenizer, "get_vocab") else None
         tensors = list(self.compare_tensors(loaded))
         yield from tensors
         if tokenizer is not None:
@@ -239,8 +239,9 @@ class AlteredBaseExport(AdapterExport):
         blanks = {id(each): each if is_quantized(each) else nn.Parameter(_unset(each)) for each in weights}
         copied = copy.deepcopy(self.model, blanks)
         base = copied.get_base_model() if copied.active_peft_config.is_prompt_learning else copied.unload()
-        for buffer in base.state_dict(keep_vars=True).values():
-            if not isinstance(buffer, nn.Parameter) and not is_quantized(buffer):
+        saved_keys = base.state_dict().keys()
+        for key, buffer in base.named_buffers():
+            if key in saved_keys and not is_quantized(buffer):
                 buffer.data = _unset(buffer)
         for _, pretrained in pretrained_in(base):
             source = fresh_copy(pretrained, draw).state_dict()
