@@ -1322,8 +1322,9 @@ class Trainer:
         may_pad = not self._subclassing.mentions("self.gather")  # The padding's rows would count in the others' loss.
         layout = layout or self._starting_point.layout
         steps = None if phase.is_counted_in_epochs(config) else phase.length(config, 0)
+        as_in_1_1 = resuming.reads_shards_as_in_1_1(self._starting_point.identity)
         streams = Streams(
-            loaders, config.batch_size, layout, seed, may_pad, self.log.warning, config.fixed_batches, steps
+            loaders, config.batch_size, layout, seed, may_pad, self.log.warning, config.fixed_batches, steps, as_in_1_1
         )
         if not streams.has_epochs:
             config.refuse_epochs(f"{next(iter(loaders))} is an iterable without a length", has_steps=steps is not None)

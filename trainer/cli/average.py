@@ -21,6 +21,7 @@ from trainer.engine.evaluation import eval_mode
 from trainer.reporting.log import format_metrics
 from trainer.run.checkpoints import saved_checkpoints
 from trainer.run.remote import checkpoint_name, complete_steps
+from trainer.run.resuming import reads_shards_as_in_1_1
 from trainer.run.saved import Saved, find_saved
 from trainer.trainer import Trainer
 
@@ -68,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
     trainer.progress = first.progress
     stale = _load_mean(trainer, chosen)
     if stale:
-        steps = _measure_statistics(trainer, stale, first.info["micro_batches"], batches)
+        steps = _measure_statistics(trainer, stale, first.info, batches)
         trainer.log.info(f"Measured the statistics of {len(stale)} BatchNorm layers on the batches of {steps} steps.")
     for model in trainer.models.values():
         model.eval()
@@ -141,7 +142,7 @@ def _load_mean(trainer: Trainer, chosen: list[Saved]) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def _measure_statistics(trainer: Trainer, layers: list[Any], micro_batches: int, most_steps: int) -> int:
+def _measure_statistics(trainer: Trainer, layers: list[Any], info: dict[str, Any], most_steps: int) -> int:
     """Every rank takes the same micro-batches, of the size and with the augmentation of training, and no dropout."""
     config = trainer.config
     seed = derive_seed(config.seed, "average")
@@ -149,9 +150,10 @@ def _measure_statistics(trainer: Trainer, layers: list[Any], micro_batches: int,
     streams = Streams(
         {n: trainer._training_sets[n] for n in names},
         config.batch_size,
-        Layout(micro_batches, 1, 0),
+        Layout(info["micro_batches"], 1, 0),
         seed,
         steps=most_steps,
+        as_in_1_1=reads_shards_as_in_1_1(info),
     )
     steps = min(most_steps, streams.steps_per_epoch)
     has_one_loss = not trainer._subclassing.overrides("train_step")

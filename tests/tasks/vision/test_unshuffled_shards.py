@@ -2,12 +2,14 @@
 
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from processes import ROOT
 from torch import nn
 from toys import read_metrics
 
@@ -18,6 +20,7 @@ SETTINGS |= {"report": False, "cache_dir": "cache", "output": "run", "opt": "sgd
 TARS = "tars/train-{00..19}.tar"
 SORTED = np.arange(400) // 4
 TWO_COLLECTIONS = (np.arange(400) >= 200) ^ (np.arange(400) % 20 == 7)
+STORED = ROOT / "tests/fixtures/streamed_runs_v1_1"
 
 
 def write_tars(labels):
@@ -92,3 +95,15 @@ def test_whatever_continues_a_streamed_run_validates_on_its_hold_out_or_is_refus
     train(data, steps=2, val_fraction=0, fork="run", output="all")
     with pytest.raises(UsageError, match="cannot be told whether they were trained on"):
         train(data, fork="all", output="fork")
+
+
+@pytest.mark.parametrize("source", ["sorted", "two collections"])
+def test_a_run_that_release_1_1_began_keeps_its_order_and_its_hold_out(source):
+    """The fixture has that release's checkpoint of step 1, and the images of each step of its unbroken run."""
+    data = write_tars(SORTED if source == "sorted" else TWO_COLLECTIONS)
+    settings = {"val_fraction": 0, "micro_batch_size": 40} if source == "sorted" else {}
+    shutil.copytree(STORED / source.replace(" ", "_"), "run")
+    steps = train(data, time_limit=0.001, **settings) + train(data, **settings)  # The second resumes our checkpoint.
+    assert steps == json.loads((STORED / "images.json").read_text())[source][1:]
+    if source != "sorted":
+        assert read_metrics()[-1]["val/samples"] == 40
