@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
+from trainer.core.narrow_weights import dtypes_as_built, widened_tensor
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
@@ -47,6 +49,8 @@ class NamedOptimizer:
                 for group in optimizer.param_groups
             ],
         }
+        if widened := [f"{model}.{key}" for model in models for key in dtypes_as_built(models[model])]:
+            self._built["widened"] = widened
         self.started_afresh = False
         """Whether the saved state was discarded because it came from another algorithm."""
 
@@ -67,6 +71,10 @@ class NamedOptimizer:
             renumbered.get(key, key): self._cast(value, previous["dtype"]) for key, value in saved["state"].items()
         }
         state.pop(None, None)
+        # In release 1.1 these weights learned in 16 bits, and their state had that dtype.
+        for name in {*self._built.get("widened", ())}.difference(previous.get("widened", ())):
+            if name in numbers and numbers[name] in state:
+                state[numbers[name]] = map_tensors(widened_tensor, state[numbers[name]])
         saved_group_of = {
             renumbered[old]: index for index, group in enumerate(saved["param_groups"]) for old in group["params"]
         }

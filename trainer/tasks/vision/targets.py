@@ -1,6 +1,5 @@
 """What `--target` changes in an ImageClassifier: the loss, the metrics, and the meaning of the model's outputs."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -151,38 +150,14 @@ class Regression(_VectorTarget):
     def prepare(self, model: nn.Module) -> None:
         model.register_buffer("_target_mean", self._mean.clone(), persistent=False)
         model.register_buffer("_target_std", self._std.clone(), persistent=False)
-        if _to_own_units not in model._forward_hooks.values():
-            model.register_forward_hook(_to_own_units)
+        if to_own_units not in model._forward_hooks.values():
+            model.register_forward_hook(to_own_units)
 
     def facts(self) -> dict[str, Any]:
         return {"target mean": self._mean.tolist(), "target std": self._std.tolist()}
 
-    @torch.no_grad()
-    def with_units_in_head(self, model: nn.Module, images: Tensor) -> nn.Module | None:
-        """A copy that gives the same outputs with no hook. None if the model does not end in a linear layer."""
-        folded = copy.deepcopy(model)
-        for key in [key for key, hook in folded._forward_hooks.items() if hook is _to_own_units]:
-            del folded._forward_hooks[key]
-        if (head := self.head_of(folded)) is None:
-            return None
-        head.weight.mul_(self._std.to(head.weight)[:, None])
-        head.bias.mul_(self._std.to(head.bias)).add_(self._mean.to(head.bias))
-        expected = model(images)
-        tolerance = 1e-3 * self._std_on_device + 1e-5 * expected.abs()
-        return folded if ((folded(images) - expected).abs() <= tolerance).all() else None
 
-    @torch.no_grad()
-    def take_units_out_of_head(self, model: nn.Module) -> None:
-        if head := self.head_of(model):
-            head.weight.div_(self._std.to(head.weight)[:, None])
-            head.bias.sub_(self._mean.to(head.bias)).div_(self._std.to(head.bias))
-
-    def head_of(self, model: nn.Module) -> nn.Linear | None:
-        last = next((layer for layer in reversed(list(model.modules())) if isinstance(layer, nn.Linear)), None)
-        return last if last and last.bias is not None and last.out_features == len(self._std) else None
-
-
-def _to_own_units(model: Any, inputs: Any, outputs: Any) -> Any:
+def to_own_units(model: Any, inputs: Any, outputs: Any) -> Any:
     """Outputs of another form, such as a mean and a variance, are a task's own, and are left as they are."""
     if not isinstance(outputs, Tensor) or outputs.ndim > 2 or outputs[:1].numel() != len(model._target_std):
         return outputs
@@ -191,7 +166,7 @@ def _to_own_units(model: Any, inputs: Any, outputs: Any) -> Any:
 
 def scale_of(model: Any) -> dict[str, list[float]]:
     """For config.json, the scale that a model's hook applies, and that its weights alone therefore lack."""
-    if _to_own_units not in model._forward_hooks.values():
+    if to_own_units not in model._forward_hooks.values():
         return {}
     return {"target_mean": model._target_mean.tolist(), "target_std": model._target_std.tolist()}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.tasks.vision.targets import _to_own_units
+from trainer.tasks.vision.targets import to_own_units
 
 UNITS_IN_HEAD = "target units are in the head"
 """A fact of an export's data: the names of the layers that hold the scale. Release 1.1 wrote true for the last."""
@@ -26,7 +26,7 @@ def with_units_in_weights(model: Any, images: Tensor) -> tuple[nn.Module, dict[s
     heads = _possible_heads(model)
     for names in [*([name] for name in reversed(heads)), list(heads)]:  # A distilled model averages two heads.
         folded = copy.deepcopy(model)
-        for key in [key for key, hook in folded._forward_hooks.items() if hook is _to_own_units]:
+        for key in [key for key, hook in folded._forward_hooks.items() if hook is to_own_units]:
             del folded._forward_hooks[key]
         for head in map(folded.get_submodule, names):
             head.weight.movedim(0, -1).mul_(model._target_std)
