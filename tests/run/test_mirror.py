@@ -467,7 +467,9 @@ def test_what_was_loaded_from_a_store_is_named_by_its_url(bucket, capsys):
         onnx.export("again")
 
     cli.main(["average", url, "--last", "2", "--output", "mean", "--batches", "1"])
-    assert json.loads(Path("mean/state.json").read_text())["averaged"] == [f"{fourth} (model)", f"{last} (model)"]
+    assert f"{fourth} (model)" in "".join(capsys.readouterr())
+    averaged = json.loads(Path("mean/state.json").read_text())["averaged"]
+    assert averaged == [f"run/checkpoints/step-0000000{step} (model)" for step in (4, 6)]
 
     assert load_weights(ImageClassifier.load("run").model, last).source == f"{last}/model.safetensors"
     bucket.write("notes.pth", b"These are not weights.")

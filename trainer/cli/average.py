@@ -82,6 +82,7 @@ def main(arguments: Sequence[str]) -> None:
 
     progress = first.info["progress"] | {"metrics": metrics, "best": {}}
     facts = first.info["data"] | ({} if has_one_split else {"has no hold-out": True})
+    names = ["/".join(Path(name).parts[-3:]).lstrip("/") for name in names]  # An export holds no path of the machine.
     trainer._saved = dataclasses.replace(
         first, info=first.info | {"progress": progress, "data": facts, "averaged": names}
     )
