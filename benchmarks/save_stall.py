@@ -22,6 +22,7 @@ from rounds import ratio
 from torch.utils.data import TensorDataset
 
 from trainer import Trainer
+from trainer.fit.runtime import runtime_of
 
 TURN = 8
 """The steps from one contender's save to the next one's."""
@@ -51,7 +52,7 @@ class Timed(Trainer):
         self.gaps.append(began - self.ended)
         self.steps.append(self.now() - began)
         if self.progress.step % TURN == TURN - 2:  # The turn's last step runs with nothing in the background.
-            self._run_on_disk.checkpoints.wait()
+            runtime_of(self).run.checkpoints.wait()
             if self.progress.step % ROUND // TURN == 1:
                 self.written.result()
             shutil.rmtree(self.peers_folder, ignore_errors=True)

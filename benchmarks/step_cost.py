@@ -27,6 +27,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from trainer import Trainer
 from trainer.cli.check.ranks import run_ranks
+from trainer.fit.loop import do_what_is_due, take_step
+from trainer.fit.session import open_session
 
 SGD = {"lr": 0.01, "momentum": 0.9}
 STEPS = 50
@@ -78,14 +80,17 @@ def race(name, ranks, batch_size, rounds):
     peer = plain_loop(build(name), data, batch_size, ranks)
     ours, theirs = [], []
 
-    class Timed(Trainer):
-        def _take_training_step(self, batches, sizes):
-            if self.progress.step % STEPS == 0:
-                if self.progress.step:
-                    ours.append((time.perf_counter() - self.began) / STEPS)
-                    time_peer()
-                self.began = time.perf_counter()
-            super()._take_training_step(batches, sizes)
+    def time_by_turns(session):
+        began = None
+        with session.steps_of(session.stage) as steps:
+            for step in steps:
+                if step.number % STEPS == 0:
+                    if began:
+                        ours.append((time.perf_counter() - began) / STEPS)
+                        time_peer()
+                    began = time.perf_counter()
+                take_step(session.stage, step)
+                do_what_is_due(session)
 
     def time_peer():
         began = time.perf_counter()
@@ -98,9 +103,11 @@ def race(name, ranks, batch_size, rounds):
         if ranks > 1:
             dist.broadcast_object_list(folders)
         settings = {"epochs": 1, "batch_size": batch_size * ranks, "opt": "momentum", "report": False, **SGD}
-        config = Timed.Config(output=folders[0], device="cpu", **settings)
-        summary = Timed(config, model=build(name), train_data=OneByOne(data)).fit()
-    assert summary["last"]["metrics"]["train/skipped"] == 0
+        config = Trainer.Config(output=folders[0], device="cpu", **settings)
+        task = Trainer(config, model=build(name), train_data=OneByOne(data))
+        with open_session(task) as session, session.running():
+            time_by_turns(session)
+    assert task.progress.metrics["train/skipped"] == 0
     return ours[1:], theirs[1:]
 
 

@@ -26,6 +26,7 @@ from trainer import ImageClassifier, cli
 from trainer.cli.check.ranks import run_ranks
 from trainer.core.stores import RemoteFolder, in_parallel
 from trainer.data.shards import checksum_of
+from trainer.fit.runtime import runtime_of
 from trainer.tasks.vision.sources.arrays import ArrayWriter, map_arrays
 from trainer.tasks.vision.sources.sharded_packs import shard_name
 
@@ -96,8 +97,7 @@ class FirstBatchError(Exception):
 class FirstBatch(ImageClassifier):
     """It goes on from the step that START_AT names, which is all that a checkpoint would restore for the data."""
 
-    def _begin_new_run(self):
-        super()._begin_new_run()
+    def start_phase(self, phase):
         self.progress.step = int(os.environ["START_AT"])
 
     def train_step(self, batches):
@@ -105,10 +105,11 @@ class FirstBatch(ImageClassifier):
 
 
 class Planning(FirstBatch):
-    def _check_before_training(self):
+    def build_optimizers(self):
+        streams = runtime_of(self).session.plan.streams_of(self.phase)
         train, val, _ = self.datasets
         steps = range(self.progress.step, self.progress.step + 100)
-        indices = [index for step in steps for index in self._phase_streams._orders["train"].indices(step)]
+        indices = [index for step in steps for index in streams.indices(step)["train"]]
         raise FirstBatchError({*train.shards.locate(indices)[0].tolist(), *val.shards.locate([0, 1000])[0].tolist()})
 
 

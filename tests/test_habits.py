@@ -99,24 +99,37 @@ class OwnOptimizer(Trainer):
         return {"model": self.sgd}
 
 
+def test_a_scheduler_is_refused_before_training():
+    class Scheduled(OwnOptimizer):
+        def build_optimizers(self):
+            optimizers = super().build_optimizers()
+            torch.optim.lr_scheduler.StepLR(self.sgd, 2)
+            return optimizers
+
+    with pytest.raises(UsageError, match=r"has a learning-rate scheduler.*lr_factor"):
+        fit(Scheduled)
+    assert not Path("run").exists()
+
+
 @pytest.mark.parametrize(
     "schedule",
     [
-        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2),
-        lambda optimizer: [torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)],
-        lambda optimizer: {"model": timm.scheduler.CosineLRScheduler(optimizer, 5)},
+        lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0),
+        lambda optimizer: timm.scheduler.CosineLRScheduler(optimizer, 5),
     ],
 )
-def test_a_scheduler_is_refused_before_training(schedule):
+def test_one_that_leaves_no_mark_is_refused_when_it_changes_the_rate(schedule):
     class Scheduled(OwnOptimizer):
         def build_optimizers(self):
             optimizers = super().build_optimizers()
             self.scheduler = schedule(self.sgd)
             return optimizers
 
-    with pytest.raises(UsageError, match=r"has a learning-rate scheduler.*lr_factor"):
-        fit(Scheduled)
-    assert not Path("run").exists()
+        def after_step(self):
+            self.scheduler.step(self.progress.step)
+
+    with pytest.raises(UsageError, match=r"by a scheduler or a hook.*lr_factor"):
+        fit(Scheduled, sched="constant")
 
 
 def test_a_rate_that_a_hook_sets_is_never_overwritten_in_silence():
@@ -444,16 +457,15 @@ def test_a_schedule_of_the_tasks_own_that_is_not_overwritten_is_honoured(task):
 
 
 def test_a_criterion_with_the_smoothing_and_a_teacher_under_no_grad_get_no_warning(capsys):
-    criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
-
     class Distill(Trainer):
         def build_models(self):
+            self.criterion = nn.CrossEntropyLoss(label_smoothing=0.1)
             return {"student": mlp(), "teacher": mlp().eval()}
 
         def compute_loss(self, batch):
             with torch.no_grad():
                 targets = self.models["teacher"](batch[0]).argmax(1)
-            return criterion(self.model(batch[0]), targets)
+            return self.criterion(self.model(batch[0]), targets)
 
     fit(Distill, smoothing=0.1)
     assert warnings(capsys) == []

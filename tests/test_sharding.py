@@ -35,6 +35,7 @@ from trainer.core import devices
 from trainer.core.launch.command import tune_allocator
 from trainer.engine import optimizers
 from trainer.engine.sharding.blocks import find_blocks
+from trainer.fit.runtime import runtime_of
 from trainer.run.tensors import load_nested
 
 EXACT = {"precision": "fp64", "report": False, "keep": 0, "log_every": 1}
@@ -309,7 +310,7 @@ def first_values(name, **settings):
     with torch.device("meta"):
         model = META_MODELS[name]()
     trainer = Trainer(Trainer.Config(**settings), model=model)
-    trainer._share_models()
+    runtime_of(trainer).share_models()
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     return {
         key: each.full_tensor().detach() if hasattr(each, "full_tensor") else each.detach()
@@ -435,7 +436,7 @@ def with_a_full_disk():
     class Task(Trainer):
         def after_step(self):
             if self.progress.step == 3 and not self.accelerator.is_main_process:
-                self._run_on_disk.checkpoints._join_thread()
+                runtime_of(self).run.checkpoints._join_thread()
                 tensors.save_file = fail
 
     with pytest.raises(UsageError, match="No space left"):

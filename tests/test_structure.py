@@ -1,75 +1,61 @@
-"""The loop stays in the Trainer, and a subclass has room for its own names and settings."""
+"""There is one API, for shipped tasks as for users'; and a subclass has room for its own names and settings."""
 
+import ast
 import dataclasses
 import gc
 import inspect
-import sys
+import pickle
+import weakref
 from pathlib import Path
-from types import MethodType
 
 import pytest
-from toys import assert_same_run, fit, points, read_summary
+import yaml
+from processes import ROOT
+from toys import assert_same_run, fit, mlp, points, read_summary
 
-import trainer
-from trainer import Trainer, UsageError
-from trainer.core.introspection import is_user_code
-from trainer.core.settings.flags import parse_config
-
-PACKAGE = Path(trainer.__file__).parent
+from trainer import ImageClassifier, Trainer, UsageError
 
 
-def test_a_step_that_neither_logs_nor_saves_crosses_at_most_14_files():
-    files = set()
-
-    def note_file(frame, event, argument):
-        if event == "call":
-            files.add(Path(frame.f_code.co_filename))
-
-    class Profiled(Trainer):
-        def train_step(self, batches):
-            sys.setprofile(note_file if self.progress.step == 3 else None)  # from one step's start to the next one's
-            super().train_step(batches)
-
-    fit(Profiled, val_data=points(9))
-    ours = {str(file.relative_to(PACKAGE)) for file in files if file.is_relative_to(PACKAGE)}
-    assert {"trainer.py", "engine/update.py", "data/loader.py"} <= ours
-    assert len(ours) <= 14, sorted(ours)
+def test_the_trainer_has_no_private_member_that_a_shipped_task_could_use():
+    task = fit(val_data=points(9), model_ema=True)
+    private = [name for name in (*vars(Trainer), *vars(task)) if name.startswith("_") and not name.endswith("__")]
+    assert private == ["_Trainer__runtime"]
 
 
-def test_no_helper_holds_the_trainer_or_one_of_its_methods():
-    holders = []
-
-    class Inspected(Trainer):
-        def end_epoch(self):
-            methods = [each for each in gc.get_referrers(self) if isinstance(each, MethodType)]
-            for helper in gc.get_objects():
-                if str(type(helper).__module__).startswith("trainer."):
-                    held = getattr(helper, "__dict__", {}).values()
-                    holders.append((type(helper).__name__, any(a is b for a in held for b in (self, *methods))))
-
-    fit(Inspected, val_data=points(9), model_ema=True)
-    assert {"Updater", "Evaluator", "RunFolder"} <= {name for name, _ in holders}
-    assert [name for name, holds in holders if holds] == []
+def test_shipped_tasks_do_not_reach_past_the_trainer():
+    imports = (
+        node
+        for file in (ROOT / "trainer/tasks").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("trainer.fit")
+    )
+    assert {name.name for node in imports for name in node.names} <= {"overrides"}
 
 
-COMMON_NAMES = """
-    _step _shared_step _common_step _train_step _eval_step _forward _loss _criterion _loss_fn _model _models _optimizer
-    _optimizers _scheduler _ema _teacher _metrics _log _save _load _evaluate _setup _run _state _config _device _seed
-    _loader _loaders _data _phase _epoch _best _history _start _stop _update _cache _output _checkpoint _resume
-"""
+def test_a_trainer_that_nothing_refers_to_frees_its_models_at_once():
+    gc.disable()
+    try:
+        task = fit(val_data=points(9), model_ema=True)
+        weights = [weakref.ref(next(model.parameters())) for model in (task.model, task.ema)]
+        del task
+        assert [weight() for weight in weights] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_subclass_may_use_the_private_names_that_people_choose():
+    names = "_step", "_model", "_optimizer", "_runtime", "_session", "_stage", "loss_fn", "prepare_data"
+
     class Crowded(Trainer):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
-            for name in COMMON_NAMES.split():
+            for name in names:
                 setattr(self, name, "mine")
 
     task = fit(Crowded, val_data=points(9), model_ema=True)
     fit(output="plain", val_data=points(9), model_ema=True)
     assert_same_run("run", "plain")
-    assert {inspect.getattr_static(task, name) for name in COMMON_NAMES.split()} == {"mine"}
+    assert {inspect.getattr_static(task, name) for name in names} == {"mine"}
 
 
 class WithRoles(Trainer):
@@ -78,16 +64,19 @@ class WithRoles(Trainer):
         cache: str = dataclasses.field(default="a", metadata={"may_change_on_resume": True})
         threshold: float = dataclasses.field(default=0.0, metadata={"changes_scores": True})
         margin: float = 0.0
+        stage: int = 1
 
     def compute_metrics(self, totals):
         return {"score": 100 - self.progress.step - self.config.threshold}
 
 
-def test_a_users_setting_may_change_on_resuming_if_its_field_says_so():
+def test_a_users_setting_may_change_on_resuming_only_if_its_field_says_so():
     fit(WithRoles)
     assert fit(WithRoles, cache="b").progress.step == 10
     with pytest.raises(UsageError, match=r"--margin was 0\.0 and is now 1\.0"):
         fit(WithRoles, margin=1.0)
+    with pytest.raises(UsageError, match="--stage was 1 and is now 2"):
+        fit(WithRoles, stage=2)
 
 
 @pytest.mark.parametrize(("change", "best_step"), [({"margin": 1.0}, 8), ({"threshold": 1.0}, 16)], ids=str)
@@ -97,15 +86,55 @@ def test_the_best_is_forgotten_if_a_users_setting_changes_the_scores(change, bes
     assert read_summary()["best"]["step"] == best_step
 
 
-def test_no_layer_of_the_package_is_taken_for_the_users_code():
-    ours = trainer.Trainer, trainer.Meters, trainer.ImageClassifier, trainer.RunLog, trainer.UsageError
-    assert [each for each in (*ours, WithRoles) if is_user_code(each)] == [WithRoles]
+def test_a_setting_that_is_declared_again_changes_its_default():
+    class Quick(Trainer):
+        @dataclasses.dataclass(kw_only=True)
+        class Config(Trainer.Config):
+            quick: bool = True
+            sched: str = "constant"
+            weight_decay: int = 0
+
+    assert fit(Quick).progress.step == 2
+    assert fit(Quick, quick=False).progress.step == 10
 
 
-def test_a_users_settings_keep_the_roles_that_release_1_gave_by_name():
-    @dataclasses.dataclass(kw_only=True)
-    class Config(Trainer.Config):
-        aa: str | None = None
-        no_aug: bool = False
+@pytest.mark.parametrize(("name", "kind"), [("shard", int), ("cache_size", float), ("stage", int), ("fold", str)])
+def test_one_of_another_type_is_refused(name, kind):
+    config = dataclasses.make_dataclass("Config", [(name, kind, kind())], bases=(ImageClassifier.Config,), kw_only=True)
+    with pytest.raises(UsageError, match=f"declares {name} as .*another name"):
+        config()
 
-    assert parse_config(Config, {"aa": "trivial"}, ["--no-aug"], "train.py").aa is None
+
+def test_the_config_takes_no_writes_from_the_first_step():
+    class Changing(Trainer):
+        def build_models(self):
+            self.config.weight_decay = 0.5
+            return super().build_models()
+
+        def after_step(self):
+            self.config.weight_decay = 0.25
+
+    with pytest.raises(UsageError, match=r"config\.weight_decay cannot be changed"):
+        fit(Changing)
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["weight_decay"] == 0.5
+    config = fit(output="other").config
+    with pytest.raises(UsageError, match=r"config\.lr"):
+        config.lr = 1
+    assert dataclasses.replace(config, lr=1).lr == 1
+
+
+def test_a_config_whose_reads_are_recorded_is_an_ordinary_one(capsys):
+    class OwnLoss(Trainer):
+        def compute_loss(self, batch):
+            self.config.as_dict()
+            return self.model(batch[0]).square().mean() * getattr(self.config, "bce_" + "target_thresh")
+
+    settings = {"steps": 1, "batch_size": 12, "smoothing": 0.1, "bce_target_thresh": 0.5, "report": False}
+    task = OwnLoss(OwnLoss.Config(**settings), model=mlp(), train_data=points())
+    copied = pickle.loads(pickle.dumps(task.config))
+    assert type(copied) is OwnLoss.Config and task.config == copied and copied == task.config
+    task.fit()
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines() if "as the task" in line] == [
+        "--smoothing"
+    ]
+    assert type(task.config) is OwnLoss.Config

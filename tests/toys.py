@@ -15,6 +15,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Trainer
+from trainer.fit.runtime import runtime_of
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.find import find_splits
 
@@ -91,7 +92,7 @@ class Killable:
     def after_backward(self, optimizers):
         super().after_backward(optimizers)
         if self.progress.step == int(os.environ.get("KILL_AFTER", -1)):
-            self._run_on_disk.checkpoints.wait()
+            runtime_of(self).run.checkpoints.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
 

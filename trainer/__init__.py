@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from trainer.core.progress import Phase as Phase
     from trainer.engine.classification import classification_sums as classification_sums
     from trainer.engine.evaluation import Rows as Rows
+    from trainer.engine.loss import Loss as Loss
     from trainer.engine.meters import Meters as Meters
     from trainer.engine.optimizers import fade as fade
-    from trainer.engine.update import Loss as Loss
     from trainer.reporting.log import RunLog as RunLog
     from trainer.run.checkpoints import Checkpoints as Checkpoints
     from trainer.run.weights import load_weights as load_weights
@@ -37,7 +37,7 @@ _HOMES = {
     "ConstrainedQAT": "tasks.methods.constrained_qat",
     "DivergedError": "core.errors",
     "ImageClassifier": "tasks.vision.classifier",
-    "Loss": "engine.update",
+    "Loss": "engine.loss",
     "LotteryTicket": "tasks.methods.lottery_ticket",
     "MetaPseudoLabels": "tasks.methods.meta_pseudo_labels",
     "Meters": "engine.meters",

@@ -21,6 +21,7 @@ from toys import Killable, assert_near, assert_same_run, fit, last_weights, read
 from trainer import ImageClassifier, Trainer, cli
 from trainer.core.launch.command import run_command
 from trainer.core.settings.flags import parse_config
+from trainer.fit.runtime import runtime_of
 
 FLAGS = shlex.split(
     "test_nodes:Task --data data --model toys:Stateful --img-size 12 --batch-size 12 --micro-batch-size 3 --steps 9 "
@@ -33,7 +34,7 @@ class Task(Killable, ImageClassifier):
 
     def train_step(self, batches):
         if self.progress.step == 4:
-            self._run_on_disk.checkpoints.wait()
+            runtime_of(self).run.checkpoints.wait()
             Path("held").touch()
             while Path("hold").exists():
                 time.sleep(0.05)
@@ -49,7 +50,7 @@ class Elastic(ImageClassifier):
     def train_step(self, batches):
         step, ranks = self.progress.step, self.accelerator.num_processes
         Path(f"{ranks} ranks at step {step}").touch()
-        while not Path("unhindered").exists() and not self._stop_requests._received_signal:
+        while not Path("unhindered").exists() and not runtime_of(self).session.stops._received_signal:
             waits_for_a_node = ranks == 1 and step in (1, 7)
             if not (waits_for_a_node or (step == 4 and not Path("go on from step 4").exists())):
                 break

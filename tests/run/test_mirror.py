@@ -20,6 +20,7 @@ from toys import assert_same_run, fit, mlp, points, read_summary, write_images
 
 from trainer import ImageClassifier, Trainer, UsageError, cli, load_weights
 from trainer.core import stores
+from trainer.fit.runtime import runtime_of
 from trainer.run import lease
 from trainer.run.removal import UNFINISHED
 
@@ -179,7 +180,7 @@ def test_a_local_checkpoint_that_has_lost_a_file_holds_up_no_other(bucket, capsy
             if self.progress.step == 2:
                 bucket.fault = lambda method, key: 503
             if self.progress.step == 8:
-                self._run_on_disk.checkpoints.wait()
+                runtime_of(self).run.checkpoints.wait()
                 (working_folder() / "checkpoints/step-00000003/model.safetensors").unlink()
                 bucket.fault = lambda method, key: None
 
@@ -207,7 +208,7 @@ def test_an_outage_stops_neither_training_nor_saving_and_the_mirror_catches_up(b
             if self.progress.step == 2:
                 bucket.fault = lambda method, key: 503
             if self.progress.step == 11:
-                self._run_on_disk.checkpoints.wait()
+                runtime_of(self).run.checkpoints.wait()
                 until(lambda: "Training goes on" in (working_folder() / "log.txt").read_text())
                 saved_meanwhile.extend(sorted(path.name[-2:] for path in working_folder().glob("checkpoints/*")))
                 assert not bucket.steps()

@@ -16,6 +16,7 @@ from toys import assert_same_run, fit, last_checkpoint, mlp, points, read_metric
 
 from trainer import Trainer, UsageError, cli
 from trainer.core.launch.command import run_command
+from trainer.fit.runtime import runtime_of
 from trainer.run import manifest
 
 
@@ -158,7 +159,7 @@ def test_a_job_that_has_lost_its_folder_stops_and_writes_nothing_there(task, is_
     class Outlived(task):
         def after_backward(self, optimizers):
             if self.progress.step == 5:
-                self._run_on_disk.checkpoints.wait()
+                runtime_of(self).run.checkpoints.wait()
                 shutil.rmtree("run")
                 if is_restarted:
                     on_ranks(1, train_the_successor)

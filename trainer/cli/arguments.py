@@ -8,13 +8,13 @@ from typing import Any
 import trainer
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url
-from trainer.core.settings.base import redeclared, setting_types
+from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
 from trainer.core.settings.references import resolve
 from trainer.run.remote import newest_info_at
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import find_saved
-from trainer.tasks.vision.classifier import LATER_SETTINGS, ImageClassifier
+from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.trainer import Trainer
 
 PREDICT_SETTINGS = {
@@ -48,7 +48,6 @@ def add_loading_flags(parser: Parser, arguments: Sequence[str], settings: set[st
     )
     task = task_to_load(arguments)
     own = setting_types(task.Config).keys() - setting_types(ImageClassifier.Config).keys()
-    own |= redeclared(task.Config, [*LATER_SETTINGS, "quick", "overfit", "cache_size"])
     parser.add_settings(task.Config, settings | own | {"cache_dir"})
     return task
 

@@ -18,6 +18,7 @@ from trainer.core.settings.flags import Parser
 from trainer.core.stores import RemoteFolder, open_new_folder
 from trainer.data.streams import Streams
 from trainer.engine.evaluation import eval_mode
+from trainer.fit.runtime import runtime_of
 from trainer.reporting.log import format_metrics
 from trainer.run.checkpoints import saved_checkpoints
 from trainer.run.remote import checkpoint_name, complete_steps
@@ -56,14 +57,14 @@ def main(arguments: Sequence[str]) -> None:
         open_new_folder(output, "--output")
     elif any(Path(output).expanduser().glob("*")):
         raise UsageError(f"{output} is not empty. Give another --output, or remove it.")
-    cache = download_folder(task.Config, settings)
+    cache = download_folder(settings)
     chosen = [find_saved(each, weights, cache) for source in sources for each in _newest(source, last)]
     first = _check_alike(chosen)
 
     own_data = {name: first.info["settings"].get(name) for name in ("image_column", "label_column", "group_column")}
     settings = {name: value for name, value in own_data.items() if value} | settings  # --data may only have moved.
     trainer = task(first.config(task.Config, settings, has_model=False))
-    trainer._set_up()
+    runtime_of(trainer).set_up()
     if (data := trainer.describe_data()).get("classes") != first.info["data"].get("classes"):
         raise UsageError(f"{data.get('path') or 'The data'} has other classes than the run was trained on.")
     trainer.progress = first.progress
@@ -76,14 +77,14 @@ def main(arguments: Sequence[str]) -> None:
     has_one_split = len({each.info["data"].get("val fingerprint") for each in chosen}) == 1
     if not has_one_split:
         trainer.log.warning("the runs hold out different images, so none is unseen by them all, and none is scored.")
-    metrics = trainer.evaluate() if trainer._evaluation_sets and has_one_split else {}
+    metrics = trainer.evaluate() if runtime_of(trainer).data.evaluation and has_one_split else {}
     names = [f"{each.place} ({each.label})" for each in chosen]
     trainer.log.info("Averaged:", *(f"  {name}" for name in names), format_metrics(metrics))
 
     progress = first.info["progress"] | {"metrics": metrics, "best": {}}
     facts = first.info["data"] | ({} if has_one_split else {"has no hold-out": True})
     names = ["/".join(Path(name).parts[-3:]).lstrip("/") for name in names]  # An export holds no path of the machine.
-    trainer._saved = dataclasses.replace(
+    trainer.loaded_from = dataclasses.replace(
         first, info=first.info | {"progress": progress, "data": facts, "averaged": names}
     )
     trainer.export(output)
@@ -124,8 +125,7 @@ def _load_mean(trainer: Trainer, chosen: list[Saved]) -> list[nn.Module]:
     firsts: dict[str, Tensor] = {}
     differences: dict[str, Tensor] = {}  # A weight that is the same in all then stays so, to the last bit.
     for saved in reversed(chosen):  # The first one is loaded last, and gives the counters and `self.state`.
-        trainer._stored_models.check_bases(saved.info)
-        saved.restore(trainer._stored_models.views(trainer.models), trainer.state, trainer.device)
+        runtime_of(trainer).restore_weights(saved)
         for key, value in models.state_dict().items():
             if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
                 wide = value.to("cpu", torch.promote_types(value.dtype, torch.float64), copy=True)
@@ -147,9 +147,9 @@ def _measure_statistics(trainer: Trainer, layers: list[Any], info: dict[str, Any
     """Every rank takes the same micro-batches, of the size and with the augmentation of training, and no dropout."""
     config = trainer.config
     seed = derive_seed(config.seed, "average")
-    names = trainer.phase.streams or trainer._training_sets
+    loaders = runtime_of(trainer).data.training
     streams = Streams(
-        {n: trainer._training_sets[n] for n in names},
+        {name: loaders[name] for name in trainer.phase.streams or loaders},
         config.batch_size,
         Layout(info["micro_batches"], 1, 0),
         seed,
@@ -157,10 +157,10 @@ def _measure_statistics(trainer: Trainer, layers: list[Any], info: dict[str, Any
         as_in_1_1=reads_shards_as_in_1_1(info),
     )
     steps = min(most_steps, streams.steps_per_epoch)
-    has_one_loss = not trainer._subclassing.overrides("train_step")
+    has_one_loss = not runtime_of(trainer).overrides("train_step")
     run_models = trainer.compute_loss if has_one_loss else trainer.predict_step
     before = [(layer.momentum, layer.running_mean.clone(), layer.running_var.clone()) for layer in layers]
-    with eval_mode(trainer.models.values()), streams.batches(range(steps)) as source, trainer._precision.autocast():
+    with eval_mode(trainer.models.values()), streams.batches(range(steps)) as source, trainer.accelerator.autocast():
         for layer in layers:
             layer.reset_running_stats()
             layer.momentum, layer.training = None, True

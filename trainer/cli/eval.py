@@ -12,6 +12,7 @@ from trainer.core.files import to_json, writing
 from trainer.core.ownership import Outputs
 from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
+from trainer.fit.runtime import runtime_of
 from trainer.reporting.log import format_metrics
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import split_in
@@ -66,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _choose_set(loaded: Trainer, split: str) -> str:
     """If the data has a test split and no other to validate on, that split is the set named val."""
-    sets = loaded._evaluation_sets
+    sets = runtime_of(loaded).data.evaluation
     images = getattr(next(iter(sets.values())).dataset, "images", None)
     if split not in sets and isinstance(images, ImageSet) and split_in(Path(images.store.place).name) == split:
         return next(iter(sets))

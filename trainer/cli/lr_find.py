@@ -18,6 +18,9 @@ from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.ownership import Outputs
 from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
+from trainer.fit.loop import take_step
+from trainer.fit.runtime import runtime_of
+from trainer.fit.session import open_session
 from trainer.reporting.page import Chart, Line, colour_of, save_png
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.trainer import Trainer
@@ -77,21 +80,21 @@ def _losses(task: Any, settings: dict[str, Any], rates: list[float]) -> Iterator
         def lr_factor(self, optimizer: str) -> float:
             """A rate stands for --lr, so groups with a multiple of it keep that multiple."""
             groups = next(iter(self.optimizers.values())).param_groups
-            peak = self.config.lr if self._built_an_optimizer else max(group["initial_lr"] for group in groups)
+            peak = (
+                self.config.lr if runtime_of(self).has_built_optimizer else max(group["initial_lr"] for group in groups)
+            )
             if not peak:
                 raise UsageError("lr-find scales the optimizer's learning rate, which is 0. Give any other.")
             return rates[self.progress.phase_step] / peak
 
     with tempfile.TemporaryDirectory() as folder:
         trainer: Trainer = RangeTest(task.Config(**settings | _NO_RUN | {"output": folder}))
-        with trainer._holding_run_folder():
-            trainer._set_up()
-            trainer._start_or_resume()
+        with open_session(trainer) as session:
             trainer.progress.phase_length = len(rates)
-            with trainer._phase_streams.batches(range(len(rates))) as source:
-                for batches, sizes in source:
-                    trainer._take_training_step(batches, sizes)
-                    name, loss = next(iter(trainer._phase_updater.take_metrics().items()))
+            with session.stage.steps() as steps:
+                for step in steps:
+                    take_step(session.stage, step)
+                    name, loss = next(iter(session.stage.take_metrics().items()))
                     yield loss if name.startswith("train/loss") else math.nan
 
 

@@ -117,7 +117,7 @@ def _with_items(container: Any, changes: dict[Any, Any]) -> Any:
 def in_double_precision(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128)
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return tensor.to(torch.float64) if tensor.is_floating_point() else tensor  # `double` drops torchvision's types.
 
 
 def sums_of_bits(tensors: list[Tensor]) -> list[int]:

@@ -20,6 +20,17 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type not in SYNCHRONOUS_DEVICES
 
 
+def fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
+    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
+        return "bf16"
+    return "fp32"
+
+
 def describe_arithmetic(device: torch.device) -> dict[str, str]:
     """What must be the same on two machines for their kernels to give the same bits."""
     facts = {f"the version of {name}": str(importlib.import_module(name).__version__) for name in _LIBRARIES}

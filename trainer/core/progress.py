@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trainer.core.errors import UsageError, suggestion
+from trainer.core.settings.base import FOR_LENGTH
 from trainer.core.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
@@ -30,8 +31,10 @@ class Phase:
 
     def length(self, settings: BatchSettings, steps_per_epoch: int) -> int:
         """The phase's length in steps."""
-        lengths = self if self.steps or self.epochs else settings
-        return lengths.steps or (lengths.epochs or 0) * steps_per_epoch
+        if self.steps or self.epochs:
+            return self.steps or (self.epochs or 0) * steps_per_epoch
+        settings.mark_used(FOR_LENGTH)
+        return settings.steps or settings.epochs * steps_per_epoch
 
     def is_counted_in_epochs(self, settings: BatchSettings) -> bool:
         return not self.steps and bool(self.epochs or not settings.steps)
@@ -78,6 +81,15 @@ class Progress:
     patience: int | None = None
     plateaus: int = 0
     """How often --sched plateau has lowered the rate in this phase."""
+
+    def __post_init__(self) -> None:
+        self.first_step = self.step
+        """The steps that were done when this process took the run up."""
+
+    @property
+    def is_first_step(self) -> bool:
+        """Whether checks that wait for the device are due, as they are in the first step of a `fit` and before it."""
+        return self.step == self.first_step
 
     @property
     def phase_step(self) -> int:

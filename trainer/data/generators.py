@@ -2,23 +2,26 @@
 
 import functools
 import inspect
+import os
 import random
+import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainer.core.containers import attributes_of
-from trainer.core.introspection import enclosing_variables, global_variables, is_user_code
 from trainer.core.seeding import derive_seed
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
 _LIBRARIES_WITHOUT_ANY = {"accelerate", "logging", "numpy", "pandas", "pathlib", "PIL", "pyarrow", "rich"}
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 # The search must stay quick, though a dataset may hold millions of samples.
 _MOST_ITEMS = 100
 _MOST_OBJECTS = 20_000
@@ -108,9 +111,22 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     if _package(function) in (*_LIBRARIES_WITHOUT_ANY, "torch", "trainer"):
         return
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
-    yield from enclosing_variables(function)
-    if is_user_code(function):  # Following a library's globals would lead through all of it.
-        yield from global_variables(function).items()
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has not been assigned yet.
+            yield name, cell.cell_contents
+    # Following all of an installed package's globals would lead through the whole of it.
+    is_installed = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    for name in _names_in(function.__code__):
+        if name in function.__globals__ and (not is_installed or isinstance(function.__globals__[name], _KINDS)):
+            yield name, function.__globals__[name]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """`inspect.getclosurevars` misses the names that only a lambda or a comprehension uses."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 def _package(definition: Any) -> str:

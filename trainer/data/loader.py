@@ -132,6 +132,9 @@ class Loader:
         self.sampling = None if chooser is None else Sampling(chooser, dataset, gives_batches=sampler is None)
         self.on_drop: Callable[[Any], None] = lambda error: None
         """Called here, and not in a worker, with the error of each sample that a `BatchDataset` left out."""
+        self.may_drop_samples = False
+        self.step_costs: Sequence[float] = [1]
+        """For the time that is left, the relative cost of a step in each equal share of a phase."""
         self.cumulative_weights = None if weights is None else _cumulative(weights, len(dataset))
         self.runs_user_code = type(dataset) is not TensorDataset or collate_fn is not None
         """False if loading is known to be repeatable, and to be safe outside a worker."""
@@ -345,7 +348,9 @@ class Loader:
         if self._dtype == torch.float64:
             tensor = in_double_precision(tensor)
         if self._channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
-            tensor = tensor.contiguous(memory_format=torch.channels_last)
+            # `contiguous` would drop torchvision's types.
+            is_laid_out = tensor.is_contiguous(memory_format=torch.channels_last)
+            tensor = tensor if is_laid_out else tensor.clone(memory_format=torch.channels_last)
         return tensor
 
 

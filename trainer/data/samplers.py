@@ -232,6 +232,8 @@ class SampledStream:
         self._later_epochs: Iterator[Epoch] | None = None
         self.steps_per_epoch = self._steps_in(self._epoch)
         self._first_steps = [0, self.steps_per_epoch]
+        is_always_full = sampling.is_stateless and (len(self._epoch.starts) - 1) % layout.micro_batches == 0
+        self.may_pad = keeps_last_batches and sampling.gives_batches and layout.micro_batches > 1 and not is_always_full
 
     def indices(self, step: int) -> list[int]:
         return list(chain.from_iterable(self._micro_batches(step)))

@@ -64,6 +64,10 @@ class Streams:
         self.batch_size = first.batch_size
         self.samples_in_step = self.batch_size
         """Of the first stream on all ranks, in the step that was loaded last."""
+        self.step_costs = next(iter(loaders.values())).step_costs
+        may_drop = layout.ranks > 1 and any(loader.may_drop_samples for loader in loaders.values())
+        self.may_leave_ranks_empty = may_drop or getattr(first, "may_pad", False)
+        """Whether a micro-batch may only pad a step, or may have no sample that can be read."""
         self.layout = layout
         self.held = layout.held
         """The numbers of this rank's micro-batches."""
@@ -127,11 +131,15 @@ class Streams:
         jobs = order.jobs(range(self.steps_per_epoch))
         return self._loaders[name].with_only([Job(job.seed, job.indices) for job in jobs if not job.is_padding])
 
+    def indices(self, step: int) -> dict[str, list[int]]:
+        """Each stream's global batch."""
+        return {name: order.indices(step) for name, order in self._orders.items()}
+
     def sample_names(self, step: int) -> dict[str, list[str]]:
-        """Each stream's global batch, by file name if its dataset has a `sample_name`, else by index."""
+        """The same by file name, if a dataset has a `sample_name`."""
         return {
-            name: list(map(getattr(loader.dataset, "sample_name", str), self._orders[name].indices(step)))
-            for name, loader in self._loaders.items()
+            name: list(map(getattr(self._loaders[name].dataset, "sample_name", str), indices))
+            for name, indices in self.indices(step).items()
         }
 
 

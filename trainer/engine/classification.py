@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError
+from trainer.core.settings.base import FOR_LOSS
 from trainer.core.settings.config import OptimizerSettings
 from trainer.engine.evaluation import Rows, means
+from trainer.engine.loss import Loss
 from trainer.engine.predictions import IGNORED, MOST_GUESSES, Predictions, as_rows
-from trainer.engine.update import Loss
 
 _FOR_OTHER_TASKS = (
     "subclass the Trainer and override compute_loss, with F.binary_cross_entropy_with_logits or F.mse_loss for "
@@ -101,6 +102,7 @@ def classification_loss(
     logits: Tensor, targets: Tensor, settings: OptimizerSettings, class_weights: Tensor | None = None
 ) -> Loss:
     """The targets are class numbers, of which -100 is ignored, or class probabilities."""
+    settings.mark_used(FOR_LOSS)
     try:
         return _classification_loss(logits, targets, settings, class_weights)
     except (IndexError, RuntimeError):

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.core.introspection import methods_that_mention
-
 _AVX2_FLOATS = 8
 
 
@@ -19,14 +17,12 @@ class CpuConvolutions:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._overrides: list[tuple[nn.Module, str, Callable[..., Any]]] = []
         layers = dict.fromkeys(layer for model in models for layer in model.modules())
-        methods_by_class = {cls: _methods_that_convolve(cls) for cls in set(map(type, layers))}
         for layer in layers:
             if _is_plain_convolution(layer):
                 self._overrides.append((layer, "_conv_forward", partial(_conv_forward, layer)))
-                continue
-            # Each method is wrapped, because a mode around the whole loss would end before activations are recomputed.
-            for name in methods_by_class[type(layer)]:
-                self._overrides.append((layer, name, partial(call_with_our_conv2d, getattr(layer, name))))
+            elif _may_convolve(layer):
+                # A mode around the whole loss would end before activations are recomputed.
+                self._overrides.append((layer, "forward", partial(call_with_our_conv2d, layer.forward)))
         self._applied: list[tuple[nn.Module, str]] = []
 
     def __len__(self) -> int:
@@ -50,9 +46,10 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
     return all(is_inherited) and layer.padding_mode == "zeros"
 
 
-def _methods_that_convolve(cls: type) -> set[str]:
-    """Those that call `F.conv2d` themselves, as in timm's StdConv2d, or in a block that masks a child's weight."""
-    return methods_that_mention(cls, "conv2d") | ({"forward"} if issubclass(cls, nn.Conv2d) else set())
+def _may_convolve(layer: nn.Module) -> bool:
+    """Whether it has a filter of its own, as timm's StdConv2d has."""
+    tensors = *layer.parameters(recurse=False), *layer.buffers(recurse=False)
+    return isinstance(layer, nn.Conv2d) or any(tensor.ndim == 4 for tensor in tensors)
 
 
 def _conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,15 +3,14 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors, named_leaves
@@ -19,16 +18,16 @@ from trainer.core.distributed import gather_objects, gather_on_main, on_main, re
 from trainer.core.errors import UsageError, explain_size_error
 from trainer.core.layout import MicroBatch
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators, seeded
-from trainer.core.settings.config import DeviceSettings
 from trainer.engine.batch_means import MeansCheck, look_for_batch_means
 from trainer.engine.buffers import Buffers
+from trainer.engine.loss import Loss
 from trainer.engine.meters import Meters
 from trainer.engine.metric_objects import MetricObjects, computed, is_metric_object
 from trainer.engine.models import sync_batchnorm_layers
+from trainer.engine.parallel import Parallel
 from trainer.engine.precision import Precision, kernel_choice
 from trainer.engine.predictions import Predictions
 from trainer.engine.tree_sum import TreeSum
-from trainer.engine.update import Loss
 
 _UNNAMED = ""
 _PLACES = "places in the dataset"
@@ -73,24 +72,19 @@ def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class Evaluator:
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        settings: DeviceSettings,
-        precision: Precision,
-        models: Iterable[nn.Module],
-        meters: Meters,
-        sharded_models: Any = None,
-    ) -> None:
-        self._sharded_models = sharded_models
-        self._accelerator = accelerator
-        self._settings = settings
+    def __init__(self, parallel: Parallel, precision: Precision, models: Iterable[nn.Module], meters: Meters) -> None:
+        accelerator = self._accelerator = parallel.accelerator
+        self._parallel = parallel
+        self._settings = parallel.settings
         self._precision = precision
         self._models = list(models)
         self._meters = meters
-        self._buffers = Buffers(self._models)
         self._current: MicroBatch | None = None
         self.metric_objects = MetricObjects(accelerator)
+
+    @cached_property
+    def _buffers(self) -> Buffers:
+        return Buffers(self._models)  # It is first read when the models have been placed.
 
     @property
     def active(self) -> bool:
@@ -123,7 +117,7 @@ class Evaluator:
         with self._evaluating(seed):
             totals = self._pool(eval_step, micro_batches)
             self.metric_objects.pool()
-            with self._meters.paused(), self._on_one_rank():
+            with self._meters.paused(), self._parallel.on_one_rank():
                 return on_main(self._accelerator, compute), totals  # So all ranks agree on the best checkpoint.
 
     def look_for_means(
@@ -150,7 +144,7 @@ class Evaluator:
                 for micro_batch in micro_batches:
                     sums, pieces = self._local_totals(eval_step, [micro_batch])
                     totals.append(_off_device(sums.total()) | _in_dataset_order(_joined(pieces)))
-            with self._on_one_rank():
+            with self._parallel.on_one_rank():
                 return on_main(self._accelerator, judge)
 
     def totals(self, eval_step: Callable[[Any], Any], micro_batches: Iterable[MicroBatch], seed: int) -> dict[str, Any]:
@@ -166,7 +160,7 @@ class Evaluator:
     def step_mean(self, function: Callable[[Any], Any], micro_batches: Iterable[MicroBatch]) -> Any:
         """`mean` over one step's batches. Every rank holds one, so the sums stay on the device and nothing waits."""
         weigh = partial(self._weigh_result, function)
-        if self._settings.bitwise:  # The fixed order is kept on the host.
+        if self._parallel.keeps_order:  # The fixed order is kept on the host.
             return self._as_returned(means(self._pool(weigh, micro_batches)))
         sums = self._local_totals(weigh, micro_batches)[0].total()
         del sums["samples"]
@@ -183,9 +177,6 @@ class Evaluator:
         kernels = kernel_choice(self._settings, autotune=False)
         with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
             yield
-
-    def _on_one_rank(self) -> AbstractContextManager[None]:
-        return self._sharded_models.on_one_rank() if self._sharded_models else nullcontext()
 
     def _weigh_result(self, function: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
         result = function(batch)
@@ -242,7 +233,7 @@ class Evaluator:
         pieces: list[_BatchRows] = []
         # Uncompiled, a pass gives what the saved weights give when loaded, and no odd last batch is compiled.
         eager = torch.compiler.set_stance("force_eager") if self._settings.compile else nullcontext()
-        gathering = self._sharded_models.inference() if self._sharded_models else nullcontext()
+        gathering = self._parallel.inference()
         with eager, gathering, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
             for micro_batch in micro_batches:
@@ -256,7 +247,9 @@ class Evaluator:
                         pieces.append(_BatchRows.copied(name, micro_batch.number, value.values))
                     else:
                         term[name] = _add(name, 0, value)
-                sums.add_term(micro_batch.number if self._settings.bitwise else self._accelerator.process_index, term)
+                sums.add_term(
+                    micro_batch.number if self._parallel.keeps_order else self._accelerator.process_index, term
+                )
                 self._buffers.restore()
         return sums, pieces
 

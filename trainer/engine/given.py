@@ -9,16 +9,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.core.errors import UsageError
-from trainer.core.introspection import Subclassing
 
-_READERS = {"loss_fn": "compute_loss", "optimizer": "build_optimizers", "scheduler": "build_schedulers"}
 _KERNEL_OPTIONS = "fused", "foreach", "capturable"
 
 
 @dataclass
 class GivenParts:
-    """They are no attributes of the Trainer, where a subclass may have its own of the same names."""
-
     test_data: Any
     collate_fn: Callable[[list[Any]], Any] | None
     loss_fn: Callable[[Any, Any], Any] | None
@@ -26,6 +22,7 @@ class GivenParts:
     scheduler: Any
 
     def __post_init__(self) -> None:
+        self._taken: set[str] = set()
         self._optimizer_facts: dict[str, Any] | None = None
         for name, example in (
             ("collate_fn", "a function from a list of samples to a batch"),
@@ -41,10 +38,7 @@ class GivenParts:
             if value is not None and (is_bare_class or not is_usable):
                 raise UsageError(f"{name}= is {value!r:.80}. Give {example}.")
 
-    def refuse_unused(self, subclassing: Subclassing, collate_fns: Iterable[Any], phases: int) -> None:
-        for name, method in _READERS.items():
-            if getattr(self, name) is not None and not subclassing.reaches_base(method):
-                raise UsageError(f"{name}= would be ignored, as the task overrides {method}. Give only one of them.")
+    def check(self, collate_fns: Iterable[Any], phases: int) -> None:
         if self.collate_fn is not None and self.collate_fn not in collate_fns:
             raise UsageError("collate_fn= would be ignored, as each loader has its own way to make a batch. Remove it.")
         if phases > 1 and (isinstance(self.optimizer, Optimizer) or isinstance(self.scheduler, LRScheduler)):
@@ -52,7 +46,19 @@ class GivenParts:
                 "Each phase needs a new optimizer and scheduler, so give them as functions that build one."
             )
 
-    def optimizer_for(self, model: nn.Module) -> Optimizer:
+    def refuse_unused_optimizer(self) -> None:
+        """Call it when the first optimizers and schedulers have been built."""
+        for name in "optimizer", "scheduler":
+            if getattr(self, name) is not None and name not in self._taken:
+                raise UsageError(
+                    f"{name}= would be ignored, as the task overrides build_{name}s. Give only one of them."
+                )
+
+    def take_optimizer(self, model: nn.Module) -> Optimizer:
+        self._taken.add("optimizer")
+        return self._optimizer_for(model)
+
+    def _optimizer_for(self, model: nn.Module) -> Optimizer:
         if not isinstance(self.optimizer, Optimizer):
             built = self.optimizer(model)
             if not isinstance(built, Optimizer):
@@ -74,7 +80,8 @@ class GivenParts:
             for group in self.optimizer.param_groups:
                 group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
-    def scheduler_for(self, optimizer: Optimizer) -> Any:
+    def take_scheduler(self, optimizer: Optimizer) -> Any:
+        self._taken.add("scheduler")
         return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)
 
     def describe(self, model: nn.Module) -> dict[str, Any]:
@@ -84,7 +91,7 @@ class GivenParts:
             facts["loss_fn"] = getattr(self.loss_fn, "__name__", type(self.loss_fn).__name__)
             facts |= _describe_loss_options(self.loss_fn)
         if self.optimizer is not None:
-            self._optimizer_facts = self._optimizer_facts or _describe_optimizer(self.optimizer_for(model))
+            self._optimizer_facts = self._optimizer_facts or _describe_optimizer(self._optimizer_for(model))
         return facts | (self._optimizer_facts or {})
 
 

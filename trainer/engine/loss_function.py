@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from trainer.core.containers import in_double_precision
 from trainer.core.errors import UsageError
 from trainer.engine.classification import as_samples, classification_sums, mean_metrics
+from trainer.engine.loss import Loss, as_loss
 from trainer.engine.predictions import IGNORED
-from trainer.engine.update import Loss, as_loss
 
 _OVER_LABELS = nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss
 
@@ -35,6 +35,7 @@ class LossFunction:
         elif isinstance(function, partial):
             function = partial(function, **{name: placed(value) for name, value in function.keywords.items()})
         self._function = function
+        self.was_called = False
         names = "reduction", "weight", "ignore_index"
         options = getattr(function, "keywords", {name: getattr(function, name, None) for name in names})
         if (reduction := options.get("reduction")) in ("sum", "none"):
@@ -63,6 +64,7 @@ class LossFunction:
         return mean_metrics(totals) | ({} if weight is None else {"loss": totals["loss"] / weight})
 
     def of(self, output: Any, target: Any) -> Loss:
+        self.was_called = True
         if self.is_over_labels and _are_logits_and_labels(output, target):
             output, target = as_samples(output, target)
         loss = as_loss(self._function(output, target))

@@ -1,6 +1,7 @@
 """Preparing a task's models for training, and following which of their parts learn."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,7 +18,6 @@ from trainer.core.errors import (
     DivergedError,
     OutOfMemory,
     UsageError,
-    check_names,
     is_out_of_memory,
     suggestion,
 )
@@ -29,25 +29,28 @@ from trainer.engine.sharding.filling import fill_in_turn, is_on_meta
 Flags = dict[str, bool]
 
 
-def prepare_models(
-    build_models: Callable[[], dict[str, nn.Module]], accelerator: Accelerator, settings: TrainerSettings
-) -> dict[str, nn.Module]:
-    """Build the models, apply the settings and move them to the device. They stay unwrapped, with their own keys."""
+@contextmanager
+def explaining_large_models() -> Iterator[None]:
     try:
-        models = build_models()
+        yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         advice = "Choose a smaller one, or split it over several ranks with --shard and --init-on-meta."
         raise OutOfMemory(f"Out of memory while building the model: {error}. {advice}") from error
-    check_names("build_models", models, nn.Module)
+
+
+def apply_settings(
+    models: dict[str, nn.Module], accelerator: Accelerator, settings: TrainerSettings, will_be_sharded: bool
+) -> dict[str, nn.Module]:
+    """Freeze, convert and compile the models, and move them to the device. They stay unwrapped, with their own keys."""
     if any(is_sharded(weight) for model in models.values() for weight in model.parameters()):
         raise UsageError(ALREADY_SHARDED)
     if settings.freeze:
         _freeze(next(iter(models.values())), settings.freeze, settings.unfreeze or ())
     if settings.grad_checkpointing:
         _enable_checkpointing(models.values())
-    return {name: _place(accelerator, model, settings) for name, model in models.items()}
+    return {name: _place(accelerator, model, settings, will_be_sharded) for name, model in models.items()}
 
 
 def check_finite(models: Iterable[nn.Module], step: int) -> None:
@@ -61,14 +64,14 @@ def check_finite(models: Iterable[nn.Module], step: int) -> None:
         raise DivergedError(f"The weights are not finite at step {step}, so they are not saved. Lower --lr.")
 
 
-def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings) -> nn.Module:
+def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings, waits: bool) -> nn.Module:
+    """A model that `waits` is moved later, one block at a time."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise UsageError(f"{type(model).__name__} has lazy layers. Run one batch through it first, to size them.")
     if settings.sync_bn:
         if accelerator.num_processes > 1 and accelerator.device.type != "cuda":
             raise UsageError("--sync-bn works across GPUs only, and these ranks are on the CPU. Remove it.")
         model = convert_sync_batchnorm(model)  # torch's converter drops timm's fused activations.
-    waits = settings.is_sharded and accelerator.num_processes > 1  # Its blocks are then moved one at a time.
     if not (waits or is_on_meta(model)):
         model.to(accelerator.device)
     if settings.precision == "fp64":

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import timm.optim
@@ -16,6 +16,7 @@ from trainer.core.containers import named_leaves
 from trainer.core.devices import is_asynchronous
 from trainer.core.errors import UsageError, check_names, suggestion
 from trainer.core.progress import warmup_length
+from trainer.core.settings.base import FOR_OPTIMIZER, FOR_SCHEDULE
 from trainer.core.settings.config import OptimizerSettings, TrainerSettings
 from trainer.core.shards import is_sharded
 from trainer.engine.rollback import Rollback, can_roll_back
@@ -27,6 +28,7 @@ _SHARDABLE = "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "RMS
 def create_optimizer(
     trained: nn.Module | Iterable[Any], settings: OptimizerSettings, device: torch.device, **overrides: Any
 ) -> Optimizer:
+    settings.mark_used(FOR_OPTIMIZER)
     options = {"opt": settings.opt, "lr": settings.peak_lr, "weight_decay": settings.weight_decay}
     options |= {"momentum": settings.momentum, **settings.opt_kwargs, **overrides}
     if settings.layer_decay is not None:
@@ -69,6 +71,21 @@ def check_optimizers(optimizers: Any, models: Mapping[str, nn.Module]) -> None:
                     f"--shard cannot be used with {kind.__name__}, which is not known to work on a part of each "
                     f"weight. Use one of {', '.join(_SHARDABLE)}."
                 )
+
+
+def settings_in_use(settings: OptimizerSettings, optimizers: Collection[Optimizer]) -> set[str]:
+    """Those whose values the optimizers have, as when a script has built its own from the Config."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    kinds = {type(optimizer).__name__.lower() for optimizer in optimizers}
+    keys = {"lr": "initial_lr", "weight_decay": "weight_decay", "momentum": "momentum"}
+    names = {name for name, key in keys.items() if any(group.get(key) == getattr(settings, name) for group in groups)}
+    return names | ({"opt"} if settings.opt.lower().replace("momentum", "sgd") in kinds else set())
+
+
+def refuse_scheduler(name: str, optimizer: Optimizer) -> None:
+    """Most of torch's schedulers mark their optimizer. `LearningRates` notices any other when it changes a rate."""
+    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        raise UsageError(f"The optimizer {name!r} has a learning-rate scheduler. {SCHEDULE_ADVICE}")
 
 
 def refuse_closure(optimizer: Optimizer) -> None:
@@ -228,7 +245,8 @@ class LearningRates:
 
 def schedule_factor(settings: TrainerSettings, step: int, total: int, steps_per_epoch: int, plateaus: int = 0) -> float:
     """The share of the peak rate that a step uses, counted from 0 of `total`."""
-    peak = settings.lr or 1.0
+    settings.mark_used(FOR_SCHEDULE)
+    peak = (settings.lr or 1.0) if settings.warmup_lr or settings.min_lr else 1.0
     first = settings.warmup_lr / peak
     floor = settings.min_lr / peak
     warmup = warmup_length(settings, steps_per_epoch)

@@ -7,40 +7,26 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from trainer.core.devices import one_thread
-from trainer.core.errors import UsageError
-from trainer.core.launch.accelerator import launcher_precision
+from trainer.core.launch.accelerator import choose_precision, launcher_precision
 from trainer.core.settings.config import DeviceSettings
-
-_AUTOCAST = {"fp32": None, "fp64": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Precision:
-    """One Trainer's autocast and fp16 scaler.
+    """The Accelerator's autocast and fp16 scaler, and what a checkpoint keeps of them."""
 
-    Accelerate keeps its own for the whole process, so a second Trainer could not have another
-    precision; and on a CPU it runs fp16 as fp32 without a word.
-    """
-
-    def __init__(self, asked: str | None, device: torch.device) -> None:
+    def __init__(self, asked: str | None, accelerator: Accelerator) -> None:
+        device = self.device = accelerator.device
         self.was_chosen_automatically = asked == "auto" and not launcher_precision()
-        if asked is None:
-            asked = launcher_precision() or "fp32"
-        elif asked == "auto":
-            asked = launcher_precision() or fastest_precision(device)
-        if asked not in _AUTOCAST:
-            raise UsageError(f"The launcher asks for {asked}. Use one of {', '.join(_AUTOCAST)}.")
-        if asked == "fp64" and device.type == "mps":
-            raise UsageError("MPS has no float64. Use --device cpu with --precision fp64.")
-        self.name = asked
-        self.device = device
-        self.dtype = torch.float64 if asked == "fp64" else torch.float32
-        self.scaler = torch.amp.GradScaler(device.type, enabled=asked == "fp16")
-        self.is_mixed = _AUTOCAST[asked] is not None
-        # A weight that was first cast under `no_grad` would stay in autocast's cache, and get no gradient.
-        self.autocast = partial(torch.autocast, device.type, _AUTOCAST[asked], self.is_mixed, cache_enabled=False)
+        self.name = choose_precision(asked, device)
+        self.dtype = torch.float64 if self.name == "fp64" else torch.float32
+        self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=False)
+        self.is_mixed = accelerator.mixed_precision != "no"
+        self.autocast = accelerator.autocast if self.is_mixed else partial(torch.autocast, device.type, enabled=False)
+        """Without mixed precision, it switches off an autocast that the caller has entered."""
         self.last_total_weights: dict[str, Tensor] = {}
         """Under fp16, the total weight of each update's last batch. Dividing by it keeps a sum over pixels in range."""
 
@@ -51,17 +37,6 @@ class Precision:
         if state["scaler"]:  # It is empty if the run was in another precision.
             self.scaler.load_state_dict(state["scaler"])
         self.last_total_weights = {label: weight.to(self.device) for label, weight in state["usual_weights"].items()}
-
-
-def fastest_precision(device: torch.device) -> str:
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        if major >= 8:
-            return "bf16"
-        return "fp16" if major == 7 else "fp32"
-    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
-        return "bf16"
-    return "fp32"
 
 
 @contextmanager

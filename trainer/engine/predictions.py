@@ -22,6 +22,14 @@ def as_rows(logits: Tensor, labels: Tensor, guesses: int) -> Tensor:
     return torch.cat([labels[:, None], best, logits.softmax(1).gather(1, best)], dim=1)
 
 
+Thumbnails = Callable[[np.ndarray], Sequence[str | None]]
+"""For the report, a base64 JPEG of each of those samples that has one."""
+
+
+def no_thumbnails(indices: np.ndarray) -> Sequence[str | None]:
+    return [None] * len(indices)
+
+
 @dataclass
 class Predictions:
     """The predictions for a whole evaluation set, in the set's order. Metrics are in percent."""
@@ -34,6 +42,7 @@ class Predictions:
     probabilities: np.ndarray
     classes: Sequence[str] = ()
     dataset: Any = None
+    thumbnails: Thumbnails = no_thumbnails
 
     @staticmethod
     def are_in(totals: Mapping[str, Any]) -> bool:
@@ -78,7 +87,7 @@ class Predictions:
             return {"balanced_accuracy": np.nan, "macro_f1": np.nan}
         return {"balanced_accuracy": scores["recall"][samples > 0].mean(), "macro_f1": scores["f1"].mean()}
 
-    def details(self, thumbnails: Callable[[np.ndarray], Sequence[str | None]]) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         """What the report shows, as JSON. Its size does not grow with the set, nor with the square of the classes."""
         numbers = self._scores()[0].tolist()
         counted = self.labels != IGNORED
@@ -87,7 +96,7 @@ class Predictions:
         wrong = np.flatnonzero(counted & (self.guesses[:, 0] != self.labels))
         surest = wrong[np.argsort(-self.probabilities[wrong, 0], kind="stable")[:_MOST_MISTAKES]]
         is_small = len(numbers) <= _MOST_CLASSES_IN_MATRIX
-        pictures = thumbnails(self.indices[surest])
+        pictures = self.thumbnails(self.indices[surest])
         return {
             "classes": self.per_class(),
             "matrix": [[pairs[label, guess] for guess in numbers] for label in numbers] if is_small else None,

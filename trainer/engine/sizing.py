@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects
@@ -26,11 +26,12 @@ def find_accumulation(
     models: Iterable[nn.Module],
     most: int,
     load: Callable[[int], Any],
-    compute_loss: Callable[[Any], Tensor],
+    run: Callable[[Any], None],
 ) -> int:
     """The fewest micro-batches for each rank, up to `most`, with which every rank's forward and backward pass fits.
 
-    `load` gives one micro-batch for such a count. The ranks try on their own, so one that fails keeps none waiting.
+    `load` gives one micro-batch for such a count, and `run` makes both passes. The ranks try on their own, so one that
+    fails keeps none waiting.
     """
     models = list(models)
     if accelerator.num_processes > 1 and sync_batchnorm_layers(models):
@@ -48,7 +49,7 @@ def find_accumulation(
             batches = 2 * count * sum(getattr(leaf, "nbytes", 0) for _, leaf in named_leaves(batch, ""))
             reserve = torch.empty(reserved + batches, dtype=torch.uint8, device=device)
             with buffers.preserved():
-                compute_loss(batch).backward()
+                run(batch)
             del reserve
         except Exception as error:
             # What a kernel refuses at the smallest size has another cause, which its own error names.

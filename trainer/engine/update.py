@@ -2,65 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from math import inf, isfinite, nan
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.core.devices import is_asynchronous
 from trainer.core.distributed import SharedFlag
-from trainer.core.errors import DivergedError, TrainerError, UsageError, explain_size_error, suggestion
-from trainer.core.introspection import Subclassing
+from trainer.core.errors import TrainerError, UsageError, explain_size_error, suggestion
 from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
-from trainer.core.settings.config import TrainerSettings
 from trainer.engine.buffers import Buffers
 from trainer.engine.compiling import uses_cuda_graphs
-from trainer.engine.convolutions import CpuConvolutions, call_with_our_conv2d
-from trainer.engine.gradients import ReducerSetup, create_reducer
+from trainer.engine.convolutions import CpuConvolutions
+from trainer.engine.gradients.local import ReducerSetup
+from trainer.engine.loss import Loss, as_loss
 from trainer.engine.meters import Meters
 from trainer.engine.models import sync_batchnorm_layers
-from trainer.engine.optimizers import LearningRates, SkippableStep, takes_sparse_gradients
+from trainer.engine.optimizers import SkippableStep, takes_sparse_gradients
+from trainer.engine.parallel import Parallel
 from trainer.engine.precision import Precision
 from trainer.engine.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
 
-_SAMPLES_NAMED = 16
 _GRADIENT = attrgetter("grad")
 _IS_SPARSE = attrgetter("is_sparse")
-
-
-class Loss(NamedTuple):
-    """One micro-batch's loss. A loss function may also return just `value`, or `(value, logs)`."""
-
-    value: Tensor
-    """The mean over the micro-batch."""
-    logs: Mapping[str, Tensor | float] = {}
-    """Further means, to be logged under train/."""
-    weight: Tensor | float | None = None
-    """How many things the mean is over: tokens, pixels, summed class weights. Unset, the samples."""
-
-    def __add__(self, other: Any) -> Any:
-        """Lets a mixin write `super().compute_loss(batch) + penalty`."""
-        return tuple(self) + other if isinstance(other, tuple) else self._replace(value=self.value + other)
-
-    def __radd__(self, other: Any) -> Any:
-        return other + tuple(self) if isinstance(other, tuple) else self + other
-
-
-def as_loss(result: Any) -> Loss:
-    loss = Loss(*result) if isinstance(result, tuple) and 1 <= len(result) <= 3 else Loss(result)
-    if not isinstance(loss.value, Tensor) or loss.value.numel() != 1 or not isinstance(loss.logs, Mapping):
-        got = f"shape {tuple(loss.value.shape)}" if isinstance(result, Tensor) else type(result).__name__
-        raise UsageError(
-            f"A loss function returned {got}. It must return a scalar tensor, (loss, {{name: value}}), "
-            "or Loss(loss, logs, weight)."
-        )
-    return loss
 
 
 class WeightedLoss(NamedTuple):
@@ -83,26 +51,35 @@ class Gradient(NamedTuple):
     was_scaled: bool
 
 
+class Outcome(NamedTuple):
+    """What an update leaves for the logs. On a GPU its tensors are there, and nothing has waited for them."""
+
+    optimizer_names: list[str]
+    losses: list[WeightedLoss]
+    grad_norm: Tensor
+    was_taken: Tensor | bool
+    scale_can_fall: Tensor | bool
+
+
 class Updater:
-    """Makes the updates of one phase, and adds their losses to the meters."""
+    """Makes the updates of one stage."""
 
     def __init__(
         self,
-        accelerator: Accelerator,
-        settings: TrainerSettings,
+        parallel: Parallel,
         precision: Precision,
         models: Sequence[nn.Module],
         optimizers: dict[str, Optimizer],
         meters: Meters,
-        skipped: "SkippedUpdates",
         layout: Layout,
         batch_size: int,
-        subclassing: Subclassing,
         flag: SharedFlag,
-        sharded_models: Any = None,
+        gathers: bool,
     ) -> None:
+        accelerator, settings = parallel.accelerator, parallel.settings
         self.optimizers = optimizers
-        self.learning_rates = {name: LearningRates(name, optimizer) for name, optimizer in optimizers.items()}
+        self._parallel = parallel
+        self._gathers = gathers
         self._accelerator = accelerator
         self._device = accelerator.device
         self._is_asynchronous = is_asynchronous(self._device)
@@ -110,7 +87,6 @@ class Updater:
         self._flag = flag
         self._precision = precision
         self._meters = meters
-        self._skipped = skipped
         self._layout = layout
         self._batch_size = batch_size
         self._clip_grad = settings.clip_grad
@@ -126,10 +102,8 @@ class Updater:
             sets_kept=2 * len(optimizers),
             gradients_are_overwritten=self._uses_cuda_graphs,
         )
-        self.reducer = create_reducer(setup, settings.bitwise, sharded_models)
+        self.reducer = parallel.reducer(setup)
         self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
-        self._loss_convolves = self._device.type == "cpu" and subclassing.mentions("conv2d")
-        loss_gathers = subclassing.mentions("self.gather", "all_gather", "all_reduce")
         has_sync_bn = bool(sync_batchnorm_layers(models))
         if has_sync_bn and layout.micro_batches % layout.ranks:
             raise UsageError(
@@ -138,7 +112,7 @@ class Updater:
                 "number of ranks."
             )
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
-        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or loss_gathers or bool(sharded_models))
+        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or gathers or parallel.splits_weights)
 
     def accumulate_gradient(
         self, names: list[str], loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch]
@@ -151,8 +125,6 @@ class Updater:
         # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
         # ranks, or fp16 would overflow at other steps.
         expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
-        if self._loss_convolves:
-            loss_fn = partial(call_with_our_conv2d, loss_fn)
         self.reducer.begin(parameters)
         with self._convolutions:
             losses = self._forward_and_backward(loss_fn, micro_batches, expected_weight)
@@ -180,7 +152,7 @@ class Updater:
                 self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
         return Gradient(names, parameters, losses, loss, was_scaled)
 
-    def step_optimizers(self, gradient: Gradient, step: int) -> None:
+    def step_optimizers(self, gradient: Gradient) -> Outcome:
         """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
         names, loss = gradient.optimizer_names, gradient.loss
         gradients = _gradients(gradient.parameters)
@@ -196,30 +168,28 @@ class Updater:
         for name in names:
             with self.reducer.stepping():
                 self._steps[name](was_taken)
-            self.learning_rates[name].note_step()
 
         scale_can_fall: Tensor | bool = False
         if gradient.was_scaled:
             scaler = self._precision.scaler
             scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
             scaler.update()
+        return Outcome(names, gradient.losses, grad_norm, was_taken, scale_can_fall)
 
-        label = "+".join(names)
-        suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
-        for value, logs, weight in gradient.losses:  # A skipped update gets the weight 0.
-            self._meters.update({f"loss{suffix}": value, **logs}, was_taken * weight)
-        if self._layout.rank == 0:
-            self._meters.update({f"grad_norm{suffix}": grad_norm}, was_taken)
-        self._skipped.note(step, label, was_taken, scale_can_fall)
+    def check_collective(self, call: str) -> None:
+        """Refuse a call that waits for the other ranks, if they may not make it. In a real update they do."""
 
-    def take_metrics(self) -> dict[str, float]:
-        """The training metrics since the last call, with the losses first."""
-        metrics = dict(sorted(self._meters.compute().items(), key=lambda item: not item[0].startswith("loss")))
-        self._meters.reset()
-        for name, rates in self.learning_rates.items():
-            metrics["lr" if len(self.optimizers) == 1 else f"lr_{name}"] = rates.highest
-        metrics["skipped"] = self._skipped.total
-        return {f"train/{name}": value for name, value in metrics.items()}
+    def check_gather(self, may_be_empty: bool) -> None:
+        self._parallel.check_gather(self._layout)
+        if may_be_empty and not self._gathers:
+            raise UsageError(
+                "self.gather waits for every rank, and this data can leave a rank without samples: its loader's "
+                "batches may not fill an epoch's last step, or unreadable images are skipped. Set `gathers = True` "
+                "in the task's class."
+            )
+
+    def close(self) -> None:
+        self.reducer.close()
 
     def _reset_gradients(self, names: list[str]) -> list[nn.Parameter]:
         """Returns the named optimizers' parameters that learn."""
@@ -258,7 +228,7 @@ class Updater:
                 value = value * (weight / expected_weight)
             elif isinstance(weight, Tensor) or weight == 0:
                 value = value * (weight != 0)
-            return self._precision.scaler.scale(value), statistics
+            return value, statistics
 
         for _ in range(self.reducer.padding):
             seed_generators(micro_batches[0].seed, self._device)
@@ -340,51 +310,3 @@ def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
     return [gradient for gradient in map(_GRADIENT, parameters) if gradient is not None]
-
-
-class SkippedUpdates:
-    """Counts the updates that were not finite. Whether one was stays on the device until a log line or a save."""
-
-    def __init__(self, limit: int) -> None:
-        self.total = 0
-        self._limit = limit
-        self._streaks: dict[str, int] = {}
-        self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
-
-    def note(self, step: int, update: str, was_taken: Tensor | bool, scale_can_fall: Tensor | bool) -> None:
-        """A skip does not count towards the limit while fp16's scale can still fall, which may be the cure."""
-        self._unread.append((step, update, was_taken, scale_can_fall))
-
-    def collect(self, sample_names: Callable[[int], dict[str, list[str]]], phase_start: int) -> list[int]:
-        """The steps skipped since the last call. It waits for the device, and raises if too many came in a row."""
-        unread, self._unread = self._unread, []
-        on_device = [flag for _, _, *flags in unread for flag in flags if isinstance(flag, Tensor)]
-        read = iter(torch.stack(on_device).tolist() if on_device else ())
-        skipped = []
-        for step, update, *flags in unread:
-            was_taken, scale_can_fall = (next(read) if isinstance(flag, Tensor) else flag for flag in flags)
-            if was_taken:
-                self._streaks[update] = 0
-                continue
-            skipped.append(step)
-            self._streaks[update] = self._streaks.get(update, 0) + (not scale_can_fall)
-            if self._streaks[update] >= self._limit:
-                samples = sample_names(step - 1 - phase_start)
-                names = next(iter(samples.values()))
-                listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
-                raise DivergedError(
-                    f"The loss or its gradient was not finite in {self._limit} steps in a row, up to step {step}, "
-                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are intact. "
-                    "Check the data, or try a lower --lr, a warm-up, or --precision fp32.",
-                    samples,
-                )
-        self.total += len(skipped)
-        return skipped
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total, "streaks": self._streaks}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total = state["total"]
-        self._streaks = state["streaks"]
-        self._unread = []

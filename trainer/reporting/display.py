@@ -194,7 +194,7 @@ def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_r
 
 
 def _schedule_warnings(config: TrainerSettings, progress: Progress) -> Iterator[str]:
-    if config.is_quick:  # No schedule fits its few steps.
+    if config.quick:  # No schedule fits its few steps.
         return
     length, per_epoch = progress.phase_length, progress.steps_per_epoch
     decays: dict[str, dict[Any, float]] = {

@@ -40,6 +40,8 @@ class RunLog:
         self.console = Console(file=stream, quiet=not accelerator.is_main_process, force_jupyter=False)
         self.media = Media()
         self.trackers = Trackers((), self.warning)
+        self.attachments: dict[str, Path] = {}
+        """Files that are copied into a run's folder when it is opened, by their names there."""
         self._timings: dict[str, Any] = {}
         self._accelerator = accelerator
         self._report = _ReportRefresher(None, self.warning)
@@ -75,6 +77,7 @@ class RunLog:
                 self.append("provenance.jsonl", to_json(provenance))
                 self.rewind(run.step, repeat=True)  # The checkpoint holds its own step's line.
             self.trackers.start(run, self.info)
+            self._accelerator.trackers = self.trackers.of_accelerate
             self._report = _ReportRefresher(run.folder if run.settings["report"] else None, self.warning)
 
         on_main(self._accelerator, begin)
@@ -90,6 +93,7 @@ class RunLog:
                 with suppress(UsageError):
                     before_writing()
                     self._report.refresh()
+                self._accelerator.trackers = []
                 self.trackers.finish(failed)
 
     def record_failure(self, error: BaseException) -> None:

@@ -78,6 +78,11 @@ class Trackers:
             if not filter_trackers([name], logging_dir="."):
                 raise UsageError(f"--tracker has {name}, which is not installed: pip install {name}")
 
+    @property
+    def of_accelerate(self) -> list[Any]:
+        """For `accelerator.log` and `accelerator.get_tracker`."""
+        return [mirror.tracker for mirror in self._mirrors.values()]
+
     def start(self, run: RunInfo, log_info: Callable[[str], None]) -> None:
         kinds = {"wandb": WandbMirror, "tensorboard": _TensorBoardMirror}
         for name in self._names:

@@ -78,7 +78,7 @@ class RunFolder:
         self._warn = warn
         self.url = _choose_url(config)
         self.path, token = on_main(accelerator, lambda: (_choose_folder(config, self.url), uuid.uuid4().hex))
-        if config.is_quick:
+        if config.quick:
             self._output_as_given = str(self.path)
         self._token = token
         self._mirror: Mirror | None = None
@@ -88,8 +88,6 @@ class RunFolder:
         self.checkpoints = Checkpoints(accelerator, self.path / "checkpoints", background=True)
         self.checkpoints.before_writing = self._check_before_saving
         self.checkpoints.scratch = cache_root(config)
-        self.attachments: dict[str, Path] = {}
-        """Files that are copied into the folder when it is opened, by their names there."""
         self.status = "running"
         self.test_metrics: dict[str, float] | None = None
         self._progress = Progress()
@@ -175,11 +173,11 @@ class RunFolder:
         """Whether the run continues from a checkpoint of its own, and not from a parent's."""
         return self._start.checkpoint is not None and self._start.checkpoint.parent == self.checkpoints.folder
 
-    def open(self) -> dict[str, Any]:
-        """Create or reopen the folder. Returns this start's line of provenance.jsonl."""
+    def open(self, attachments: Mapping[str, Path]) -> dict[str, Any]:
+        """Create or reopen the folder, and copy those files into it. Returns this start's line of provenance.jsonl."""
         start = self._start
         provenance = describe_start(self._accelerator, start.identity["task"])
-        on_main(self._accelerator, self._create_files)
+        on_main(self._accelerator, partial(self._create_files, attachments))
         self._job.watch(is_main=self._accelerator.is_main_process)
         with suppress(OSError):  # On a node with a disk of its own, the task may still write to `config.output`.
             self.path.mkdir(parents=True, exist_ok=True)
@@ -306,7 +304,7 @@ class RunFolder:
 
     def _attach_mirror(self, url: str) -> None:
         self._mirror = Mirror(url, self.path, self._token, self._config.keep, self._warn)
-        self._mirror.attach(self._config.is_quick)
+        self._mirror.attach(self._config.quick)
 
     def _check_before_saving(self) -> None:
         self.check_ownership()
@@ -333,7 +331,7 @@ class RunFolder:
             )
 
     @watchdog.paused()
-    def _create_files(self) -> None:
+    def _create_files(self, attachments: Mapping[str, Path]) -> None:
         start = self._start
         with writing(f"--output {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -349,7 +347,7 @@ class RunFolder:
             files = run_files(self.path)
             task = {} if start.identity["task"] == DEFAULT_TASK else {"task": start.identity["task"]}
             files.write_text("config.yaml", yaml.safe_dump(task | start.identity["settings"], default_flow_style=None))
-            for name, file in self.attachments.items():
+            for name, file in attachments.items():
                 with files.replacing(name) as draft:
                     shutil.copyfile(file, draft)
         if self._mirror:
@@ -373,7 +371,7 @@ def _choose_url(config: TrainerSettings) -> str | None:
     if not is_url(config.output):
         return None
     url = str(config.output).rstrip("/")
-    return f"{url}/quick" if config.is_quick and not url.endswith("/quick") else url
+    return f"{url}/quick" if config.quick and not url.endswith("/quick") else url
 
 
 def _choose_folder(config: TrainerSettings, url: str | None) -> Path:
@@ -382,7 +380,7 @@ def _choose_folder(config: TrainerSettings, url: str | None) -> Path:
     # The jobs of a sweep start in the same second, so the time alone would not tell them apart.
     name = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     folder = local_path(config.output or name, "--output").resolve()
-    if config.is_quick:
+    if config.quick:
         folder = _new_quick_folder(folder if folder.name == "quick" else folder / "quick")
     taken = [name for name in (*_ALWAYS_WRITTEN, REPORT, CURVES) if (folder / name).exists()]
     if taken and not read_summary(folder) and not has_checkpoints(folder):

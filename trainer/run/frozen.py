@@ -1,7 +1,7 @@
 """Checkpoints without the weights that can be had elsewhere: frozen ones, and second names of tied ones."""
 
 import hashlib
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from itertools import compress
 from typing import Any
 
@@ -13,6 +13,8 @@ from trainer.core.errors import UsageError
 from trainer.core.narrow_weights import dtypes_as_built
 from trainer.core.shards import on_all_shards, own_part, whole
 from trainer.run.checkpoints import with_versions
+
+_MARK = "_weights_always_stored"
 
 
 class StoredWeights:
@@ -102,17 +104,26 @@ def _fingerprint(model: nn.Module, keys: list[str]) -> str:
     return digest.hexdigest()
 
 
+def mark_weights(model: nn.Module, always_stored: Iterable[str] = ()) -> None:
+    """Have checkpoints hold tied weights once, and those that cannot be had elsewhere even if they are frozen.
+
+    It is enough if rank 0 names those.
+    """
+    vars(model)[_MARK] = list(always_stored)
+
+
 class StoredModels:
     """The same for all of a task's models, by name."""
 
     def __init__(
-        self,
-        models: Mapping[str, nn.Module],
-        saves_frozen: bool,
-        ties_once: bool = False,
-        random: Set[Tensor] = frozenset(),
+        self, models: Mapping[str, nn.Module], saves_frozen: bool, from_rank_0: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        self._weights = {name: StoredWeights(model, saves_frozen, ties_once, random) for name, model in models.items()}
+        marks = from_rank_0(lambda: {name: vars(model).get(_MARK, ()) for name, model in models.items()})
+        named = {name: dict(model.named_parameters(remove_duplicate=False)) for name, model in models.items()}
+        random = {named[name][key] for name, keys in marks.items() for key in keys if key in named[name]}
+        self._weights = {
+            name: StoredWeights(model, saves_frozen, _MARK in vars(model), random) for name, model in models.items()
+        }
         self._first = next(iter(self._weights.values()))
         self.bases = {name: weights.base for name, weights in self._weights.items() if weights.base}
         self._stored_bases: dict[str, Any] = {}

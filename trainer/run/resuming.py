@@ -14,10 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 
-from trainer.core.devices import describe_arithmetic
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, flag
 from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url, to_json
@@ -66,10 +64,13 @@ class StartingPoint:
     """None for a new run. For a new fork, the parent's checkpoint."""
     stored: dict[str, Any]
     """That checkpoint's state.json."""
-    step: int
     layout: Layout
     identity: dict[str, Any]
     changes: Changes
+
+    @property
+    def step(self) -> int:
+        return self.stored.get("step", 0)
 
     @property
     def is_forking(self) -> bool:
@@ -113,22 +114,19 @@ class StartingPoint:
             raise UsageError(f"The run ends at step {progress.step}, where it is. Raise {limit}.")
 
 
-def choose_layout(accelerator: Accelerator, config: TrainerSettings, stored: Mapping[str, Any]) -> Layout:
+def micro_batches_of_run(ranks: int, config: TrainerSettings, stored: Mapping[str, Any]) -> int:
     """A run keeps its number of micro-batches on any number of ranks, unless the batch is cut in another way."""
-    ranks = accelerator.num_processes
     is_same_batch = stored and config.batch_size == stored["settings"]["batch_size"]
     if is_same_batch and not config.micro_batch_limit and config.grad_accum_steps in (None, stored["grad_accum_steps"]):
-        count = stored["micro_batches"]
-    else:
-        count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
-    return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
+        return stored["micro_batches"]
+    return count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
 
 
-def layout_of_sampled_batches(
-    accelerator: Accelerator, config: TrainerSettings, stored: Mapping[str, Any], size: int, has_batch_size: bool
-) -> Layout:
+def sampled_batches_in_step(
+    ranks: int, config: TrainerSettings, stored: Mapping[str, Any], size: int, has_batch_size: bool
+) -> int:
     """For a DataLoader or a batch sampler, whose batches of up to `size` samples are the micro-batches."""
-    ranks, accumulation = accelerator.num_processes, config.grad_accum_steps
+    accumulation = config.grad_accum_steps
     keeps_count = bool(stored) and accumulation in (None, stored["grad_accum_steps"])
     count = stored["micro_batches"] if keeps_count else ranks * (accumulation or 1)
     fact = f"The training loader's batches of {size} are the micro-batches"
@@ -146,7 +144,7 @@ def layout_of_sampled_batches(
             f"{fact}, and a step has {count} of them, too few for {ranks} ranks. Launch at most {count}, or give "
             f"--batch-size {ranks * size}" + (" with --accept-changes." if stored else ".")
         )
-    return Layout(count, ranks, accelerator.process_index, consecutive=config.bitwise)
+    return count
 
 
 def identify(
@@ -155,12 +153,10 @@ def identify(
     data: Mapping[str, Any],
     model_names: list[str],
     layout: Layout,
-    device: torch.device,
     stored: Mapping[str, Any],
-    given: Mapping[str, Any],
-    frozen: Mapping[str, Any],
+    parts: Mapping[str, Mapping[str, Any]],
 ) -> dict[str, Any]:
-    """The run's identity, as each checkpoint's state.json records it."""
+    """The run's identity, as each checkpoint's state.json records it. Of the `parts`, empty ones are left out."""
     count = layout.micro_batches
     largest = layout.largest(config.batch_size)
     settings = config.as_dict()
@@ -179,9 +175,7 @@ def identify(
         "grad_accum_steps": stored["grad_accum_steps"] if is_cut_as_stored else config.grad_accum_steps,
         "models": model_names,
         "parent": stored.get("parent"),
-        **({"arithmetic": describe_arithmetic(device)} if config.bitwise else {}),
-        **({"given": json.loads(to_json(given))} if given else {}),
-        **({"frozen": frozen} if frozen else {}),
+        **{name: json.loads(to_json(part)) for name, part in parts.items() if part},
     }
 
 
@@ -261,11 +255,10 @@ def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:
     return {f"the data's {name}": value for name, value in _compared_data(data).items()}
 
 
-def shared_settings(config: TrainerSettings, device: torch.device) -> dict[str, Any]:
-    """The settings that must be the same on every rank, and with --bitwise what the arithmetic depends on."""
+def shared_settings(config: TrainerSettings) -> dict[str, Any]:
+    """The settings that must be the same on every rank."""
     per_node = settings_with(type(config), "may_differ_between_nodes")
-    settings = {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
-    return settings | (describe_arithmetic(device) if config.bitwise else {})
+    return {flag(name): value for name, value in config.as_dict().items() if name not in per_node}
 
 
 def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, checkpoints: Path) -> None:
@@ -273,7 +266,7 @@ def check_number_of_ranks(accelerator: Accelerator, config: TrainerSettings, che
     ranks = accelerator.num_processes
     resumed = on_main(accelerator, lambda: bool(step_folders(checkpoints)))
     if config.micro_batch_limit:
-        _check_layout(choose_layout(accelerator, config, {}), config, resumed)
+        _check_layout(Layout(micro_batches_of_run(ranks, config, {}), ranks, 0), config, resumed)
     elif not resumed and not config.fork:
         check_micro_batch_count(config.batch_size, ranks * (config.grad_accum_steps or 1), "A batch")
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, default_collate
 
-from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
-from trainer.core.shards import whole
+from trainer.core.shards import is_sharded, whole
 from trainer.data.loader import Loader
 from trainer.engine.classification import classification_sums
-from trainer.engine.pitfalls import Bypassed
+from trainer.engine.loss import Loss
 from trainer.engine.predictions import IGNORED
-from trainer.engine.update import Loss
-from trainer.run.exports import write_export
-from trainer.run.frozen import StoredModels
+from trainer.fit.runtime import overrides
+from trainer.run.exports import Export
+from trainer.run.frozen import mark_weights
 from trainer.trainer import Trainer
 
 try:
@@ -40,18 +40,19 @@ class TransformersTrainer(Trainer):
     class Config(Trainer.Config):
         save_frozen: bool = False
 
+    shifts_labels: bool | None = None
+    """Whether the model's loss drops the first label, as most decoders' do. By default its `model_type` decides."""
     _latest_inputs: dict[str, Any] | None = None
     """An export is checked on these."""
-    _keys_not_pretrained: frozenset[str] = frozenset()
 
     def compute_loss(self, batch: Any) -> Any:
         return self._loss_and_outputs(batch)[0]
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
-        if type(self).compute_loss is not TransformersTrainer.compute_loss:
+        if overrides(self, TransformersTrainer, "compute_loss"):
             return super().eval_step(batch)
         loss, outputs = self._loss_and_outputs(batch)
-        sums = self._evaluator.weighted_sums(loss)
+        sums = self.loss_sums(loss)
         labels, logits = batch.get("labels"), outputs.get("logits")
         if self._predicts_tokens or not _are_classes(labels) or logits is None or logits.shape[:-1] != labels.shape:
             return sums
@@ -62,7 +63,7 @@ class TransformersTrainer(Trainer):
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         metrics = dict(super().compute_metrics(totals))
-        if self._predicts_tokens and "loss" in metrics and not self._subclassing.overrides("compute_loss"):
+        if self._predicts_tokens and "loss" in metrics and not overrides(self, TransformersTrainer, "compute_loss"):
             metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
         return metrics
 
@@ -81,29 +82,47 @@ class TransformersTrainer(Trainer):
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """The collators of `transformers` fail on columns such as the text, so they are not given those."""
+        has_own_way = getattr(dataset, "collate_fn", default_collate) is not default_collate
+        if not (
+            options.get("collate_fn") or self.given_collate_fn or (isinstance(dataset, DataLoader) and has_own_way)
+        ):
+            options["collate_fn"] = _collate
         loader = super().loader(dataset, **options)
         if getattr(loader.collate_fn, "__module__", "").startswith("transformers."):
-            reads_batches = any(map(self._subclassing.overrides, ("compute_loss", "eval_step", "predict_step")))
+            reads_batches = overrides(self, TransformersTrainer, "compute_loss", "eval_step", "predict_step")
             names = None if reads_batches else {*self._input_names, *_READ_BY_COLLATORS}
             loader.prepare_samples_with(partial(_without_unused_columns, names))
         return loader
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write a new folder for `from_pretrained`, or for peft. After `fit`, it gets the best checkpoint's weights."""
-        if self._saved is None and not self._fit_has_started:
-            raise UsageError("There is nothing to export. Call fit first, or use load(RUN, model=model).export(DIR).")
-        with nullcontext() if self._saved else self._best_weights(), self._allowing_long_wait():
-            model = next(iter(self.export_models().values()))
-            if not hasattr(model, "save_pretrained"):
-                return super().export(folder)
-            loaders = self.loaders.values()
-            collate_fns: list[Any] = [self._given_parts.collate_fn, *(loader.collate_fn for loader in loaders)]
-            tokenizer = next(filter(None, (getattr(each, "tokenizer", None) for each in collate_fns)), None)
-            state = self._gathered_state(model) if self._sharded_models else model.state_dict()
-            formats = pretrained_exports(
-                model, state=state, tokenizer=tokenizer, inputs=self._latest_inputs, autocast=self._precision.autocast
+        with nullcontext() if self.loaded_from else self.best_weights():
+            super().export(folder)
+
+    def export_formats(self, models: dict[str, nn.Module]) -> list[Export]:
+        model = next(iter(models.values()))
+        if not hasattr(model, "save_pretrained"):
+            return super().export_formats(models)
+        collate_fns: list[Any] = [self.given_collate_fn, *(loader.collate_fn for loader in self.loaders.values())]
+        tokenizer = next(filter(None, (getattr(each, "tokenizer", None) for each in collate_fns)), None)
+        state = self._gathered_state(model) if any(map(is_sharded, model.parameters())) else model.state_dict()
+        return pretrained_exports(
+            model, state=state, tokenizer=tokenizer, inputs=self._latest_inputs, autocast=self.accelerator.autocast
+        )
+
+    def prepare_models(self, models: dict[str, nn.Module]) -> None:
+        """`from_pretrained` leaves a model in eval mode, and draws some frozen weights at random, such as a pooler."""
+        super().prepare_models(models)
+        for model in models.values():
+            has_frozen = self.config.freeze or not all(weight.requires_grad for weight in model.parameters())
+            leaves_some_out = has_frozen and not self.config.save_frozen and self.trained_on is None
+            mark_weights(
+                model, keys_not_pretrained(model) if leaves_some_out and self.accelerator.is_main_process else ()
             )
-            return self.log.info(write_export(self.accelerator, folder, *formats))
+            learns = any(parameter.requires_grad for parameter in model.parameters())
+            pretrained = next((layer for layer in model.modules() if isinstance(layer, PreTrainedModel)), model)
+            if learns and not pretrained.training:  # peft's wrapper hides that.
+                model.train()
 
     def _gathered_state(self, model: nn.Module) -> dict[str, Any]:
         """The weights, whole, on rank 0's host. Tied ones stay tied."""
@@ -115,14 +134,14 @@ class TransformersTrainer(Trainer):
         return {key: gathered[value] for key, value in state.items()}
 
     def _loss_and_outputs(self, batch: Any) -> tuple[Loss, Any]:
-        if self._given_loss:
+        if self.given_loss:
             inputs = self._model_inputs(batch)
             outputs = self.model(**{name: value for name, value in inputs.items() if name != "labels"})
             logits, labels = outputs["logits"], batch["labels"]
-            if self._given_loss.is_over_labels and logits.ndim == 3:  # torch's losses need the classes second.
+            if self.given_loss.is_over_labels and logits.ndim == 3:  # torch's losses need the classes second.
                 labels = labels[:, 1:] if self._shifts_labels else labels
                 logits = (logits[:, :-1] if self._shifts_labels else logits).movedim(-1, 1)
-            return self._given_loss.of(logits, labels), outputs
+            return self.given_loss.of(logits, labels), outputs
         outputs = self.model(**self._model_inputs(batch))
         if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
             raise UsageError(
@@ -190,45 +209,23 @@ class TransformersTrainer(Trainer):
 
     @cached_property
     def _shifts_labels(self) -> bool:
-        """Whether the model drops the first label. The decoders of BART and its relatives expect shifted ones."""
+        if self.shifts_labels is not None:
+            return self.shifts_labels
         if not self._pretrained.can_generate() or self._is_seq2seq:
             return False
         adapter = getattr(self.model, "active_peft_config", None)
         if getattr(adapter, "is_prompt_learning", False) and adapter.peft_type != "PREFIX_TUNING":  # type: ignore[union-attr]
             return False  # The label that is dropped is a virtual token's.
-        code = inspect.unwrap(type(self._pretrained).forward).__code__
-        return "loss_function" in code.co_names or any(name.startswith("shift") for name in code.co_varnames)
-
-    def _choose_stored_weights(self) -> StoredModels:
-        """Frozen weights that `from_pretrained` does not give again are stored. `load` waits for no other rank."""
-        keys = () if self._trainer_was_loaded else on_main(self.accelerator, lambda: self._keys_not_pretrained)
-        weights = nn.ModuleDict(self.models).named_parameters(remove_duplicate=False)
-        random = {weight for key, weight in weights if key in keys}
-        return StoredModels(self.models, self.config.save_frozen, ties_once=True, random=random)
-
-    def _bypassed_settings(self) -> Bypassed:
-        return {"uses the model's own loss": ["smoothing", "bce_loss", "bce_target_thresh"]}
-
-    def _default_collate_fn(self) -> Callable[[list[Any]], Any]:
-        return self._given_parts.collate_fn or _collate
-
-    def _build_models_for_training(self) -> dict[str, nn.Module]:
-        """`from_pretrained` leaves a model in eval mode, and peft's wrapper around it hides that."""
-        models = super()._build_models_for_training()
-        for name, model in models.items() if isinstance(models, dict) else ():
-            has_frozen = self.config.freeze or not all(weight.requires_grad for weight in model.parameters())
-            leaves_some_out = has_frozen and not self.config.save_frozen and not self._trainer_was_loaded
-            if leaves_some_out and self.accelerator.is_main_process:  # Later, --shard has replaced the weights.
-                self._keys_not_pretrained |= {f"{name}.{key}" for key in keys_not_pretrained(model)}
-            learns = any(parameter.requires_grad for parameter in model.parameters())
-            pretrained = next((layer for layer in model.modules() if isinstance(layer, PreTrainedModel)), model)
-            if learns and not pretrained.training:
-                model.train()
-        return models
+        return self._pretrained.config.model_type not in _EXPECT_SHIFTED_LABELS
 
 
 # Models take these among their further keywords. The last three are for packed sequences.
 _PASSED_ON = "labels", "shift_labels", "cu_seq_lens", "max_length_", "seq_idx"
+_EXPECT_SHIFTED_LABELS = {
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "marian", "mbart", "mvp", "pegasus", "plbart"),
+    *("cpmant", "flaubert", "moshi_depth", "musicgen_decoder", "musicgen_melody_decoder", "prophetnet", "trocr"),
+    *("whisper", "xlm", "xlnet"),
+}
 _READ_BY_COLLATORS = "label", "label_ids", "special_tokens_mask", "offset_mapping"
 _IGNORED_PIXELS = "semantic_loss_ignore_index", "loss_ignore_index"  # The config's names for the label, usually 255.
 

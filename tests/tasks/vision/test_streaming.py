@@ -28,6 +28,7 @@ from toys import assert_same_run, found, read_metrics, read_summary, write_image
 from trainer import ImageClassifier, UsageError, cli, image_loaders
 from trainer.core import console
 from trainer.data import prefetching
+from trainer.fit.runtime import runtime_of
 
 SETTINGS = {"model": "toys:Stateful", "img_size": 12, "batch_size": 12, "micro_batch_size": 3, "steps": 14}
 SETTINGS |= {"eval_every": 7, "workers": 0, "report": False, "mixup": 0.2, "cache_dir": "cache", "log_every": 1}
@@ -172,8 +173,8 @@ def train_until_the_store_has_a_recent_step(*args, **settings):
 
     def patiently(self):
         if self.progress.step == int(os.environ["KILL_AFTER"]) - 1:
-            self._run_on_disk.checkpoints.wait()
-            self._run_on_disk.wait_for_upload()
+            runtime_of(self).run.checkpoints.wait()
+            runtime_of(self).run.wait_for_upload()
         after_step(self)
 
     Task.after_step = patiently

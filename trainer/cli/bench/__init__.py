@@ -13,6 +13,7 @@ import torch
 from trainer.cli.arguments import resolve_task
 from trainer.cli.bench.trial import Plan, Trial, run_trial
 from trainer.core.console import as_text, emit
+from trainer.core.devices import fastest_precision
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
 from trainer.core.launch.accelerator import cores_per_rank
@@ -21,7 +22,6 @@ from trainer.core.layout import count_micro_batches
 from trainer.core.ownership import Outputs
 from trainer.core.settings.base import values_to_rebuild
 from trainer.core.settings.flags import Parser, combine, split_recipe
-from trainer.engine.precision import fastest_precision
 from trainer.run.provenance import describe_machine
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.tasks.vision.sources.packs import is_pack

@@ -26,7 +26,9 @@ from trainer.core.files import writing
 from trainer.core.launch.command import release_free_memory, tune_allocator
 from trainer.core.memory import limited_memory
 from trainer.core.ownership import Outputs, temporary_folder
-from trainer.reporting.display import Display
+from trainer.fit.loop import do_what_is_due, take_step
+from trainer.fit.session import Session, open_session
+from trainer.fit.stage import Step
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
 from trainer.trainer import Trainer
@@ -98,11 +100,8 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
             )
         with watching_memory(trainer.device) as peak_memory:
             try:
-                with trainer._holding_run_folder():
-                    trainer._set_up()
-                    trainer._start_or_resume()
-                    with trainer._running(), suppress(_StoppedError):
-                        _measure(trainer, plan, trial, peak_memory)
+                with open_session(trainer) as session, session.running(), suppress(_StoppedError):
+                    _measure(session, plan, trial, peak_memory)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -116,12 +115,11 @@ class _StoppedError(Exception):
     """A stop signal has arrived. The Trainer passes it on once the run is closed."""
 
 
-def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[], int | None]) -> None:
-    accelerator = trainer.accelerator
-    streams = trainer._phase_streams
+def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[], int | None]) -> None:
+    trainer, stage = session.task, session.stage
+    accelerator, streams = trainer.accelerator, stage.streams
     timings = trial.timings
     clock = Clock(accelerator, plan.seconds, plan.steps)
-    display = Display(trainer.log, trainer.progress, trainer.device)
     loader = next(iter(trainer.loaders.values()))
     samples: defaultdict[str, list[int]] = defaultdict(list)
     trial.micro_batches = streams.layout.micro_batches
@@ -130,26 +128,26 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
     burst = math.ceil(max(1, loader.workers) / (streams.layout.micro_batches // trial.ranks))
 
     length, trainer.progress.phase_length = trainer.progress.phase_length, _ENDLESS
-    schedulers_at_start = copy.deepcopy(trainer._phase_schedulers.state_dict())
+    schedulers_at_start = copy.deepcopy(stage.schedulers.state_dict())
 
-    def step(batches: list[Any], sizes: list[int]) -> None:
+    def step(loaded: Step) -> None:
         if trainer.progress.phase_step % length == 0:  # OneCycleLR raises past its last step.
-            trainer._phase_schedulers.load_state_dict(schedulers_at_start)
-        trainer._take_training_step(batches, sizes)
-        trainer._log_save_and_evaluate(display)
-        if trainer._stop_requests.reason:
+            stage.schedulers.load_state_dict(schedulers_at_start)
+        take_step(stage, loaded._replace(number=trainer.progress.step))
+        do_what_is_due(session)
+        if session.stops.reason:
             raise _StoppedError
 
-    def load(timing: str) -> tuple[list[Any], list[int]]:
+    def load(timing: str) -> Step:
         loaded = next(source)
-        samples[timing].append(streams.samples_in_step)
+        samples[timing].append(loaded.samples)
         return loaded
 
     def load_and_step() -> None:
-        step(*load("together"))
+        step(load("together"))
 
-    with streams.batches(trainer.progress.steps_left) as source:
-        step_on_held_batch = partial(step, *load("step"))
+    with session.steps_of(stage) as source:
+        step_on_held_batch = partial(step, load("step"))
         timings["step"] = clock.time(step_on_held_batch, _WARM_UP_STEPS)
         if plan.step_only:
             return
@@ -167,10 +165,9 @@ def _measure(trainer: Trainer, plan: Plan, trial: Trial, peak_memory: Callable[[
         with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
             step_on_held_batch()
         trial.flops = reduce(accelerator, counter.get_total_flops(), "sum")
-        if (
-            trial.ranks > 1 and trainer._phase_updater.reducer.can_be_unsynced
-        ):  # This comes last, because the ranks' weights drift apart.
-            with trainer._phase_updater.reducer.unsynced():
+        # This comes last, because the ranks' weights drift apart.
+        if trial.ranks > 1 and stage.updater.reducer.can_be_unsynced:
+            with stage.updater.reducer.unsynced():
                 timings["unsynced"] = clock.time(step_on_held_batch, 1)
 
 

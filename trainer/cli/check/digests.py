@@ -14,12 +14,10 @@ from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
 from trainer.core.shards import whole
-from trainer.trainer import Trainer
 
 _VALUES_KEPT = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
-_TRAINER_ATTRIBUTES = {"state", "_prepared_models", "_given_settings", "_shared_settings", *Trainer.__annotations__}
 GENERATOR, LENGTH = "generator", "length"
 
 
@@ -83,7 +81,7 @@ def attributes(task: Any) -> dict[str, Digest]:
             dataset = inner
         walker.walk(dataset, f"the {name} dataset", depth=0)
     for name, value in vars(task).items():
-        if name not in _TRAINER_ATTRIBUTES:
+        if name != "state":
             walker.walk(value, f"self.{name}", depth=0)
     for cls in type(task).__mro__[1:]:
         if not _is_library(cls):

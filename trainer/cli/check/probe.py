@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, Subset
 
 from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.core.files import METRICS
-from trainer.core.layout import Layout
 from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
@@ -26,7 +25,9 @@ from trainer.data.samplers import dataset_of
 from trainer.data.shards import shards_of
 from trainer.engine.buffers import Buffers
 from trainer.engine.evaluation import eval_mode
-from trainer.engine.update import as_loss
+from trainer.engine.loss import as_loss
+from trainer.fit.runtime import runtime_of
+from trainer.fit.session import Session
 from trainer.reporting.history import read_lines
 from trainer.trainer import Trainer
 
@@ -75,6 +76,7 @@ class _BatchSubset(_Subset, BatchDataset):
 class _Probe(Trainer):
     _probe_trace: Trace
     _probe_cuts = False
+    _probe_session: Session
 
     def phases(self) -> list[Phase]:
         first_phases = super().phases()[:_MAX_PHASES]
@@ -106,14 +108,14 @@ class _Probe(Trainer):
             options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
         return super().loader(dataset, **options)
 
-    def _choose_layout(self, stored: Mapping[str, Any]) -> Layout:
+    def describe_data(self) -> dict[str, Any]:
         """A DataLoader or a batch sampler decides the size of the micro-batches, and the check only their number."""
-        config = self.config
-        if size := next(iter(self._training_sets.values())).sampled_batch_size:
+        config, runtime = self.config, runtime_of(self)
+        if size := next(iter(runtime.data.training.values())).sampled_batch_size:
             config.batch_size = size * math.ceil(config.batch_size / (config.micro_batch_limit or config.batch_size))
             config.micro_batch_size = size
-            self._has_batch_size = True
-        return super()._choose_layout(stored)
+            runtime.has_batch_size = True
+        return super().describe_data()
 
     @property
     def rng(self) -> torch.Generator:
@@ -122,18 +124,21 @@ class _Probe(Trainer):
         return super().rng
 
     def train_step(self, batches: list[Any]) -> None:
+        self._probe_session = runtime_of(self).session_for("train_step")
         self.take_snapshot()
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        for micro_batch in self._as_micro_batches(batches) if self._probe_cuts else ():
+        for micro_batch in self._probe_session.stage.step.micro_batches(batches) if self._probe_cuts else ():
             result = whole_and_halves(loss_fn, micro_batch.batch, micro_batch.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
             self._probe_trace.cuts.append((self.progress.step + 1, names, result))
         return super().update(optimizers, loss_fn, batches)
 
     def gather(self, rows: Any) -> Any:
-        if self.accelerator.num_processes == 1 and not (self._evaluator.active or self.config.bitwise):
+        if self.accelerator.num_processes == 1 and not (
+            runtime_of(self).models.evaluator.active or self.config.bitwise
+        ):
             raise _GathersError
         return super().gather(rows)
 
@@ -146,7 +151,9 @@ class _Probe(Trainer):
         return metrics
 
     def take_snapshot(self) -> None:
-        objects = {name: item for name, item in self._objects_to_save().items() if not name.startswith("loop.")}
+        objects = {
+            name: item for name, item in self._probe_session.objects_to_save().items() if not name.startswith("loop.")
+        }
         states = {
             "self.state": as_states(objects.pop("task.state")),
             **{name: objects[name].state_dict() for name in objects},
@@ -168,7 +175,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     except _GathersError:
         return Trace(gathers=True)
     task.take_snapshot()
-    task._probe_trace.problems = task._pitfalls.problems
+    task._probe_trace.problems = runtime_of(task).pitfalls.problems
     for row in read_lines(Path(settings["output"], METRICS)):
         task._probe_trace.logged.setdefault(row["step"], {}).update({name: digest(row[name]) for name in row})
     return task._probe_trace

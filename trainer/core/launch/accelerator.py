@@ -2,19 +2,23 @@
 
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.state import is_initialized
-from accelerate.utils import parse_flag_from_env, patch_environment
+from accelerate.state import AcceleratorState, is_initialized
+from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, parse_flag_from_env, patch_environment
 
+from trainer.core.devices import fastest_precision
 from trainer.core.errors import UsageError
 from trainer.core.launch.cluster import cores_per_task, least_used, set_ranks_from_slurm, tasks_are_ranks
 from trainer.core.launch.lifetime import follow_launcher, has_launcher
 from trainer.core.launch.rendezvous import join_ranks
 
+_PRECISIONS = "fp32", "fp64", "bf16", "fp16"
 # The Trainer would silently ignore these settings. Each maps to the end of its error message.
 _UNSUPPORTED_LAUNCHER_SETTINGS = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed, which is not supported. Use launch_configs/sharded.yaml.",
@@ -26,7 +30,48 @@ _UNSUPPORTED_LAUNCHER_SETTINGS = {
 }
 
 
-def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator:
+class OwnAccelerator(Accelerator):
+    """Accelerate keeps one precision for the whole process. This one has its own, beside a user's or another task's."""
+
+    def __init__(self, mixed_precision: str, cpu: bool) -> None:
+        # A weight that was first cast under `no_grad` would stay in autocast's cache, and get no gradient.
+        handlers = [AutocastKwargs(cache_enabled=False), DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
+        # The Trainer shards, also on a CPU, where Accelerate does not. With a dynamo backend, Accelerate would turn
+        # TF32 on, and compile outside DDP.
+        with _as_process_state({}) as state, patch_environment(accelerate_use_fsdp="false"):
+            super().__init__(mixed_precision=mixed_precision, cpu=cpu, dynamo_backend="no", kwargs_handlers=handlers)
+            self.state.__dict__ = dict(state)
+        if mixed_precision == "fp16" and self.device.type == "cpu":  # Accelerate would run it as fp32.
+            self.scaler, self.native_amp = torch.amp.GradScaler("cpu"), True
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Accelerate's own functions, and libraries that use them, see this one's state. Such blocks may nest."""
+        with _as_process_state(vars(self.state)):
+            yield
+
+    @contextmanager
+    def autocast(self, autocast_handler: AutocastKwargs | None = None) -> Iterator[None]:
+        with self.as_current(), super().autocast(autocast_handler):
+            yield
+
+
+@contextmanager
+def _as_process_state(state: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The ranks and the device are kept apart from this, in `PartialState`, and stay as they are."""
+    shared = AcceleratorState._shared_state  # `_reset_state` empties it, and has no way back.
+    before = dict(shared)
+    shared.clear()
+    shared.update(state)
+    try:
+        yield shared
+    finally:
+        if before:
+            shared.clear()
+            shared.update(before)
+
+
+def create_accelerator(device: str, least_used_gpu: bool = False, precision: str | None = None) -> OwnAccelerator:
     """An Accelerator on the kind of device named, with as many ranks as were launched."""
     for variable, explanation in _UNSUPPORTED_LAUNCHER_SETTINGS.items():
         if os.environ.get(variable, "no").lower() not in ("no", "false", "0", "1"):
@@ -49,21 +94,23 @@ def create_accelerator(device: str, least_used_gpu: bool = False) -> Accelerator
             f"--device is mps, which cannot run the {ranks} ranks launched. Launch one, or use --device cpu."
         )
     # Unless told `cpu=True`, CPU ranks each believe that they are alone. MPS has no collectives, so it serves one rank.
-    cpu = device == "cpu" or not (torch.cuda.is_available() or (torch.mps.is_available() and ranks == 1))
+    found = torch.accelerator.current_accelerator(check_available=True)
+    cpu = device == "cpu" or found is None or (found.type == "mps" and ranks > 1)
+    cpu |= parse_flag_from_env("ACCELERATE_USE_CPU")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    gpus = torch.cuda.device_count()
+    gpus = torch.accelerator.device_count()
     if not cpu and local_ranks > max(1, gpus):
         raise UsageError(
-            f"{local_ranks} ranks were launched on a machine with {gpus} CUDA devices. "
-            "Launch fewer, or use --device cpu."
+            f"{local_ranks} ranks were launched on a machine with {gpus} GPUs. Launch fewer, or use --device cpu."
         )
     has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
     if has_peers and not is_initialized() and not dist.is_initialized():
-        join_ranks("gloo" if cpu else "nccl")
-    with patch_environment(
-        accelerate_use_fsdp="false"
-    ):  # The Trainer shards, also on a CPU, where Accelerate does not.
-        accelerator = Accelerator(cpu=cpu)
+        join_ranks("gloo" if cpu or not found else dist.get_default_backend_for_device(found))
+    name = choose_precision(precision, PartialState(cpu=cpu).device)
+    try:
+        accelerator = OwnAccelerator(name if name in ("bf16", "fp16") else "no", cpu)
+    except ValueError as error:
+        raise UsageError(f"Accelerate cannot run in {name} here: {error}") from error
     if device not in ("auto", accelerator.device.type):
         raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
     check_ranks(accelerator)
@@ -105,6 +152,17 @@ def launcher_sharding() -> dict[str, Any]:
 def launcher_block_classes() -> list[str]:
     """The classes that a launch config names as the blocks to shard."""
     return os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
+
+
+def choose_precision(asked: str | None, device: torch.device) -> str:
+    name = (
+        launcher_precision() or (fastest_precision(device) if asked else "fp32") if asked in (None, "auto") else asked
+    )
+    if name not in _PRECISIONS:
+        raise UsageError(f"The launcher asks for {name}. Use one of {', '.join(_PRECISIONS)}.")
+    if name == "fp64" and device.type == "mps":
+        raise UsageError("MPS has no float64. Use --device cpu with --precision fp64.")
+    return name
 
 
 def launcher_precision() -> str | None:

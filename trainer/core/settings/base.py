@@ -1,7 +1,6 @@
 """The base class of every Config, the roles that a setting can have, and the conversion of values to their types."""
 
 import argparse
-import copy
 import dataclasses
 import functools
 import inspect
@@ -11,8 +10,9 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jsonargparse
@@ -34,23 +34,11 @@ CHANGES_SCORES = {"changes_scores": True}
 """If the setting changes, earlier scores cannot be compared with later ones, so the best checkpoint is forgotten."""
 # With {"alternative_to": [names]}, a flag for either side drops a recipe's value for the other.
 # With {"belongs_to": name}, a flag that changes that setting drops a recipe's value for this one.
-# "read_by_optimizer" and "read_by_loss" mark a setting that has no effect on a task's own optimizer or loss.
-
-# For compatibility with release 1.0, settings with these names have these roles in a user's own Config too.
-_ROLES_BY_NAME: dict[str, dict[str, Any]] = {
-    "data": MAY_CHANGE | PER_NODE,
-    "stage": MAY_CHANGE | PER_NODE | TRAINING_ONLY,
-    "skip_bad_images": MAY_CHANGE,
-    "pretrained": TRAINING_ONLY | NEW_RUN_ONLY,
-    "model_kwargs": {"belongs_to": "model"},
-    "image_column": {"belongs_to": "data"},
-    "label_column": {"belongs_to": "data"},
-    "crop_padding": {"alternative_to": ["scale", "ratio", "no_aug"]},
-    "aa": {"alternative_to": ["no_aug"]},
-    "balanced_sampling": {"alternative_to": ["class_weights"]},
-}
-# A user's Config that declares one of these means a setting of its own, which does not take the roles of ours.
-_NAMES_THAT_USERS_HAD_FIRST = "cache_dir", "cache_size"
+# With {"unread_if": reason}, a setting that was given, and that nothing reads, draws a warning with that reason.
+FOR_OPTIMIZER = {"unread_if": "builds its own optimizer. Use self.optimizer(model), or read the setting there"}
+FOR_SCHEDULE = {"unread_if": "has a torch scheduler, or overrides lr_factor. Use self.schedule(step, total) there"}
+FOR_LOSS = {"unread_if": "has its own loss. Read the setting there"}
+FOR_LENGTH = {"unread_if": "gives each phase a length"}
 
 
 class DefaultInt(int):
@@ -70,6 +58,8 @@ for _dumper in yaml.Dumper, yaml.SafeDumper:  # Users write their Configs to YAM
 class Settings:
     """Each field is a flag, a recipe key and a line of `--help`, under the class that declares it."""
 
+    __slots__ = "__dict__", "__weakref__", "_is_final"  # The flag is kept out of `vars(config)`.
+
     def __post_init__(self) -> None:
         cls = type(self)
         if "__dataclass_fields__" not in vars(cls) and cls.__annotations__:
@@ -81,7 +71,24 @@ class Settings:
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain JSON values."""
-        return {field.name: _as_json_value(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {name: _as_json_value(name, value) for name, value in _values(self).items()}
+
+    def mark_used(self, role: Mapping[str, str]) -> None:
+        """Say that the settings with a role such as `FOR_LOSS` are in use, whichever of them are read just now."""
+
+    def refuse_writes(self, refuses: bool = True) -> None:
+        object.__setattr__(self, "_is_final", refuses)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_is_final", False) and name in self.__dataclass_fields__ and vars(self)[name] != value:
+            raise UsageError(
+                f"config.{name} cannot be changed once training has begun, because the run is stored and resumed by "
+                "its settings. Keep a value that changes in self.state, or make a new Trainer."
+            )
+        object.__setattr__(self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)  # A copy may be changed.
 
     def warnings_about_unused(self) -> Iterator[str]:
         """Yield a warning for each setting that was changed, but has no effect because of other settings.
@@ -117,12 +124,10 @@ def check_config(config: Any, expected: type) -> None:
 
 def settings_with(config: type, role: str) -> dict[str, Any]:
     """Map each setting that has the role to the role's value. A subclass that changes a default keeps the role."""
-    values = {name: _ROLES_BY_NAME.get(name, {}).get(role) for name in setting_types(config)}
+    values: dict[str, Any] = dict.fromkeys(setting_types(config))
     for owner in reversed(config.__mro__):
         fields = vars(owner).get("__dataclass_fields__", {})
         values |= {name: field.metadata[role] for name, field in fields.items() if role in field.metadata}
-    for name in redeclared(config, _NAMES_THAT_USERS_HAD_FIRST):
-        values[name] = config.__dataclass_fields__[name].metadata.get(role)  # type: ignore[attr-defined]
     return {name: value for name, value in values.items() if value}
 
 
@@ -166,18 +171,9 @@ def values_to_rebuild(config: Settings) -> dict[str, Any]:
     return {name: value for name, value in config.as_dict().items() if name not in untouched}
 
 
-def redeclared(config: type, names: Iterable[str]) -> set[str]:
-    """Those that a user's Config declares. One from before they were added may mean something else by them."""
-    own_classes = (cls for cls in config.__mro__ if not cls.__module__.startswith("trainer."))
-    return {name for cls in own_classes for name in inspect.get_annotations(cls)}.intersection(names)
-
-
-def copy_with_defaults(config: Any, owner: Any, names: Iterable[str]) -> Any:
-    """A copy in which those settings have the defaults that the Config class `owner` gives them."""
-    result = copy.copy(config)
-    for name in names:
-        setattr(result, name, default_of(owner.__dataclass_fields__[name]))
-    return result
+def _values(config: Settings) -> dict[str, Any]:
+    """From `vars`, which does not count as reading the settings."""
+    return {field.name: vars(config).get(field.name, field.default) for field in dataclasses.fields(config)}
 
 
 def default_of(field: dataclasses.Field) -> Any:
@@ -202,7 +198,27 @@ def _as_json_value(name: str, value: Any) -> Any:
 @functools.cache
 def setting_types(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
+    for owner in (owner for owner in cls.__mro__ if owner.__module__.startswith("trainer.")):
+        for name, ours in inspect.get_annotations(owner).items():
+            if name in hints and not _may_replace(hints[name], ours):
+                raise UsageError(
+                    f"{cls.__qualname__} declares {name} as {_describe_type(hints[name])}, but {flag(name)} is one of "
+                    f"the Trainer's settings, and is {_describe_type(ours)}. Give yours another name."
+                )
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def _may_replace(hint: Any, ours: Any) -> bool:
+    """A subclass may declare a setting again to change its default, with a narrower or a wider type."""
+
+    def plain_types(hint: Any) -> set[Any]:
+        literals = (member for member in alternatives(hint) if typing.get_origin(member) is typing.Literal)
+        found = kinds(hint) | {type(value) for member in literals for value in typing.get_args(member)}
+        alike: dict[Any, Any] = {Path: str, tuple: list, Sequence: list, Mapping: dict}
+        return {alike.get(kind, kind) for kind in found} - {typing.Literal, type(None)}
+
+    theirs, own = plain_types(hint), plain_types(ours)
+    return bool(Any in theirs or not theirs or theirs & own or (int in theirs and float in own))
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:

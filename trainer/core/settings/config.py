@@ -11,6 +11,10 @@ from trainer.core.errors import UsageError, flag
 from trainer.core.files import cache_folder, local_path
 from trainer.core.settings.base import (
     CHANGES_SCORES,
+    FOR_LENGTH,
+    FOR_LOSS,
+    FOR_OPTIMIZER,
+    FOR_SCHEDULE,
     MAY_CHANGE,
     NEW_RUN_ONLY,
     PER_NODE,
@@ -19,7 +23,6 @@ from trainer.core.settings.base import (
     DefaultStr,
     Settings,
     byte_count,
-    redeclared,
     seconds,
 )
 from trainer.core.stores import check_url
@@ -128,17 +131,17 @@ class CacheSettings(Settings):
 
 
 def cache_root(settings: Any) -> Path:
-    is_ours = isinstance(settings, CacheSettings) and not redeclared(type(settings), ["cache_dir"])
+    is_ours = isinstance(settings, CacheSettings)
     return local_path(settings.cache_dir, "--cache-dir").resolve() if is_ours and settings.cache_dir else cache_folder()
 
 
-def download_folder(config: type, given: Mapping[str, Any]) -> Path:
+def download_folder(given: Mapping[str, Any]) -> Path:
     """The cache's folder before there is a Config, from the settings that were given to `load`."""
-    return cache_root(CacheSettings(cache_dir=None if redeclared(config, ["cache_dir"]) else given.get("cache_dir")))
+    return cache_root(CacheSettings(cache_dir=given.get("cache_dir")))
 
 
 def cache_limit(settings: Any) -> int | None:
-    is_ours = isinstance(settings, CacheSettings) and not redeclared(type(settings), ["cache_size"])
+    is_ours = isinstance(settings, CacheSettings)
     return byte_count(settings.cache_size, "--cache-size") if is_ours and settings.cache_size is not None else None
 
 
@@ -164,9 +167,9 @@ class FaultSettings(Settings):
 class BatchSettings(Settings):
     """Length and batches"""
 
-    epochs: int = 10
+    epochs: int = field(default=10, metadata=FOR_LENGTH)
     """Passes over the training set, each of floor(samples / batch size) steps."""
-    steps: int | None = field(default=None, metadata={"alternative_to": ["epochs"]})
+    steps: int | None = field(default=None, metadata=FOR_LENGTH | {"alternative_to": ["epochs"]})
     """Optimizer steps in all. Overrides --epochs."""
     batch_size: int = field(default=DefaultInt(128))
     """The global batch: the samples in one optimizer step, over all ranks together. With a DataLoader, the default is
@@ -191,19 +194,11 @@ class BatchSettings(Settings):
         self.require(
             "grad_accum_steps", lambda _: self.micro_batch_size != "auto", "unset with --micro-batch-size auto"
         )
-        self.require("overfit", lambda _: self.fixed_batches is None or self.fixed_batches >= 1, "at least 1")
+        self.require("overfit", lambda count: count >= 1, "at least 1")
 
     @property
     def micro_batch_limit(self) -> int | None:
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
-
-    @property
-    def is_quick(self) -> bool:
-        return self.quick and not redeclared(type(self), ["quick"])
-
-    @property
-    def fixed_batches(self) -> int | None:
-        return None if redeclared(type(self), ["overfit"]) else self.overfit
 
     def warnings_about_unused(self) -> Iterator[str]:
         yield from super().warnings_about_unused()
@@ -214,19 +209,19 @@ class BatchSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimizer and loss"""
 
-    opt: str = "adamw"
+    opt: str = field(default="adamw", metadata=FOR_OPTIMIZER)
     """The name of any of timm's optimizers. As in timm, sgd has Nesterov momentum, and the one named momentum has plain
     momentum."""
-    lr: float | None = None
+    lr: float | None = field(default=None, metadata=FOR_OPTIMIZER)
     """The peak learning rate. It is never scaled by the batch size. The default is 0.1 for sgd and momentum, and 0.001
     for other optimizers."""
-    weight_decay: float = 0.0
+    weight_decay: float = field(default=0.0, metadata=FOR_OPTIMIZER)
     """Weight decay. It is not applied to biases and norm layers."""
-    momentum: float = 0.9
+    momentum: float = field(default=0.9, metadata=FOR_OPTIMIZER)
     """Momentum, for the optimizers that have it."""
-    opt_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "opt"})
+    opt_kwargs: dict[str, Any] = field(default_factory=dict, metadata=FOR_OPTIMIZER | {"belongs_to": "opt"})
     """Further arguments of the optimizer, as in eps=1e-6 betas=[0.9,0.95]."""
-    layer_decay: float | None = None
+    layer_decay: float | None = field(default=None, metadata=FOR_OPTIMIZER)
     """Each layer of a timm model gets this fraction of the next layer's learning rate."""
     freeze: list[str] | None = field(default=None, metadata=TRAINING_ONLY)
     """Layers or parameters that do not learn, by names or patterns such as stem or 'blocks.[0-5]'."""
@@ -234,11 +229,11 @@ class OptimizerSettings(Settings):
     """Exceptions to --freeze, as in --freeze '*' --unfreeze fc."""
     clip_grad: float | None = None
     """Gradient clipping: the largest norm that the global batch's gradient may have."""
-    smoothing: float = 0.0
+    smoothing: float = field(default=0.0, metadata=FOR_LOSS)
     """Label smoothing of the training loss."""
-    bce_loss: bool = False
+    bce_loss: bool = field(default=False, metadata=FOR_LOSS)
     """Train a classifier by binary cross-entropy, averaged over the classes."""
-    bce_target_thresh: float | None = None
+    bce_target_thresh: float | None = field(default=None, metadata=FOR_LOSS)
     """With --bce-loss, a smoothed or mixed target becomes 1 if it is above this, and 0 otherwise."""
     model_ema: bool = False
     """Keep an exponential moving average (EMA) of the weights, which is evaluated as val_ema."""
@@ -278,30 +273,30 @@ class OptimizerSettings(Settings):
 class ScheduleSettings(Settings):
     """Learning-rate schedule"""
 
-    sched: Schedule = field(default=DefaultStr("cosine"))  # type: ignore[arg-type]
+    sched: Schedule = field(default=DefaultStr("cosine"), metadata=FOR_SCHEDULE)  # type: ignore[arg-type]
     """The learning-rate schedule after the warm-up. If you pass in an optimizer of your own, the default is
     constant."""
-    warmup_epochs: float = 0.0
+    warmup_epochs: float = field(default=0.0, metadata=FOR_SCHEDULE)
     """Length of the linear warm-up."""
-    warmup_steps: int | None = field(default=None, metadata={"alternative_to": ["warmup_epochs"]})
+    warmup_steps: int | None = field(default=None, metadata=FOR_SCHEDULE | {"alternative_to": ["warmup_epochs"]})
     """Length of the warm-up in steps. Overrides --warmup-epochs."""
-    warmup_lr: float = 0.0
+    warmup_lr: float = field(default=0.0, metadata=FOR_SCHEDULE)
     """The learning rate at which the warm-up begins."""
-    min_lr: float = 0.0
+    min_lr: float = field(default=0.0, metadata=FOR_SCHEDULE)
     """The learning rate at which the cosine or linear schedule ends, and a floor for the other schedules."""
-    decay_epochs: float | None = field(default=None, metadata={"belongs_to": "sched"})
+    decay_epochs: float | None = field(default=None, metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """For step: the epochs between decays."""
-    decay_milestones: list[float] | None = field(default=None, metadata={"belongs_to": "sched"})
+    decay_milestones: list[float] | None = field(default=None, metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """For multistep: the epochs after which the rate decays."""
     milestone_steps: list[int] | None = field(
-        default=None, metadata={"alternative_to": ["decay_milestones"], "belongs_to": "sched"}
+        default=None, metadata=FOR_SCHEDULE | {"alternative_to": ["decay_milestones"], "belongs_to": "sched"}
     )
     """For multistep: the steps after which the rate decays. Overrides --decay-milestones."""
-    decay_rate: list[float] = field(default_factory=lambda: [0.1], metadata={"belongs_to": "sched"})
+    decay_rate: list[float] = field(default_factory=lambda: [0.1], metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """The factor of a decay; or, for multistep, one for each milestone."""
-    plateau_patience: int = field(default=2, metadata={"belongs_to": "sched"})
+    plateau_patience: int = field(default=2, metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """For plateau: the rate decays after more than this many evaluations in a row with no new best."""
-    decay_fraction: float = field(default=0.1, metadata={"belongs_to": "sched"})
+    decay_fraction: float = field(default=0.1, metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """For wsd: the last share of the steps, over which the rate falls linearly to --min-lr."""
     scheduler_interval: Literal["step", "epoch"] = "step"
     """For a torch scheduler that you pass in or build: whether it is stepped after every step or after every epoch."""
@@ -394,17 +389,13 @@ class DeviceSettings(Settings):
                 "that each rank has seen. Remove one."
             )
         self.deterministic = self.deterministic or self.bitwise
-        if self.is_sharded and (self.bitwise or self.compile):
+        if self.shard and (self.bitwise or self.compile):
             other = "--bitwise, which sums whole gradients in a fixed order" if self.bitwise else "--compile"
             raise UsageError(f"--shard cannot be used with {other}. Remove one.")
 
     def warnings_about_unused(self) -> Iterator[str]:
         yield from super().warnings_about_unused()
-        yield from self.changed_without("shard_group", self.is_sharded, "--shard")
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.shard is True  # A Config from before this setting may have a `shard` that numbers its data.
+        yield from self.changed_without("shard_group", self.shard, "--shard")
 
 
 @dataclass(kw_only=True)
@@ -421,8 +412,8 @@ class TrainerSettings(
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
-        self.require("micro_batch_size", lambda size: size != "auto" or not self.is_sharded, "a number with --shard")
-        self.require("fork", lambda _: not self.is_quick, "unset with --quick")
+        self.require("micro_batch_size", lambda size: size != "auto" or not self.shard, "a number with --shard")
+        self.require("fork", lambda _: not self.quick, "unset with --quick")
         for name in "output", "fork", "initial_checkpoint":
             check_url(getattr(self, name) or "", flag(name))
 
@@ -439,4 +430,4 @@ class TrainerSettings(
 
     @property
     def memory_is_short(self) -> bool:
-        return self.is_sharded or self.micro_batch_size == "auto"
+        return self.shard or self.micro_batch_size == "auto"

@@ -73,14 +73,7 @@ class Parser(argparse.ArgumentParser):
         unknown = [name for name in names if name.startswith("--") and name not in TIMM_FLAGS]
         reasons = [f"{self.prog} has no flag {name}.{suggestion(name, known)}" for name in unknown]
         _raise_if_any(reasons + _advice_for_timm_flags(names))
-        try:
-            return vars(self.parse_args(arguments))
-        except UsageError:
-            if "--label-column" not in arguments[:-1]:
-                raise
-        # It took one name in release 1.0, where the words after that name could be the command's own arguments.
-        at = arguments.index("--label-column")
-        return vars(self.parse_args([*arguments[:at], "=".join(arguments[at : at + 2]), *arguments[at + 2 :]]))
+        return vars(self.parse_args(arguments))
 
 
 def _advice_for_timm_flags(arguments: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Summing gradients over the ranks with DistributedDataParallel, whose last bucket also carries the statistics.
+"""Summing gradients over the ranks with Accelerate's DDP, whose last bucket also carries the statistics.
 
 DDP's `find_unused_parameters` costs a collective in every step, so it is off. Instead every parameter is made part of
 every loss, and the ranks count in that last bucket which ones had no gradient.
@@ -48,13 +48,14 @@ class DDPReducer(GradientReducer):
             if not (trained.has_unusual_graph or sparse):
                 return loss
             # DDP cannot follow this graph. Its hooks are idle until this function returns, and then find the gradients.
-            self._run_backward(loss)
+            with torch.autocast(loss.device.type, enabled=False):  # Accelerate runs this function under autocast.
+                self._run_backward(loss)
             for parameter in buckets.parameters:
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_dense()
             return loss.detach()
 
-        with nullcontext() if is_shared else module.no_sync():
+        with nullcontext() if is_shared else self._setup.accelerator.no_sync(module):
             loss = module(loss_for_ddp)
         if is_shared:
             buckets.statistics = self._own_statistics()
@@ -75,7 +76,7 @@ class DDPReducer(GradientReducer):
         dense = [parameter for parameter in trained.parameters if id(parameter) not in self._sparse]
         buckets = _Buckets(dense, self._setup.no_statistics)
         in_order = [buckets.carrier, *dense]
-        module = DistributedDataParallel(_Forward(in_order), gradient_as_bucket_view=True)
+        module = self._setup.accelerator.prepare(_Forward(in_order))
         module.register_comm_hook(buckets, _Buckets.start_sum)
         # DDP lays its buckets out in the order in which the first backward pass reaches the parameters. A real loss
         # would give a resumed run another order of sums, so a dummy one goes through the models from back to front.
@@ -86,6 +87,9 @@ class DDPReducer(GradientReducer):
         buckets.finish(self._setup.layout.ranks)
         trained.workspace = _Workspace(module, buckets, [p for p in trained.parameters if id(p) in self._sparse])
         return trained
+
+    def _release_sets(self) -> None:
+        self._setup.accelerator.free_memory()  # It keeps each module that it has prepared.
 
     def _sum_sparse(self, parameter: nn.Parameter) -> None:
         """DDP fails on a sparse gradient that is missing or dense on some rank, and NCCL cannot add sparse tensors."""

@@ -64,6 +64,7 @@ class GradientReducer:
 
     def __init__(self, setup: ReducerSetup) -> None:
         self._setup = setup
+        self._backward = setup.accelerator.backward  # Under fp16, it scales the loss.
         self._last_to_run = setup.layout.held[0]
         self._sets: dict[tuple[int, ...], TrainedSet] = {}
         self._statistics: list[Tensor] = []
@@ -77,6 +78,7 @@ class GradientReducer:
         if trained is None:
             if len(self._sets) == self._setup.sets_kept:
                 del self._sets[next(iter(self._sets))]  # It is the one that was used longest ago.
+                self._release_sets()
             trained = self._new_set(parameters)
         self._sets[key] = self._trained = trained
         self._statistics = []
@@ -94,6 +96,13 @@ class GradientReducer:
         lie in memory that the next sum reuses.
         """
         return self._own_statistics() if self._statistics else None
+
+    def close(self) -> None:
+        """At the end of a stage."""
+        if self._sets:
+            self._sets.clear()
+            del self._trained
+            self._release_sets()
 
     def own_parts(self, gradients: list[Tensor]) -> list[Tensor]:
         """What this rank holds of the gradients, as plain tensors."""
@@ -122,6 +131,9 @@ class GradientReducer:
         others = [p for p in ordered if p.requires_grad and p not in members]
         return TrainedSet([p for p in ordered if p in members], others)
 
+    def _release_sets(self) -> None:
+        """Called when sets have been dropped, which something else may still hold."""
+
     def _run_forward(self, forward: Forward) -> Tensor:
         loss, statistics = forward()
         if statistics is not None:
@@ -141,12 +153,12 @@ class GradientReducer:
         try:
             with self._setup.around_backward():
                 if not trained.others:
-                    loss.backward()
+                    self._backward(loss)
                 elif trained.has_unusual_graph:  # Reentrant checkpointing rejects `backward(inputs=...)`.
                     with frozen(trained.others):
-                        loss.backward()
+                        self._backward(loss)
                 else:
-                    loss.backward(inputs=[*trained.parameters, *more_inputs])
+                    self._backward(loss, inputs=[*trained.parameters, *more_inputs])
         except RuntimeError as error:
             if re.search("ready only once|use_reentrant=True.*incompatible", str(error)):
                 raise UsageError(

@@ -31,7 +31,7 @@ class ShardedReducer(GradientReducer):
         def run_backward(loss: Tensor) -> None:
             if loss.requires_grad:  # With `inputs=`, FSDP2's hooks would not run.
                 with self._setup.around_backward(), frozen([each for each in trained.others if not is_sharded(each)]):
-                    loss.backward()
+                    self._backward(loss)
 
         self._models.run_training_pass(lambda: self._run_forward(forward), run_backward, trained.workspace)
 

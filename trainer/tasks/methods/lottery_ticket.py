@@ -35,7 +35,7 @@ class LotteryTicket(ImageClassifier):
             self.require("prune rewind_at early_bird", lambda share: 0 <= share < 1, "at least 0 and below 1")
             self.require("control", lambda on: not on or not self.pretrained, "off with --pretrained")
             self.require("patience", lambda _: not self.rewind_at, "unset with --rewind-at, which it might come before")
-            self.require("shard", lambda _: not self.is_sharded, "off for this task, which ranks all weights together")
+            self.require("shard", lambda _: not self.shard, "off for this task, which ranks all weights together")
 
     config: Config
 

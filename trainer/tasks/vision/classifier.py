@@ -6,7 +6,7 @@ import dataclasses
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first, on_main
 from trainer.core.errors import UsageError, flag
 from trainer.core.files import is_url
-from trainer.core.settings.base import copy_with_defaults, redeclared, setting_types, superseded_settings
+from trainer.core.settings.base import FOR_LOSS, superseded_settings
 from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
 from trainer.data.iterables import is_iterable
@@ -34,16 +34,15 @@ from trainer.data.shards import NotFetchedError
 from trainer.engine.classification import logits_of
 from trainer.engine.evaluation import Rows, eval_mode
 from trainer.engine.models import freeze_statistics
-from trainer.engine.pitfalls import Bypassed
-from trainer.engine.predictions import MOST_GUESSES, Predictions
-from trainer.engine.update import as_loss
+from trainer.engine.predictions import MOST_GUESSES, Predictions, no_thumbnails
+from trainer.fit.runtime import overrides
 from trainer.run.between_nodes import copy_to_every_node
-from trainer.run.exports import Export, write_export
+from trainer.run.exports import Export, ModelsExport, write_export
 from trainer.run.manifest import MANIFEST, verify
 from trainer.run.private_paths import LEFT_OUT
 from trainer.run.remote import newest_info_at
 from trainer.run.saved import Saved, find_saved
-from trainer.run.weights import WeightsReport, weights_info
+from trainer.run.weights import weights_info
 from trainer.tasks.vision.exports import image_exports, model_card, portable
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview
@@ -55,6 +54,7 @@ from trainer.tasks.vision.loaders import (
     labels_of,
 )
 from trainer.tasks.vision.models import (
+    FOR_MODEL,
     OTHER_TARGET,
     ModelSettings,
     create_model,
@@ -67,7 +67,7 @@ from trainer.tasks.vision.models import (
 )
 from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face, peek
-from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.settings import FOR_IMAGES, AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, shard_index, training_splits
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
@@ -76,10 +76,8 @@ from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.targets import TARGETS, Regression, Target
 from trainer.tasks.vision.units import UNITS_IN_BUFFERS, UNITS_IN_HEAD, keep_units_in_state, take_units_out_of_head
 from trainer.tasks.vision.vector_predictions import ROWS
-from trainer.trainer import Origin, Trainer
+from trainer.trainer import Trainer
 
-LATER_SETTINGS = "target", "group_column", "folds", "fold"
-"""A task from before these were added may have settings of its own under these names."""
 _PICTURE_SETTINGS = "color_jitter", "grayscale_prob", "gaussian_blur_prob", "aa", "train_img_size"
 _NOT_IN_ORDER = "unset for data that is streamed. Use --class-weights balanced"
 _OUR_IMAGES = ImageSet | ShardedImages
@@ -99,10 +97,12 @@ class ImageClassifier(Trainer):
         pass
 
     config: Config
-    _has_float_inputs = False
+    _given_statistics: list[str] | None = None
+    _has_float_inputs = _has_image_loader = False
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
+        config.mark_used(FOR_MODEL)
         self._resolve_model_settings()
         model = self._build_given_model() if self.given_model is not None else self._build_named_model()
         if config.freeze_bn:
@@ -134,19 +134,20 @@ class ImageClassifier(Trainer):
         return optimizer
 
     def compute_loss(self, batch: Any) -> Any:
-        if self._given_loss:
+        if self.given_loss:
             return super().compute_loss(batch)
-        outputs, targets = self._label_kind.forward(self.model, batch, self._is_first_step)
+        self.config.mark_used(FOR_LOSS)
+        outputs, targets = self._label_kind.forward(self.model, batch, self.progress.is_first_step)
         return self._label_kind.loss(outputs, targets, self.config, self.class_weights)
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         kind = self._label_kind
         if kind.name == "none":
-            return self._evaluator.weighted_sums(as_loss(self.compute_loss(batch)))
-        if self._given_loss and kind.name == "class":
-            return self._given_loss.sums(self.model, batch, self._evaluator.weighted_sums)
+            return self.loss_sums(self.compute_loss(batch))
+        if self.given_loss and kind.name == "class":
+            return self.given_loss.sums(self.model, batch, self.loss_sums)
         outputs, targets = kind.forward(self.model, batch, check_values=True)
-        given = self._evaluator.weighted_sums(self._given_loss.of(outputs, targets)) if self._given_loss else {}
+        given = self.loss_sums(self.given_loss.of(outputs, targets)) if self.given_loss else {}
         return kind.sums(outputs, targets) | given
 
     def compute_metrics(self, totals: dict[str, Any]) -> Mapping[str, Any]:
@@ -175,15 +176,18 @@ class ImageClassifier(Trainer):
         With `views`, a batch is (list of views, labels), each view made with its changes to the Config, as in
         `[{}, {"aa": "rand-m9"}]`. Tensors are taken to be cropped already, and float tensors to be normalised too.
         """
-        config = self.config
-        self._resolve_loader_settings()
+        self.config.mark_used(FOR_IMAGES)
+        config = copy.copy(self.config) if self.progress.step else self.config  # The run's is final by then.
+        self._fill_preprocessing(config, {})
+        config.workers = self._workers
+        self._has_image_loader = True
         source, images = images, dataset_of(images)
         if not training and is_hugging_face(images):
             raise UsageError(
                 "image_loader cannot number a Hugging Face evaluation set's classes as the training set's. "
                 "Pass it as val_data=, and give self.datasets.val to image_loader."
             )
-        images = as_pairs(images, self._data_settings)
+        images = as_pairs(images, self.config)
         check_dataset(images)
         if training:
             options.setdefault("repeats", config.aug_repeats)
@@ -221,12 +225,14 @@ class ImageClassifier(Trainer):
         if views:
             normalize = NormalizeViews(per_view, self.device, self.dtype, training=training)
         else:
-            classes = self.num_classes or 0 if self._data_settings.target == "class" else None
+            classes = self.num_classes or 0 if self.config.target == "class" else None
             normalize = Normalize(config, classes, self.device, self.dtype, training=training)
         on_device = Preview(normalize, config, self.log.media) if training else normalize
         loader = self.loader(with_dataset(source, images), on_device=on_device, **options)
         bad_images = BadImages()
         loader.runs_user_code &= not runs_only_our_code
+        loader.may_drop_samples = config.skip_bad_images
+        loader.step_costs = [side**2 for side in config.train_img_size or [1]]
         loader.on_drop = lambda error: bad_images.add(error, config.output)
         return loader
 
@@ -247,18 +253,17 @@ class ImageClassifier(Trainer):
                 f"--topk is for one class, and with --target {kind.name} every output is given. Remove it."
             )
         images = loose_images([paths] if isinstance(paths, str | os.PathLike) else paths)
-        is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
+        is_pretrained = self.trained_on is not None and self.loaded_from is None
         classes = self.classes or (pretrained_names(self.model) if is_pretrained else None)
-        self._share_models()  # This builds the model, which decides how images are prepared.
-        with closing(self.image_loader(images, training=False)) as loader:
-            batches = loader.whole_pass(self.accelerator, self._eval_batch_size, self.config.seed)
-            with self._scoring("predict", is_trial=True):
-                step = self.eval_step if kind.name == "class" else self._outputs_as_rows
-                totals = self._evaluator.totals(step, batches, self.config.seed)
+        _ = self.model  # It decides how images are prepared.
+        loader = self.image_loader(images, training=False)
+        totals = self.totals_of(self.eval_step if kind.name == "class" else self._outputs_as_rows, loader)
         if not totals["samples"]:
             raise UsageError("None of the images can be read.")
         predictions = (
-            Predictions.of(totals, classes, images) if kind.name == "class" else self._predictions_in(totals, images)
+            Predictions.of(totals, classes, images)
+            if kind.name == "class"
+            else self.describe_predictions(totals, loader)
         )
         if not predictions:
             raise UsageError(f"{type(self).__name__} predicts no classes: its eval_step gives no classification_sums.")
@@ -266,6 +271,7 @@ class ImageClassifier(Trainer):
 
     def new_model(self) -> nn.Module:
         """Another network like `self.model`, with initial weights of its own: a teacher, or a control."""
+        self.config.mark_used(FOR_MODEL)
         if self.given_model is None:
             model = create_model(self.config, self._size_of_head)
         else:
@@ -284,30 +290,33 @@ class ImageClassifier(Trainer):
         """
         if format not in ("safetensors", "onnx"):
             raise UsageError(f"The format is {format}, but must be safetensors or onnx.")
-        if self._saved is None:
+        if self.loaded_from is None:
             return super().export(folder)
         if isinstance(self.model, OnnxModel):
-            raise UsageError(f"{self._saved.place} is an ONNX export. Export the run that it came from.")
+            raise UsageError(f"{self.loaded_from.place} is an ONNX export. Export the run that it came from.")
         if format == "safetensors":
             return super().export(folder)
-        model = self.model if self._saved.is_export else next(iter(self.export_models().values()))
+        model = self.model if self.loaded_from.is_export else next(iter(self.export_models().values()))
         card = model_card(self.config, self._label_kind, self.classes, self.num_classes)
-        export = OnnxExport(model, portable(self._saved, self.config), card)
+        export = OnnxExport(model, portable(self.loaded_from, self.config), card)
         return self.log.info(write_export(self.accelerator, folder, export))
 
     @cached_property
     def datasets(self) -> Datasets:
         """The datasets that were passed in, or those that `--data` names. A loaded run has no training set."""
         if (found := self._splits) is None:
-            if self._builds_own_loaders:
-                return Datasets(self.train_data, self.val_data)  # The task reads them in its own way.
-            train = as_pairs(dataset_of(self.train_data), self._data_settings)
-            classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
-            return Datasets(train, as_pairs(dataset_of(self.val_data), self._data_settings, classes, like=train))
-        if not self._trainer_was_loaded:
+            try:
+                train = as_pairs(dataset_of(self.train_data), self.config)
+                classes = getattr(train, "classes", None) or (self.trained_on or {}).get("classes")
+                return Datasets(train, as_pairs(dataset_of(self.val_data), self.config, classes, like=train))
+            except UsageError:
+                if not overrides(self, ImageClassifier, "build_loaders"):
+                    raise
+                return Datasets(self.train_data, self.val_data)  # The task may read them in its own way.
+        if self.trained_on is None:
             return Datasets(found.train, found.val, found.test)
         assert found.val
-        is_pretrained = self._trainer_origin is Origin.LOADED_PRETRAINED
+        is_pretrained = self.trained_on is not None and self.loaded_from is None
         classes = self.classes or (pretrained_classes(self.model, found.val) if is_pretrained else found.val.classes)
         splits = (
             split and split.numbered_as(classes, "the model", found.are_tags) for split in (found.val, found.test)
@@ -317,10 +326,10 @@ class ImageClassifier(Trainer):
     @property
     def classes(self) -> list[str] | None:
         """The name of each output, if the data has names."""
-        if self._trainer_was_loaded:
+        if self.trained_on is not None:
             return (self.trained_on or {}).get("classes")
         names = getattr(self.datasets.train, "classes", None)
-        return None if names is None or self._data_settings.target == "none" else [str(name) for name in names]
+        return None if names is None or self.config.target == "none" else [str(name) for name in names]
 
     @cached_property
     def class_weights(self) -> torch.Tensor | None:
@@ -341,7 +350,7 @@ class ImageClassifier(Trainer):
     @property
     def num_classes(self) -> int | None:
         named = len(self.classes or ())
-        target = self._data_settings.target
+        target = self.config.target
         if target in ("multilabel", "regression"):
             named = named or (self.trained_on or {}).get("outputs") or self._count_of_labels
             if self.config.num_classes not in (None, named):
@@ -361,7 +370,7 @@ class ImageClassifier(Trainer):
             source = folder  # timm's name for one of our exports
         is_onnx_in_store = is_url(source) and ONNX_FILE in newest_info_at(source, "The run").get("files", ())
         if is_onnx_in_store or Path(source, ONNX_FILE).expanduser().exists():
-            saved = find_saved(source, weights, download_folder(cls.Config, settings))
+            saved = find_saved(source, weights, download_folder(settings))
             return cls._load_onnx(saved, val_data, settings)
         if Path(source).expanduser().exists() or is_url(source):
             return super().load(source, weights=weights, val_data=val_data, **settings)
@@ -370,7 +379,6 @@ class ImageClassifier(Trainer):
         if weights == "ema" or "model" in settings:
             raise UsageError(f"--weights and --model are for a run, and {name} is a timm model.")
         self = cls(cls.Config(model=name, pretrained=True, **settings), val_data=val_data)
-        self._trainer_origin = Origin.LOADED_PRETRAINED
         self.trained_on = {}
         self.model.eval()
         if (description := getattr(self.model, "pretrained_cfg", {}).get("description") or "").startswith(OTHER_TARGET):
@@ -384,7 +392,7 @@ class ImageClassifier(Trainer):
         config = saved.config(cls.Config, {"precision": "fp32"} | settings, has_model=True)
         verify(saved.checkpoint)
         self = cls(config, val_data=val_data)
-        self._trainer_origin, self._saved = Origin.LOADED_RUN, saved
+        self.loaded_from = saved
         self.trained_on, self.progress = saved.info["data"], saved.progress
         self.models = {"model": OnnxModel(saved.checkpoint / ONNX_FILE).eval()}
         self.log.info(f"Loaded {saved.place}/{ONNX_FILE} into ONNX Runtime.")
@@ -394,7 +402,7 @@ class ImageClassifier(Trainer):
 
     @cached_property
     def _label_kind(self) -> Target:
-        name = self._data_settings.target
+        name = self.config.target
         for setting in TARGETS[name].refused_settings:
             self.config.require(setting, lambda value: not value, f"unset with --target {name}")
         if name != "regression":
@@ -405,51 +413,37 @@ class ImageClassifier(Trainer):
             raise UsageError("--target regression takes the scale of its values from --data or train_data=. Give one.")
         return Regression.of_labels(self._labels_of(self.datasets.train), self.classes, self.device)
 
-    @property
-    def _data_settings(self) -> Config:
-        """The Config, with the defaults in place of any of `LATER_SETTINGS` that are the task's own."""
-        return copy_with_defaults(self.config, ImageClassifier.Config, self._own_setting_names)
-
-    @cached_property
-    def _own_setting_names(self) -> set[str]:
-        names = {name for name in redeclared(type(self.config), LATER_SETTINGS) if self._subclassing.may_read(name)}
-        target = self.config.target
-        if not isinstance(target, str) or target not in TARGETS:
-            return names | {"target"}
-        return names - {"target"} if self._reads_data_flag else names
-
     def _labels_of(self, dataset: Any) -> Any:
-        return (labels_of if self._data_settings.target == "class" else label_rows_of)(dataset, self._workers)
+        return (labels_of if self.config.target == "class" else label_rows_of)(dataset, self._workers)
 
     @cached_property
     def _count_of_labels(self) -> int:
         dataset = next((each for each in self.datasets if each is not None), None)
         return 0 if dataset is None else label_rows_of(dataset, self._workers, count=1).shape[1]
 
-    def _build_models_for_training(self) -> dict[str, nn.Module]:
-        kind = self._label_kind
-        models = super()._build_models_for_training()
-        if isinstance(models, dict) and models:
-            kind.prepare(model := next(iter(models.values())))
-            if UNITS_IN_BUFFERS in (self.trained_on or {}):
-                keep_units_in_state(model)
-        return models
+    def prepare_models(self, models: dict[str, nn.Module]) -> None:
+        super().prepare_models(models)
+        self._label_kind.prepare(model := next(iter(models.values())))
+        if UNITS_IN_BUFFERS in (self.trained_on or {}):
+            keep_units_in_state(model)
 
-    def _load_saved(self, saved: Saved) -> None:
-        super()._load_saved(saved)
-        if UNITS_IN_HEAD in saved.info["data"]:
-            take_units_out_of_head(self.model, saved.info["data"])
-            del saved.info["data"][UNITS_IN_HEAD]
+    def after_loading(self, data: dict[str, Any]) -> None:
+        super().after_loading(data)
+        if isinstance(self._label_kind, Regression):
+            take_units_out_of_head(self.model, data)
+            data.pop(UNITS_IN_HEAD, None)
 
     def _outputs_as_rows(self, batch: Any) -> dict[str, Any]:
         outputs = logits_of(self.model, batch[0]).float().reshape(len(batch[0]), -1)
         return {ROWS: Rows(torch.stack([outputs, torch.full_like(outputs, torch.nan)], dim=1))}
 
-    def _predictions_in(self, totals: dict[str, Any], dataset: Any) -> Any:
-        if self._label_kind.name == "class":
-            return super()._predictions_in(totals, dataset)
-        found = on_main(self.accelerator, partial(self._label_kind.predictions, totals, self.classes))
-        return found and dataclasses.replace(found, dataset=dataset)
+    def describe_predictions(self, totals: dict[str, Any], loader: Loader) -> Any:
+        kind = self._label_kind
+        if kind.name != "class":  # Only rank 0 has the rows.
+            found = on_main(self.accelerator, partial(kind.predictions, totals, self.classes))
+        elif found := Predictions.of(totals):
+            found.classes = self.classes or getattr(self.datasets.val, "classes", None) or ()
+        return found and dataclasses.replace(found, dataset=loader.dataset, thumbnails=partial(_thumbnails, loader))
 
     # ---- Filling in the unset settings, in the order in which it happens ----
 
@@ -467,38 +461,38 @@ class ImageClassifier(Trainer):
         config.img_size = config.img_size or config.model_kwargs.get("img_size") or defaults.get("img_size")
         if self.given_model is None and not is_reference(config.model or ""):
             config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or defaults.get("in_chans")
-        if self.given_model is None and not self._trainer_was_loaded:
+        if self.given_model is None and self.trained_on is None:
             config.model = config.model or "resnet18"
 
     def _resolve_settings_from_model(self, model: nn.Module) -> None:
         config = self.config
         config.in_chans = config.in_chans or config.model_kwargs.get("in_chans") or input_channels(model)
-        config.fill_preprocessing({**getattr(model, "pretrained_cfg", {}), **self._input_defaults})
+        self._fill_preprocessing(config, {**getattr(model, "pretrained_cfg", {}), **self._input_defaults})
         if config.channels_last is None:  # A user's model may `view` its feature maps, which fails in channels-last.
             config.channels_last = not is_reference(config.model) if config.model else hasattr(model, "pretrained_cfg")
         reads_our_images = bool(config.data) or isinstance(self.train_data, ImageSet)
-        has_classes = self._data_settings.target == "class"
+        has_classes = self.config.target == "class"
         if (
             reads_our_images
             and has_classes
             and not config.init_on_meta
-            and type(self).compute_loss is ImageClassifier.compute_loss
+            and not overrides(self, ImageClassifier, "compute_loss")
         ):
-            training_sides = () if self._trainer_was_loaded else config.train_img_size or ()
+            training_sides = () if self.trained_on is not None else config.train_img_size or ()
             for side in {config.img_size, *training_sides}:
                 outputs = self._count_outputs(model, side)
                 if outputs > (self.num_classes or outputs):
                     config.num_classes = outputs
 
-    def _resolve_loader_settings(self) -> None:
-        """Runs when a loader is built. For Pillow images, `image_loader` then fills in the augmentation too."""
-        self.config.fill_preprocessing({})
-        self.config.workers = self._workers
+    def _fill_preprocessing(self, config: Config, defaults: Mapping[str, Any]) -> None:
+        if self._given_statistics is None:
+            self._given_statistics = [name for name in ("mean", "std") if getattr(config, name)]
+        config.fill_preprocessing(defaults)
 
     @property
     def _dataset_defaults(self) -> Mapping[str, Any]:
         """A named dataset's own size, statistics and augmentation."""
-        return self._splits.defaults if self.config.data and not self._trainer_was_loaded and self._splits else {}
+        return self._splits.defaults if self.config.data and self.trained_on is None and self._splits else {}
 
     @property
     def _input_defaults(self) -> Mapping[str, Any]:
@@ -509,7 +503,7 @@ class ImageClassifier(Trainer):
     def _initial_info(self) -> dict[str, Any]:
         """What is stored beside --initial-checkpoint. A run that goes on does not need that, and gives its own."""
         config = self.config
-        if not config.initial_checkpoint or self._trainer_was_loaded:
+        if not config.initial_checkpoint or self.trained_on is not None:
             return {}
         return self._stored_info or weights_info(config.initial_checkpoint, config.initial_weights, cache_root(config))
 
@@ -519,24 +513,24 @@ class ImageClassifier(Trainer):
     def _splits(self) -> Splits | None:
         config = self.config
         if self.train_data is not None or self.val_data is not None:
-            if config.data and not self._trainer_was_loaded:
+            if config.data and self.trained_on is None:
                 raise UsageError("Both data and train_data= or val_data= were given. Give one or the other.")
             return None
         if config.data == LEFT_OUT:
             raise UsageError("An export does not say where its run's data is. Give the images to score as --data.")
         path = self._resolve_data_path()
-        if not self._trainer_was_loaded:
+        if self.trained_on is None:
             classes = self._stored_info.get("data", {}).get("classes") or []
-            found = training_splits(self._data_settings, self.log.info, classes)
+            found = training_splits(self.config, self.log.info, classes)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
             assert found.train
             if names := found.train.classes:
-                noun = TARGETS[self._data_settings.target].noun
+                noun = TARGETS[self.config.target].noun
                 found.notes.append(f"{len(names):,} {noun}: {shorten(', '.join(names), 100)}")
         else:
-            found = evaluation_splits(self._data_settings, self.trained_on or {}, self.log.info)
+            found = evaluation_splits(self.config, self.trained_on or {}, self.log.info)
         self.log.info(*found.notes)
         return found
 
@@ -550,8 +544,8 @@ class ImageClassifier(Trainer):
                 info = newest_info_at(config.fork, "--fork")
         return info
 
-    def _find_data(self) -> None:
-        if not self._trainer_was_loaded:  # The other nodes may not share the run's disk.
+    def find_data(self) -> None:
+        if self.trained_on is None:  # The other nodes may not share the run's disk.
             stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info))
             self._stored_info, self._initial_info = stored
         if self._reads_data_flag and self.train_data is self.val_data is None:
@@ -563,14 +557,14 @@ class ImageClassifier(Trainer):
 
     def _share_shard_index(self) -> None:
         """Making the index reads all the data, so rank 0 does it for all. If the store cannot keep it, the run does."""
-        run = getattr(self, "_run_on_disk", None)
+        output = self.config.output if self.trained_on is None else None
 
         def find() -> Path | None:
-            if (index := shard_index(self._data_settings, self.trained_on)) is None:
+            if (index := shard_index(self.config, self.trained_on)) is None:
                 return None
-            file = index.file(self.log.info, run and run.path)
-            if run and not index.is_in_store():
-                run.attachments[file.name] = file
+            file = index.file(self.log.info, Path(output) if output else None)
+            if output and not index.is_in_store():
+                self.log.attachments[file.name] = file
             return file
 
         if file := on_main(self.accelerator, find):
@@ -578,15 +572,10 @@ class ImageClassifier(Trainer):
 
     @property
     def _reads_data_flag(self) -> bool:
-        """Whether we should open --data. A task with its own models and loaders may give the flag another meaning."""
-        subclassing = self._subclassing
-        reads = subclassing.reaches_base("build_loaders") or subclassing.mentions("self.datasets", "self.classes")
-        return bool(self.config.data) and reads and not subclassing.overrides("datasets")
-
-    @property
-    def _builds_own_loaders(self) -> bool:
-        subclassing = self._subclassing
-        return not subclassing.reaches_base("build_loaders") and not subclassing.mentions("self.image_loader")
+        """Whether it is sure to be opened, so that the ranks can share that work. Otherwise `datasets` opens it."""
+        readers = "build_models", "build_loaders", "describe_data"
+        has_reader = not all(overrides(self, ImageClassifier, name) for name in readers)
+        return bool(self.config.data) and has_reader and type(self).datasets is ImageClassifier.datasets
 
     @property
     def _workers(self) -> int:
@@ -602,46 +591,31 @@ class ImageClassifier(Trainer):
         self._has_float_inputs |= kind == "floats"
         return kind == "picture"
 
-    def _bypassed_settings(self) -> Bypassed:
-        bypassed = {}
-        if not self._subclassing.reaches_base("build_models") and not self._subclassing.mentions("self.new_model"):
-            bypassed["builds its own models"] = ["model", "model_kwargs", "pretrained", "drop_path", "freeze_bn"]
-        if self._builds_own_loaders:
-            names = [*setting_types(AugmentationSettings), "balanced_sampling", "skip_bad_images"]
-            bypassed["builds its own loaders. Use self.image_loader(dataset, training=) there"] = names
-        return bypassed
-
-    def _check_task(self) -> None:
-        super()._check_task()
-        for warning in [*self._warnings_about_models(), *self._warnings_about_data()]:
-            self.log.warning(warning)
+    def warnings_before_training(self) -> Iterator[str]:
+        yield from super().warnings_before_training()
+        yield from self._warnings_about_models()
+        yield from self._warnings_about_data()
 
     def _warnings_about_models(self) -> Iterator[str]:
         config = self.config
         layers = (layer for model in self.models.values() for layer in model.modules())
         has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
         kind = self._label_kind
-        unused = [name for name in kind.unused_settings if not self._subclassing.overrides("compute_loss")]
+        unused = [name for name in kind.unused_settings if not overrides(self, ImageClassifier, "compute_loss")]
         yield from config.changed_without(" ".join(unused), False, "classes or tags")
         yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
-        micro_batch_size = self._starting_point.layout.largest(config.batch_size)
-        yield from config.changed_without("mixup cutmix", micro_batch_size > 1, "micro-batches of at least 2 images")
+        passes = self.accelerator.num_processes * (config.grad_accum_steps or 1)
+        has_pairs = config.micro_batch_size != 1 and config.batch_size > passes
+        yield from config.changed_without("mixup cutmix", has_pairs, "micro-batches of at least 2 images")
 
     def _warnings_about_data(self) -> Iterator[str]:
         if not self._reads_data_flag and self.train_data is None:
             return
-        settings = self._data_settings
+        settings = self.config
         if splits := self._splits:
             is_held_out = bool(splits.origin or not splits.val)
             yield from settings.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
             yield from settings.overridden("val_fraction", by="folds")
-            before, now = self._starting_point.stored.get("data", {}), self._starting_point.identity["data"]
-            if (
-                splits.origin
-                and before.get("origin") == splits.origin
-                and before["train fingerprint"] != now["train fingerprint"]
-            ):
-                yield "the data is now divided in another way, so the model has trained on some validation images."
             is_streamed = isinstance(splits.train, ShardedImages)
             yield from settings.changed_without("open_shards", is_streamed, "data in shards")
             for name, images in splits.named().items() if settings.target == "multilabel" else ():
@@ -656,49 +630,33 @@ class ImageClassifier(Trainer):
             yield from settings.changed_without(
                 "val_fraction stage open_shards folds fold group_column", False, "--data"
             )
-        for name in sorted(self._pitfalls.given & {"mean", "std"}) if self._has_float_inputs else ():
+        for name in self._given_statistics or () if self._has_float_inputs else ():
             yield f"{flag(name)} has no effect on float tensors, which are taken to be normalised already."
 
-    def _load_initial_weights(self) -> WeightsReport:
-        report = super()._load_initial_weights()
-        if isinstance(self._label_kind, Regression) and not report.misshapen:
-            take_units_out_of_head(self.model, report.data)
-        return report
-
-    def _loader_to_score(self, data: Any) -> Loader:
-        if self._builds_own_loaders:
-            return super()._loader_to_score(data)
-        images = as_pairs(dataset_of(data), self._data_settings, self.classes)
+    def loader_to_score(self, data: Any) -> Loader:
+        if overrides(self, ImageClassifier, "build_loaders") and self.loaders and not self._has_image_loader:
+            return super().loader_to_score(data)
+        images = as_pairs(dataset_of(data), self.config, self.classes)
         return self.image_loader(with_dataset(data, images), training=False)
 
-    def _costs_of_steps(self) -> Sequence[float]:
-        return [side**2 for side in self.config.train_img_size or [1]]
-
-    def _class_names(self) -> list[str] | None:
-        return self.classes or getattr(self.datasets.val, "classes", None)
-
-    def _thumbnails_of_samples(self, loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
-        if not (hasattr(loader.dataset, "thumbnail") and len(indices)) or loader.iterable:
-            return super()._thumbnails_of_samples(loader, indices)
-        workers = loader.workers if loader.runs_user_code else 0
-        return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
-
-    def _export_formats(self, models: dict[str, nn.Module], saved: Saved, load_again: Any) -> list[Export]:
+    def export_formats(self, models: dict[str, nn.Module]) -> list[Export]:
+        (plain,) = super().export_formats(models)
+        assert isinstance(plain, ModelsExport)
         card = model_card(self.config, self._label_kind, self.classes, self.num_classes)
-        return image_exports(models, portable(saved, self.config), load_again, card)
+        return image_exports(models, portable(plain.saved, self.config), plain.load_again, card)
 
     def _view_settings(self, changes: Mapping[str, Any]) -> ImageSettings:
         plain = AugmentationSettings().as_dict()
         superseded = {name: plain[name] for name in superseded_settings(type(self.config), changes) & plain.keys()}
         if "img_size" in changes:
             superseded["train_img_size"] = None
-        view = dataclasses.replace(self.config, **{**superseded, **changes})
+        view = dataclasses.replace(copy.copy(self.config), **{**superseded, **changes})
         view.fill_augmentation(self._dataset_defaults)
         return view
 
     def _build_given_model(self) -> nn.Module:
         for name in "model", "model_kwargs", "pretrained", "drop_path":
-            if getattr(self.config, name) and not self._trainer_was_loaded:
+            if getattr(self.config, name) and self.trained_on is None:
                 raise UsageError(f"{flag(name)} cannot apply to a model that was passed as model=. Unset it.")
         model = Trainer.build_models(self)["model"]
         if self.num_classes is None and (self.config.mixup or self.config.cutmix):
@@ -707,9 +665,9 @@ class ImageClassifier(Trainer):
 
     def _build_named_model(self) -> nn.Module:
         config = self.config
-        if config.model is None and self._trainer_was_loaded:
+        if config.model is None and self.trained_on is not None:
             raise UsageError("The run's model was passed in from Python. Name its class as --model file.py:Class.")
-        if self._size_of_head is None and not self._trainer_was_loaded:
+        if self._size_of_head is None and self.trained_on is None:
             raise UsageError("The dataset has no `classes`, so the size of the head is unknown. Set num_classes.")
         model = create_model(config, self._size_of_head)
         original = getattr(model, "pretrained_cfg", {}).get("num_classes")
@@ -722,7 +680,7 @@ class ImageClassifier(Trainer):
     @property
     def _size_of_head(self) -> int | None:
         """With no labels and no --num-classes, a model has no head, and gives its features."""
-        if self.num_classes or self._data_settings.target != "none":
+        if self.num_classes or self.config.target != "none":
             return self.num_classes
         if not is_reference(self.config.model or "") and not is_timm_name(self.config.model or ""):
             raise UsageError(f"With --target none, {self.config.model} needs --num-classes, the size of its output.")
@@ -745,6 +703,13 @@ class ImageClassifier(Trainer):
         if outputs < (self.num_classes or 0):
             raise UsageError(f"The model has {outputs} outputs, but there are {self.num_classes} classes.")
         return outputs
+
+
+def _thumbnails(loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
+    if not (hasattr(loader.dataset, "thumbnail") and len(indices)) or loader.iterable:
+        return no_thumbnails(indices)
+    workers = loader.workers if loader.runs_user_code else 0
+    return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
 
 
 def _thumbnail(dataset: Any, indices: np.ndarray, place: int) -> str | None:

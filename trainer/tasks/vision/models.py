@@ -12,13 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.base import NEW_RUN_ONLY, TRAINING_ONLY, setting_types
+from trainer.core.settings.base import FOR_OPTIMIZER, NEW_RUN_ONLY, TRAINING_ONLY, setting_types
 from trainer.core.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import SYNSET
 
+FOR_MODEL = {"unread_if": "builds its own models"}
 OTHER_TARGET = "It was trained with --target"
 
 
@@ -26,20 +27,20 @@ OTHER_TARGET = "It was trained with --target"
 class ModelSettings(PreprocessingSettings):
     """Model"""
 
-    model: str | None = None
+    model: str | None = field(default=None, metadata=FOR_MODEL)
     """The name of a timm model; one of fastnet, resnet20, wrn28, qa_repvgg and spiking_cnn; or your own, as
     file.py:Class. The default is resnet18."""
-    model_kwargs: dict[str, Any] = field(default_factory=dict, metadata={"belongs_to": "model"})
+    model_kwargs: dict[str, Any] = field(default_factory=dict, metadata=FOR_MODEL | {"belongs_to": "model"})
     """Further arguments of the model."""
-    pretrained: bool = field(default=False, metadata=TRAINING_ONLY | NEW_RUN_ONLY)
+    pretrained: bool = field(default=False, metadata=FOR_MODEL | TRAINING_ONLY | NEW_RUN_ONLY)
     """Start from timm's weights, with a new head if the number of classes differs."""
-    freeze_bn: bool = False
+    freeze_bn: bool = field(default=False, metadata=FOR_MODEL)
     """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
-    head_lr_scale: float = field(default=1.0, metadata={"read_by_optimizer": True})
+    head_lr_scale: float = field(default=1.0, metadata=FOR_OPTIMIZER)
     """The head's learning rate as a multiple of --lr. A new head needs a far higher one than pretrained layers do."""
     num_classes: int | None = None
     """The number of the model's outputs. The default is the number of classes in the data."""
-    drop_path: float | None = None
+    drop_path: float | None = field(default=None, metadata=FOR_MODEL)
     """Rate of stochastic depth."""
 
     def __post_init__(self) -> None:

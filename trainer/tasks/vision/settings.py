@@ -10,9 +10,11 @@ from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_
 
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
-from trainer.core.settings.base import MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
+from trainer.core.settings.base import FOR_LOSS, MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
 from trainer.tasks.vision.images.decode import MAX_PIXELS
 
+FOR_IMAGES = {"unread_if": "builds its own loaders. Use self.image_loader(dataset, training=) there"}
+_TARGETS = "class", "multilabel", "regression", "none"
 _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
 _LONGEST_SIDE = math.isqrt(MAX_PIXELS)
 
@@ -33,11 +35,12 @@ class SourceSettings(Settings):
     and is then found by its type or heading."""
     group_column: str | None = field(default=None, metadata={"belongs_to": "data"})
     """A column such as the patient. Images with the same value in it are never on both sides of a hold-out or fold."""
-    skip_bad_images: bool = field(default=False, metadata=MAY_CHANGE)
+    skip_bad_images: bool = field(default=False, metadata=FOR_IMAGES | MAY_CHANGE)
     """Leave out and list the images that cannot be read, rather than stop."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.require("target", lambda name: name in _TARGETS, f"one of {', '.join(_TARGETS)}")
         if isinstance(self.label_column, list) and len(self.label_column) < 2:
             self.label_column = next(iter(self.label_column), None)
 
@@ -136,45 +139,47 @@ class PreprocessingSettings(Settings):
 class AugmentationSettings(Settings):
     """Augmentation"""
 
-    no_aug: bool = False
+    no_aug: bool = field(default=False, metadata=FOR_IMAGES)
     """Train on the evaluation's crop: no random crop, flip, jitter or policy."""
-    train_img_size: list[int] | None = None
+    train_img_size: list[int] | None = field(default=None, metadata=FOR_IMAGES)
     """The side of training images, if it is not --img-size. Give several for progressive resizing, in which each is
     used for an equal part of the run."""
-    scale: list[float] | None = None
+    scale: list[float] | None = field(default=None, metadata=FOR_IMAGES)
     """The smallest and largest fraction of the image's area in the random resized crop. The default is 0.08 and 1."""
-    ratio: list[float] | None = None
+    ratio: list[float] | None = field(default=None, metadata=FOR_IMAGES)
     """The smallest and largest aspect ratio of the random resized crop. The default is 3/4 and 4/3."""
-    crop_padding: int | None = field(default=None, metadata={"alternative_to": ["scale", "ratio", "no_aug"]})
+    crop_padding: int | None = field(
+        default=None, metadata=FOR_IMAGES | {"alternative_to": ["scale", "ratio", "no_aug"]}
+    )
     """Shift the image by up to this many pixels, as is usual for CIFAR, instead of taking a random resized crop."""
-    hflip: float | None = None
+    hflip: float | None = field(default=None, metadata=FOR_IMAGES)
     """The probability of a horizontal flip. The default is 0.5, or 0 for the named datasets of digits."""
-    vflip: float = 0.0
+    vflip: float = field(default=0.0, metadata=FOR_IMAGES)
     """The probability of a vertical flip."""
-    color_jitter: float = 0.0
+    color_jitter: float = field(default=0.0, metadata=FOR_IMAGES)
     """Strength of random brightness, contrast and saturation."""
-    grayscale_prob: float = 0.0
+    grayscale_prob: float = field(default=0.0, metadata=FOR_IMAGES)
     """The probability that an image is made grey."""
-    gaussian_blur_prob: float = 0.0
+    gaussian_blur_prob: float = field(default=0.0, metadata=FOR_IMAGES)
     """The probability of a Gaussian blur, with a standard deviation from 0.1 to 2 pixels."""
-    aa: str | None = field(default=None, metadata={"alternative_to": ["no_aug"]})
+    aa: str | None = field(default=None, metadata=FOR_IMAGES | {"alternative_to": ["no_aug"]})
     """One of timm's policies, such as rand-m9-mstd0.5-inc1, v0, original or augmix; or trivial, for TrivialAugment."""
-    aug_repeats: int = 1
+    aug_repeats: int = field(default=1, metadata=FOR_IMAGES)
     """Repeated augmentation: each drawn image is used this many times, with different augmentations. An epoch keeps its
     length, so it sees fewer images."""
-    cutout: int = 0
+    cutout: int = field(default=0, metadata=FOR_IMAGES)
     """Side of a square, centred anywhere in each image, that is set to the mean."""
-    reprob: float = 0.0
+    reprob: float = field(default=0.0, metadata=FOR_IMAGES)
     """Random erasing: the probability that a random patch is erased."""
-    remode: Literal["pixel", "rand", "const"] = "pixel"
+    remode: Literal["pixel", "rand", "const"] = field(default="pixel", metadata=FOR_IMAGES)
     """What fills an erased patch: noise, one random colour, or the mean."""
-    mixup: float = 0.0
+    mixup: float = field(default=0.0, metadata=FOR_IMAGES)
     """Mixup's alpha. Images are mixed within a micro-batch."""
-    cutmix: float = 0.0
+    cutmix: float = field(default=0.0, metadata=FOR_IMAGES)
     """CutMix's alpha."""
-    mixup_prob: float = 1.0
+    mixup_prob: float = field(default=1.0, metadata=FOR_IMAGES)
     """The probability that a micro-batch is mixed, when --mixup or --cutmix is set."""
-    mixup_switch_prob: float = 0.5
+    mixup_switch_prob: float = field(default=0.5, metadata=FOR_IMAGES)
     """The probability of CutMix, when both are set."""
 
     def __post_init__(self) -> None:
@@ -229,10 +234,10 @@ class ImageSettings(PreprocessingSettings, AugmentationSettings):
 class BalanceSettings(Settings):
     """Classes of unequal size"""
 
-    class_weights: Literal["balanced"] | list[float] | None = field(default=None, metadata={"read_by_loss": True})
+    class_weights: Literal["balanced"] | list[float] | None = field(default=None, metadata=FOR_LOSS)
     """Each class's weight in the training loss, in the order of the classes; or balanced, for equal totals. With
     --target multilabel, the weight of each label's positives against its negatives."""
-    balanced_sampling: bool = field(default=False, metadata={"alternative_to": ["class_weights"]})
+    balanced_sampling: bool = field(default=False, metadata=FOR_IMAGES | {"alternative_to": ["class_weights"]})
     """Draw each class equally often, with replacement. An epoch keeps its length."""
 
     def __post_init__(self) -> None:

@@ -12,8 +12,8 @@ from trainer.core.errors import UsageError
 from trainer.core.settings.config import OptimizerSettings
 from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
 from trainer.engine.evaluation import Rows
+from trainer.engine.loss import Loss
 from trainer.engine.predictions import Predictions
-from trainer.engine.update import Loss
 from trainer.tasks.vision.loaders import balancing_weights
 from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.vector_predictions import (

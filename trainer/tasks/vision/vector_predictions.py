@@ -1,20 +1,20 @@
 """Predictions that are a row of numbers for each image, and their metrics, which scikit-learn computes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from trainer.engine.predictions import Thumbnails, no_thumbnails
+
 ROWS = "outputs and targets"
 _MOST_MISTAKES = 24
 _MOST_POINTS = 1000
 _MOST_PLOTS = 12
 _ROWS_AT_ONCE = 256
-
-Thumbnails = Callable[[np.ndarray], Sequence[str | None]]
 
 
 @dataclass
@@ -26,6 +26,7 @@ class VectorPredictions:
     targets: np.ndarray
     names: Sequence[str]
     dataset: Any = None
+    thumbnails: Thumbnails = no_thumbnails
 
     heading: ClassVar[str] = "class"
     metrics: ClassVar[Sequence[str]] = ()
@@ -62,7 +63,7 @@ class VectorPredictions:
         """The mean of each metric over the labels or columns for which it is defined."""
         return self._averages([scores for _, scores in self._scores()])
 
-    def details(self, thumbnails: Thumbnails) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         """What the report shows, as JSON."""
         starts = range(0, len(self.outputs), _ROWS_AT_ONCE)
         blocks = (np.nan_to_num(self._errors(slice(start, start + _ROWS_AT_ONCE)), nan=-1) for start in starts)
@@ -71,7 +72,7 @@ class VectorPredictions:
         worst = worst[errors[worst] > 0]
         mistakes = [
             {"file": self.file(place), "text": self._describe(place, columns[place]), "jpeg": jpeg}
-            for place, jpeg in zip(worst, thumbnails(self.indices[worst]), strict=True)
+            for place, jpeg in zip(worst, self.thumbnails(self.indices[worst]), strict=True)
         ]
         return {"scores": self.per_class(), "mistakes": mistakes}
 
@@ -178,12 +179,12 @@ class ValuePredictions(VectorPredictions):
         each = {f"{metric}/{name}": scores[metric] for metric in self.metrics for name, scores in by_name.items()}
         return {"r2": means["r2"]} | means | each
 
-    def details(self, thumbnails: Thumbnails) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         plots = {}
         for name, outputs, targets in zip(self.names[:_MOST_PLOTS], self.outputs.T, self.targets.T, strict=False):
             points = np.stack([targets, outputs], axis=1)[np.isfinite(targets) & np.isfinite(outputs)]
             plots[name] = points[:: -(-len(points) // _MOST_POINTS) or 1].tolist()
-        return super().details(thumbnails) | {"predicted_against_true": plots}
+        return super().details() | {"predicted_against_true": plots}
 
     @staticmethod
     def _decoded(outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

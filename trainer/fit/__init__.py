@@ -1,0 +1,1 @@
+"""What the Trainer does with a task: building it, the training loop, resuming and scoring."""

@@ -1,0 +1,148 @@
+"""What a session decides before its first step: where the run starts, how a batch is cut, and each phase's batches."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from trainer.core.errors import UsageError
+from trainer.core.files import is_url
+from trainer.core.layout import Layout
+from trainer.core.progress import Phase, Progress, check_phases
+from trainer.core.seeding import derive_seed
+from trainer.core.settings.references import reference_to
+from trainer.core.stores import absolute
+from trainer.data.checks import fingerprints_of_orders
+from trainer.data.loader import Loader
+from trainer.data.streams import Streams
+from trainer.fit.runtime import Runtime
+from trainer.run import resuming
+from trainer.run.folder import RunFolder
+
+QUICK_STEPS = 2
+"""With --quick, the steps of each phase, and the batches of each evaluation."""
+
+
+class Plan:
+    def __init__(
+        self, runtime: Runtime, place: str, data: dict[str, Any], checkpoint: Path | None, stored: dict[str, Any]
+    ) -> None:
+        """Fill in the settings that are still unset, and refuse a checkpoint whose run had other settings or data."""
+        task = self._task = runtime.task
+        config = task.config
+        self._training_sets = runtime.data.training
+        self.data = data
+        with runtime.unread.paused():
+            self.layout = runtime.parallel.layout(self._count_micro_batches(runtime, stored))
+            with runtime.seeded("optimizers"):
+                given = runtime.given.describe(task.model)
+            self._fill_in_settings(runtime.given_settings, given)
+            parts = {"arithmetic": runtime.parallel.arithmetic(), "given": given, "frozen": runtime.stored_models.bases}
+            name, models = reference_to(type(task)), list(task.models)
+            identity = resuming.identify(name, config, data, models, self.layout, stored, parts)
+            changes = resuming.find_changes(stored, identity, config, runtime.given_settings)
+            if runtime.precision.was_chosen_automatically:
+                changes.allow_precision_change(task.log.warning)
+            self.start = resuming.StartingPoint(checkpoint, stored, self.layout, identity, changes)
+            self.start.check(config, place)
+        # The rows of a batch that only pads a step would count in the other ranks' loss.
+        self._may_pad = not task.gathers
+        self._may_pad = self._may_pad and not self._has_dropped_last_batches(stored)
+
+    @classmethod
+    def choose(cls, runtime: Runtime, run: RunFolder, test_set: Loader | None) -> Self:
+        task, sets = runtime.task, runtime.data
+        phases = task.phases()
+        check_phases(phases, sets.training)
+        _refuse_unusable_data(runtime, phases, test_set)
+        data = task.describe_data() | fingerprints_of_orders(sets.training, sets.evaluation)
+        with runtime.allowing_long_wait(is_url(task.config.fork)):
+            checkpoint, stored = run.find_checkpoint(data)
+        plan = cls(runtime, run.place, data, checkpoint, stored)
+        if task.progress.step and not checkpoint:
+            raise UsageError(
+                f"This Trainer has taken {task.progress.step} steps that no checkpoint holds. Make a new one."
+            )
+        for phase in phases:
+            plan.streams_of(phase)  # A set that is too small is refused now, and not when its phase comes.
+        return plan
+
+    def streams_of(self, phase: Phase, layout: Layout | None = None) -> Streams:
+        config = self._task.config
+        loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
+        seed = derive_seed(config.seed, "phase", (self._task.phases()[0] if config.overfit else phase).name)
+        steps = None if phase.is_counted_in_epochs(config) else phase.length(config, 0)
+        streams = Streams(
+            loaders,
+            config.batch_size,
+            layout or self.layout,
+            seed,
+            self._may_pad,
+            self._task.log.warning,
+            config.overfit,
+            steps,
+            resuming.reads_shards_as_in_1_1(self.start.identity),
+        )
+        if not streams.has_epochs:
+            config.refuse_epochs(f"{next(iter(loaders))} is an iterable without a length", has_steps=steps is not None)
+        return streams
+
+    def length_and_epoch_of(self, phase: Phase) -> tuple[int, int]:
+        """Both in steps."""
+        config, epoch = self._task.config, self.streams_of(phase).steps_per_epoch
+        length = phase.length(config, epoch)
+        return (min(epoch, QUICK_STEPS),) * 2 if config.quick else (length, epoch)
+
+    def adjust_to_changes(self, progress: Progress) -> None:
+        """After a fork or --accept-changes, the current phase may have another length."""
+        if self.start.changes or self.start.is_forking:
+            task = self._task
+            epoch = self.length_and_epoch_of(task.phase)[1]
+            self.start.replan(progress, task.phase, task.config, epoch, task.phase == task.phases()[-1])
+
+    def _count_micro_batches(self, runtime: Runtime, stored: Mapping[str, Any]) -> int:
+        """A run keeps its stored number of micro-batches, which is why it can go on with another number of ranks."""
+        config, ranks = self._task.config, self._task.accelerator.num_processes
+        size = next(iter(self._training_sets.values())).sampled_batch_size
+        if size is None:
+            return resuming.micro_batches_of_run(ranks, config, stored)
+        count = resuming.sampled_batches_in_step(ranks, config, stored, size, runtime.has_batch_size)
+        config.batch_size = count * size
+        return count
+
+    def _fill_in_settings(self, given_settings: Mapping[str, Any], given_parts: Mapping[str, Any]) -> None:
+        """The run is stored, and compared on resuming, by the result.
+
+        The constructor has filled in the precision and the learning rate, and the task what it chose while it built
+        its models and loaders.
+        """
+        config = self._task.config
+        config.channels_last = bool(config.channels_last)
+        config.workers = config.workers or next(iter(self._training_sets.values())).workers
+        if "optimizer" in given_parts and given_settings["lr"] is None:  # --min-lr and --warmup-lr refer to it.
+            config.lr = max(given_parts["optimizer's lr"])
+        config.validation_batch_size = config.validation_batch_size or self.layout.largest(config.batch_size)
+        config.fork = config.fork and absolute(config.fork, "--fork")
+
+    def _has_dropped_last_batches(self, stored: Mapping[str, Any]) -> bool:
+        """Release 1.1 dropped them for a task whose code named `gather`. Such a run has one step less in an epoch."""
+        if not stored or self.start.changes:
+            return False
+        progress = stored["progress"]
+        phase = next((each for each in self._task.phases() if each.name == progress["phase_names"][-1]), None)
+        return bool(phase and self.streams_of(phase).steps_per_epoch == progress["steps_per_epoch"] + 1)
+
+
+def _refuse_unusable_data(runtime: Runtime, phases: list[Phase], test_set: Loader | None) -> None:
+    task = runtime.task
+    loaders = [*task.loaders.values(), *filter(None, [test_set])]
+    runtime.given.check([loader.collate_fn for loader in loaders], len(phases))
+    if test_set and "test" in task.loaders:
+        raise UsageError("test_data= was given, but the data has a test set of its own. Give only one of them.")
+    for name, loader in runtime.data.training.items():
+        readers = [phase for phase in phases if name in (phase.streams or [name])]
+        is_read_again = len(readers) > 1 or task.config.micro_batch_size == "auto"
+        if is_read_again and loader.iterable and loader.iterable.is_one_shot:
+            raise UsageError(
+                f"{name} is an iterator, which can be read only once, so it cannot serve several phases or "
+                "--micro-batch-size auto. Give an object with __iter__."
+            )

@@ -1,0 +1,123 @@
+"""Running a task over whole sets: evaluating, predicting and measuring. Each sample is scored once, on one rank."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+from trainer.core.errors import UsageError
+from trainer.core.layout import count_micro_batches
+from trainer.core.seeding import derive_seed
+from trainer.data.loader import Loader, Loaders
+from trainer.data.order import jobs_that_reveal_means, trial_job
+from trainer.fit.runtime import Runtime
+
+
+def evaluate(runtime: Runtime, data: Any) -> dict[str, float]:
+    task = runtime.task
+    if data is None:
+        runtime.set_up()
+    sets = runtime.data.evaluation if data is None else {"eval": runtime.loader_to_score("eval", data)}
+    if not sets:
+        raise UsageError("There is nothing to evaluate on. Pass val_data=, or give data with a validation split.")
+    if task.loaded_from and "loss_fn" in task.loaded_from.info.get("given", {}) and not task.given_loss:
+        raise UsageError("The run was trained with a loss_fn, and is evaluated by it. Give load that loss_fn= too.")
+    models = runtime.models
+    with models.evaluation_point.evaluating():
+        # A task that reads results of its own afterwards may be accumulating them, so it gets no extra batches here.
+        if not (runtime.is_users("compute_metrics") or runtime.overrides("evaluate", "end_evaluation")):
+            for name in filter(runtime.pitfalls.may_give_means, sets):
+                check_sums(runtime, name, sets[name])
+        metrics = score_sets(runtime, sets)
+        if models.ema:
+            with models.ema.swapped_in():
+                metrics |= score_sets(runtime, sets, suffix="_ema")
+    return metrics
+
+
+def score_sets(runtime: Runtime, sets: Loaders, suffix: str = "", is_trial: bool = False) -> dict[str, float]:
+    """A trial scores a single batch, if that is enough for the metrics."""
+    task = runtime.task
+    all_metrics: dict[str, float] = {}
+    for name, loader in sets.items():
+        size, seed = size_and_seed(runtime, name, loader)
+        score = partial(runtime.models.evaluator.score, task.eval_step, task.compute_metrics, seed=seed)
+        metrics = None
+        if is_trial:
+            with scoring(runtime, name, is_trial):
+                one_batch = loader.micro_batches([trial_job(loader.trial_indices, size, seed)], trial=True)
+                metrics, totals = score(one_batch, may_fail=True)
+        if metrics is None:
+            with scoring(runtime, name + suffix, is_trial):
+                metrics, totals = score(loader.whole_pass(task.accelerator, size, seed, runtime.parallel.keeps_order))
+        all_metrics |= {f"{name}{suffix}/{metric}": value for metric, value in (metrics or {}).items()}
+        if found := task.describe_predictions(totals, loader):
+            runtime.predictions[name + suffix] = found
+    return all_metrics
+
+
+@contextmanager
+def scoring(runtime: Runtime, name: str, is_trial: bool) -> Iterator[None]:
+    """For one pass of `eval_step` over a set, which the task's torchmetrics objects begin empty."""
+    task = runtime.task
+    runtime.eval_set = name
+    attributes = ChainMap(task.models, *(dict(vars(owner)) for owner in type(task).__mro__), vars(task))
+    keeps_results = not is_trial and not name.endswith("_ema") and runtime.is_users("eval_step")
+    with runtime.models.evaluator.metric_objects.emptied(attributes, keeps_results):
+        yield
+
+
+def check_sums(runtime: Runtime, name: str, loader: Loader) -> None:
+    """Look for an `eval_step` that returns a batch's means where sums are needed."""
+    task = runtime.task
+    size, seed = size_and_seed(runtime, name, loader)
+    if size > 1 and runtime.is_users("eval_step"):
+        batches = loader.micro_batches(jobs_that_reveal_means(loader.trial_indices, size, seed), trial=True)
+        with runtime.trial_state(), scoring(runtime, name, is_trial=True):
+            outcome = runtime.models.evaluator.look_for_means(
+                task.eval_step, task.compute_metrics, batches, seed, is_trained=task.progress.step > 0
+            )
+        runtime.pitfalls.report_means(name, outcome)
+
+
+def totals(runtime: Runtime, function: Callable[[Any], Any], data: Any) -> dict[str, Any]:
+    loader = runtime.loader_to_score("prediction", data)
+    size, seed = size_and_seed(runtime, "predict", loader)
+    with closing(loader), runtime.models.evaluation_point.evaluating(), scoring(runtime, "predict", is_trial=True):
+        return runtime.models.evaluator.totals(function, loader.whole_pass(runtime.accelerator, size, seed), seed)
+
+
+def measure(runtime: Runtime, function: Callable[[Any], Any], loader: Loader) -> Any:
+    task = runtime.task
+    runtime.share_models()
+    runtime.examine_iterables({"measured": loader}, is_evaluated=True)
+    size = _evaluation_batch_size(runtime)
+    if runtime.session:  # Models in training mode must see micro-batches of the size that they train on.
+        size = runtime.session.plan.layout.largest(task.config.batch_size)
+    size = loader.sampled_batch_size or size
+    seed = derive_seed(task.config.seed, "measure", task.progress.step)
+    batches = loader.whole_pass(task.accelerator, size, seed, runtime.parallel.keeps_order)
+    return runtime.models.evaluator.mean(function, batches)
+
+
+def details_for_report(runtime: Runtime, best_set: str) -> dict[str, Any] | None:
+    """A classifier's confusions and mistakes on that set; or on the first one, if a training metric decides."""
+    name = best_set if best_set in runtime.predictions else next(iter(runtime.predictions), "")
+    if not runtime.accelerator.is_main_process or name.removesuffix("_ema") not in runtime.data.evaluation:
+        return None
+    return {"set": name, **runtime.predictions[name].details()}
+
+
+def size_and_seed(runtime: Runtime, eval_set: str, loader: Loader) -> tuple[int, int]:
+    size = loader.batch_size or loader.sampled_batch_size or _evaluation_batch_size(runtime)
+    return size, derive_seed(runtime.task.config.seed, "evaluate", eval_set)
+
+
+def _evaluation_batch_size(runtime: Runtime) -> int:
+    config, ranks = runtime.task.config, runtime.accelerator.num_processes
+    if config.validation_batch_size:
+        return config.validation_batch_size
+    count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
+    return math.ceil(config.batch_size / count)

@@ -1,0 +1,315 @@
+"""One call of `fit`: beginning or resuming the run, and the saves, evaluations and logs between its steps.
+
+A resume builds the task exactly as a new run does, and then loads the newest checkpoint into it. The checkpoint's step
+is all that the batches, the seeds and the learning rates need.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trainer.core import distributed
+from trainer.core.console import safe_printing
+from trainer.core.errors import DivergedError, UsageError, explaining_failures
+from trainer.core.progress import Criterion
+from trainer.core.seeding import derive_seed, keep_generators, seed_generators
+from trainer.core.stateful import placed_on
+from trainer.engine.models import LayerFlags
+from trainer.engine.precision import kernel_choice
+from trainer.engine.skips import SkippedUpdates
+from trainer.fit import checks, scoring, trials
+from trainer.fit.plan import Plan
+from trainer.fit.runtime import Runtime, runtime_of
+from trainer.fit.stage import Stage, Step
+from trainer.reporting.display import Display, announce_end
+from trainer.reporting.trackers import RunInfo, Trackers
+from trainer.run import resuming
+from trainer.run.checkpoints import check_savable
+from trainer.run.folder import RunFolder
+from trainer.run.stops import StopRequests
+
+if TYPE_CHECKING:
+    from trainer.trainer import Trainer
+
+
+class Due(NamedTuple):
+    """What follows a step."""
+
+    log: bool
+    save: bool
+    evaluate: bool
+    stop: bool
+    is_milestone: bool
+    """Whether it ends an epoch, an interval of --eval-every or a phase."""
+
+
+@contextmanager
+def open_session(task: "Trainer") -> Iterator["Session"]:
+    """Lock the run's folder, and leave the process as it was found for the next thing that a notebook runs."""
+    runtime, config = runtime_of(task), task.config
+    if runtime.was_loaded:
+        raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+    with runtime.accelerator.as_current(), ExitStack() as stack:
+        runtime.meet_ranks()
+        run = RunFolder(task.accelerator, config, task.log.warning)
+        stops = StopRequests(task.accelerator, config)
+        task.log.trackers = Trackers(config.tracker, task.log.warning)
+        stack.enter_context(runtime.working_in(run))
+        stack.enter_context(safe_printing())  # A task's `print` to a console that has closed must not end the run.
+        stack.enter_context(keep_generators(task.device))
+        stack.enter_context(kernel_choice(config, autotune=True))
+        stack.enter_context(run.locked())
+        stack.enter_context(explaining_failures(config.hang_timeout))
+        resuming.check_number_of_ranks(task.accelerator, config, run.checkpoints.folder)
+        runtime.set_up()
+        yield stack.enter_context(closing(Session(runtime, run, stops)))
+
+
+class Session:
+    stage: Stage
+    """That of the current phase."""
+    _display: Display
+    _first_step_of_stage: int
+
+    def __init__(self, runtime: Runtime, run: RunFolder, stops: StopRequests) -> None:
+        task = self.task = runtime.task
+        self.runtime = runtime
+        self.run = run
+        self.stops = stops
+        self.test_set = runtime.test_set()
+        # This finds the newest checkpoint that passes its checksums, and refuses it if it is another run's.
+        self.plan = Plan.choose(runtime, run, self.test_set)
+        if task.config.quick and self.test_set:
+            self.test_set = trials.shortened(runtime, "test", self.test_set)
+        test_samples = len(self.test_set.indices) if self.test_set else None
+        self.progress = task.progress = run.start_from(self.plan.start, test_samples)
+        task.meters.reset()
+        task.state.update(placed_on(task.device, task.state))
+        runtime.pitfalls.note_objects_in_state(task.state)
+        self._skipped = SkippedUpdates(task.config.max_skips)
+        self._layer_flags = LayerFlags(runtime.models.by_name)
+        self._criterion: Criterion | None = None
+        runtime.session = self  # The task's hooks are called from here on, and may ask for it.
+
+        if self.plan.start.checkpoint:
+            self._resume()
+        else:
+            self._begin_run()
+        trials.shorten_evaluation(runtime, self.plan)
+
+    # ---- Beginning and resuming ----
+
+    def _begin_run(self) -> None:
+        runtime, task = self.runtime, self.task
+        runtime.start_from_initial_weights()
+        runtime.build_ema()
+        self._begin_phase()
+        runtime.given.refuse_unused_optimizer()
+        runtime.pitfalls.refuse_late_objects_in_state(task.state)
+        check_savable(self.objects_to_save())
+        if task.config.micro_batch_size == "auto":  # The stage has let the task's loss find all that it may read.
+            self.plan = trials.plan_that_fits_in_memory(self)
+            self.run.start_from(self.plan.start, None)
+            self.stage = self._build_stage()
+
+    def _resume(self) -> None:
+        """The models and `self.state` are loaded first, as a task may build its optimizers from them."""
+        runtime, start, config = self.runtime, self.plan.start, self.task.config
+        self.progress.check_phases([phase.name for phase in self.task.phases()])
+        runtime.stored_models.check_bases(start.stored)
+        self.run.restore(self._objects_of_run(runtime.models.by_name))
+        runtime.build_ema()
+        self.plan.adjust_to_changes(self.progress)
+        stage = self.stage = self._build_stage()
+        ema = runtime.stored_models.views(runtime.models.named_ema) if start.stored["settings"]["model_ema"] else {}
+        self.run.restore(stage.objects_to_save() | ema | {"loop.schedulers": stage.schedulers})
+        stage.schedulers.check_resumed(self.progress.phase_step, config.accept_changes or start.is_forking)
+        self._layer_flags.restore_later_changes()
+        for name, optimizer in stage.named_optimizers.items():
+            if optimizer.started_afresh:
+                self.task.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+
+    def _begin_phase(self) -> None:
+        number = len(self.progress.phase_names)
+        phase = self.task.phases()[number]
+        self.progress.begin_phase(phase.name, *self.plan.length_and_epoch_of(phase))
+        with self.runtime.seeded("phase", number):
+            self.runtime.hook("start_phase")(phase)
+        self.stage = self._build_stage()
+
+    def _build_stage(self) -> Stage:
+        streams = self.plan.streams_of(self.task.phase)
+        self._layer_flags.before_building_optimizers()
+        return Stage(self.runtime, streams, self._skipped, self.stops.flag)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.run.status == "finished"
+
+    def stored_summary(self) -> dict[str, Any]:
+        tested = " Its test metrics are the stored ones." if self.test_set else ""
+        self.task.log.info(f"{self.run.place} has finished already, at step {self.progress.step}.{tested}")
+        self.run.wait_for_upload()
+        return self.run.summary()
+
+    def check(self) -> None:
+        """Say what is about to run, and try a batch and an evaluation, so that a mistake shows at once."""
+        with self.stops.watching_for_hangs():
+            self._criterion = checks.check_before_training(self)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Handle stop signals, open the folder and the trackers, and cut the logs back to the starting step.
+
+        However the block ends, summary.json gets the run's status, and a stop signal then ends the program. Until
+        this point nothing is written, so a refused run is left as it was, except that damaged checkpoints are renamed.
+        """
+        task, run, stops, start = self.task, self.run, self.stops, self.plan.start
+        began = time.monotonic()
+        task.config.refuse_writes()
+        with stops.listening(on_hang=[run.record_failure, task.log.record_failure]):
+            provenance = run.open(task.log.attachments)
+            info = RunInfo(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
+            with task.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
+                yield
+                status = "pruned" if stops.pruning else "stopped" if stops.reason else "finished"
+                if status == "finished":
+                    stops.poll()  # A signal that came during the last evaluation must be passed on too.
+                run.close(status)
+            run.wait_for_upload()
+            announce_end(task.log, run.summary(), time.monotonic() - began, stops.reason)
+            run.wait_for_upload()  # for those lines of log.txt
+            distributed.barrier(task.accelerator)  # The launcher ends the other ranks when the first one exits.
+        stops.pass_signal_on()
+
+    def conclude_resumed_step(self) -> None:
+        """A checkpoint is written before its step is evaluated and logged, so a resumed run may have to do both."""
+        if not self.plan.start.checkpoint:
+            return
+        if self.progress.evaluation_due:  # What its hooks change is found by comparing with a copy, and then saved.
+            self.run.checkpoints.remember(self._objects_that_evaluation_may_change())
+            self.evaluate()
+        self.log(may_prune=True)
+
+    # ---- Stages and steps ----
+
+    def stages(self) -> Iterator[Stage]:
+        yield self.stage
+        while self.progress.phase + 1 < len(self.task.phases()) and not self.stops.reason:
+            self.stage.updater.close()
+            self._begin_phase()
+            checks.check_stage(self)
+            yield self.stage
+
+    @contextmanager
+    def steps_of(self, stage: Stage) -> Iterator[Iterator[Step]]:
+        progress = self.progress
+
+        def until_the_end(steps: Iterator[Step]) -> Iterator[Step]:
+            while not (progress.phase_ended or self.stops.reason):
+                yield next(steps)
+
+        self._first_step_of_stage = progress.step + 1
+        self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
+        with self._display, stage.steps() as steps:
+            yield until_the_end(steps)
+
+    def due(self) -> Due:
+        config, progress = self.task.config, self.progress
+        if progress.step == self._first_step_of_stage:
+            checks.check_first_step(self)
+        self._display.advance(self.stage.step.samples)
+        is_evaluation_step = progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
+        is_milestone = is_evaluation_step or progress.phase_ended
+        log = is_milestone or progress.is_multiple(config.log_every)
+        save = is_milestone or progress.is_multiple(config.save_every)
+        # The ranks agree here on signals and timers, which request a save: at once if they wait anyway, and otherwise a
+        # step late. If a background write has failed, a save is requested too, so that its error is raised now.
+        save |= self.stops.poll(wants_save=self.run.checkpoints.failure is not None, may_wait=log or save)
+        return Due(log, save, is_milestone and self._criterion is not None, bool(self.stops.reason), is_milestone)
+
+    @contextmanager
+    def pausing(self, due: Due) -> Iterator[None]:
+        """Put the training metrics into `progress`, which is saved with the step, and stop the steps' clock."""
+        progress = self.progress
+        self._display.warn_of_skips(self._skipped_steps())
+        progress.metrics = {"epoch": progress.epoch, **self.stage.take_metrics()} if due.log else {}
+        progress.evaluation_due = due.evaluate
+        if due.log:
+            self._display.show_training_metrics(self.stage.streams.seconds_waited, due.is_milestone)
+        with self._display.paused():
+            yield
+
+    def _skipped_steps(self) -> list[int]:
+        """Those since the last call. After too many in a row, keep the evidence and end the run."""
+        try:
+            return self._skipped.collect(self.stage.streams.sample_names, self.progress.phase_start)
+        except DivergedError as error:
+            dump = self.run.save_diverged(self.runtime.stored_models.views(self.runtime.models.with_ema), error.samples)
+            raise DivergedError(f"{error} The weights and all those samples are in {dump}.", error.samples) from None
+
+    # ---- Saving, evaluating and logging ----
+
+    def save(self) -> None:
+        """It takes a copy of everything, which a thread then writes."""
+        self.runtime.models.evaluation_point.eval()
+        checks.check_before_saving(self, self._layer_flags)
+        self.run.save(self.objects_to_save())
+
+    def evaluate(self) -> None:
+        """Evaluate, compare with the best so far, and add the outcome to this step's checkpoint."""
+        task, progress, criterion = self.task, self.progress, self._criterion
+        # The hooks then draw the same on every rank, and in a resumed run that does this evaluation.
+        seed_generators(derive_seed(task.config.seed, "evaluation hooks", progress.step), task.device)
+        metrics = task.evaluate() if self.runtime.data.evaluation else {}
+        progress.metrics = progress.metrics | metrics
+        progress.evaluation_due = False
+        best_set = criterion.update_best(progress) if criterion else None
+        self.stage.schedulers.step_plateaus(criterion, progress.metrics)
+        with self.stops.deferring_pruning():
+            self.runtime.hook("end_evaluation")()
+        details = scoring.details_for_report(self.runtime, best_set) if best_set else None
+        self.run.save_evaluation(self._objects_that_evaluation_may_change(), details)
+        task.log.show_evaluation(progress, metrics, criterion)
+
+    def log(self, may_prune: bool) -> None:
+        """Write the step's line of metrics.jsonl. Old checkpoints are pruned only now, when the best one is known."""
+        if self.progress.metrics:
+            self.task.log.record(self.progress.step, self.progress.metrics, show=False)
+        if may_prune:
+            self.run.prune()
+        self.task.log.refresh_report_if_due()
+
+    def score_test_set(self) -> None:
+        if self.test_set and not self.stops.reason:
+            with self.runtime.best_weights() as saved:
+                metrics = self.run.test_metrics = scoring.score_sets(self.runtime, {"test": self.test_set})
+            self.task.log.info(f"The test set is scored by the {saved.label} weights of step {saved.info['step']}.")
+            self.task.log.record(self.progress.step, metrics)
+
+    def objects_to_save(self) -> dict[str, Any]:
+        """Everything that a checkpoint holds beside `progress`, by the name of its file."""
+        return self._objects_of_run(self.runtime.models.with_ema) | self.stage.objects_to_save()
+
+    def _objects_of_run(self, models: dict[str, Any]) -> dict[str, Any]:
+        return {
+            **self.runtime.stored_models.views(models),
+            "task.state": self.task.state,
+            "loop.meters": self.task.meters,
+            "loop.skips": self._skipped,
+            "loop.scaler": self.runtime.precision,
+            "loop.layers": self._layer_flags,
+        }
+
+    def _objects_that_evaluation_may_change(self) -> dict[str, Any]:
+        """Comparing the weights takes as long as saving them, so they are left out where no hook could change them."""
+        objects = self.objects_to_save()
+        if self.runtime.overrides("evaluate", "end_evaluation") or self.runtime.is_users("compute_metrics"):
+            return objects
+        return {name: item for name, item in objects.items() if name in ("task.state", "loop.schedulers")}
+
+    def close(self) -> None:
+        self.stage.updater.close()
+        if self.test_set:
+            self.test_set.close()

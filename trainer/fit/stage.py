@@ -1,0 +1,198 @@
+"""A Stage holds what one phase trains with, and a Step is one of its steps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from trainer.core.distributed import SharedFlag, gather_objects
+from trainer.core.errors import UsageError
+from trainer.core.layout import MicroBatch
+from trainer.core.narrow_weights import refuse_narrow_weights
+from trainer.core.seeding import derive_seed, seed_generators
+from trainer.data.iterables import Positions
+from trainer.data.streams import Streams
+from trainer.engine.compiling import checking_compilation
+from trainer.engine.evaluation_point import EvaluationPoint
+from trainer.engine.optimizers import LearningRates, check_optimizers, draws_nothing, refuse_scheduler
+from trainer.engine.schedulers import Schedulers
+from trainer.engine.skips import SkippedUpdates
+from trainer.engine.update import Outcome, Updater
+from trainer.fit.runtime import Runtime
+from trainer.run.optimizer_state import NamedOptimizer
+
+_STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
+
+
+class Step(NamedTuple):
+    """This rank's share of one step. All that is random in it follows from `seed` and `number`."""
+
+    number: int
+    """How many steps of the run come before it."""
+    seed: int
+    held: Sequence[int]
+    """The numbers of this rank's micro-batches among those of all ranks."""
+    batches: list[Any]
+    sizes: list[int]
+    samples: int
+    """In the global batch."""
+
+    def micro_batches(self, batches: list[Any], *purpose: int | str) -> list[MicroBatch]:
+        """The step's batches, or what a task has made of them, each with its size and its seed for that purpose."""
+        if not isinstance(batches, list) or len(batches) != len(self.held):
+            raise UsageError(
+                f"Expected the list of this rank's {len(self.held)} micro-batch(es), as train_step gets it."
+            )
+        seed = derive_seed(self.seed, self.number, *purpose)
+        return [
+            MicroBatch(number, derive_seed(seed, number), size, batch)
+            for number, size, batch in zip(self.held, self.sizes, batches, strict=True)
+        ]
+
+
+class Stage:
+    """The optimizers, rates and streams of batches of the current phase. It is built when that begins or resumes."""
+
+    step: Step
+    """The one that is being taken, or was last."""
+
+    def __init__(self, runtime: Runtime, streams: Streams, skipped: SkippedUpdates, stop_flag: SharedFlag) -> None:
+        task, models = runtime.task, runtime.models
+        config = task.config
+        self._task = task
+        self._models = models
+        self._seed, self._device, self._progress, self._meters = config.seed, task.device, task.progress, task.meters
+        self._skipped = skipped
+        self.streams = streams
+        self.optimizers = runtime.optimizers = _build_optimizers(runtime)
+        self.schedulers = _build_schedulers(runtime)
+        self.rates = {name: LearningRates(name, optimizer) for name, optimizer in self.optimizers.items()}
+        self._rates_by_factor = {name: each for name, each in self.rates.items() if name not in self.schedulers.by_name}
+        self.updater = Updater(
+            runtime.parallel,
+            runtime.precision,
+            list(models.by_name.values()),
+            self.optimizers,
+            task.meters,
+            streams.layout,
+            streams.batch_size,
+            stop_flag,
+            task.gathers,
+        )
+        models.evaluation_point = EvaluationPoint(self.optimizers.values())
+        # These note each group's options, so they come after `LearningRates` has added the peak rate to those.
+        self.named_optimizers = {
+            f"optimizer.{name}": NamedOptimizer(each, models.by_name) for name, each in self.optimizers.items()
+        }
+        self._positions = Positions(streams.iterables, partial(gather_objects, task.accelerator))
+
+        self._train_step = runtime.hook("train_step", also="update")
+        self.after_backward = runtime.hook("after_backward")
+        self._after_step = runtime.hook("after_step")
+        self._end_epoch = runtime.hook("end_epoch")
+        self._has_hooks = runtime.overrides(*_STEP_HOOKS)
+        self._is_compiled = bool(config.compile)
+        self.updates_in_step = 0
+        self._outcomes: list[Outcome] = []
+
+    @contextmanager
+    def steps(self) -> Iterator[Iterator[Step]]:
+        """The steps that are left, which workers load ahead."""
+        streams, progress = self.streams, self._progress
+        with streams.batches(progress.steps_left) as loaded:
+            yield (Step(progress.step, self._seed, streams.held, *each, streams.samples_in_step) for each in loaded)
+
+    def prepare(self, step: Step) -> None:
+        self.step = step
+        self.updates_in_step = 0
+        self.seed_all_ranks_alike("task")
+        for name, rates in self._rates_by_factor.items():
+            rates.set(self._task.lr_factor(name))
+        if self._models.evaluation_point.optimizers:  # Schedule-free ones train at other weights than they save.
+            self._models.evaluation_point.train()
+
+    def train_step(self, batches: list[Any]) -> None:
+        if self._is_compiled and self._progress.is_first_step:
+            with checking_compilation(self._models.by_name.values()):
+                return self._train_step(batches)
+        return self._train_step(batches)
+
+    def note_update(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        self.updates_in_step += 1
+        for name in outcome.optimizer_names:
+            self.rates[name].note_step()
+
+    def record(self) -> None:
+        self._progress.step += 1
+        self._keep_outcomes()
+
+    def finish(self) -> None:
+        progress, ema = self._progress, self._models.ema
+        self._after_step()
+        if self.schedulers.by_name:
+            self.schedulers.step(progress.phase_step)
+        if ema:
+            ema.update(self._models.first, step=progress.phase_step)
+        if progress.epoch_ended:
+            self._end_epoch()
+        if self._outcomes:  # One of those hooks has made an update.
+            self._keep_outcomes()
+
+    def seed_all_ranks_alike(self, purpose: str) -> None:
+        """What a hook or an optimizer draws outside the loss is then the same on every rank, and after a resume."""
+        # Seeding takes a tenth of a small model's step, so it is left out if only code that draws nothing follows.
+        if self._has_hooks or not all(map(draws_nothing, self.optimizers.values())):
+            seed_generators(derive_seed(self._seed, self.step.number, purpose, self.updates_in_step), self._device)
+
+    def take_metrics(self) -> dict[str, float]:
+        """The training metrics since the last call, with the losses first."""
+        metrics = dict(sorted(self._meters.compute().items(), key=lambda item: not item[0].startswith("loss")))
+        self._meters.reset()
+        for name, rates in self.rates.items():
+            metrics["lr" if len(self.optimizers) == 1 else f"lr_{name}"] = rates.highest
+        metrics["skipped"] = self._skipped.total
+        return {f"train/{name}": value for name, value in metrics.items()}
+
+    def objects_to_save(self) -> dict[str, Any]:
+        """By the names of their files in a checkpoint."""
+        point = self._models.evaluation_point
+        return {
+            **self.named_optimizers,
+            **({"loop.streams": self._positions} if self.streams.iterables else {}),
+            **({"loop.schedulers": self.schedulers} if self.schedulers.by_name else {}),
+            **({"loop.training_point": point} if point.optimizers else {}),
+        }
+
+    def _keep_outcomes(self) -> None:
+        for names, losses, grad_norm, was_taken, scale_can_fall in self._outcomes:
+            label = "+".join(names)
+            suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
+            for value, logs, weight in losses:  # A skipped update gets the weight 0.
+                self._meters.update({f"loss{suffix}": value, **logs}, was_taken * weight)
+            if self.streams.layout.rank == 0:
+                self._meters.update({f"grad_norm{suffix}": grad_norm}, was_taken)
+            self._skipped.note(self._progress.step, label, was_taken, scale_can_fall)
+        self._outcomes.clear()
+
+
+def _build_optimizers(runtime: Runtime) -> dict[str, Optimizer]:
+    with runtime.seeded("optimizers"):
+        optimizers: Mapping[str, Optimizer] = runtime.task.build_optimizers()
+    check_optimizers(optimizers, runtime.models.by_name)
+    refuse_narrow_weights(optimizers.values())
+    return dict(optimizers)
+
+
+def _build_schedulers(runtime: Runtime) -> Schedulers:
+    task, optimizers = runtime.task, runtime.optimizers
+    with runtime.seeded("schedulers"):
+        built = task.build_schedulers()
+    interval = task.progress.steps_per_epoch if task.config.scheduler_interval == "epoch" else 1
+    schedulers = Schedulers(built, optimizers, bool(task.config.eval_metric), interval)
+    if not runtime.overrides("lr_factor"):  # which may be how the task reads a scheduler of its own
+        for name in optimizers.keys() - schedulers.by_name.keys():
+            refuse_scheduler(name, optimizers[name])
+    return schedulers
