@@ -25,7 +25,7 @@ from trainer.core.settings.config import TrainerSettings, download_folder
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
 from trainer.data.loader import BatchDataset, Loader, Loaders
-from trainer.data.samplers import dataset_of, options_of
+from trainer.data.sources.sampled import dataset_of, options_of
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.given import GivenParts
 from trainer.engine.loss import as_loss

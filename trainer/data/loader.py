@@ -34,12 +34,12 @@ from trainer.core.layout import Layout, MicroBatch
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
-from trainer.data.iterable_readers import Reader, Route
-from trainer.data.iterables import UserIterable, is_iterable, is_map_style
 from trainer.data.order import Job, trial_job, whole_pass
 from trainer.data.prefetching import Prefetcher
-from trainer.data.samplers import Sampling
 from trainer.data.shards import shards_of
+from trainer.data.sources.iterable_readers import Reader, Route
+from trainer.data.sources.iterated import UserIterable, is_iterable, is_map_style
+from trainer.data.sources.sampled import Sampling
 
 _FEWEST_PREFETCHED = 2  # batches that each worker prepares beside the one in use
 _READS_PER_JOB = 256  # in one job of `read_in_workers`

@@ -12,13 +12,13 @@ from trainer.core.errors import UsageError, explaining_size_errors
 from trainer.core.launch import watchdog
 from trainer.core.launch.lifetime import local_ranks
 from trainer.core.layout import Layout
-from trainer.data.iterables import IterableStream
-from trainer.data.lanes import LaneStream
 from trainer.data.loader import Fetched, Loader, Loaders
 from trainer.data.order import FixedBatches, Job, Stream
 from trainer.data.prefetching import check_cache_size
-from trainer.data.samplers import SampledStream
 from trainer.data.shards import SHUFFLE_ONCE
+from trainer.data.sources.iterated import IterableStream
+from trainer.data.sources.lanes import LaneStream
+from trainer.data.sources.sampled import SampledStream
 
 
 class Streams:

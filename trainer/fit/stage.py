@@ -12,7 +12,7 @@ from trainer.core.errors import UsageError
 from trainer.core.layout import MicroBatch
 from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
-from trainer.data.iterables import Positions
+from trainer.data.sources.iterated import Positions
 from trainer.data.streams import Streams
 from trainer.engine.compiling import checking_compilation
 from trainer.engine.evaluation_point import EvaluationPoint

@@ -21,8 +21,8 @@ from trainer.core.settings.references import resolve
 from trainer.core.stateful import as_states
 from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset, iterable_in
 from trainer.data.order import Job
-from trainer.data.samplers import dataset_of
 from trainer.data.shards import shards_of
+from trainer.data.sources.sampled import dataset_of
 from trainer.engine.buffers import Buffers
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.loss import as_loss

@@ -27,10 +27,10 @@ from trainer.core.files import is_url
 from trainer.core.settings.base import FOR_LOSS, superseded_settings
 from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
-from trainer.data.iterables import is_iterable
 from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
-from trainer.data.samplers import dataset_of, with_dataset
 from trainer.data.shards import NotFetchedError
+from trainer.data.sources.iterated import is_iterable
+from trainer.data.sources.sampled import dataset_of, with_dataset
 from trainer.engine.classification import logits_of
 from trainer.engine.evaluation import Rows, eval_mode
 from trainer.engine.models import freeze_statistics

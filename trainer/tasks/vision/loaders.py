@@ -25,9 +25,9 @@ from trainer.core.layout import Layout
 from trainer.core.ownership import RECORD, ForeignFileError, Record
 from trainer.core.seeding import derive_seed, keep_generators
 from trainer.core.settings.config import CacheSettings
-from trainer.data.iterables import is_iterable
 from trainer.data.loader import Loader, read_in_workers
 from trainer.data.order import Job, whole_pass
+from trainer.data.sources.iterated import is_iterable
 from trainer.data.streams import order_of
 from trainer.reporting.log import RunLog
 from trainer.tasks.vision.images.batches import ImageBatches

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from trainer.core.errors import UsageError
-from trainer.data.iterables import first_samples, is_one_shot
+from trainer.data.sources.iterated import first_samples, is_one_shot
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.cells import Column, read_labels
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels

@@ -25,7 +25,7 @@ from trainer.core.errors import UsageError
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
-from trainer.data.library_streams import picks_by_position
+from trainer.data.sources.library_streams import picks_by_position
 
 _LARGE = 1000  # items
 

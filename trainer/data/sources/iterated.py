@@ -16,9 +16,9 @@ from trainer.core.errors import UsageError
 from trainer.core.layout import Layout, check_micro_batch_count
 from trainer.core.seeding import CPU, derive_seed, keep_generators
 from trainer.data.generators import find_generators, search
-from trainer.data.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
-from trainer.data.library_streams import ends_with_shortest_source, picks_by_position
 from trainer.data.order import Job
+from trainer.data.sources.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
+from trainer.data.sources.library_streams import ends_with_shortest_source, picks_by_position
 
 Gather = Callable[[Any], list[Any]]
 """Gives every rank's value."""

@@ -1,0 +1,1 @@
+"""Where a loader's samples come from."""
