@@ -22,7 +22,7 @@ from trainer import Rows, Trainer, cli
 from trainer.cli.check.ranks import run_ranks
 from trainer.core.layout import Layout
 from trainer.data.loader import Loader
-from trainer.data.order import Stream
+from trainer.data.order import OrderSettings
 
 SAMPLES, BATCH_SIZE, LINES = 30_000_000, 1024, 500_000
 
@@ -44,7 +44,7 @@ def order(is_weighted):
 
     def list_an_epoch():
         loader = Loader(range(SAMPLES), torch.device("cpu"), weights=weights)
-        stream = Stream("train", len(loader.dataset), BATCH_SIZE, Layout(1, 1, 0), 0, loader.cumulative_weights)
+        stream = loader.order(OrderSettings(BATCH_SIZE, Layout(1, 1, 0), 0))
         for step in range(stream.steps_per_epoch + 1):
             stream.indices(step)
 

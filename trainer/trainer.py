@@ -24,7 +24,8 @@ from trainer.core.seeding import derive_seed
 from trainer.core.settings.config import TrainerSettings, download_folder
 from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.core.settings.mixins import composed_config
-from trainer.data.loader import BatchDataset, Loader, Loaders
+from trainer.data.fetching import BatchDataset
+from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.sampled import dataset_of, options_of
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.given import GivenParts
@@ -247,7 +248,7 @@ class Trainer:
 
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""
-        return {f"{name} samples": len(each.dataset) for name, each in self.loaders.items() if not each.iterable}
+        return {f"{name} samples": len(each.dataset) for name, each in self.loaders.items() if each.source.has_indices}
 
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
         """With --shard, the parts of a model whose weights are gathered only while they are called."""

@@ -13,15 +13,20 @@ from trainer import Trainer
 from trainer.core.layout import Layout
 from trainer.core.settings.config import cache_limit
 from trainer.data.mixing import ends_fairly, measure_mixing
+from trainer.data.order import OrderSettings
 from trainer.data.shard_cache import NoRoomError, ShardCache
 from trainer.data.shards import Shards
-from trainer.data.sources.lanes import LaneStream
+from trainer.data.sources.lanes import LaneOrder
 from trainer.tasks.vision.sources.sharded_images import looks_shuffled
 
 
 def shards_with(counts, is_shuffled=False, rows=None):
     counts = np.asarray(counts)
     return Shards("", [], counts, counts, counts, rows or range(int(counts.sum())), is_shuffled, None)
+
+
+def order_of(shards, batch_size, layout, seed, repeats=1):
+    return LaneOrder(shards, OrderSettings(batch_size, layout, seed), repeats)
 
 
 def epoch_of(stream, epoch=0):
@@ -36,7 +41,7 @@ def test_an_epoch_gives_each_sample_once_but_for_a_remainder_on_any_number_of_ra
     shards = shards_with(counts, is_shuffled, range(first, data.draw(st.integers(first + lanes, sum(counts)))))
     shards.class_starts = [] if is_shuffled else sorted(data.draw(st.sets(st.integers(1, sum(counts)), max_size=20)))
     batch_size = data.draw(st.integers(lanes, min(len(shards), 50)))
-    whole = epoch_of(LaneStream("train", shards, batch_size, Layout(lanes, 1, 0), 1), epoch=1)
+    whole = epoch_of(order_of(shards, batch_size, Layout(lanes, 1, 0), 1), epoch=1)
     drawn = list(chain.from_iterable(job.indices for job in whole))
     assert len(set(drawn)) == len(drawn) == len(shards) // batch_size * batch_size
     assert set(drawn) <= set(range(len(shards)))
@@ -44,14 +49,14 @@ def test_an_epoch_gives_each_sample_once_but_for_a_remainder_on_any_number_of_ra
     ranks = data.draw(st.integers(1, lanes))
     for rank in range(ranks):
         layout = Layout(lanes, ranks, rank)
-        last = LaneStream("train", shards, batch_size, layout, 1)
+        last = order_of(shards, batch_size, layout, 1)
         step = 2 * last.steps_per_epoch - 1
         assert list(last.jobs(range(step, step + 1))) == [whole[-lanes:][number] for number in layout.held]
 
 
 def test_every_micro_batch_of_a_source_in_class_order_has_all_the_classes():
     for counts in [250] * 200, [16_667, 16_667, 16_666]:
-        jobs = epoch_of(LaneStream("train", shards_with(counts), 512, Layout(4, 1, 0), 0))
+        jobs = epoch_of(order_of(shards_with(counts), 512, Layout(4, 1, 0), 0))
         classes = [len({index // 5000 for index in job.indices}) for job in jobs]
         assert np.mean(classes) > 9.5 and min(classes) >= 8
 
@@ -59,7 +64,7 @@ def test_every_micro_batch_of_a_source_in_class_order_has_all_the_classes():
 def test_the_shares_of_a_few_classes_vary_as_in_a_full_shuffle_and_do_not_drift():
     shards = shards_with([326] * 153 + [122])
     shards.class_starts = [30_000, 45_000]
-    stream = LaneStream("train", shards, 200, Layout(2, 1, 0), 0)
+    stream = order_of(shards, 200, Layout(2, 1, 0), 0)
     classes = (np.searchsorted(shards.class_starts, stream.indices(step), "right") for step in range(250))
     counts, shares = np.array(list(map(np.bincount, classes))), np.array([0.6, 0.3, 0.1])
     np.testing.assert_allclose(counts.std(0), np.sqrt(200 * shares * (1 - shares)), rtol=0.15)
@@ -85,7 +90,7 @@ UNSHUFFLED = {
 def test_by_default_a_batch_has_as_many_classes_as_in_a_shuffle(name):
     labels = UNSHUFFLED[name]
     classes = labels if labels.ndim == 1 else labels.argmax(1)
-    stream = LaneStream("train", shards_of_labels(labels, 75), 256, Layout(4, 1, 0), 0)
+    stream = order_of(shards_of_labels(labels, 75), 256, Layout(4, 1, 0), 0)
     streamed = np.concatenate([job.indices for job in epoch_of(stream)])
     shuffled = np.random.RandomState(0).permutation(streamed)
     for size, least in (256, 0.98), (64, 0.9):  # With few shards to a class, a lane may lack it for an epoch.
@@ -104,7 +109,7 @@ def test_a_shuffled_source_keeps_its_hold_out_whatever_its_labels(count):
 
 
 def test_epochs_and_seeds_differ_and_no_sample_is_always_dropped():
-    streams = [LaneStream("train", shards_with([7] * 30), 16, Layout(2, 1, 0), seed) for seed in (0, 1)]
+    streams = [order_of(shards_with([7] * 30), 16, Layout(2, 1, 0), seed) for seed in (0, 1)]
     epochs = [list(chain.from_iterable(job.indices for job in epoch_of(streams[0], n))) for n in range(30)]
     assert len({tuple(each[:16]) for each in epochs}) == 30 and streams[0].indices(0) != streams[1].indices(0)
     assert min(Counter(chain.from_iterable(epochs)).values()) >= 25
@@ -114,7 +119,7 @@ def test_a_lane_reads_few_shards_at_once_and_shares_at_most_one_with_the_next():
     shards = shards_with([50] * 400, is_shuffled=True)
     used = []
     for rank in range(4):
-        jobs = epoch_of(LaneStream("train", shards, 64, Layout(4, 4, rank), 0))
+        jobs = epoch_of(order_of(shards, 64, Layout(4, 4, rank), 0))
         numbers = [set(shards.locate(job.indices)[0].tolist()) for job in jobs]
         assert max(map(len, numbers)) <= 4
         used.append(set().union(*numbers))
@@ -122,14 +127,14 @@ def test_a_lane_reads_few_shards_at_once_and_shares_at_most_one_with_the_next():
 
 
 def test_repeated_augmentation_gives_each_drawn_sample_that_many_times():
-    jobs = epoch_of(LaneStream("train", shards_with([30] * 20), 24, Layout(2, 1, 0), 0, repeats=3))
+    jobs = epoch_of(order_of(shards_with([30] * 20), 24, Layout(2, 1, 0), 0, repeats=3))
     assert set(Counter(chain.from_iterable(job.indices for job in jobs)).values()) == {3}
 
 
 def test_a_billion_samples_take_no_memory_of_their_own():
     shards = shards_with(np.full(100_000, 10_000), is_shuffled=True)
     tracemalloc.start()
-    stream = LaneStream("train", shards, 1024, Layout(8, 8, 3), 0)
+    stream = order_of(shards, 1024, Layout(8, 8, 3), 0)
     (job,) = stream.jobs(range(900_000, 900_001))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

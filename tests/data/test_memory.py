@@ -22,7 +22,7 @@ from trainer.core.distributed import gather_objects, on_main
 from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed
 from trainer.data.loader import Loader
-from trainer.data.order import Stream, whole_pass
+from trainer.data.order import OrderSettings, whole_pass
 
 
 def peak_bytes(work):
@@ -35,8 +35,8 @@ def peak_bytes(work):
 
 
 def stream_of(samples, batch_size, weights, repeats=1):
-    loader = Loader(range(samples), torch.device("cpu"), weights=weights)
-    return Stream("train", samples, batch_size, Layout(1, 1, 0), 0, loader.cumulative_weights, repeats)
+    loader = Loader(range(samples), torch.device("cpu"), weights=weights, repeats=repeats)
+    return loader.order(OrderSettings(batch_size, Layout(1, 1, 0), 0))
 
 
 @pytest.mark.parametrize("repeats", [1, 3])

@@ -25,8 +25,9 @@ from toys import Stateful, assert_near, assert_same_run, fit, last_weights, poin
 
 from trainer import ImageClassifier, MetaPseudoLabels, Phase, Rows, Trainer, UsageError
 from trainer.core.launch.command import run_command
-from trainer.data.loader import BatchDataset, Fetched, Loader
-from trainer.data.order import Job
+from trainer.data.fetching import BatchDataset
+from trainer.data.loader import Loader
+from trainer.data.order import Fetched, Job
 
 
 class LazyFile(Dataset):
@@ -334,7 +335,7 @@ class Blank(BatchDataset):
 @pytest.mark.parametrize(("pins_memory", "held"), [(True, 1), (False, 6)])
 def test_batches_are_held_only_to_keep_a_workers_memory_mapped(pins_memory, held):
     loader = Loader(Blank(), torch.device("cpu"), workers=2)
-    loader._pins_memory = pins_memory
+    loader._pools.pins_memory = pins_memory
     seen, most = [], 0
     for fetched in loader.load(Job(number, [number]) for number in range(20)):
         seen.append(weakref.ref(fetched.batch[0]))

@@ -16,6 +16,7 @@ from trainer.core.seeding import derive_seed, seed_generators
 from trainer.core.settings.config import download_folder
 from trainer.core.settings.flags import Parser
 from trainer.core.stores import RemoteFolder, open_new_folder
+from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
 from trainer.engine.evaluation import eval_mode
 from trainer.fit.runtime import runtime_of
@@ -148,14 +149,9 @@ def _measure_statistics(trainer: Trainer, layers: list[Any], info: dict[str, Any
     config = trainer.config
     seed = derive_seed(config.seed, "average")
     loaders = runtime_of(trainer).data.training
-    streams = Streams(
-        {name: loaders[name] for name in trainer.phase.streams or loaders},
-        config.batch_size,
-        Layout(info["micro_batches"], 1, 0),
-        seed,
-        steps=most_steps,
-        as_in_1_1=reads_shards_as_in_1_1(info),
-    )
+    layout = Layout(info["micro_batches"], 1, 0)
+    settings = OrderSettings(config.batch_size, layout, seed, steps=most_steps, as_in_1_1=reads_shards_as_in_1_1(info))
+    streams = Streams({name: loaders[name] for name in trainer.phase.streams or loaders}, settings)
     steps = min(most_steps, streams.steps_per_epoch)
     has_one_loss = not runtime_of(trainer).overrides("train_step")
     run_models = trainer.compute_loss if has_one_loss else trainer.predict_step

@@ -15,27 +15,15 @@ def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
                 f"build_loaders gave a {type(loader).__name__} as {name!r}. Wrap a dataset or a DataLoader as "
                 "self.loader(data)."
             )
-        check_loader(name, loader, is_evaluated=loader in built[1].values())
+        loader.source.check(name, is_evaluated=loader in built[1].values())
     for name in built[1].keys() & {"train", *built[0]}:
         raise UsageError(f"An evaluation set is named {name!r}, which training uses. Give it another name.")
     return built
 
 
-def check_loader(name: str, loader: Loader, is_evaluated: bool) -> Loader:
-    if not loader.iterable and not len(loader.dataset):
-        raise UsageError(f"The {name} set is empty.")
-    if is_evaluated and loader.sampling and loader.sampling.chosen is None:
-        raise UsageError(
-            f"The {name} set's {loader.sampling.name} draws some samples more than once, and in an evaluation each "
-            "must count once. Remove it."
-        )
-    return loader
-
-
 def fingerprints_of_orders(training: Loaders, evaluation: Loaders) -> dict[str, Any]:
     """Those of a user's samplers and iterables, and whether any set is in shards. They are stored with the run."""
-    in_shards = {"in shards": True} if any(each.shards for each in training.values()) else {}
-    samplers = {f"{name} sampler": each.sampling.fingerprint for name, each in training.items() if each.sampling}
-    iterables = {name: each.iterable for name, each in (training | evaluation).items() if each.iterable}
-    streams = {f"{name} stream": each.fingerprint for name, each in iterables.items() if each.fingerprint}
-    return samplers | streams | in_shards
+    found: dict[str, Any] = {}
+    for name, loader in (training | evaluation).items():
+        found |= loader.source.fingerprints(name, is_trained_on=name in training)
+    return found

@@ -1,17 +1,14 @@
 """Which samples make up each micro-batch. It is all arithmetic on the seed and the step."""
 
 import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from trainer.core.errors import UsageError
-from trainer.core.layout import Layout, check_micro_batch_count
+from trainer.core.errors import TrainerError, UsageError
+from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed
-
-_WINDOW = 1 << 16
 
 
 class Job(NamedTuple):
@@ -35,91 +32,84 @@ class Job(NamedTuple):
     """What has been read from an iterable, when the job is given to a `BatchDataset`."""
 
 
-def check_enough_samples(name: str, samples: int, batch_size: int, layout: Layout) -> None:
-    if samples < batch_size:
-        raise UsageError(
-            f"The {name} set has {samples} samples, fewer than one batch of {batch_size}. Lower --batch-size."
-        )
-    check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
+class Fetched(NamedTuple):
+    batch: Any
+    samples: int
+    dropped: Sequence[TrainerError] = ()
+    """Why each sample that could not be read was left out."""
+    kept: Sequence[int] = ()
+    """If any was dropped, the indices of the others."""
+    samples_in_step: int | None = None
+    position: dict[str, Any] | None = None
+    """For an iterable, that of the reader which gave the batch."""
 
 
-class Stream:
-    """The order in which training visits a dataset: shuffled anew each epoch, the remainder dropped."""
+class OrderSettings(NamedTuple):
+    """All that decides the order of one stream in one phase, beside its source."""
 
-    def __init__(
-        self,
-        name: str,
-        samples: int,
-        batch_size: int,
-        layout: Layout,
-        seed: int,
-        cumulative_weights: np.ndarray | None = None,
-        repeats: int = 1,
-    ) -> None:
-        """`cumulative_weights` rise to 1. With them, samples are drawn with replacement."""
-        check_enough_samples(name, samples, batch_size, layout)
-        self.samples = samples
-        self.batch_size = batch_size
-        self.steps_per_epoch = samples // batch_size
-        self._spans = {number: layout.span(batch_size, number) for number in layout.held}
-        self._seed = derive_seed(seed, "stream", name)
-        self._cumulative_weights = cumulative_weights
-        self._repeats = repeats
-        self._epoch = -1
-        self._order = np.empty(0)
-        self._window_start: int = 0
+    batch_size: int
+    layout: Layout
+    phase_seed: int
+    name: str = "train"
+    steps: int | None = None
+    """The phase's length, if that is given in steps."""
+    fixed_steps: int | None = None
+    """With --overfit, how many steps are repeated."""
+    may_pad: bool = True
+    """If not, a batch sampler's last batches are dropped when they do not fill a step."""
+    as_in_1_1: bool = False
+    """A run that release 1.1 began keeps its order, which opens 16 shards however many classes are sorted."""
+    warn: Callable[[str], None] = warnings.warn
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(self.phase_seed, "stream", self.name)
+
+    def steps_in(self, samples: int) -> int:
+        if samples < self.batch_size:
+            raise UsageError(
+                f"The {self.name} set has {samples} samples, fewer than one batch of {self.batch_size}. "
+                "Lower --batch-size."
+            )
+        return samples // self.batch_size
+
+
+class Order(Protocol):
+    """How training visits a source in one phase. The defaults suit an order that follows from the step alone."""
+
+    batch_size: int
+    steps_per_epoch: int
+    has_epochs: bool = True
+    may_pad: bool = False
+    """Whether a micro-batch may only fill its step."""
+    readers: int = 1
+    """How many readers of an iterable the jobs go to in turn."""
+    positions: dict[int, dict[str, Any]] | None = None
+    """For a checkpoint, where each of those is, by the first micro-batch that it reads."""
 
     def indices(self, step: int) -> list[int]:
         """The samples of the global batch of a step, counted from 0."""
-        epoch, batch = divmod(step, self.steps_per_epoch)
-        start = batch * self.batch_size
-        if self._repeats == 1 and self._cumulative_weights is None:
-            return self._shuffled(epoch)[start : start + self.batch_size].tolist()
-        places = np.arange(start, start + self.batch_size)
-        # First copies first, so that the copies of a sample fall in different micro-batches.
-        draws = places[np.argsort(places % self._repeats, kind="stable")] // self._repeats
-        if self._cumulative_weights is None:
-            return self._shuffled(epoch)[draws].tolist()
-        uniform = self._uniform(epoch, draws.min(), draws.max() + 1)[draws - draws.min()]
-        return self._cumulative_weights.searchsorted(uniform, side="right").tolist()
-
-    def _generator(self, epoch: int) -> np.random.RandomState:
-        # numpy keeps RandomState's sequence the same in every version, which it does not for Generator.
-        return np.random.RandomState(derive_seed(self._seed, "order", epoch) >> 31)
-
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        if epoch != self._epoch:
-            self._order = np.empty(0)  # Two epochs' orders are never in memory together.
-            self._order = np.arange(self.samples, dtype=np.min_scalar_type(self.samples))
-            self._generator(epoch).shuffle(self._order)
-            self._epoch = epoch
-        return self._order
-
-    def _uniform(self, epoch: int, start: int, stop: int) -> np.ndarray:
-        """The epoch's uniform draws from `start` to `stop`. Only a moving window of the draws is kept in memory."""
-        if epoch != self._epoch or start < self._window_start:
-            self._epoch = epoch
-            self._random = self._generator(epoch)
-            self._window_start = 0
-            self._window = np.empty(0)
-        while self._window_start + len(self._window) < stop:
-            kept = self._window[start - self._window_start :]
-            self._window_start += len(self._window) - len(kept)
-            self._window = np.concatenate([kept, self._random.random_sample(min(self.samples, _WINDOW))])
-        return self._window[start - self._window_start : stop - self._window_start]
 
     def jobs(self, steps: range) -> Iterator[Job]:
         """This rank's micro-batches of those steps, which run to the phase's end."""
-        for step in steps:
-            indices = self.indices(step)
-            for number, span in self._spans.items():
-                yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
+
+    def first_job(self, steps: range) -> Job:
+        """For a trial, which must leave the source as it is."""
+        return next(self.jobs(steps))
+
+    def taking(self, batches: Iterator[Fetched]) -> Iterator[Fetched]:
+        """The batches of `jobs`, as training takes them."""
+        return batches
+
+    def describe(self, workers: int) -> Iterable[tuple[str, str | None]]:
+        """If it is not plain how the source is read: a line on that, and a warning if it loses a promise."""
+        return ()
 
 
-class FixedBatches:
+class FixedBatches(Order):
     """For --overfit: a stream's first steps again and again, each with the same seeds and so the same augmentation."""
 
-    def __init__(self, stream: Any, steps: int) -> None:
+    def __init__(self, stream: Order, steps: int) -> None:
         self.batch_size = stream.batch_size
         self.steps_per_epoch = min(steps, stream.steps_per_epoch)
         self._indices = [stream.indices(step) for step in range(self.steps_per_epoch)]

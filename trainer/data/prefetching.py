@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from rich.filesize import decimal
@@ -20,6 +21,8 @@ from trainer.core.stores import TRANSFERS, Outage, RefusedError, RemoteFolder, S
 from trainer.data.order import Job
 from trainer.data.shard_cache import NoRoomError, second_draft
 from trainer.data.shards import SHUFFLE_ONCE, Shards, checksum_of
+
+T = TypeVar("T")
 
 _TRIES = 5  # for a shard that arrives damaged
 _TICK_SECONDS = 0.1
@@ -90,8 +93,8 @@ class Prefetcher:
             self._plan_ahead()
             yield job._replace(claim=self._claim) if self._cache else job
 
-    def finish_job(self) -> None:
-        """Call it when the oldest job's batch has come. Shards that are read in place are verified only by then."""
+    def finish_job(self, result: T) -> T:
+        """Pass the oldest job's result through it. Shards that are read in place are verified only by then."""
         with self._changed:
             if not self._cache:
                 self._changed.wait_for(lambda: self._failure or self._verified.issuperset(self._needs[0]))
@@ -106,6 +109,7 @@ class Prefetcher:
                     if self._cache:
                         self._cache.note_use(self._shards.key(number))
         self._plan_ahead()
+        return result
 
     def close(self) -> None:
         with self._changed:

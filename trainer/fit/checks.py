@@ -47,7 +47,7 @@ def check_stage(session: "Session") -> None:
     runtime, task, stage, progress = session.runtime, session.task, session.stage, session.progress
     with runtime.unread.paused():
         announce_phase(task.log, task.config, progress, task.phases(), stage.optimizers, stage.schedulers.by_name)
-    for line, warning in stage.streams.describe_iterables():
+    for line, warning in stage.streams.describe():
         task.log.info(f"Stream     {line}")
         if warning:
             task.log.warning(warning)
@@ -80,8 +80,7 @@ def check_before_saving(session: "Session", flags: LayerFlags) -> None:
     check_finite(runtime.models.with_ema.values(), step)
     runtime.pitfalls.check_before_saving(task.models, task.state, flags, session.stage.optimizers, step)
     for name, loader in runtime.data.training.items():
-        if loader.sampling:
-            runtime.pitfalls.check_sampler(name, loader.sampling.changed_attribute())
+        runtime.pitfalls.check_sampler(name, loader.source.changed_attribute())
 
 
 def _announce_run(session: "Session") -> None:
@@ -95,7 +94,7 @@ def _announce_run(session: "Session") -> None:
         start.layout,
         task.device,
         task.models,
-        {name: None if loader.iterable else len(loader.indices) for name, loader in loaders.items()},
+        {name: len(loader.indices) if loader.source.has_indices else None for name, loader in loaders.items()},
         batches_are_sampled=next(iter(loaders.values())).sampled_batch_size is not None,
     )
     if task.config.shard and not session.runtime.parallel.splits_weights:

@@ -13,6 +13,7 @@ from trainer.core.settings.references import reference_to
 from trainer.core.stores import absolute
 from trainer.data.checks import fingerprints_of_orders
 from trainer.data.loader import Loader
+from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
 from trainer.fit.runtime import Runtime
 from trainer.run import resuming
@@ -71,17 +72,17 @@ class Plan:
         loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
         seed = derive_seed(config.seed, "phase", (self._task.phases()[0] if config.overfit else phase).name)
         steps = None if phase.is_counted_in_epochs(config) else phase.length(config, 0)
-        streams = Streams(
-            loaders,
+        settings = OrderSettings(
             config.batch_size,
             layout or self.layout,
             seed,
-            self._may_pad,
-            self._task.log.warning,
-            config.overfit,
-            steps,
-            resuming.reads_shards_as_in_1_1(self.start.identity),
+            steps=steps,
+            fixed_steps=config.overfit,
+            may_pad=self._may_pad,
+            as_in_1_1=resuming.reads_shards_as_in_1_1(self.start.identity),
+            warn=self._task.log.warning,
         )
+        streams = Streams(loaders, settings)
         if not streams.has_epochs:
             config.refuse_epochs(f"{next(iter(loaders))} is an iterable without a length", has_steps=steps is not None)
         return streams
@@ -141,7 +142,7 @@ def _refuse_unusable_data(runtime: Runtime, phases: list[Phase], test_set: Loade
     for name, loader in runtime.data.training.items():
         readers = [phase for phase in phases if name in (phase.streams or [name])]
         is_read_again = len(readers) > 1 or task.config.micro_batch_size == "auto"
-        if is_read_again and loader.iterable and loader.iterable.is_one_shot:
+        if is_read_again and loader.source.is_one_shot:
             raise UsageError(
                 f"{name} is an iterator, which can be read only once, so it cannot serve several phases or "
                 "--micro-batch-size auto. Give an object with __iter__."

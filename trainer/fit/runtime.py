@@ -21,7 +21,7 @@ from trainer.core.seeding import derive_seed, seeded
 from trainer.core.settings.base import changed_from_default, check_config, left_at_default, seconds
 from trainer.core.settings.config import TrainerSettings, cache_root
 from trainer.core.settings.reads import UnreadSettings
-from trainer.data.checks import check_loader, check_loaders
+from trainer.data.checks import check_loaders
 from trainer.data.loader import Loader, Loaders
 from trainer.engine.buffers import share_state
 from trainer.engine.given import GivenParts
@@ -180,8 +180,8 @@ class Runtime:
         self.meet_ranks()
         self.task.find_data()
         self.share_models()
-        self.examine_iterables(self.data.training, is_evaluated=False)
-        self.examine_iterables(self.data.evaluation, is_evaluated=True)
+        self.examine_sources(self.data.training, is_evaluated=False)
+        self.examine_sources(self.data.evaluation, is_evaluated=True)
         with announcing_wait(f"Rank {self.accelerator.process_index} is waiting for the others to prepare their data."):
             distributed.barrier(self.accelerator)
         distributed.set_timeout(self.accelerator, seconds(self.task.config.hang_timeout))
@@ -200,18 +200,18 @@ class Runtime:
             self.pitfalls.check_early_copies(self.models.by_name, were_built_early)
             self.models.share(self)
 
-    def examine_iterables(self, loaders: Loaders, is_evaluated: bool) -> None:
+    def examine_sources(self, loaders: Loaders, is_evaluated: bool) -> None:
         for name, loader in loaders.items():
-            if loader.iterable:
-                with self.seeded("loaders"):
-                    loader.iterable.examine(name, partial(distributed.gather_objects, self.accelerator), is_evaluated)
+            with self.seeded("loaders"):
+                loader.source.examine(name, partial(distributed.gather_objects, self.accelerator), is_evaluated)
 
     def loader_to_score(self, name: str, data: Any) -> Loader:
         self.share_models()
         with self.seeded("loaders"):
             loader = data if isinstance(data, Loader) else self.task.loader_to_score(data)
-        self.examine_iterables({name: loader}, is_evaluated=True)
-        return check_loader(name, loader, is_evaluated=True)
+        self.examine_sources({name: loader}, is_evaluated=True)
+        loader.source.check(name, is_evaluated=True)
+        return loader
 
     def test_set(self) -> Loader | None:
         return None if self.given.test_data is None else self.loader_to_score("test", self.given.test_data)

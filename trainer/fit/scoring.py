@@ -92,7 +92,7 @@ def totals(runtime: Runtime, function: Callable[[Any], Any], data: Any) -> dict[
 def measure(runtime: Runtime, function: Callable[[Any], Any], loader: Loader) -> Any:
     task = runtime.task
     runtime.share_models()
-    runtime.examine_iterables({"measured": loader}, is_evaluated=True)
+    runtime.examine_sources({"measured": loader}, is_evaluated=True)
     size = _evaluation_batch_size(runtime)
     if runtime.session:  # Models in training mode must see micro-batches of the size that they train on.
         size = runtime.session.plan.layout.largest(task.config.batch_size)

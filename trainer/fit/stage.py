@@ -12,8 +12,7 @@ from trainer.core.errors import UsageError
 from trainer.core.layout import MicroBatch
 from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
-from trainer.data.sources.iterated import Positions
-from trainer.data.streams import Streams
+from trainer.data.streams import Positions, Streams
 from trainer.engine.compiling import checking_compilation
 from trainer.engine.evaluation_point import EvaluationPoint
 from trainer.engine.optimizers import LearningRates, check_optimizers, draws_nothing, refuse_scheduler
@@ -86,7 +85,7 @@ class Stage:
         self.named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(each, models.by_name) for name, each in self.optimizers.items()
         }
-        self._positions = Positions(streams.iterables, partial(gather_objects, task.accelerator))
+        self._positions = Positions(streams.orders, partial(gather_objects, task.accelerator))
 
         self._train_step = runtime.hook("train_step", also="update")
         self.after_backward = runtime.hook("after_backward")
@@ -161,7 +160,7 @@ class Stage:
         point = self._models.evaluation_point
         return {
             **self.named_optimizers,
-            **({"loop.streams": self._positions} if self.streams.iterables else {}),
+            **({"loop.streams": self._positions} if self._positions.orders else {}),
             **({"loop.schedulers": self.schedulers} if self.schedulers.by_name else {}),
             **({"loop.training_point": point} if point.optimizers else {}),
         }

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
 
 from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.core.files import METRICS
@@ -19,10 +18,7 @@ from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.settings.references import resolve
 from trainer.core.stateful import as_states
-from trainer.data.loader import Allocate, BatchDataset, Fetched, Loader, check_dataset, iterable_in
-from trainer.data.order import Job
-from trainer.data.shards import shards_of
-from trainer.data.sources.sampled import dataset_of
+from trainer.data.loader import Loader
 from trainer.engine.buffers import Buffers
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.loss import as_loss
@@ -60,19 +56,6 @@ class _GathersError(Exception):
     pass
 
 
-class _Subset(Subset):
-    """Part of a dataset, through which a task still reaches the dataset's own attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.dataset, name)
-
-
-class _BatchSubset(_Subset, BatchDataset):
-    def fetch(self, job: Job, allocate: Allocate) -> Fetched:
-        assert isinstance(self.dataset, BatchDataset)
-        return self.dataset.fetch(job._replace(indices=[self.indices[index] for index in job.indices]), allocate)
-
-
 class _Probe(Trainer):
     _probe_trace: Trace
     _probe_cuts = False
@@ -87,26 +70,9 @@ class _Probe(Trainer):
 
         Shards and iterables have no random access, and are loaded as they are.
         """
-        inner = dataset_of(dataset)
-        if shards_of(inner) or iterable_in(inner) is not None:
-            return super().loader(dataset, **options)
-        if isinstance(dataset, DataLoader) or any(
-            options.get(name) is not None for name in ("sampler", "batch_sampler")
-        ):
-            loader = super().loader(dataset, **options)
-            assert loader.sampling
-            samples = 2 * (loader.batch_size or self.config.batch_size)
-            loader.sampling.limit = _SAMPLED_BATCHES if loader.sampling.gives_batches else samples
-            return loader
-        check_dataset(dataset)
-        weights = options.get("weights")
-        usable = torch.arange(len(dataset)) if weights is None else torch.as_tensor(weights).nonzero().flatten()
-        wanted = 2 * (options.get("batch_size") or self.config.batch_size)
-        if len(usable) >= wanted:
-            chosen = usable[torch.arange(wanted) * len(usable) // wanted]
-            dataset = (_BatchSubset if isinstance(dataset, BatchDataset) else _Subset)(dataset, chosen.tolist())
-            options |= {} if weights is None else {"weights": torch.as_tensor(weights)[chosen]}
-        return super().loader(dataset, **options)
+        loader = super().loader(dataset, **options)
+        loader.source.shorten_epochs(2 * (loader.batch_size or self.config.batch_size), _SAMPLED_BATCHES)
+        return loader
 
     def describe_data(self) -> dict[str, Any]:
         """A DataLoader or a batch sampler decides the size of the micro-batches, and the check only their number."""

@@ -1,1 +1,48 @@
-"""Where a loader's samples come from."""
+"""Where a loader's samples come from. One source is chosen when the loader is made, and nothing else asks which."""
+
+from typing import Any
+
+from trainer.core.errors import UsageError
+from trainer.data.fetching import BatchDataset
+from trainer.data.shards import shards_of
+from trainer.data.sources.indexed import Indexed
+from trainer.data.sources.iterated import Iterated, is_iterable, is_map_style
+from trainer.data.sources.lanes import Lanes
+from trainer.data.sources.sampled import Sampled
+from trainer.data.sources.source import Source
+
+
+def choose_source(
+    dataset: Any, sampler: Any, batch_sampler: Any, weights: Any, repeats: int, batch_size: int | None
+) -> Source:
+    check_dataset(dataset)
+    if repeats < 1:
+        raise UsageError(f"repeats is {repeats}, but must be at least 1.")
+    given = {"sampler=": sampler, "a DataLoader or batch_sampler=": batch_sampler}
+    samplers = [name for name, value in given.items() if value is not None]
+    others = ["weights= or --balanced-sampling"] * (weights is not None) + ["repeats= or --aug-repeats"] * (repeats > 1)
+    iterable = dataset.iterable if isinstance(dataset, BatchDataset) else dataset if is_iterable(dataset) else None
+    if iterable is not None:
+        is_in_data_loader = type(getattr(batch_sampler, "sampler", None)).__name__ == "_InfiniteConstantSampler"
+        if others or sampler is not None or not (batch_sampler is None or is_in_data_loader):
+            raise UsageError(
+                "An iterable gives its samples in its own order, and cannot take a sampler, weights or repeats."
+            )
+        return Iterated(dataset, iterable, batch_sampler.batch_size if is_in_data_loader else None)
+    if shards := shards_of(dataset):
+        if samplers or weights is not None:
+            raise UsageError(
+                "Data in shards is read in an order of its own, and cannot take a sampler, a DataLoader or weights. "
+                "Give self.loader the dataset alone, or make a pack without --shard-size."
+            )
+        return Lanes(dataset, shards, repeats)
+    if not samplers:
+        return Indexed(dataset, weights, repeats)
+    if len(names := samplers + others + ["batch_size="] * (batch_sampler is not None and batch_size is not None)) > 1:
+        raise UsageError(f"A loader was given {names[0]}, and also {names[1]}. Give only one of them.")
+    return Sampled(dataset, batch_sampler if sampler is None else sampler, gives_batches=sampler is None)
+
+
+def check_dataset(dataset: Any) -> None:
+    if not (is_map_style(dataset) or is_iterable(dataset) or isinstance(dataset, BatchDataset)):
+        raise UsageError(f"{type(dataset).__name__} is not a dataset. It needs __len__ and __getitem__, or __iter__.")

@@ -1,11 +1,12 @@
 """A user's iterable dataset: finding out what it allows, and dividing it among the micro-batches."""
 
+import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import count
-from typing import Any
+from itertools import chain, count, cycle, islice
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -13,15 +14,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core.containers import attributes_of, named_leaves
 from trainer.core.errors import UsageError
-from trainer.core.layout import Layout, check_micro_batch_count
+from trainer.core.launch import watchdog
 from trainer.core.seeding import CPU, derive_seed, keep_generators
+from trainer.data.fetching import Fetcher
 from trainer.data.generators import find_generators, search
-from trainer.data.order import Job
+from trainer.data.order import Fetched, Job, Order, OrderSettings
 from trainer.data.sources.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
 from trainer.data.sources.library_streams import ends_with_shortest_source, picks_by_position
+from trainer.data.sources.source import Gather, Source
 
-Gather = Callable[[Any], list[Any]]
-"""Gives every rank's value."""
 _FIRST_SAMPLES = 64
 _STATE_TRIAL = (7, 5)  # samples in a step, and steps
 _STORABLE = bool, int, float, str, type(None), Tensor, np.ndarray, np.generic
@@ -44,8 +45,11 @@ def first_samples(iterable: Any, size: int, lane: Lane | None = None) -> list[An
         return Reader(iterable, Route(lane or Lane(), 0, ((0, size),), is_endless=False)).read(0, 0)
 
 
-class UserIterable:
-    def __init__(self, iterable: Any) -> None:
+class Iterated(Source):
+    has_indices = False
+
+    def __init__(self, dataset: Any, iterable: Any, batch_size: int | None) -> None:
+        """`batch_size` is that of the DataLoader which it came in, if any."""
         holders = {name: value for name, value in attributes_of(iterable).items() if not callable(value)}
         if any(search(holders, DataLoader)):
             raise UsageError(
@@ -54,34 +58,54 @@ class UserIterable:
             )
         self.is_one_shot = is_one_shot(iterable)
         self.iterable: Any = OneShot(iterable) if self.is_one_shot else iterable
-        self.first: list[Any] = []
-        """Its first samples, on which the checks before training are made."""
-        self.fingerprint: str | None = None
+        self._first: list[Any] = []  # Its first samples, on which the checks before training are made.
+        super().__init__(dataset, _IterableFetcher(dataset, self.iterable, self._first))
+        self._batch_size = batch_size
+        self._fingerprint: str | None = None
         self.is_repeatable = self.differs_by_rank = self._was_examined = False
         self.division = cache(self._divide)
         """For that many micro-batches, what splits it into as many lanes, if anything does; and how to resume it."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"iterable": self.iterable, "first": self.first}
+    def order(self, settings: OrderSettings) -> Order:
+        if settings.fixed_steps:
+            raise UsageError(
+                f"--overfit needs a dataset with indices, and {settings.name} is an iterable. Give a list."
+            )
+        return IteratedOrder(self, settings)
+
+    @property
+    def sampled_batch_size(self) -> int | None:
+        return self._batch_size
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return range(len(self._first))
+
+    def workers_for(self, workers: int, readers: int) -> int:
+        """DataLoader gives jobs to its workers in turn, and each reader must stay with one of them."""
+        return max((used for used in range(1, workers + 1) if readers % used == 0), default=0)
+
+    def fingerprints(self, name: str, is_trained_on: bool) -> dict[str, Any]:
+        return {f"{name} stream": self._fingerprint} if self._fingerprint else {}
 
     def examine(self, name: str, gather: Gather, is_evaluated: bool) -> None:
-        """Read its beginning twice, and compare the ranks'. Every rank must call it."""
+        """Read its beginning twice, and compare the ranks'."""
         if not self._was_examined:
             self._was_examined = True
             peek = self.iterable.peek if self.is_one_shot else lambda size: first_samples(self.iterable, size)
             try:
-                self.first = peek(_FIRST_SAMPLES)
+                self._first[:] = peek(_FIRST_SAMPLES)
             except ValueError as error:
                 if "nodesplitter" not in str(error):
                     raise
                 raise UsageError(
                     "The Trainer divides a WebDataset among the ranks. Give it nodesplitter=None."
                 ) from error
-            digests = gather((digest_of(self.first), digest_of(peek(_FIRST_SAMPLES))))
+            digests = gather((digest_of(self._first), digest_of(peek(_FIRST_SAMPLES))))
             self.is_repeatable = all(first == again for first, again in digests) and not _lacks_a_seed(self.iterable)
             self.differs_by_rank = len({first for first, _ in digests}) > 1
             if self.is_repeatable and not self.is_one_shot:
-                self.fingerprint = digest_of(digests) if self.differs_by_rank else digests[0][0]
+                self._fingerprint = digest_of(digests) if self.differs_by_rank else digests[0][0]
             if all(first == digest_of([]) for first, _ in digests):
                 raise UsageError(f"The {name} set is empty.")
         if is_evaluated and self.is_one_shot:
@@ -94,7 +118,7 @@ class UserIterable:
                 "once. Have its __iter__ start anew, with no shuffling or with a seed."
             )
 
-    def whole_pass(self, batch_size: int, seed: int, ranks: int, rank: int) -> Iterator[Job]:
+    def whole_pass(self, batch_size: int, seed: int, ranks: int, rank: int, consecutive: bool) -> Iterator[Job]:
         """Without end: the loader stops at the first empty batch. Each rank reads it all, and keeps its own batches."""
         route = Route(Lane(), seed, ((0, batch_size),), is_endless=False)
         for turn, number in enumerate(count(rank, ranks)):
@@ -158,23 +182,47 @@ def _lacks_a_seed(iterable: Any) -> bool:
     return any(isinstance(entropy := getattr(each, "entropy", None), int) and entropy >= 2**64 for each in sequences)
 
 
-class IterableStream:
-    """The order in which training reads an iterable. A lane that has ended begins again."""
+class _IterableFetcher(Fetcher):
+    def __init__(self, dataset: Any, iterable: Any, first: list[Any]) -> None:
+        super().__init__(dataset)
+        self._iterable, self._first = iterable, first
+        self._random_dataset = None  # A reader seeds the generators of its own copy.
+        self._readers: dict[Route, Reader] = {}
 
-    def __init__(
-        self, name: str, source: UserIterable, batch_size: int, layout: Layout, seed: int, steps: int | None
-    ) -> None:
-        """`steps` is the phase's length if that is given in steps. Without a `__len__`, it is then one epoch."""
-        check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
-        self.batch_size = batch_size
+    def for_new_pass(self) -> Self:
+        fetcher = copy.copy(self)
+        fetcher._readers = {}
+        return fetcher
+
+    def fetch(self, job: Job) -> Fetched:
+        samples, position = self._read(job)
+        if not samples:
+            return Fetched(None, 0)
+        job = job._replace(indices=job.indices[: len(samples)], samples=samples)
+        return super().fetch(job)._replace(position=position)
+
+    def _read(self, job: Job) -> tuple[list[Any], dict[str, Any] | None]:
+        if (request := job.request) is None:
+            return copy.deepcopy([self._first[index] for index in job.indices]), None
+        if (reader := self._readers.get(request.route)) is None:
+            reader = self._readers[request.route] = Reader(self._iterable, request.route)
+            if request.resume_at[0]:
+                reader.resume_at(*request.resume_at)
+        return reader.read(request.step, request.number), reader.position
+
+
+class IteratedOrder(Order):
+    """A lane that has ended begins again. Without a `__len__`, the whole phase is one epoch."""
+
+    positions: dict[int, dict[str, Any]]
+
+    def __init__(self, source: Iterated, settings: OrderSettings) -> None:
+        batch_size = self.batch_size = settings.batch_size
+        layout = self._layout = settings.layout
         self.has_epochs = hasattr(source.iterable, "__len__") and not source.differs_by_rank
-        self.steps_per_epoch = max(1, len(source.iterable) // batch_size) if self.has_epochs else steps or 0
-        self.positions: dict[int, dict[str, Any]] = {}
-        """Each reader's, by the first micro-batch that it reads."""
-        self._name = name
-        self._source = source
-        self._layout = layout
-        self._seed = derive_seed(seed, "stream", name)
+        self.steps_per_epoch = max(1, len(source.iterable) // batch_size) if self.has_epochs else settings.steps or 0
+        self.positions = {}
+        self._source, self._name, self._seed = source, settings.name, settings.seed
         lanes = layout.micro_batches
         self._split_by, self._resumes_by = source.division(lanes)
         self._routes = {}
@@ -196,11 +244,20 @@ class IterableStream:
     def indices(self, step: int) -> list[int]:
         return list(range(step * self.batch_size, (step + 1) * self.batch_size))
 
-    def note_position(self, number: int, position: dict[str, Any]) -> None:
-        self.positions[self._routes[number].micro_batches[0][0]] = position
+    def first_job(self, steps: range) -> Job:
+        job = next(self.jobs(steps))  # Reading must not begin yet, so it gets the first samples.
+        return Job(job.seed, list(self._source.indices[: len(job.indices)]))
 
-    def describe(self) -> tuple[str, str | None]:
-        """For the start of a run: how it is read, and a warning if that loses a promise."""
+    def taking(self, batches: Iterator[Fetched]) -> Iterator[Fetched]:
+        """The workers read ahead, so a position counts only when its batch is taken."""
+        with watchdog.paused():  # A replay may take long.
+            first = list(islice(batches, len(self._routes)))
+        for route, fetched in zip(cycle(self._routes.values()), chain(first, batches)):
+            if fetched.position:
+                self.positions[route.micro_batches[0][0]] = fetched.position
+            yield fetched
+
+    def describe(self, workers: int) -> Iterator[tuple[str, str | None]]:
         source, name, lanes = self._source, self._name, self._layout.micro_batches
         if self._split_by:
             how = (
@@ -234,25 +291,7 @@ class IterableStream:
                 "is an iterator, which cannot be checked by reading it twice. Resuming is exact only if a new one "
                 "gives the same samples. Give an object with __iter__ instead."
             )
-        return f"{name} is read {how}, and {resuming[self._resumes_by]}", loss and f"the {name} stream {loss}"
-
-
-class Positions:
-    """The positions of all ranks' readers, for a checkpoint. Every rank must call `state_dict`."""
-
-    def __init__(self, streams: Mapping[str, IterableStream], gather: Gather) -> None:
-        self._streams = streams
-        self._gather = gather
-
-    def state_dict(self) -> dict[str, Any]:
-        newest: dict[str, dict[int, Any]] = {name: {} for name in self._streams}
-        for theirs in self._gather({name: stream.positions for name, stream in self._streams.items()}):
-            for name, positions in theirs.items():
-                for reader, position in positions.items():
-                    if position["step"] > newest[name].get(reader, {"step": -1})["step"]:
-                        newest[name][reader] = position
-        return {name: dict(sorted(positions.items())) for name, positions in newest.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, stream in self._streams.items():
-            stream.positions = dict(state.get(name, {}))
+        line = f"{name} is read {how}, and {resuming[self._resumes_by]}"
+        if (used := source.workers_for(workers, self.readers)) < workers:
+            line += f". It uses {used} of the {workers} workers, as a lane is read by one process"
+        yield line, loss and f"the {name} stream {loss}"

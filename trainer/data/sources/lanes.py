@@ -11,20 +11,75 @@ By default there are tracks enough: one for each class, or for each stretch of l
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.core.layout import Layout
+from trainer.core.errors import UsageError
+from trainer.core.launch.lifetime import local_ranks
 from trainer.core.seeding import derive_seed
+from trainer.data.fetching import Fetcher
 from trainer.data.mixing import FEWEST_TRACKS_IF_SORTED
-from trainer.data.order import Job, check_enough_samples
-from trainer.data.shards import Shards
+from trainer.data.order import Fetched, Job, Order, OrderSettings
+from trainer.data.prefetching import Prefetcher, check_cache_size
+from trainer.data.shards import SHUFFLE_ONCE, Shards
+from trainer.data.sources.source import Fetch, Results, Source
 
 _MOST_MIXED_STEPS = 32
 _TRACKS_IN_STEP_IF_SHUFFLED = 8
+
+
+class Lanes(Source):
+    def __init__(self, dataset: Any, shards: Shards, repeats: int) -> None:
+        super().__init__(dataset, _ShardFetcher(dataset))
+        self._shards = shards
+        self._repeats = repeats
+        self._in_use: int | None = None  # how many shards this rank reads at once, if it trains on them
+
+    def order(self, settings: OrderSettings) -> Order:
+        shards, layout = self._shards, settings.layout
+        if not settings.as_in_1_1 and not shards.leaves_fair_hold_out:
+            raise UsageError(
+                f"{shards.place} has no validation split, and its labels are not evenly spread, so its last images "
+                "would not be a representative hold-out. Add shards with val in their names, set --val-fraction 0, or "
+                f"{SHUFFLE_ONCE}"
+            )
+        order = LaneOrder(shards, settings, self._repeats)
+        lanes_on_node = min(layout.micro_batches, math.ceil(layout.micro_batches / layout.ranks) * local_ranks())
+        check_cache_size(shards, order.shards_in_use(lanes_on_node), order.is_shuffled)
+        self._in_use = order.shards_in_use(len(layout.held))
+        return order
+
+    @property
+    def trial_indices(self) -> Sequence[int]:
+        """Samples from across the set would need all its shards."""
+        firsts, counts = self._shards.used
+        shard = counts[:2].argmax()  # A hold-out may begin with the last few samples of a shard.
+        return range(firsts[shard], firsts[shard] + counts[shard])
+
+    def whole_pass(self, batch_size: int, seed: int, ranks: int, rank: int, consecutive: bool) -> Iterable[Job]:
+        return super().whole_pass(batch_size, seed, ranks, rank, consecutive=True)  # A rank fetches only its own part.
+
+    @contextmanager
+    def fetching(self, jobs: Iterable[Job], fetch: Fetch, warn: Callable[[str], None]) -> Iterator[Results]:
+        # Once it is closed, workers that wait for a shard give up, and can be ended.
+        with closing(Prefetcher(self._shards, jobs, self._in_use, warn)) as prefetcher:
+            yield map(prefetcher.finish_job, fetch(prefetcher.jobs()))
+
+    def fingerprints(self, name: str, is_trained_on: bool) -> dict[str, Any]:
+        return {"in shards": True} if is_trained_on else {}
+
+
+class _ShardFetcher(Fetcher):
+    def fetch(self, job: Job) -> Fetched:
+        self.dataset.shards.claim = job.claim
+        try:
+            return super().fetch(job)
+        finally:
+            self.dataset.shards.claim = None
 
 
 class _Track(NamedTuple):
@@ -37,33 +92,22 @@ class _Track(NamedTuple):
     """Where each piece stops in the track."""
 
 
-class LaneStream:
-    def __init__(
-        self,
-        name: str,
-        shards: Shards,
-        batch_size: int,
-        layout: Layout,
-        seed: int,
-        repeats: int = 1,
-        as_in_1_1: bool = False,
-    ) -> None:
-        """A run that release 1.1 began keeps its order, which opens 16 shards however many classes are sorted."""
-        check_enough_samples(name, len(shards), batch_size, layout)
-        self.batch_size = batch_size
-        self.steps_per_epoch = len(shards) // batch_size
-        self._layout = layout
-        self._seed = derive_seed(seed, "stream", name)
+class LaneOrder(Order):
+    def __init__(self, shards: Shards, settings: OrderSettings, repeats: int = 1) -> None:
+        batch_size = self.batch_size = settings.batch_size
+        layout = self._layout = settings.layout
+        self.steps_per_epoch = settings.steps_in(len(shards))
+        self._seed = settings.seed
         self._repeats = repeats
         self._firsts, self._counts = shards.used
         lanes = layout.micro_batches
-        mixing = shards.mixing_by_index if as_in_1_1 else shards.mixing
+        mixing = shards.mixing_by_index if settings.as_in_1_1 else shards.mixing
         self.is_shuffled = mixing.is_shuffled
         usual = max(2, math.ceil(_TRACKS_IN_STEP_IF_SHUFFLED / lanes)) if self.is_shuffled else mixing.tracks
         self._tracks_in_lane = shards.open_at_once or usual
         self._files = len(self._counts)
         # Tracks take turns, so with many of them, samples that are shuffled together would be of neighbouring classes.
-        self._shuffles_tracks = self._tracks_in_lane > FEWEST_TRACKS_IF_SORTED and not as_in_1_1
+        self._shuffles_tracks = self._tracks_in_lane > FEWEST_TRACKS_IF_SORTED and not settings.as_in_1_1
         self._class_starts = np.array(mixing.starts, np.int64)
         if 0 < len(self._class_starts) < self._tracks_in_lane:  # A shard with two classes then counts as two shards.
             self._firsts = np.union1d(self._firsts, self._class_starts)

@@ -7,7 +7,7 @@ import copy
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
@@ -19,11 +19,12 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from trainer.core.containers import attributes_of, sums_of_bits
 from trainer.core.errors import UsageError
-from trainer.core.layout import Layout, check_micro_batch_count
+from trainer.core.layout import Layout
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, seeded
 from trainer.data.generators import find_generators, seed_own_generators
-from trainer.data.order import Job
+from trainer.data.order import Job, Order, OrderSettings
+from trainer.data.sources.source import Source
 
 _STATELESS = (
     data.SequentialSampler,
@@ -74,16 +75,15 @@ class Epoch(NamedTuple):
     """Where each of a batch sampler's batches begins in `indices`, and where the last one ends."""
 
 
-class Sampling:
+class Sampled(Source):
     """Lists the epochs of a sampler or a batch sampler. The user's own object is never iterated, and stays as it is."""
 
-    def __init__(self, sampler: Any, dataset: Any, gives_batches: bool, limit: int | None = None) -> None:
+    def __init__(self, dataset: Any, sampler: Any, gives_batches: bool, limit: int | None = None) -> None:
         if isinstance(sampler, Iterator):
             raise UsageError("The sampler is an iterator, which gives one epoch only. Give an object with __iter__.")
+        super().__init__(dataset)
         self.gives_batches = gives_batches
-        self.limit = limit
-        """If it is set before any epoch is listed, each epoch ends after that many of the sampler's items."""
-        self._dataset = dataset
+        self._limit = limit  # Each epoch ends after that many of the sampler's items.
         self._original = sampler
         self.name = type(_inner(sampler)).__name__
         self.is_stateless = type(_inner(sampler)) in _STATELESS or type(sampler) in (list, tuple, range)
@@ -111,22 +111,54 @@ class Sampling:
             self._first_epochs[seed] = next(self.epochs(seed))
         return self._first_epochs[seed]
 
-    @property
-    def largest_batch(self) -> int:
-        return self.fixed_batch_size or int(np.diff(self.first_epoch().starts).max())
+    def order(self, settings: OrderSettings) -> Order:
+        return SampledOrder(self, settings)
 
     @property
-    def fingerprint(self) -> str:
-        epoch = self.first_epoch()
-        return f"{self.name} {hashlib.sha256(epoch.indices.tobytes() + epoch.starts.tobytes()).hexdigest()[:12]}"
+    def sampled_batch_size(self) -> int | None:
+        return (self.fixed_batch_size or int(np.diff(self.first_epoch().starts).max())) if self.gives_batches else None
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return self.chosen or super().indices
+
+    @property
+    def trial_indices(self) -> Sequence[int]:
+        return max(self.own_batches, key=len) if self.own_batches else self.indices
+
+    def whole_pass(self, batch_size: int, seed: int, ranks: int, rank: int, consecutive: bool) -> Iterable[Job]:
+        if not (batches := self.own_batches):
+            return super().whole_pass(batch_size, seed, ranks, rank, consecutive)
+        held = Layout(len(batches), ranks, rank, consecutive).held
+        return [Job(derive_seed(seed, number), batches[number], None, number) for number in held]
+
+    def few_batches(self, count: int, batch_size: int) -> list[list[int]]:
+        return self.own_batches[:count] if self.own_batches else super().few_batches(count, batch_size)
+
+    def shorten_epochs(self, samples: int, batches: int) -> None:
+        self._limit = batches if self.gives_batches else samples
+
+    def check(self, name: str, is_evaluated: bool) -> None:
+        super().check(name, is_evaluated)
+        if is_evaluated and self.chosen is None:
+            raise UsageError(
+                f"The {name} set's {self.name} draws some samples more than once, and in an evaluation each must "
+                "count once. Remove it."
+            )
+
+    def fingerprints(self, name: str, is_trained_on: bool) -> dict[str, Any]:
+        if not is_trained_on:
+            return {}
+        digest = hashlib.sha256(b"".join(part.tobytes() for part in self.first_epoch()))
+        return {f"{name} sampler": f"{self.name} {digest.hexdigest()[:12]}"}
 
     @cached_property
     def chosen(self) -> list[int] | None:
         """The samples of an epoch with nothing dropped, in the dataset's order. None if it draws any of them twice."""
         inner = _inner(self._pristine)
-        limit = self.limit and self.limit * (self.fixed_batch_size or 1)
-        sampling = self if inner is self._pristine else Sampling(inner, self._dataset, False, limit)
-        drawn = sampling.first_epoch().indices
+        limit = self._limit and self._limit * (self.fixed_batch_size or 1)
+        source = self if inner is self._pristine else Sampled(self.dataset, inner, False, limit)
+        drawn = source.first_epoch().indices
         chosen = np.unique(drawn)
         return chosen.tolist() if len(chosen) == len(drawn) else None
 
@@ -141,7 +173,6 @@ class Sampling:
         return [batch.tolist() for batch in np.split(indices, starts[1:-1])]
 
     def changed_attribute(self) -> str | None:
-        """The name of an attribute of the user's own object that has been changed since it was copied."""
         now = self._read_attributes()
         return next((name for name, value in self._attributes.items() if now.get(name) != value), None)
 
@@ -162,7 +193,7 @@ class Sampling:
 
     def _copy(self, original: Any) -> Any:
         held = (value for part in _parts(original) for value in attributes_of(part).values())
-        datasets = [self._dataset, *(value for value in held if isinstance(value, Dataset))]
+        datasets = [self.dataset, *(value for value in held if isinstance(value, Dataset))]
         try:
             sampler = copy.deepcopy(original, {id(dataset): dataset for dataset in datasets})
         except (RuntimeError, TypeError) as error:
@@ -180,7 +211,7 @@ class Sampling:
 
     def _listed(self, sampler: Any) -> Epoch:
         try:
-            items = islice(sampler, self.limit)
+            items = islice(sampler, self._limit)
             batches = [list(batch) for batch in items if len(batch)] if self.gives_batches else []
             indices = np.fromiter(chain.from_iterable(batches) if self.gives_batches else items, np.int64)
         except (TypeError, ValueError) as error:
@@ -201,39 +232,26 @@ def _parts(sampler: Any) -> list[Any]:
     return [sampler] if inner is None else [sampler, *_parts(inner)]
 
 
-class SampledStream:
-    """The order in which a sampler has training visit a dataset. It has the methods of `Stream`.
+class SampledOrder(Order):
+    """The order in which a sampler has training visit a dataset.
 
     A batch sampler's batch is one micro-batch. A plain sampler's indices are cut into global batches, and the remainder
     is dropped. Epochs follow each other whole, even if a later one takes more or fewer steps than the first.
     """
 
-    def __init__(
-        self,
-        name: str,
-        sampling: Sampling,
-        batch_size: int,
-        layout: Layout,
-        seed: int,
-        keeps_last_batches: bool,
-        warn: Callable[[str], None],
-    ) -> None:
-        """With `keeps_last_batches`, an epoch's last batches make a step even if they are too few to fill it."""
-        check_micro_batch_count(batch_size, layout.micro_batches, f"A {name} batch")
-        self.batch_size = batch_size
-        self._name = name
-        self._sampling = sampling
-        self._layout = layout
-        self._keeps_last_batches = keeps_last_batches
-        self._warn = warn
-        self._seed = derive_seed(seed, "stream", name)
-        self._epoch = sampling.first_epoch(self._seed)
+    def __init__(self, source: Sampled, settings: OrderSettings) -> None:
+        self.batch_size = settings.batch_size
+        self._source = source
+        self._name, self._warn, self._keeps_last_batches = settings.name, settings.warn, settings.may_pad
+        self._layout, self._seed = settings.layout, settings.seed
+        self._epoch = source.first_epoch(self._seed)
         self._number = 0
         self._later_epochs: Iterator[Epoch] | None = None
         self.steps_per_epoch = self._steps_in(self._epoch)
         self._first_steps = [0, self.steps_per_epoch]
-        is_always_full = sampling.is_stateless and (len(self._epoch.starts) - 1) % layout.micro_batches == 0
-        self.may_pad = keeps_last_batches and sampling.gives_batches and layout.micro_batches > 1 and not is_always_full
+        count = self._layout.micro_batches
+        is_always_full = source.is_stateless and (len(self._epoch.starts) - 1) % count == 0
+        self.may_pad = settings.may_pad and source.gives_batches and count > 1 and not is_always_full
 
     def indices(self, step: int) -> list[int]:
         return list(chain.from_iterable(self._micro_batches(step)))
@@ -253,7 +271,7 @@ class SampledStream:
         place = self._go_to(step)
         indices, starts = self._epoch
         count = self._layout.micro_batches
-        if self._sampling.gives_batches:
+        if self._source.gives_batches:
             bounds = starts[place * count : (place + 1) * count + 1]
             return [part.tolist() for part in np.split(indices[bounds[0] : bounds[-1]], bounds[1:-1] - bounds[0])]
         batch = indices[place * self.batch_size : (place + 1) * self.batch_size]
@@ -261,15 +279,15 @@ class SampledStream:
 
     def _go_to(self, step: int) -> int:
         """Make the step's epoch the current one, and return the step's place in it."""
-        if self._sampling.is_stateless:
+        if self._source.is_stateless:
             number, place = divmod(step, self.steps_per_epoch)
             if number != self._number:
-                self._number, self._epoch = number, next(self._sampling.epochs(self._seed, number))
+                self._number, self._epoch = number, next(self._source.epochs(self._seed, number))
             return place
         # Any other sampler may keep state from one epoch to the next, so a resumed run lists them all again.
         while (number := bisect_right(self._first_steps, step) - 1) != self._number:
             if self._later_epochs is None or number < self._number:
-                self._later_epochs, self._number = self._sampling.epochs(self._seed), -1
+                self._later_epochs, self._number = self._source.epochs(self._seed), -1
             self._epoch = next(self._later_epochs)
             self._number += 1
             if self._number + 1 == len(self._first_steps):
@@ -286,7 +304,7 @@ class SampledStream:
         self._first_steps.append(self._first_steps[-1] + steps)
 
     def _steps_in(self, epoch: Epoch) -> int:
-        if self._sampling.gives_batches:
+        if self._source.gives_batches:
             rounded = math.ceil if self._keeps_last_batches else math.floor
             steps = rounded((len(epoch.starts) - 1) / self._layout.micro_batches)
         else:

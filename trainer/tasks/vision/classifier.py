@@ -27,8 +27,9 @@ from trainer.core.files import is_url
 from trainer.core.settings.base import FOR_LOSS, superseded_settings
 from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
-from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
+from trainer.data.loader import Loader, Loaders
 from trainer.data.shards import NotFetchedError
+from trainer.data.sources import check_dataset
 from trainer.data.sources.iterated import is_iterable
 from trainer.data.sources.sampled import dataset_of, with_dataset
 from trainer.engine.classification import logits_of
@@ -52,6 +53,7 @@ from trainer.tasks.vision.loaders import (
     default_workers,
     label_rows_of,
     labels_of,
+    read_in_workers,
 )
 from trainer.tasks.vision.models import (
     FOR_MODEL,
@@ -706,7 +708,7 @@ class ImageClassifier(Trainer):
 
 
 def _thumbnails(loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
-    if not (hasattr(loader.dataset, "thumbnail") and len(indices)) or loader.iterable:
+    if not (hasattr(loader.dataset, "thumbnail") and len(indices) and loader.source.has_indices):
         return no_thumbnails(indices)
     workers = loader.workers if loader.runs_user_code else 0
     return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)

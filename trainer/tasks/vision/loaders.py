@@ -3,13 +3,14 @@
 The helpers report unreadable images, and count and balance classes.
 """
 
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,12 +24,11 @@ from trainer.core.errors import UsageError
 from trainer.core.launch.accelerator import check_ranks, cores_per_rank
 from trainer.core.layout import Layout
 from trainer.core.ownership import RECORD, ForeignFileError, Record
-from trainer.core.seeding import derive_seed, keep_generators
+from trainer.core.seeding import CPU, derive_seed, keep_generators
 from trainer.core.settings.config import CacheSettings
-from trainer.data.loader import Loader, read_in_workers
-from trainer.data.order import Job, whole_pass
+from trainer.data.loader import Loader
+from trainer.data.order import Job, OrderSettings, whole_pass
 from trainer.data.sources.iterated import is_iterable
-from trainer.data.streams import order_of
 from trainer.reporting.log import RunLog
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.decode import BadImageError
@@ -39,6 +39,10 @@ from trainer.tasks.vision.sources.find import training_splits
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.sharded_images import ShardedImages
 from trainer.tasks.vision.sources.sparse_labels import SparseLabels
+
+T = TypeVar("T")
+
+_READS_PER_JOB = 256
 
 
 def default_workers(device: torch.device) -> int:
@@ -55,12 +59,13 @@ class _Settings(DataSettings, ImageSettings, CacheSettings):
 class ImageLoader:
     """This rank's batches of (normalised images, labels) on the device. It needs no `prepare`."""
 
-    def __init__(self, loader: Loader, classes: list[str], plan: Any) -> None:
-        """`plan` is the order of training, or the jobs of a pass."""
+    def __init__(self, loader: Loader, classes: list[str], length: int, jobs: Callable[[range], Iterable[Job]]) -> None:
+        """`jobs` gives those of a range of steps, of which an epoch has `length`."""
         self.dataset = loader.dataset
         self.classes = classes
         self._loader = loader
-        self._plan = plan
+        self._length = length
+        self._jobs = jobs
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -68,12 +73,12 @@ class ImageLoader:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._plan) if isinstance(self._plan, Sequence) else self._plan.steps_per_epoch
+        return self._length
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         steps = range(self._epoch * len(self), (self._epoch + 1) * len(self))
         self._epoch += 1
-        return self._load(self._plan if isinstance(self._plan, Sequence) else self._plan.jobs(steps))
+        return self._load(self._jobs(steps))
 
     def _load(self, jobs: Iterable[Job]) -> Iterator[tuple[Tensor, Tensor]]:
         batches = self._loader.load(jobs)
@@ -145,9 +150,12 @@ def image_loaders(
     layout = Layout(ranks, ranks, rank)
     train_loader, val_loader = build(train, training=True), build(val, training=False)
     size = validation_batch_size or layout.largest(batch_size)
-    val_jobs = whole_pass(len(val), size, derive_seed(seed, "val"), ranks, rank, bool(val_loader.shards))
-    order = order_of("train", train_loader, batch_size, layout, seed)
-    return ImageLoader(train_loader, train.classes, order), ImageLoader(val_loader, val.classes, val_jobs)
+    val_jobs = partial(val_loader.source.whole_pass, size, derive_seed(seed, "val"), ranks, rank, consecutive=False)
+    order = train_loader.order(OrderSettings(batch_size, layout, seed))
+    return (
+        ImageLoader(train_loader, train.classes, order.steps_per_epoch, order.jobs),
+        ImageLoader(val_loader, val.classes, sum(1 for _ in val_jobs()), lambda steps: val_jobs()),
+    )
 
 
 class BadImages:
@@ -172,6 +180,25 @@ class BadImages:
                 file.seek(0)
                 if line not in file.readlines():
                     file.write(line)
+
+
+def read_in_workers(read: Callable[[int], T], count: int, workers: int) -> list[T]:
+    """`read` of each number below `count`, for a look at a user's dataset that leaves this process untouched."""
+    loader = Loader(_Reads(read, count), CPU, workers=min(workers, math.ceil(count / _READS_PER_JOB)), collate_fn=list)
+    with closing(loader), keep_generators(CPU):
+        return [each for fetched in loader.load(whole_pass(count, _READS_PER_JOB, 0, 1, 0)) for each in fetched.batch]
+
+
+@dataclass
+class _Reads:
+    read: Callable[[int], Any]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Any:
+        return self.read(index)
 
 
 def labels_of(dataset: Any, workers: int) -> np.ndarray:

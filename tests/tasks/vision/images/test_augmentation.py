@@ -16,7 +16,8 @@ from toys import found, write_images
 
 from trainer import ImageClassifier, image_loaders
 from trainer.core.layout import Layout
-from trainer.data.order import Job, Stream
+from trainer.data.order import Job, OrderSettings
+from trainer.data.sources.indexed import Indexed
 from trainer.tasks.vision.images.crops import random_box, resize
 
 
@@ -100,7 +101,7 @@ def test_cutout_clears_one_clipped_square_in_training_only():
 
 
 def test_repeats_keep_the_epochs_length_and_spread_over_micro_batches():
-    stream = Stream("train", 120, 12, Layout(3, 1, 0), seed=0, repeats=3)
+    stream = Indexed(range(120), repeats=3).order(OrderSettings(12, Layout(3, 1, 0), 0))
     jobs = list(stream.jobs(range(stream.steps_per_epoch)))
     assert Counter(Counter(index for job in jobs for index in job.indices).values()) == {3: 40}
     assert all(len(set(job.indices)) == 4 for job in jobs)

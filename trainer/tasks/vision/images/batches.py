@@ -19,8 +19,8 @@ from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, RandomGrayscale, TrivialAugmentWide
 
 from trainer.core.errors import UsageError
-from trainer.data.loader import Allocate, BatchDataset, Fetched
-from trainer.data.order import Job
+from trainer.data.fetching import Allocate, BatchDataset
+from trainer.data.order import Fetched, Job
 from trainer.data.sources.iterated import is_iterable
 from trainer.tasks.vision.images.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
 from trainer.tasks.vision.images.decode import BadImageError, as_picture, as_pixels
