@@ -35,13 +35,14 @@ import torch.distributed as dist
 from PIL import Image
 from safetensors.torch import load_file
 from throughput import Race
-from torch.nn.parallel import DistributedDataParallel
 
 from trainer import ImageClassifier, cli
 from trainer.cli.arguments import resolve_task
 from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core import devices
 from trainer.core.settings.flags import combine, split_recipe
+from trainer.engine.gradients.ddp import DDPReducer
+from trainer.fit.runtime import runtime_of
 from trainer.run.tensors import load_nested
 
 TRAINING = {"data": "photos", "val_fraction": 0.25, "img_size": 32, "report": False, "workers": 0, "log_every": 2}
@@ -138,7 +139,7 @@ class UsesDDP(ImageClassifier):
 
     def after_backward(self, optimizers):
         if self.accelerator.num_processes > 1 and not self.config.bitwise:
-            assert isinstance(self._phase_updater.reducer._trained.workspace.module, DistributedDataParallel)
+            assert isinstance(runtime_of(self).session.stage.updater.reducer, DDPReducer)
 
 
 def train_classifiers(device, name):
