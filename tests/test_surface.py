@@ -17,7 +17,7 @@ METHODS = [task for task in TASKS if ".methods." in task.__module__]
 
 
 def test_the_public_surface_is_the_pinned_one():
-    """A release may add lines to surface.txt, or a parameter with a default to a line's end, and nothing else."""
+    """A line that changes or goes needs its upgrade step in the changelog."""
     assert sorted(surface()) == sorted(PINNED)
 
 

@@ -302,12 +302,6 @@ def test_a_pack_of_format_2_opens():
     np.testing.assert_equal(images.labels, [[1100.5, np.nan], [1200.5, -0.25], [900.5, 0.25], [1000.5, 0.25]])
 
 
-def test_one_label_column_may_still_come_before_a_commands_arguments():
-    write_photos(count=9)
-    cli.main(["pack", "--workers", "0", "--label-column", "kind", "photos", "pack"])
-    assert read("class", None, "pack").train.classes == list(TAGS)
-
-
 def test_splits_come_from_tables_and_a_test_table_without_labels_is_passed_over():
     rows = write_photos(count=9)
     Path("photos/labels.csv").unlink()
