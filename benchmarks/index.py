@@ -30,12 +30,14 @@ BATCH = 256
 
 def generate(root, files, classes=1000):
     for label in range(classes):
-        folder = root / f"n{label:08d}"
+        folder = root / "train" / f"n{label:08d}"
         folder.mkdir(parents=True)
         first = folder / f"{folder.name}_0.JPEG"
         Image.fromarray(np.random.randint(0, 256, (72, 72, 3), np.uint8)).save(first)
         for number in range(1, files // classes):
             os.link(first, folder / f"{folder.name}_{number}.JPEG")
+        (root / "val" / folder.name).mkdir(parents=True)
+        os.link(first, root / "val" / folder.name / first.name)
     time.sleep(2)  # A folder that has only just changed is not indexed.
 
 

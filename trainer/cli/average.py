@@ -23,6 +23,9 @@ from trainer.run.checkpoints import saved_checkpoints
 from trainer.run.remote import checkpoint_name, complete_steps
 from trainer.run.resuming import reads_shards_as_in_1_1
 from trainer.run.saved import Saved, find_saved
+from trainer.tasks.vision.classifier import ImageClassifier
+from trainer.tasks.vision.sources.earlier_run import EarlierRun
+from trainer.tasks.vision.sources.seen_images import SeenImages
 from trainer.trainer import Trainer
 
 _ABOUT = (
@@ -63,6 +66,11 @@ def main(arguments: Sequence[str]) -> None:
     own_data = {name: first.info["settings"].get(name) for name in ("image_column", "label_column", "group_column")}
     settings = {name: value for name, value in own_data.items() if value} | settings  # --data may only have moved.
     trainer = task(first.config(task.Config, settings, has_model=False))
+    has_one_split = len({each.info["data"].get("val fingerprint") for each in chosen}) == 1
+    seen = [SeenImages.of(each.info["data"]) for each in chosen]
+    if isinstance(trainer, ImageClassifier):  # It divides the data as the runs did, and not as a new run would.
+        shared = SeenImages.by_any(seen).facts() if has_one_split else {}
+        trainer._earlier_run = EarlierRun(first.info["data"] | shared, first.info["settings"], "resumed")
     trainer._set_up()
     if (data := trainer.describe_data()).get("classes") != first.info["data"].get("classes"):
         raise UsageError(f"{data.get('path') or 'The data'} has other classes than the run was trained on.")
@@ -73,7 +81,6 @@ def main(arguments: Sequence[str]) -> None:
         trainer.log.info(f"Measured the statistics of {len(stale)} BatchNorm layers on the batches of {steps} steps.")
     for model in trainer.models.values():
         model.eval()
-    has_one_split = len({each.info["data"].get("val fingerprint") for each in chosen}) == 1
     if not has_one_split:
         trainer.log.warning("the runs hold out different images, so none is unseen by them all, and none is scored.")
     metrics = trainer.evaluate() if trainer._evaluation_sets and has_one_split else {}
@@ -83,6 +90,7 @@ def main(arguments: Sequence[str]) -> None:
     progress = first.info["progress"] | {"metrics": metrics, "best": {}}
     facts = first.info["data"] | ({} if has_one_split else {"has no hold-out": True})
     names = ["/".join(Path(name).parts[-3:]).lstrip("/") for name in names]  # An export holds no path of the machine.
+    facts |= SeenImages.by_any([*seen, SeenImages.of(data)]).facts()
     trainer._saved = dataclasses.replace(
         first, info=first.info | {"progress": progress, "data": facts, "averaged": names}
     )

@@ -13,6 +13,7 @@ from trainer.core.ownership import Outputs
 from trainer.core.settings.base import setting_types
 from trainer.core.settings.flags import Parser
 from trainer.reporting.log import format_metrics
+from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import split_in
 from trainer.trainer import Trainer
@@ -32,7 +33,9 @@ def main(arguments: Sequence[str]) -> None:
         "--predictions", metavar="FILE", type=Path, help="write each sample's prediction to this .csv or .json file"
     )
     if "split" not in setting_types(task_to_load(arguments).Config):  # A task may have a setting of that name.
-        parser.add_argument("--split", dest="scored_split", metavar="NAME", help="show only this set, such as test")
+        parser.add_argument(
+            "--split", dest="scored_split", metavar="NAME", help="show only this set: test, val or train"
+        )
     task, settings = parse_model_arguments(parser, arguments, _EVAL_SETTINGS)
     split = settings.pop("scored_split", None)
     as_json, per_class, file = (settings.pop(name) for name in ("json", "per_class", "predictions"))
@@ -43,6 +46,9 @@ def main(arguments: Sequence[str]) -> None:
         outputs.check(file.name)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = task.load(**settings)
+        if split == "train" and isinstance(loaded, ImageClassifier) and loaded._reads_data_flag:
+            loaded._score_training_images()
+            split = None
         metrics = loaded.evaluate()
     first_set = _choose_set(loaded, split) if split else next(iter(metrics)).partition("/")[0]
     metrics = {name: value for name, value in metrics.items() if not split or name.startswith(f"{first_set}/")}

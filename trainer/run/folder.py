@@ -53,6 +53,7 @@ from trainer.run.remote import folder_for
 from trainer.run.removal import remove_run
 from trainer.run.resuming import (
     DEFAULT_TASK,
+    SEEN_IMAGES,
     StartingPoint,
     copy_parent,
     data_facts,
@@ -185,7 +186,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
         return provenance | {
             "step": start.step,
-            "data": start.identity["data"],
+            "data": {name: fact for name, fact in start.identity["data"].items() if name != SEEN_IMAGES},
             "changes": start.changes.before_and_now,
             "parent": start.identity["parent"],
         }

@@ -34,6 +34,8 @@ from trainer.run.remote import download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
+SEEN_IMAGES = "seen images"
+"""A long fact about the data, which lists the images of this run and of those that it comes from."""
 
 
 @dataclasses.dataclass
@@ -254,7 +256,7 @@ def _changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Map
 
 def _compared_data(data: Mapping[str, Any]) -> dict[str, Any]:
     """The data may move, so it is compared by its content alone."""
-    return {name: value for name, value in data.items() if name not in ("path", "origin", "in shards")}
+    return {name: value for name, value in data.items() if name not in ("path", "origin", "in shards", SEEN_IMAGES)}
 
 
 def data_facts(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -102,8 +102,6 @@ def test_eval_scores_a_runs_own_hold_out_wherever_it_is_and_any_other_folder_who
     shutil.copytree("images", "copy")
     assert scored("run", "--data", "copy", ranks=2) == pytest.approx(best, abs=1e-12)
     assert scored("run", "--data", write_images("others", seed=1))["samples"] == 36
-    shutil.copy("images/red/0.png", "images/red/new.png")
-    assert "has changed since the run trained on it" in command("eval", "run").err
 
 
 def test_eval_keeps_the_runs_class_numbers_on_a_folder_that_lacks_a_class():

@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from toys import read_summary
 
 from trainer import ImageClassifier, UsageError, cli
 from trainer.tasks.vision.settings import DataSettings
-from trainer.tasks.vision.sources.folds import divide
+from trainer.tasks.vision.sources.division import Division
+from trainer.tasks.vision.sources.folds import held_by_position
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels
 
 RANDOM = np.random.RandomState(0)
@@ -22,14 +24,17 @@ LABELS = {
     "regression": RANDOM.lognormal(size=(600, 1)),
 }
 GROUPS = RANDOM.geometric(0.012, 600)
+KEYS = RANDOM.randint(2**40, size=600)
 
 
-def held_out(target, groups=None, **settings):
-    images = ImageSet.whole(Pixels("", np.zeros(600)), LABELS[target], [], groups)
-    train, val = divide(images, DataSettings(**settings))
-    assert sorted([*train.rows, *val.rows]) == list(range(600))
-    assert groups is None or not {*train.groups} & {*val.groups}
-    return val.rows
+def by_keys(images, settings):
+    return Division(images, KEYS, settings).choose(KEYS[:0], KEYS[:0])
+
+
+def held_out(target, groups=None, choose=by_keys, **settings):
+    held = choose(ImageSet.whole(Pixels("", np.zeros(600)), LABELS[target], [], groups), DataSettings(**settings))
+    assert groups is None or not {*groups[held]} & {*groups[~held]}
+    return np.flatnonzero(held)
 
 
 @pytest.mark.parametrize("groups", [None, GROUPS], ids=["alone", "grouped"])
@@ -44,9 +49,10 @@ def test_each_image_is_in_one_fold_and_each_fold_has_its_share_of_what_is_rare(t
         assert is_rare[rows].sum() == pytest.approx(is_rare.sum() / 5, abs=1 if groups is None else 2)
 
 
-def test_the_division_never_changes():
-    sums = [int(held_out(target, groups, folds=5, fold=1).sum()) for target in LABELS for groups in (None, GROUPS)]
-    sums += [int(held_out(target, val_fraction=0.2).sum()) for target in LABELS]
+def test_the_division_of_released_runs_never_changes():
+    old = partial(held_out, choose=held_by_position)
+    sums = [int(old(target, groups, folds=5, fold=1).sum()) for target in LABELS for groups in (None, GROUPS)]
+    sums += [int(old(target, val_fraction=0.2).sum()) for target in LABELS]
     assert sums == [36660, 35546, 36483, 37108, 38953, 34346, 37821, 37010, 36176]
 
 
@@ -105,5 +111,9 @@ def test_a_model_that_has_seen_other_folds_is_not_scored_as_if_it_had_not():
     assert json.loads(Path("mean/state.json").read_text())["progress"]["metrics"] == {}
     with pytest.raises(UsageError, match="held out different images"):
         ImageClassifier.load("mean").evaluate()
-    train(fork="fold0", folds=2, fold=1, val_fraction=0.1, steps=2)
-    assert "has trained on some validation images" in Path("run/log.txt").read_text()
+    with pytest.raises(
+        UsageError, match=r"30 of the 60 images.*leaves 0 for --folds 2 --fold 1. Give --folds 2 --fold 0"
+    ):
+        train(fork="fold0", folds=2, fold=1, val_fraction=0.1, steps=2)
+    with pytest.raises(UsageError, match="60 of the 60 images"):
+        train(initial_checkpoint="mean", folds=2, fold=0, val_fraction=0.1, steps=2)

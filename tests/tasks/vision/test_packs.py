@@ -161,13 +161,14 @@ def test_a_model_that_sees_more_pixels_than_the_pack_has_is_warned_of():
     assert "Pack with a larger --size" in command("train", *TRAIN.split(), "--data", "pack").out
 
 
-def test_a_pack_that_left_images_out_is_not_scored_against_its_source():
+def test_a_pack_that_left_images_out_has_its_hold_out_found_in_its_source():
     write_images("data", each=10)
     Path("data/red/1.png").write_text("")
     pack("data", "pack", "--skip-bad-images")
     flags = "--model toys:Stateful --img-size 12 --batch-size 12 --steps 1 --output run"
     assert command("train", "--data", "pack", *flags.split()).statuses == [0]
-    assert "hold out different ones" in command("eval", "run", "--model", "toys:Stateful", "--data", "data").err
+    scored = command("eval", "run", "--model", "toys:Stateful", "--data", "data", "--json")
+    assert json.loads(scored.out)["loss"] == pytest.approx(read_metrics()[-1]["val/loss"])
 
 
 @pytest.mark.parametrize(

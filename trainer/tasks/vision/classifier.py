@@ -68,6 +68,7 @@ from trainer.tasks.vision.models import (
 from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face, peek
 from trainer.tasks.vision.settings import AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.sources.earlier_run import EarlierRun, find_earlier_run
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, shard_index, training_splits
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
@@ -100,6 +101,7 @@ class ImageClassifier(Trainer):
 
     config: Config
     _has_float_inputs = False
+    _scores_training_images = False
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
@@ -162,6 +164,7 @@ class ImageClassifier(Trainer):
         if self._splits:
             columns = {"label columns": self._splits.label_columns, "group column": self._splits.group_column}
             facts |= {name: value for name, value in columns.items() if value}
+        facts |= (self._splits and self._splits.seen) or self._earlier_run.seen.in_part().facts()
         facts |= self._label_kind.facts()
         if self._label_kind.name in ("multilabel", "regression"):
             facts["outputs"] = self.num_classes
@@ -527,7 +530,7 @@ class ImageClassifier(Trainer):
         path = self._resolve_data_path()
         if not self._trainer_was_loaded:
             classes = self._stored_info.get("data", {}).get("classes") or []
-            found = training_splits(self._data_settings, self.log.info, classes)
+            found = training_splits(self._data_settings, self.log.info, classes, self._earlier_run)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
@@ -536,7 +539,8 @@ class ImageClassifier(Trainer):
                 noun = TARGETS[self._data_settings.target].noun
                 found.notes.append(f"{len(names):,} {noun}: {shorten(', '.join(names), 100)}")
         else:
-            found = evaluation_splits(self._data_settings, self.trained_on or {}, self.log.info)
+            trained_on = self.trained_on or {}
+            found = evaluation_splits(self._data_settings, trained_on, self.log.info, self._scores_training_images)
         self.log.info(*found.notes)
         return found
 
@@ -548,12 +552,26 @@ class ImageClassifier(Trainer):
         if not info and config.fork:
             with suppress(UsageError):  # Any damage is reported when the run is opened.
                 info = newest_info_at(config.fork, "--fork")
+                return info and info | {"parent": {"step": info["step"]}}  # as the fork's copy will have it
         return info
+
+    @cached_property
+    def _earlier_run(self) -> EarlierRun:
+        if self._trainer_was_loaded:
+            return EarlierRun()
+        pretrained = self.config.model if self.config.pretrained else None
+        return find_earlier_run(self._stored_info, self._initial_info, pretrained or "")
+
+    def _score_training_images(self) -> None:
+        """Have a loaded run take its training images for its validation set. Call it before the first evaluation."""
+        self._scores_training_images = True
+        for name in "_splits", "datasets":
+            vars(self).pop(name, None)
 
     def _find_data(self) -> None:
         if not self._trainer_was_loaded:  # The other nodes may not share the run's disk.
-            stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info))
-            self._stored_info, self._initial_info = stored
+            stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info, self._earlier_run))
+            self._stored_info, self._initial_info, self._earlier_run = stored
         if self._reads_data_flag and self.train_data is self.val_data is None:
             self._share_shard_index()
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
@@ -635,13 +653,6 @@ class ImageClassifier(Trainer):
             is_held_out = bool(splits.origin or not splits.val)
             yield from settings.changed_without("val_fraction", is_held_out, "data that lacks a validation split")
             yield from settings.overridden("val_fraction", by="folds")
-            before, now = self._starting_point.stored.get("data", {}), self._starting_point.identity["data"]
-            if (
-                splits.origin
-                and before.get("origin") == splits.origin
-                and before["train fingerprint"] != now["train fingerprint"]
-            ):
-                yield "the data is now divided in another way, so the model has trained on some validation images."
             is_streamed = isinstance(splits.train, ShardedImages)
             yield from settings.changed_without("open_shards", is_streamed, "data in shards")
             for name, images in splits.named().items() if settings.target == "multilabel" else ():

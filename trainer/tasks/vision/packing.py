@@ -36,7 +36,8 @@ from trainer.tasks.vision.images.decode import BadImageError, as_picture
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged
 from trainer.tasks.vision.sources.find import find_splits, local_path
-from trainer.tasks.vision.sources.image_set import ImageSet, Splits
+from trainer.tasks.vision.sources.image_keys import keys_of
+from trainer.tasks.vision.sources.image_set import ImageSet, Splits, Store
 from trainer.tasks.vision.sources.packs import FORMAT_VERSION, MANIFEST
 from trainer.tasks.vision.sources.shard_index import is_pattern
 from trainer.tasks.vision.sources.sharded_images import class_starts, looks_shuffled
@@ -229,6 +230,8 @@ def _write_split(folder: Path, split: str, encoded: _EncodedSplit, console: Cons
         for name, array in (arrays | _names(images, kept)).items():
             writer.add(name, array)
             digest.update(array.tobytes())
+        if images.store.kind_of_keys == Store.kind_of_keys:
+            writer.add("keys", keys_of(images, console.print)[kept])
     return {"images": len(kept), "digest": digest.hexdigest(), "left_out": left_out, "classes": images.classes}
 
 

@@ -12,7 +12,9 @@ from toys import found, write_images
 
 from trainer import ImageClassifier, UsageError
 from trainer.tasks.vision.settings import DataSettings
+from trainer.tasks.vision.sources.earlier_run import EarlierRun
 from trainer.tasks.vision.sources.find import evaluation_splits, training_splits
+from trainer.tasks.vision.sources.names import LabelRules
 
 COMPOSED, DECOMPOSED = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
 SOURCES = ["folders", "table", "json lines", "tar of folders", "shards", "strings", "ClassLabel"]
@@ -185,10 +187,11 @@ RELEASED = [
 
 @pytest.mark.parametrize(("source", "classes", "train", "val"), RELEASED)
 def test_a_released_run_finds_its_classes_and_fingerprints_again(monkeypatch, source, classes, train, val):
-    monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
+    monkeypatch.setattr("trainer.tasks.vision.sources.file_versions._COARSEST_CLOCK_NS", -1)
     monkeypatch.setattr("trainer.tasks.vision.sources.listing._MIN_IMAGES_TO_INDEX", 0)
     write_source(source, classes * 3)
-    resumed = splits(stored_classes=classes)
+    facts = {"origin": splits(stored_classes=classes).origin, "train fingerprint": train}
+    resumed = training_splits(DataSettings(data="data"), print, classes, EarlierRun(facts, relation="resumed"))
     assert (resumed.train.classes, resumed.train.fingerprint(), resumed.val.fingerprint()) == (classes, train, val)
     scored = evaluation_splits(DataSettings(data="data"), {"classes": classes, "origin": resumed.origin}).val
     assert scored.numbered_as(classes, "the model").fingerprint() == val
@@ -225,7 +228,7 @@ def test_a_run_with_such_classes_resumes_and_forks(monkeypatch, classes):
         return trainer.classes
 
     with monkeypatch.context() as as_released:
-        as_released.setattr(ImageClassifier, "_stored_classes", classes)
+        as_released.setattr("trainer.tasks.vision.sources.find.LabelRules", lambda _: LabelRules(classes))
         fit(output="run", steps=2)
     assert fit(output="fork", steps=4, fork="run/checkpoints/step-00000002") == classes
     assert fit(output="run", steps=2) == classes

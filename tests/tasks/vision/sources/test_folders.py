@@ -74,7 +74,7 @@ def test_a_validation_class_that_train_lacks_is_named():
 
 def test_unsplit_data_gets_a_fixed_stratified_hold_out():
     write_images("data", ["bus", "train"], each=20)  # Here "train" is a vehicle.
-    write_images("data", ["van"], each=2)
+    write_images("data", ["van"], each=2, seed=1)
     train, val, notes = splits("data", 0.1)
     assert np.bincount(val.labels).tolist() == [2, 2, 1] and len(train) == 37
     assert not names(train) & names(val)
@@ -180,7 +180,7 @@ def test_tiny_imagenet_is_read():
 @pytest.fixture
 def scans(monkeypatch):
     """The folders that were listed. Any folder counts as old enough, and large enough, to be indexed."""
-    monkeypatch.setattr("trainer.tasks.vision.sources.listing._COARSEST_CLOCK_NS", -1)
+    monkeypatch.setattr("trainer.tasks.vision.sources.file_versions._COARSEST_CLOCK_NS", -1)
     monkeypatch.setattr("trainer.tasks.vision.sources.listing._MIN_IMAGES_TO_INDEX", 0)
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
@@ -214,7 +214,7 @@ def test_the_index_notices_an_edited_table_and_its_own_damage(scans):
         time.sleep(0.02)
         Path("data/labels.csv").write_text(f"file,label\na.png,{label}")
         assert found("data").train.classes == [label]
-    for file in Path(os.environ["XDG_CACHE_HOME"]).glob("accel-trainer/index/*"):
+    for file in Path(os.environ["XDG_CACHE_HOME"]).glob("accel-trainer/index/*.safetensors"):
         os.truncate(file, 4200)
     assert found("data").train.classes == ["dog"]
 

@@ -12,7 +12,7 @@ from toys import write_image
 
 from trainer.tasks.vision.settings import DataSettings
 from trainer.tasks.vision.sources.find import training_splits
-from trainer.tasks.vision.sources.folds import divide
+from trainer.tasks.vision.sources.folds import held_by_position
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels
 from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.targets import Multilabel
@@ -23,8 +23,9 @@ ROWS, TAGS = 3000, 9000
 def write_many_tags():
     """Image n has the tags n, n + ROWS and n + 2 * ROWS. The tags of every tenth one are not known."""
     write_image("photos/0.png")
+    content = Path("photos/0.png").read_bytes()
     for number in range(1, ROWS * 10 // 9 + 1):
-        os.link("photos/0.png", f"photos/{number}.png")
+        Path(f"photos/{number}.png").write_bytes(content + str(number).encode())
     lines = [f"{n}.png,t{n}|t{n + ROWS}|t{n + 2 * ROWS}" for n in range(ROWS)]
     lines += [f"{n}.png,n/a" for n in range(ROWS, ROWS * 10 // 9)]
     Path("photos/labels.csv").write_text("\n".join(["file,tags", *lines]))
@@ -82,6 +83,6 @@ def test_folds_and_fingerprints_are_those_that_stored_runs_have_from_the_array(s
     images = ImageSet.whole(Pixels("", np.zeros((200, 1), np.uint8)), labels, [])
     bits = np.packbits(labels[:, np.argsort((labels == 1).sum(0), kind="stable")] == 1, axis=1)
     order = np.lexsort([np.random.RandomState(0).permutation(200), *bits.T[::-1]])
-    assert divide(images, DataSettings(folds=5, fold=2))[1].rows.tolist() == sorted(order[2::5])
+    assert np.flatnonzero(held_by_position(images, DataSettings(folds=5, fold=2))).tolist() == sorted(order[2::5])
     content = images.store.identity() + np.arange(200).astype("<i8").tobytes() + labels.tobytes()
     assert images.fingerprint() == hashlib.blake2b(content, digest_size=8).hexdigest()

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,19 +19,21 @@ from trainer.tasks.vision.settings import DataSettings, SourceSettings
 from trainer.tasks.vision.sources.archives import read_archives
 from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.builtin import BUILTIN, read_builtin
-from trainer.tasks.vision.sources.folds import divide
+from trainer.tasks.vision.sources.earlier_run import EarlierRun
+from trainer.tasks.vision.sources.hold_out import check_own_validation, hold_out
+from trainer.tasks.vision.sources.image_keys import Say
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.labelling import KAGGLE_IMAGES, Labelling
 from trainer.tasks.vision.sources.listing import Listing, indexed, list_folder
 from trainer.tasks.vision.sources.names import LabelRules, extension, notes_on_classes
 from trainer.tasks.vision.sources.packs import MANIFEST, is_pack, read_pack, stage
 from trainer.tasks.vision.sources.records import read_splits
+from trainer.tasks.vision.sources.scored_images import images_to_score
 from trainer.tasks.vision.sources.shard_index import ShardIndex, is_pattern
 from trainer.tasks.vision.sources.table_records import table_records
 from trainer.tasks.vision.sources.tables import TABLE_EXTENSIONS, NoLabelsError
 
 KINDS = f"a folder of images, a pack, a URL of shards, a hub dataset as OWNER/NAME, or one of {', '.join(BUILTIN)}"
-Say = Callable[[str], None]
 _MOST_STRAY_IMAGES = 10
 
 
@@ -95,7 +97,9 @@ def find_splits(
     return found
 
 
-def training_splits(settings: DataSettings, say: Say = print, stored_classes: Sequence[str] = ()) -> Splits:
+def training_splits(
+    settings: DataSettings, say: Say = print, stored_classes: Sequence[str] = (), earlier: EarlierRun | None = None
+) -> Splits:
     """The splits, all with train's class numbers. If there is no validation split, one is held out of train."""
     found = find_splits(settings, say, settings.stage, stored_classes)
     data = settings.data
@@ -110,38 +114,37 @@ def training_splits(settings: DataSettings, say: Say = print, stored_classes: Se
         )
     found.notes += notes_on_classes(classes)
     found.val, found.test = (split and split.numbered_as(classes, owner) for split in (found.val, found.test))
+    earlier = earlier or EarlierRun()
     if settings.folds:
-        return _with_fold(found, settings)
-    if found.val is not None or not fraction:
+        return _with_fold(found, settings, earlier, say)
+    if found.val is not None:
+        check_own_validation(found.val, earlier, say)
         return found
-    train, val = _divide(found.train, settings)
-    if not len(val):
+    found = hold_out(found, settings, earlier, say)
+    if not fraction:
+        return found
+    if not (val := found.val):
         raise UsageError(
-            f"{data} has one image in each class, so none can be held out. Add a val folder, or set --val-fraction 0."
+            f"{data} has one image in each class, not counting identical copies, so none can be held out. "
+            "Add a val folder, or set --val-fraction 0."
         )
     is_by_class = settings.target == "class" and val.groups is None and isinstance(val, ImageSet)
     share = f"{fraction:.0%} of {'each class' if is_by_class else 'the images'}"
     note = f"{data} has no validation split: holding out a fixed {share}, {_count(val, found.group_column)}."
-    return dataclasses.replace(found, train=train, val=val, notes=[*found.notes, note])
+    return dataclasses.replace(found, notes=[*found.notes, note])
 
 
-def _divide(images: Any, settings: DataSettings) -> tuple[ImageSet, ImageSet]:
-    if isinstance(images, ImageSet):
-        return divide(images, settings)
-    settings.require("folds", lambda _: False, "unset for data in shards. Make a pack without --shard-size")
-    return images.hold_out(settings.val_fraction)
-
-
-def _with_fold(found: Splits, settings: DataSettings) -> Splits:
+def _with_fold(found: Splits, settings: DataSettings, earlier: EarlierRun, say: Say) -> Splits:
     """Only the training split is divided, so that the data's own held-out images stay unseen by every fold."""
     assert found.train
     found.origin = found.origin or found.train.origin()
-    train, val = _divide(found.train, settings)
-    notes = [f"Validating on fold {settings.fold} of {settings.folds}, {_count(val, found.group_column)}."]
+    folded = hold_out(found, settings, earlier, say)
+    assert folded.val
+    notes = [f"Validating on fold {settings.fold} of {settings.folds}, {_count(folded.val, found.group_column)}."]
     if found.val:
         fate = "is not used" if found.test else "is scored as test"
         notes.append(f"{found.val.store.place} is in no fold, and {fate}.")
-    return dataclasses.replace(found, train=train, val=val, test=found.test or found.val, notes=found.notes + notes)
+    return dataclasses.replace(folded, test=found.test or found.val, notes=folded.notes + notes)
 
 
 def _count(images: ImageSet, group_column: str | None) -> str:
@@ -149,7 +152,9 @@ def _count(images: ImageSet, group_column: str | None) -> str:
     return f"{len(images):,} images{groups}"
 
 
-def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print) -> Splits:
+def evaluation_splits(
+    settings: DataSettings, trained_on: Mapping[str, Any], say: Say = print, wants_train: bool = False
+) -> Splits:
     """The validation and test splits. Without them, the hold-out if this is the run's own data, or else all images."""
     settings = copy.copy(settings)
     data = settings.data
@@ -160,34 +165,12 @@ def evaluation_splits(settings: DataSettings, trained_on: Mapping[str, Any], say
         settings.label_column = settings.label_column or trained_on.get("label columns")
     read = partial(find_splits, settings, say, settings.stage, trained_on.get("classes") or ())
     found = read()
-    is_own = found.train is not None and trained_on.get("origin") == (found.origin or found.train.origin())
-    if found.val is not None and not (is_own and settings.folds and not trained_on.get("has no hold-out")):
-        return dataclasses.replace(found, train=None)
-    if is_own:
-        if trained_on.get("has no hold-out"):
-            raise UsageError(f"The averaged runs held out different images of {data}. Give other images as --data.")
-        if not (settings.val_fraction or settings.folds):
-            raise UsageError(f"The run trained on all of {data}, with --val-fraction 0. Give other images as --data.")
-        settings.group_column = trained_on.get("group column")
-        found = read() if settings.group_column not in (None, found.group_column) else found
-        assert found.train
-        found.train.groups = found.train.groups if settings.group_column else None
-        val = _divide(found.train, settings)[1]
-        notes = [*found.notes, f"{data} is the run's own data: scoring its {len(val):,} held-out images."]
-        return dataclasses.replace(found, train=None, val=val, test=found.test or found.val, notes=notes)
-    assert found.train is not None
-    if str(found.origin).partition("-")[0] == trained_on.get("origin", "").partition("-")[0]:
-        raise UsageError(
-            f"{data} and the run's data are the same but for a pack's shards or the images that it left out, so "
-            f"they hold out different ones. Give {trained_on['path']}, or other images, as --data."
-        )
-    if str(path or data) == trained_on.get("path"):
-        raise UsageError(
-            f"{data} has changed since the run trained on it, so its hold-out cannot be told from its training "
-            "images. Restore it, or give other images as --data."
-        )
-    note = f"{data} has no validation split: scoring all {len(found.train):,} images."
-    return dataclasses.replace(found, train=None, val=found.train, notes=[*found.notes, note])
+    run, groups = EarlierRun(trained_on), trained_on.get("group column")
+    if groups not in (None, found.group_column) and run.has_origin(found):
+        settings.group_column = groups
+        found = read()
+    settings.data = str(path or data)
+    return images_to_score(found, settings, run, wants_train, say)
 
 
 def _read(data: str, path: Path | None, settings: SourceSettings, rules: LabelRules, say: Say) -> Splits:

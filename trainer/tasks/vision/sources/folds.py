@@ -1,7 +1,6 @@
-"""Dividing a training set into a hold-out or into folds, each with its share of every label, and with groups whole.
+"""Dividing a training set by its images' positions, as releases 1.0 and 1.1 did; and the strata of any division.
 
-The division depends on the data alone, and a stored run is scored by making it again. So it must never change, which
-scikit-learn does not promise for its own splitters.
+Their runs do not list their images, and are scored by making the division again. So it must never change.
 """
 
 import numpy as np
@@ -14,28 +13,36 @@ from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 _QUANTILES = 10
 
 
-def divide(images: ImageSet, settings: DataSettings) -> tuple[ImageSet, ImageSet]:
-    """The images to train on, and those of the fold or the hold-out that the settings name."""
+def held_by_position(images: ImageSet, settings: DataSettings) -> np.ndarray:
+    """Whether each image is in the fold or the hold-out that the settings name."""
+    held = np.zeros(len(images), bool)
+    if not (settings.folds or settings.val_fraction):
+        return held
     if settings.folds is None and images.groups is None and images.compact_labels.ndim == 1:
-        return images.hold_out(settings.val_fraction)
-    units = len(images) if images.groups is None else len(np.unique(images.groups))
-    if units < (settings.folds or 2):
-        parts = f"{settings.folds} folds" if settings.folds else "training and validation"
-        raise UsageError(
-            f"{settings.data} has {units} {'image' if images.groups is None else 'group'}(s), too few for {parts}."
-        )
+        random, labels = np.random.RandomState(0), images.labels
+        for members in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()):
+            count = min(max(1, round(len(members) * settings.val_fraction)), len(members) - 1)
+            held[random.permutation(members)[:count]] = True
+        return held
+    check_enough(len(images) if images.groups is None else len(np.unique(images.groups)), images, settings)
     shares = np.ones(settings.folds) / settings.folds if settings.folds else None
     if images.groups is not None:
         fraction = settings.val_fraction
-        part = _deal_groups(images, np.array([fraction, 1 - fraction]) if shares is None else shares)
+        part = deal_groups(images, np.array([fraction, 1 - fraction]) if shares is None else shares)
         held = part == (settings.fold or 0)
     else:
         order = _by_label(images.compact_labels)
         count = min(max(1, round(len(images) * settings.val_fraction)), len(images) - 1)
         evenly_spaced = ((np.arange(count) + 0.5) * len(images) / count).astype(int)
-        held = np.zeros(len(images), bool)
         held[order[settings.fold :: settings.folds] if settings.folds else order[evenly_spaced]] = True
-    return images.subset(~held), images.subset(held)
+    return held
+
+
+def check_enough(units: int, images: ImageSet, settings: DataSettings) -> None:
+    if units < (settings.folds or 2):
+        parts = f"{settings.folds} folds" if settings.folds else "training and validation"
+        noun = "distinct image" if images.groups is None else "group"
+        raise UsageError(f"{settings.data} has {units} {noun}(s), too few for {parts}.")
 
 
 def strata(labels: np.ndarray | SparseLabels) -> np.ndarray:
@@ -70,7 +77,7 @@ def _by_label(labels: np.ndarray | SparseLabels) -> np.ndarray:
     return np.array(sorted(np.argsort(at_random).tolist(), key=keys.__getitem__))
 
 
-def _deal_groups(images: ImageSet, shares: np.ndarray) -> np.ndarray:
+def deal_groups(images: ImageSet, shares: np.ndarray) -> np.ndarray:
     """Each sample's part. From the largest down, a group goes to the part that most lacks its kinds of sample."""
     assert images.groups is not None
     kinds = strata(images.compact_labels)

@@ -22,6 +22,7 @@ from trainer.tasks.vision.images.decode import DecodeError
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged
 from trainer.tasks.vision.sources.class_labels import all_names, by_name, concatenated, named_values, names_of
+from trainer.tasks.vision.sources.file_versions import version_of
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits, Store
 from trainer.tasks.vision.sources.names import (
     LABEL_COLUMNS,
@@ -61,6 +62,13 @@ class _ImageColumn(Store):
         if isinstance(cell, dict):
             return cell["bytes"] or (self._read_path(cell["path"]) if cell["path"] else b"")
         return cell or b""
+
+    def versions(self, rows: list[int]) -> Iterable[int]:
+        files = [version_of(file["filename"]) for file in self.dataset.cache_files]
+        if not files or not all(files):
+            return super().versions(rows)
+        version = hash((*files, zlib.crc32(self._column.encode())))
+        return (hash((version, row)) for row in rows)
 
     def _read_path(self, path: str) -> bytes:
         """`datasets` keeps a local path, a URL, or a member of an archive, as in zip://cat/1.jpg::/data/train.zip."""

@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from trainer.tasks.vision.images.decode import (
     decode_pixels,
 )
 from trainer.tasks.vision.sources.arrays import Ragged, in_blocks
+from trainer.tasks.vision.sources.file_versions import version_of
 from trainer.tasks.vision.sources.names import normalized
 from trainer.tasks.vision.sources.sparse_labels import UNKNOWN, SparseLabels
 
@@ -32,6 +34,10 @@ from trainer.tasks.vision.sources.sparse_labels import UNKNOWN, SparseLabels
 class Store(ABC):
     place: str
     """The split's name in messages."""
+    stored_keys: np.ndarray | None = None
+    """Each row's key, if the store has the keys of the images that it was made from."""
+    kind_of_keys = "source"
+    """Keys of two kinds cannot be compared."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -50,6 +56,10 @@ class Store(ABC):
             with suppress(OSError, DecodeError):  # A bad image is reported when it is loaded.
                 sample.append(bytes(self.read(row)))
         return b"".join(sample)
+
+    def versions(self, rows: list[int]) -> Iterable[int]:
+        """For each row, a number that is quick to find and changes with its image; or 0, if there is no such number."""
+        return repeat(0, len(rows))
 
     def picture(self, row: int) -> Image.Image:
         with self._reading(row):
@@ -120,6 +130,12 @@ class Files(Store):
     def identity(self) -> bytes:
         return self.names.content.tobytes() + super().identity()
 
+    def versions(self, rows: list[int]) -> Iterable[int]:
+        if not self.archives:
+            return (version_of(self.name(row)) for row in rows)
+        tars = [version_of(f"{self.root}/{archive}") for archive in self.archives]
+        return (tars[tar] and hash((tars[tar], offset)) for tar, offset, _ in self.spans[rows].tolist())
+
 
 @dataclass(eq=False)
 class ImageSet(Dataset):
@@ -181,15 +197,6 @@ class ImageSet(Dataset):
     def without_labels(self) -> Self:
         return self.unlabelled(self.store, self.rows, self.groups)
 
-    def hold_out(self, fraction: float) -> tuple[Self, Self]:
-        """Split off that share of each class for validation. The choice depends on no seed."""
-        held = np.zeros(len(self), dtype=bool)
-        random = np.random.RandomState(0)
-        for members in np.split(np.argsort(self.labels, kind="stable"), np.bincount(self.labels).cumsum()):
-            count = min(max(1, round(len(members) * fraction)), len(members) - 1)
-            held[random.permutation(members)[:count]] = True
-        return self.subset(~held), self.subset(held)
-
     def numbered_as(self, classes: list[str], owner: str, are_tags: bool = False) -> Self:
         """The same images, with their labels in the order of `classes`. `owner` names that list's source in errors."""
         if classes == self.classes:  # Two classes may share a name, as ImageNet's cranes do.
@@ -230,6 +237,9 @@ class ImageSet(Dataset):
         """Like `fingerprint`, but without the names, which differ between `--data photos` and `--data photos/train`."""
         return self._digest(Store.identity(self.store))
 
+    def digest_of_labels(self) -> str:
+        return self._digest(b"")
+
     def _digest(self, identity: bytes) -> str:
         digest = hashlib.blake2b(identity, digest_size=8)
         digest.update(self.rows.astype("<i8").data)
@@ -256,6 +266,8 @@ class Splits:
     label_columns: list[str] = field(default_factory=list)
     """The columns that a multilabel or regression target was read from."""
     group_column: str | None = None
+    seen: dict[str, Any] = field(default_factory=dict)
+    """If `train` was divided here, the facts that list the images on each side."""
 
     def __post_init__(self) -> None:
         if self.val is None:

@@ -17,19 +17,13 @@ from trainer.core.files import cache_folder
 from trainer.core.ownership import Record
 from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
+from trainer.tasks.vision.sources.file_versions import is_settled, stamp
 from trainer.tasks.vision.sources.image_set import Files, ImageSet, Splits
 from trainer.tasks.vision.sources.names import extension, split_folders, visible
 from trainer.tasks.vision.sources.sparse_labels import as_arrays, from_arrays
 
-_COARSEST_CLOCK_NS = 2 * 10**9
 _INDEX_VERSION = 3  # Raise it when the same files would be labelled differently.
 _MIN_IMAGES_TO_INDEX = 1000
-
-
-def stamp(path: str | Path) -> list[int]:
-    """Changes when a file is written, or when a folder gains, loses or renames an entry."""
-    status = os.stat(path)
-    return [status.st_mtime_ns, status.st_ctime_ns, status.st_size]
 
 
 @dataclass
@@ -51,7 +45,7 @@ class Listing:
     def watch(self, path: Path) -> Path:
         """Record the path's stamp. Call this before reading the path."""
         self.stamps[str(path)] = stamp(path)
-        self.is_cacheable &= abs(time.time_ns() - self.stamps[str(path)][0]) > _COARSEST_CLOCK_NS
+        self.is_cacheable &= is_settled(self.stamps[str(path)])
         return path
 
     def add(self, folder: str) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,9 @@ class _PackStore(Store):
         self._shapes = arrays["shapes"]
         self.labels = arrays["labels"]
         self.groups = arrays.get("groups")
+        self.stored_keys = arrays.get("keys")
+        if self.stored_keys is None:  # Releases 1.0 and 1.1 stored none, and a packed image has other bytes.
+            self.kind_of_keys = f"pack {digest}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (Path(self.place), self._raw, self._digest)  # A spawned worker maps the file again.
@@ -55,6 +58,10 @@ class _PackStore(Store):
 
     def name(self, row: int) -> str:
         return f"{self.place}/{os.fsdecode(self._names.at(row).tobytes())}"
+
+    def versions(self, rows: list[int]) -> Iterable[int]:
+        version = int(self._digest[:15], 16)
+        return (hash((version, row)) for row in rows)
 
     def identity(self) -> bytes:
         return self._digest.encode()
