@@ -27,11 +27,10 @@ from trainer.core.files import is_url
 from trainer.core.settings.base import FOR_LOSS, superseded_settings
 from trainer.core.settings.config import cache_root, download_folder
 from trainer.core.settings.references import is_reference
-from trainer.data.loader import Loader, Loaders
+from trainer.data.iterables import is_iterable
+from trainer.data.loader import Loader, Loaders, check_dataset, read_in_workers
+from trainer.data.samplers import dataset_of, with_dataset
 from trainer.data.shards import NotFetchedError
-from trainer.data.sources import check_dataset
-from trainer.data.sources.iterated import is_iterable
-from trainer.data.sources.sampled import dataset_of, with_dataset
 from trainer.engine.classification import logits_of
 from trainer.engine.evaluation import Rows, eval_mode
 from trainer.engine.models import freeze_statistics
@@ -53,7 +52,6 @@ from trainer.tasks.vision.loaders import (
     default_workers,
     label_rows_of,
     labels_of,
-    read_in_workers,
 )
 from trainer.tasks.vision.models import (
     FOR_MODEL,
@@ -70,6 +68,7 @@ from trainer.tasks.vision.models import (
 from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face, peek
 from trainer.tasks.vision.settings import FOR_IMAGES, AugmentationSettings, BalanceSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.sources.earlier_run import EarlierRun, find_earlier_run
 from trainer.tasks.vision.sources.find import evaluation_splits, local_path, loose_images, shard_index, training_splits
 from trainer.tasks.vision.sources.folds import strata
 from trainer.tasks.vision.sources.image_set import ImageSet, Splits
@@ -101,6 +100,7 @@ class ImageClassifier(Trainer):
     config: Config
     _given_statistics: list[str] | None = None
     _has_float_inputs = _has_image_loader = False
+    _scores_training_images = False
 
     def build_models(self) -> dict[str, nn.Module]:
         config = self.config
@@ -165,6 +165,7 @@ class ImageClassifier(Trainer):
         if self._splits:
             columns = {"label columns": self._splits.label_columns, "group column": self._splits.group_column}
             facts |= {name: value for name, value in columns.items() if value}
+        facts |= (self._splits and self._splits.seen) or self._earlier_run.seen.in_part().facts()
         facts |= self._label_kind.facts()
         if self._label_kind.name in ("multilabel", "regression"):
             facts["outputs"] = self.num_classes
@@ -523,7 +524,7 @@ class ImageClassifier(Trainer):
         path = self._resolve_data_path()
         if self.trained_on is None:
             classes = self._stored_info.get("data", {}).get("classes") or []
-            found = training_splits(self.config, self.log.info, classes)
+            found = training_splits(self.config, self.log.info, classes, self._earlier_run)
             place = found.train and found.train.store.place
             if path and place and Path(config.output or "runs").expanduser().resolve().is_relative_to(place):
                 raise UsageError(f"The run would lie inside {place}, and be taken for a class. Give another --output.")
@@ -532,7 +533,8 @@ class ImageClassifier(Trainer):
                 noun = TARGETS[self.config.target].noun
                 found.notes.append(f"{len(names):,} {noun}: {shorten(', '.join(names), 100)}")
         else:
-            found = evaluation_splits(self.config, self.trained_on or {}, self.log.info)
+            trained_on = self.trained_on or {}
+            found = evaluation_splits(self.config, trained_on, self.log.info, self._scores_training_images)
         self.log.info(*found.notes)
         return found
 
@@ -544,12 +546,26 @@ class ImageClassifier(Trainer):
         if not info and config.fork:
             with suppress(UsageError):  # Any damage is reported when the run is opened.
                 info = newest_info_at(config.fork, "--fork")
+                return info and info | {"parent": {"step": info["step"]}}  # as the fork's copy will have it
         return info
+
+    @cached_property
+    def _earlier_run(self) -> EarlierRun:
+        if self.trained_on is not None:
+            return EarlierRun()
+        pretrained = self.config.model if self.config.pretrained else None
+        return find_earlier_run(self._stored_info, self._initial_info, pretrained or "")
+
+    def _score_training_images(self) -> None:
+        """Have a loaded run take its training images for its validation set. Call it before the first evaluation."""
+        self._scores_training_images = True
+        for name in "_splits", "datasets":
+            vars(self).pop(name, None)
 
     def find_data(self) -> None:
         if self.trained_on is None:  # The other nodes may not share the run's disk.
-            stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info))
-            self._stored_info, self._initial_info = stored
+            stored = on_main(self.accelerator, lambda: (self._stored_info, self._initial_info, self._earlier_run))
+            self._stored_info, self._initial_info, self._earlier_run = stored
         if self._reads_data_flag and self.train_data is self.val_data is None:
             self._share_shard_index()
         found = main_ranks_first(self.accelerator, lambda: self._splits if self._reads_data_flag else None)
@@ -708,7 +724,7 @@ class ImageClassifier(Trainer):
 
 
 def _thumbnails(loader: Loader, indices: np.ndarray) -> Sequence[str | None]:
-    if not (hasattr(loader.dataset, "thumbnail") and len(indices) and loader.source.has_indices):
+    if not (hasattr(loader.dataset, "thumbnail") and len(indices)) or loader.iterable:
         return no_thumbnails(indices)
     workers = loader.workers if loader.runs_user_code else 0
     return read_in_workers(partial(_thumbnail, loader.dataset, indices), len(indices), workers)
