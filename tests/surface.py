@@ -65,8 +65,9 @@ def assigned(owner):
 
 
 def attributes(task):
-    """Those that it or a base assigns to `self`."""
-    return set() if task is object else assigned(task) | attributes(task.__base__)
+    """Those that it or a base assigns to `self`, or declares."""
+    declared = {name for name in inspect.get_annotations(task) if name[0] != "_"}
+    return set() if task is object else assigned(task) | declared | attributes(task.__base__)
 
 
 def adds_to(parent, task, name):

@@ -26,6 +26,7 @@ from trainer.run.remote import checkpoint_name, complete_steps
 from trainer.run.resuming import reads_shards_as_in_1_1
 from trainer.run.saved import Saved, find_saved
 from trainer.tasks.vision.classifier import ImageClassifier
+from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.sources.earlier_run import EarlierRun
 from trainer.tasks.vision.sources.seen_images import SeenImages
 from trainer.trainer import Trainer
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
     seen = [SeenImages.of(each.info["data"]) for each in chosen]
     if isinstance(trainer, ImageClassifier):  # It divides the data as the runs did, and not as a new run would.
         shared = SeenImages.by_any(seen).facts() if has_one_split else {}
-        trainer._earlier_run = EarlierRun(first.info["data"] | shared, first.info["settings"], "resumed")
+        image_data_of(trainer).earlier_run = EarlierRun(first.info["data"] | shared, first.info["settings"], "resumed")
     runtime_of(trainer).set_up()
     if (data := trainer.describe_data()).get("classes") != first.info["data"].get("classes"):
         raise UsageError(f"{data.get('path') or 'The data'} has other classes than the run was trained on.")

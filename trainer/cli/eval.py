@@ -15,6 +15,7 @@ from trainer.core.settings.flags import Parser
 from trainer.fit.runtime import runtime_of
 from trainer.reporting.log import format_metrics
 from trainer.tasks.vision.classifier import ImageClassifier
+from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import split_in
 from trainer.trainer import Trainer
@@ -47,8 +48,8 @@ def main(arguments: Sequence[str]) -> None:
         outputs.check(file.name)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = task.load(**settings)
-        if split == "train" and isinstance(loaded, ImageClassifier) and loaded._reads_data_flag:
-            loaded._score_training_images()
+        if split == "train" and isinstance(loaded, ImageClassifier) and loaded.config.data:
+            image_data_of(loaded).score_training_images()
             split = None
         metrics = loaded.evaluate()
     first_set = _choose_set(loaded, split) if split else next(iter(metrics)).partition("/")[0]

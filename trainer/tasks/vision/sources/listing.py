@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core.files import cache_folder
-from trainer.core.ownership import Record
+from trainer.core.ownership import ForeignFileError, Record
 from trainer.tasks.vision.images.decode import EXTENSIONS
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays
 from trainer.tasks.vision.sources.file_versions import is_settled, stamp
@@ -99,6 +99,8 @@ def indexed(key: list[Any], scan: Callable[[], tuple[Splits, Listing]]) -> Split
             _write_index(file, splits, listing)
         except OSError as error:
             splits.notes.append(f"The index cannot be kept in {file.parent}: {error.strerror}. See XDG_CACHE_HOME.")
+        except ForeignFileError as error:
+            splits.notes.append(f"The index cannot be kept. {error}")
     return splits
 
 
