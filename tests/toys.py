@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -151,6 +152,14 @@ def assert_same_run(first, second):
     assert "model.safetensors" in files[0] or len(files[0]) > 4
     assert [name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)] == []
     assert read_summary(first)["best"] == read_summary(second)["best"]
+
+
+def copy_as_if_killed(run, copy, step):
+    """The copy lacks the checkpoints after that step, and still has the lines that were logged after it."""
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("summary.json"))
+    for checkpoint in Path(copy, "checkpoints").glob("step-*"):
+        if checkpoint.name > f"step-{step:08}":
+            shutil.rmtree(checkpoint)
 
 
 def write_as_format_3(manifest):
