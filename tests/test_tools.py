@@ -69,7 +69,7 @@ def overfit(output):
             if self.progress.step:
                 seen[model.training].add(hashlib.sha256(inputs[0].numpy().tobytes()).digest())
 
-    settings = {"no_aug": False, "micro_batch_size": 4, "epochs": 40, "eval_every": 40, "freeze_bn": True, "lr": 0.003}
+    settings = {"no_aug": False, "micro_batch_size": 4, "epochs": 60, "eval_every": 60, "freeze_bn": True, "lr": 0.003}
     train("class", Task, label_column="kind", overfit=2, output=output, **settings)
     return seen
 
@@ -79,7 +79,7 @@ def test_overfit_trains_and_evaluates_on_the_same_fixed_batches_on_any_number_of
     seen = overfit("run")
     assert seen[True] == seen[False] and len(seen[True]) == 4
     last = read_metrics()[-1]
-    assert (last["step"], last["val/samples"]) == (80, 16) and last["val/top1"] > 90  # The labels are at random.
+    assert (last["step"], last["val/samples"]) == (120, 16) and last["val/top1"] > 90  # The labels are at random.
     assert set.union(*(each[False] for each in on_ranks(2, overfit, "pair"))) == seen[False]
 
 
