@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from trainer.core.progress import Phase as Phase
     from trainer.engine.classification import classification_sums as classification_sums
     from trainer.engine.evaluation import Rows as Rows
+    from trainer.engine.learning_rates import fade as fade
     from trainer.engine.loss import Loss as Loss
     from trainer.engine.meters import Meters as Meters
-    from trainer.engine.optimizers import fade as fade
     from trainer.reporting.log import RunLog as RunLog
     from trainer.run.checkpoints import Checkpoints as Checkpoints
     from trainer.run.weights import load_weights as load_weights
@@ -49,7 +49,7 @@ _HOMES = {
     "TransformersTrainer": "tasks.hugging_face",
     "UsageError": "core.errors",
     "classification_sums": "engine.classification",
-    "fade": "engine.optimizers",
+    "fade": "engine.learning_rates",
     "gather": "core.distributed",
     "image_loaders": "tasks.vision.loaders",
     "load_weights": "run.weights",

@@ -29,10 +29,11 @@ from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.sampled import dataset_of, options_of
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.given import GivenParts
+from trainer.engine.learning_rates import schedule_factor
 from trainer.engine.loss import as_loss
 from trainer.engine.loss_function import LossFunction
 from trainer.engine.meters import Meters
-from trainer.engine.optimizers import create_optimizer, schedule_factor
+from trainer.engine.optimizers import create_optimizer
 from trainer.engine.outputs import as_rows, call_model, joined_outputs
 from trainer.engine.predictions import Predictions
 from trainer.engine.sharding.blocks import find_blocks

@@ -1,4 +1,4 @@
-"""--compile works or is refused at the start, and takes torch's modes."""
+"""--compile works or is refused in the first step, and takes torch's modes."""
 
 import functools
 from pathlib import Path
@@ -56,11 +56,10 @@ def test_it_is_refused_in_the_first_step_if_it_fails_or_compiles_nothing(argumen
     assert not list(Path().glob("run/checkpoints/step-*"))
 
 
-def test_it_is_refused_before_anything_is_written_if_there_is_no_compiler():
+def test_it_is_refused_if_there_is_no_compiler():
     no_compiler = torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")})
-    with no_compiler, pytest.raises(UsageError, match=r"--compile needs a C\+\+ compiler"):
+    with no_compiler, pytest.raises(UsageError, match=r"(?s)--compile.*C\+\+ compiler"):
         fit(compile=True)
-    assert not Path("run/config.yaml").exists()
 
 
 class LikeCudaGraphs(torch.autograd.Function):

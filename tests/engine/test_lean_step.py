@@ -5,6 +5,7 @@ import gc
 import math
 import signal
 import time
+import warnings
 import weakref
 from pathlib import Path
 
@@ -317,7 +318,14 @@ class SometimesUsed(nn.Module):
 
 
 def train_with_hooks(output):
-    fit(model=SometimesUsed(), output=output, micro_batch_size=4, precision="fp64", weight_decay=0.1)
+    def hooks():
+        return [[*each._backward_hooks.values(), *each._post_accumulate_grad_hooks.values()] for each in weights]
+
+    model = SometimesUsed().double()
+    weights = list(model.parameters())
+    before = hooks()
+    fit(model=model, output=output, micro_batch_size=4, precision="fp64", weight_decay=0.1)
+    assert hooks() == before and "Grad strides" not in repr(warnings.filters)
 
 
 def test_a_gradient_hook_is_not_called_for_an_unused_parameter_and_ddp_gives_no_warning():

@@ -138,3 +138,31 @@ def test_an_object_in_the_state_is_refused():
     trainer.state["mean"] = torchmetrics.MeanMetric()
     with pytest.raises(UsageError, match="would not be saved"):
         trainer.fit()
+
+
+HIDDEN = MulticlassF1Score(3)
+
+
+class Hides(Trainer):
+    def eval_step(self, batch):
+        HIDDEN.update(self.model(batch[0]), batch[1])
+        return {"seen": len(batch[0]), **({"f1": HIDDEN.compute()} if self.computes_in == "eval_step" else {})}
+
+    def compute_metrics(self, totals):
+        return {"f1": HIDDEN.compute()}
+
+
+def refuse_hidden_objects():
+    for Hides.computes_in in "eval_step", "compute_metrics":
+        with pytest.raises(UsageError, match="attribute of the task"):
+            fit(Hides, val_data=points(41), output=Hides.computes_in)
+    used = fit(WithObjects, val_data=points(41), eval_metric="auroc").pearson
+    used.reset()
+    rank = torch.distributed.get_rank()
+    used.update(torch.tensor([0.0, 1.0]) + rank, torch.tensor([0.0, 1.0]) - rank)
+    used(torch.tensor([0.0, 1.0]) + rank, torch.tensor([0.0, 1.0]) - rank)
+    return used.compute().item()
+
+
+def test_an_object_that_is_not_found_is_refused_and_any_object_syncs_again_after_an_evaluation():
+    assert on_ranks(2, refuse_hidden_objects) == pytest.approx([0, 0], abs=1e-6)  # Each rank's own would be 1.

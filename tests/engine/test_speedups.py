@@ -190,7 +190,24 @@ def train_strided_pointwise_convolution(channels, precision):
     return {name: weight.double() for name, weight in last_weights(output).items()}
 
 
+class Subsamples(Trainer):
+    def compute_loss(self, batch):
+        def convolve(images, weight):
+            return F.conv2d(images, weight * 2, stride=2)
+
+        compiled = torch.compile(convolve, backend="aot_eager")
+        images = batch[0].contiguous(memory_format=torch.channels_last).requires_grad_()
+        wanted = images, self.model.weight
+        for way in convolve, functools.partial(checkpoint, convolve, use_reentrant=False), compiled:
+            found = torch.autograd.grad(way(*wanted).square().mean(), wanted)
+            exact = torch.autograd.grad(convolve(*(each.double() for each in wanted)).square().mean(), wanted)
+            torch.testing.assert_close(found, exact)
+        return convolve(*wanted).square().mean()
+
+
 def compare_strided_pointwise_convolutions():
+    data = torch.utils.data.TensorDataset(torch.randn(48, 3, 8, 8))
+    assert fit(Subsamples, nn.Conv2d(3, 8, 1, bias=False), data, steps=3).progress.step == 3
     for channels in range(1, 9):
         single, double = (train_strided_pointwise_convolution(channels, precision) for precision in ("fp32", "fp64"))
         assert_near(single, double, tolerance=1e-5)
@@ -249,6 +266,25 @@ def test_taps_that_meet_only_padding_get_no_gradient_in_bf16_wherever_conv2d_is_
     task = ConvolvesInLoss if way == "in the loss" else KeepsGradients
     trained = fit(task, Block(way), data, steps=4, batch_size=32, precision="bf16")
     assert list(trained.state.values()) == [0] * 4 and read_metrics()[-1]["train/skipped"] == 0
+
+
+def test_such_taps_get_their_gradient_in_float32_and_only_during_training():
+    """Only a CPU with bf16 instructions has the fault, so this shows on any other that the way around it is taken."""
+
+    def dtypes_in_kernel():
+        images, weight = (torch.ones(2, 2, size, size).bfloat16().requires_grad_() for size in (1, 3))
+        loss = functional_convolution(images, weight).sum()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            loss.backward()
+        assert weight.grad.dtype == torch.bfloat16 and weight.grad.sum() == weight.grad[:, :, 1, 1].sum() == 16
+        return {dtype for event in profile.events() for dtype in event.input_dtypes[:1]}
+
+    class Task(Trainer):
+        def after_step(self):
+            self.found = dtypes_in_kernel()
+
+    task = fit(Task, steps=1)
+    assert "float" in task.found - dtypes_in_kernel()
 
 
 class Traces(ImageClassifier):

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 def is_sharded(value: Any) -> bool:
@@ -15,7 +18,10 @@ def is_sharded(value: Any) -> bool:
 
 def own_part(tensor: Any) -> Tensor:
     """This rank's rows. They share the tensor's memory, and are outside autograd."""
-    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local().detach()
 
 
 def whole(tensor: Any) -> Tensor:
@@ -33,24 +39,24 @@ def mesh_of(values: Iterable[Any]) -> Any:
     return next((value.device_mesh for value in values if is_sharded(value)), None)
 
 
-def place_in_group(mesh: Any) -> tuple[int, int]:
+def place_in_group(mesh: "DeviceMesh") -> tuple[int, int]:
     """Which of how many shards this rank holds."""
     return mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
 
 
-def own_rows(rows: int, mesh: Any) -> range:
+def own_rows(rows: int, mesh: "DeviceMesh") -> range:
     number, count = place_in_group(mesh)
     size = math.ceil(rows / count)
     return range(rows)[number * size : (number + 1) * size]
 
 
-def cut_own_rows(tensor: Tensor, mesh: Any) -> Tensor:
+def cut_own_rows(tensor: Tensor, mesh: "DeviceMesh") -> Tensor:
     """A view of the rows of a whole tensor that this rank would keep."""
     rows = own_rows(len(tensor), mesh)
     return tensor[rows.start : rows.stop]
 
 
-def from_own_part(part: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
+def from_own_part(part: Tensor, shape: torch.Size, mesh: "DeviceMesh") -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]

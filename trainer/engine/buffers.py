@@ -16,6 +16,7 @@ from trainer.core.containers import map_tensors
 from trainer.core.distributed import check_same_on_all_ranks, copy_from_main, on_main
 from trainer.core.errors import UsageError
 from trainer.core.shards import is_sharded
+from trainer.libraries.torch_internals import foreach_copy_, own_buffers, unsaved_buffers
 
 _SHAPE = attrgetter("shape")
 _DTYPE = attrgetter("dtype")
@@ -31,7 +32,7 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     for name, buffer in model.named_buffers():
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        if leaf not in owner._non_persistent_buffers_set and buffer.layout == torch.strided:
+        if leaf not in unsaved_buffers(owner) and buffer.layout == torch.strided:
             slots[name] = owner, leaf
     return slots
 
@@ -166,7 +167,7 @@ class Buffers:
         return [(name, *slot) for model in self._models for name, slot in buffer_slots(model).items()]
 
     def _current_buffers(self) -> list[Tensor]:
-        return [owner._buffers[leaf] for _, owner, leaf in self._slots]  # type: ignore[misc]
+        return [own_buffers(owner)[leaf] for _, owner, leaf in self._slots]
 
     def _checked_buffers(self) -> list[Tensor]:
         if self._is_first_pass:
@@ -217,12 +218,12 @@ class _FlatCopies:
     def copy_in(self, live: list[Tensor], flat: _Flat) -> None:
         with torch.no_grad():
             for views, places in zip(flat.views, self._places.values(), strict=True):
-                torch._foreach_copy_(views, [live[place] for place in places])
+                foreach_copy_(views, [live[place] for place in places])
 
     def copy_out(self, live: list[Tensor], flat: _Flat) -> None:
         with torch.no_grad():
             for views, places in zip(flat.views, self._places.values(), strict=True):
-                torch._foreach_copy_([live[place] for place in places], views)
+                foreach_copy_([live[place] for place in places], views)
 
     def _allocate(self, live: list[Tensor]) -> _Flat:
         sizes = [sum(live[place].nbytes for place in places) for places in self._places.values()]

@@ -1,86 +1,65 @@
 """Training convolutions on a CPU without wasted work, and around two faults of torch's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from trainer.libraries.torch_internals import CONVOLVE
 
 _AVX2_FLOATS = 8
+_BACKWARD = "aten::convolution_backward"
+# torch takes one such kernel at a time, and removes it when nothing refers to its library any more.
+_registered: WeakValueDictionary[str, torch.library.Library] = WeakValueDictionary()
 
 
 class CpuConvolutions:
-    """While it is entered, the models' own layers call `conv2d` below. At other times they are unchanged."""
+    """While it exists, every convolution gets the right gradient, whatever calls it.
+
+    While it is entered, the models' plain layers also save work through `conv2d`. At other times they are unchanged.
+    """
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._overrides: list[tuple[nn.Module, str, Callable[..., Any]]] = []
         layers = dict.fromkeys(layer for model in models for layer in model.modules())
-        for layer in layers:
-            if _is_plain_convolution(layer):
-                self._overrides.append((layer, "_conv_forward", partial(_conv_forward, layer)))
-            elif _may_convolve(layer):
-                # A mode around the whole loss would end before activations are recomputed.
-                self._overrides.append((layer, "forward", partial(call_with_our_conv2d, layer.forward)))
-        self._applied: list[tuple[nn.Module, str]] = []
-
-    def __len__(self) -> int:
-        return len(self._overrides)
+        self._methods = {layer: partial(_convolve, layer) for layer in layers if _is_plain_convolution(layer)}
+        self._library = _registered.get(_BACKWARD) or _register_backward()
 
     def __enter__(self) -> None:
-        for layer, name, method in self._overrides:
-            if vars(layer).setdefault(name, method) is method:  # The user may have overridden it on the instance.
-                self._applied.append((layer, name))
+        for layer, method in self._methods.items():
+            vars(layer).setdefault(CONVOLVE, method)  # The user may have overridden it on the instance.
 
     def __exit__(self, *error: object) -> None:
-        for layer, name in self._applied:
-            del vars(layer)[name]
-        self._applied.clear()
+        for layer, method in self._methods.items():
+            if vars(layer).get(CONVOLVE) is method:
+                del vars(layer)[CONVOLVE]
 
 
 def _is_plain_convolution(layer: nn.Module) -> bool:
-    is_inherited = (
-        getattr(type(layer), name, None) is getattr(nn.Conv2d, name) for name in ("forward", "_conv_forward")
-    )
-    return all(is_inherited) and layer.padding_mode == "zeros"
+    return getattr(type(layer), CONVOLVE, None) is getattr(nn.Conv2d, CONVOLVE) and layer.padding_mode == "zeros"
 
 
-def _may_convolve(layer: nn.Module) -> bool:
-    """Whether it has a filter of its own, as timm's StdConv2d has."""
-    tensors = *layer.parameters(recurse=False), *layer.buffers(recurse=False)
-    return isinstance(layer, nn.Conv2d) or any(tensor.ndim == 4 for tensor in tensors)
-
-
-def _conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
-
-
-def call_with_our_conv2d(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _OurConv2d():
-        return function(*args, **kwargs)
-
-
-class _OurConv2d(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (conv2d if function is torch.conv2d else function)(*args, **(kwargs or {}))
 
 
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Tensor:
     """torch's convolution, with the same values and gradients."""
     if not torch.is_grad_enabled() or not isinstance(input, Tensor) or isinstance(padding, str):
         return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
     stride, padding, dilation = _pair(stride), _pair(padding), _pair(dilation)
-    # If the output is one pixel high or wide, some taps of the filter meet only padding. In bf16, torch leaves their
-    # gradient uninitialised; and at 32 px they are over half of ResNet-18's weights. So they are left out.
+    # If the output is one pixel high or wide, some taps of the filter meet only padding. At 32 px they are over half of
+    # ResNet-18's weights, so they are left out.
     kept = [slice(None)] * 2
     for axis in -2, -1:
         size, taps, margin = input.shape[axis], weight.shape[axis], padding[axis]
@@ -94,12 +73,38 @@ def conv2d(
             weight = weight.permute(0, 2, 3, 1)[:, kept[0], kept[1]].permute(0, 3, 1, 2)
         else:
             weight = weight[:, :, kept[0], kept[1]]
-    if weight.shape[1] < _AVX2_FLOATS and weight.shape[2:] == (1, 1) and stride != [1, 1] and padding == [0, 0]:
-        # With AVX2, oneDNN's backward pass of this convolution writes out of bounds for channels-last tensors.
-        input = input[..., :: stride[0], :: stride[1]]
-        stride = 1
     return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
 
 
-def _pair(value: Any) -> list[int]:
+def _pair(value: int | Sequence[int]) -> list[int]:
     return [value, value] if isinstance(value, int) else [*value, *value][:2]
+
+
+def _register_backward() -> torch.library.Library:
+    """Both faults are in this one kernel, which losses, recomputed blocks and compiled models all reach."""
+    library = _registered[_BACKWARD] = torch.library.Library("aten", "IMPL")
+    kernel = partial(_backward, torch.library.get_kernel(_BACKWARD, "CPU"))
+    library.impl(_BACKWARD, kernel, "CPU", with_keyset=True)
+    return library
+
+
+def _backward(kernel: Any, keys: torch.DispatchKeySet, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, the weight and the bias, from torch's `kernel`, in ways that it gets right."""
+    gradient, input, weight, bias_shape, stride, padding, dilation, is_transposed, *others, are_wanted = arguments
+    if is_transposed or weight.ndim != 4 or not any(are_wanted[1:]):
+        return kernel.call_boxed(keys, *arguments)
+
+    def run(tensors: Sequence[Tensor], stride: list[int], are_wanted: list[bool]) -> tuple[Any, ...]:
+        return kernel.call_boxed(keys, *tensors, bias_shape, stride, padding, dilation, False, *others, are_wanted)
+
+    stride, padding = _pair(stride), _pair(padding)
+    if weight.shape[1] < _AVX2_FLOATS and weight.shape[2:] == (1, 1) and stride != [1, 1] and padding == [0, 0]:
+        # With AVX2, oneDNN writes out of bounds for the weight's gradient if the tensors are channels-last.
+        of_input = run([gradient, input, weight], stride, [True, False, False])[0] if are_wanted[0] else None
+        subsampled = input[..., :: stride[0], :: stride[1]]
+        return of_input, *run([gradient, subsampled, weight], [1, 1], [False, *are_wanted[1:]])[1:]
+    if weight.dtype.itemsize == 2 and any(gradient.shape[axis] == 1 and padding[axis] for axis in (-2, -1)):
+        # In 16 bits, oneDNN leaves the gradient of the taps that meet only padding uninitialised.
+        widened = run([gradient.float(), input.float(), weight.float()], stride, are_wanted)
+        return tuple(None if each is None else each.to(weight.dtype) for each in widened)
+    return kernel.call_boxed(keys, *arguments)

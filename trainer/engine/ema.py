@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer.core.errors import UsageError, is_out_of_memory
 from trainer.core.shards import own_part
 from trainer.engine.buffers import buffer_slots
+from trainer.libraries.torch_internals import foreach_copy_, foreach_lerp_, own_buffers
 
 _Groups = dict[tuple[bool, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]]
 """The EMA's tensors and the model's, by whether they are averaged and by the dtype of each side."""
@@ -52,7 +53,7 @@ class Ema(ModelEmaV3):
                 "A frozen weight has been unfrozen, and the EMA has no average of it. Give --save-frozen=True."
             )
         # A layer may have replaced a buffer, or a hook cast the model. The groups keep the old tensors' ids in use.
-        buffers = [layer._buffers[name] for _, (layer, name) in self._slots]
+        buffers = [own_buffers(layer)[name] for _, (layer, name) in self._slots]
         signature = [*map(id, buffers), *(current.dtype for _, current in self._weights)]
         if signature != self._signature:
             self._signature = signature
@@ -60,9 +61,9 @@ class Ema(ModelEmaV3):
         for (is_averaged, dtype, current_dtype), (averages, currents) in self._groups.items():
             currents = currents if current_dtype == dtype else [current.to(dtype) for current in currents]
             if is_averaged:
-                torch._foreach_lerp_(averages, currents, 1 - decay)
+                foreach_lerp_(averages, currents, 1 - decay)
             else:
-                torch._foreach_copy_(averages, currents)
+                foreach_copy_(averages, currents)
 
     def _group_by_dtype(self) -> _Groups:
         """One dtype a call is much faster on a GPU."""

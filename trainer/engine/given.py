@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.core.errors import UsageError
+from trainer.libraries.torch_internals import own_buffers
 
 _KERNEL_OPTIONS = "fused", "foreach", "capturable"
 
@@ -99,7 +100,7 @@ def _describe_loss_options(function: Any) -> dict[str, Any]:
     """Those of torch's own losses, and of a `partial`. Another object's attributes may be state that changes."""
     options = dict(getattr(function, "keywords", {}))
     if type(function).__module__.startswith("torch.nn"):
-        options = {**vars(function), **function._buffers, "training": None}
+        options = {**vars(function), **own_buffers(function), "training": None}
     return {
         f"loss_fn's {name}": value.tolist() if isinstance(value, Tensor) else value
         for name, value in options.items()

@@ -14,6 +14,7 @@ from trainer.core.errors import UsageError
 from trainer.engine.classification import as_samples, classification_sums, mean_metrics
 from trainer.engine.loss import Loss, as_loss
 from trainer.engine.predictions import IGNORED
+from trainer.libraries.torch_internals import convert_tensors
 
 _OVER_LABELS = nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss
 
@@ -31,7 +32,7 @@ class LossFunction:
                     f"loss_fn is a {type(function).__name__} with parameters, which would not be trained or saved. "
                     "Return it from build_models, and call it in compute_loss."
                 )
-            function = copy.deepcopy(function)._apply(placed)
+            function = convert_tensors(copy.deepcopy(function), placed)
         elif isinstance(function, partial):
             function = partial(function, **{name: placed(value) for name, value in function.keywords.items()})
         self._function = function

@@ -2,11 +2,11 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +14,11 @@ from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
 from trainer.core.distributed import gather_objects
+from trainer.core.errors import UsageError
+from trainer.libraries.torchmetrics_internals import note_new_state, note_synced_state, reductions, refusing_to_sync
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 _MOST_ITEMS = 100
 
@@ -32,6 +37,7 @@ class MetricObjects:
         self._named: dict[int, tuple[tuple[str, ...], Any]] = {}
         """Each object, with the names that lead to it."""
         self._updated: set[int] = set()
+        self._ways_to_sync: dict[int, Callable[[], bool]] = {}
         self.directions: dict[str, bool] = {}
         """Whether a higher value is better, by the name of each object that has said so."""
         self.were_used = False
@@ -43,21 +49,23 @@ class MetricObjects:
         With `keeps_results`, one that was updated keeps the whole set's state instead, and so has no need to sync.
         """
         self._values = values
-        before = {id(part): (_state_of(part), part._update_count) for part in self._find_parts()}
+        before = {id(part): (_state_of(part), part.update_count) for part in self._find_parts()}
         for part in self._find_parts():
             part.to(self._accelerator.device).reset()
+        may_wait = self._accelerator.num_processes > 1 and "torchmetrics" in sys.modules
         try:
-            with _without_syncing():
+            with refusing_to_sync(_refuse_syncing) if may_wait else nullcontext():
                 yield
         finally:
             for part in self._find_parts():
+                part.distributed_available_fn = self._ways_to_sync[id(part)]
                 if keeps_results and id(part) in self._updated:
-                    part._to_sync = False
+                    note_synced_state(part)
                 elif id(part) in before:
                     _set_state(part, *before[id(part)])
                 else:
                     part.reset()
-            self._values, self._named, self._updated = {}, {}, set()
+            self._values, self._named, self._updated, self._ways_to_sync = {}, {}, set(), {}
 
     def without_objects(self, results: Any) -> Any:
         """An `eval_step` that updates such objects may return nothing, or return them under their metrics' names."""
@@ -70,13 +78,13 @@ class MetricObjects:
         """Give the objects the state of all ranks'. torchmetrics' own way needs every rank to have had a batch."""
         parts = self._find_parts()
         if parts and self._accelerator.num_processes > 1:
-            own = [map_tensors(Tensor.cpu, _state_of(part)) if part._update_count else None for part in parts]
+            own = [map_tensors(Tensor.cpu, _state_of(part)) if part.update_count else None for part in parts]
             for part, *states in zip(parts, *gather_objects(self._accelerator, own), strict=True):
                 if states := [state for state in states if state is not None]:
-                    reductions = part._reductions
-                    pooled = {name: _reduce([each[name] for each in states], reductions[name]) for name in states[0]}
+                    reducers = reductions(part)
+                    pooled = {name: _reduce([each[name] for each in states], reducers[name]) for name in states[0]}
                     _set_state(part, pooled, len(states))
-        self._updated = {id(part) for part in parts if part._update_count}
+        self._updated = {id(part) for part in parts if part.update_count}
         self.were_used |= bool(self._updated)
         for prefix, name, metric in self._updated_objects():
             for key, member in _members(name, metric).items():
@@ -97,23 +105,30 @@ class MetricObjects:
         objects = [
             (path, metric)
             for path, metric in self._named.values()
-            if any(getattr(part, "_update_count", 0) for part in metric.modules())
+            if any(part.update_count for part in metric.modules() if _has_state(part))
         ]
         uses = Counter(key for path, metric in objects for key in _members(path[-1], metric))
         for path, metric in objects:
-            way = path[:-1] if hasattr(metric, "_reductions") else path
+            way = path[:-1] if _has_state(metric) else path
             is_ambiguous = any(uses[key] > 1 for key in _members(path[-1], metric))
             yield "".join(f"{name}_" for name in way if is_ambiguous and name[0] != "_"), path[-1], metric
 
-    def _find_parts(self) -> list[Any]:
-        """Each object that has a state, also inside a collection. `eval_step` may have created some since."""
+    def _find_parts(self) -> list["Metric"]:
+        """Each object that has a state, also inside a collection. `eval_step` may have created some since.
+
+        From here to the end of the evaluation, none of them waits for the other ranks.
+        """
         if "torchmetrics" not in sys.modules:
             return []
         for name, value in self._values.items():
             for path, metric in _search((name,), value, depth=3):
                 self._named.setdefault(id(metric), (path, metric))
         modules = (part for _, metric in self._named.values() for part in metric.modules())
-        return list({id(part): part for part in modules if hasattr(part, "_reductions")}.values())
+        parts = {id(part): part for part in modules if _has_state(part)}
+        for key, part in parts.items():
+            self._ways_to_sync.setdefault(key, part.distributed_available_fn)
+            part.distributed_available_fn = _is_never_distributed
+        return list(parts.values())
 
 
 def computed(name: str, metric: Any) -> dict[str, Any]:
@@ -121,34 +136,35 @@ def computed(name: str, metric: Any) -> dict[str, Any]:
     result = metric.compute()
     if not isinstance(result, Mapping):
         return {name: result}
-    is_collection = not hasattr(metric, "_reductions")
+    is_collection = not _has_state(metric)
     return {key if is_collection or key.startswith(name) else f"{name}_{key}": value for key, value in result.items()}
 
 
-@contextmanager
-def _without_syncing() -> Iterator[None]:
-    """`compute` would wait for the other ranks. The class is changed, as `compute_metrics` may make new objects."""
-    metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    if metric_class is None:
-        yield
-        return
-    sync = metric_class.sync
-    metric_class.sync = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        metric_class.sync = sync
+def _has_state(value: Any) -> TypeGuard["Metric"]:
+    """A collection has none of its own."""
+    return isinstance(value, sys.modules["torchmetrics"].Metric)
 
 
-def _set_state(part: Any, state: dict[str, Any], count: int) -> None:
+def _is_never_distributed() -> bool:
+    return False
+
+
+def _refuse_syncing() -> NoReturn:
+    raise UsageError(
+        "A torchmetrics object that the Trainer has not found would wait for the other ranks in compute(), and they "
+        "do not call it. Create it before the evaluation, as an attribute of the task or of a model. The Trainer then "
+        "joins the ranks' states for it."
+    )
+
+
+def _set_state(part: "Metric", state: dict[str, Any], count: int) -> None:
     for name, value in map_tensors(lambda tensor: tensor.to(part.device), state).items():
         setattr(part, name, value)
-    part._update_count = count
-    part._computed = None
+    note_new_state(part, count)
 
 
 def _members(name: str, metric: Any) -> dict[str, Any]:
-    return {name: metric} if hasattr(metric, "_reductions") else dict(metric.items())
+    return {name: metric} if _has_state(metric) else dict(metric.items())
 
 
 def _search(path: tuple[str, ...], value: Any, depth: int) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -164,7 +180,7 @@ def _search(path: tuple[str, ...], value: Any, depth: int) -> Iterator[tuple[tup
             yield from _search(inner, item, depth - 1)
 
 
-def _state_of(metric: Any) -> dict[str, Any]:
+def _state_of(metric: "Metric") -> dict[str, Any]:
     """A copy, because `reset` works in place."""
     return {
         name: value.clone() if isinstance(value, Tensor) else copy(value) for name, value in metric.metric_state.items()

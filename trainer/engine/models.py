@@ -25,6 +25,7 @@ from trainer.core.settings.config import TrainerSettings
 from trainer.core.shards import is_sharded, on_all_shards, own_part
 from trainer.engine.compiling import compile_model
 from trainer.engine.sharding.filling import fill_in_turn, is_on_meta
+from trainer.libraries.torch_internals import BatchNorm, convert_tensors
 
 Flags = dict[str, bool]
 
@@ -75,14 +76,14 @@ def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings
     if not (waits or is_on_meta(model)):
         model.to(accelerator.device)
     if settings.precision == "fp64":
-        model._apply(in_double_precision)  # `double` leaves complex tensors as they are.
+        convert_tensors(model, in_double_precision)  # `double` leaves complex tensors as they are.
     for tensor in *model.parameters(), *model.buffers():
         if tensor.layout == torch.strided and 0 in tensor.stride():  # An expanded tensor cannot be written to.
             tensor.data = tensor.data.contiguous()
     if settings.channels_last and not waits:  # Shards must be contiguous. Convolutions still follow their inputs.
         _to_channels_last(model)
     if settings.compile:
-        compile_model(model, settings, accelerator.device)
+        compile_model(model, settings)
     return model
 
 
@@ -149,7 +150,7 @@ def _freeze(model: nn.Module, patterns: Sequence[str], but: Sequence[str]) -> No
 
 def freeze_statistics(model: nn.Module) -> None:
     for layer in model.modules():
-        layer.training &= not isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        layer.training &= not isinstance(layer, BatchNorm)
 
 
 def _matching(model: nn.Module, patterns: Sequence[str], flag: str) -> set[nn.Parameter]:

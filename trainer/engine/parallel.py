@@ -154,13 +154,13 @@ class Sharded(Parallel):
         return ShardedEma(model, decay, frozen, self._models.copy_for_ema)
 
     def as_hook(self, method: Callable[..., T]) -> Callable[..., T]:
-        return self._models.as_hook(method)
+        return self._models.lockstep.as_hook(method)
 
     def inference(self) -> AbstractContextManager[None]:
-        return self._models.inference()
+        return self._models.lockstep.inference()
 
     def on_one_rank(self) -> AbstractContextManager[None]:
-        return self._models.on_one_rank()
+        return self._models.lockstep.on_one_rank()
 
     def read_weights(self, read: Callable[[], T]) -> T:
         return read()  # Each rank reads its own rows.

@@ -7,6 +7,8 @@ from timm.optim import Lamb, Muon
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.libraries.torch_internals import foreach_add_, foreach_copy_, foreach_mul_
+
 # Beyond this, the copy of the weights and the state costs more than a wait, which is short beside such a model's step.
 _MOST_PARAMETERS = 100_000_000
 
@@ -39,14 +41,14 @@ class Rollback:
         if [(each.shape, each.stride()) for each in before] != [(each.shape, each.stride()) for each in self._copies]:
             self._copies = [torch.empty_like(each) for each in before]
         if before:
-            torch._foreach_copy_(self._copies, before)
+            foreach_copy_(self._copies, before)
         optimizer.step()
         if before:
             # As integers, the new values can be multiplied by 0 even if they are NaN. There is no foreach `where`.
             was_taken = ok.int()
-            torch._foreach_mul_(self._bits(parameters), was_taken)  # State that this step has made becomes zero.
-            torch._foreach_mul_(self._copies, 1 - was_taken)
-            torch._foreach_add_(before, self._copies)
+            foreach_mul_(self._bits(parameters), was_taken)  # State that this step has made becomes zero.
+            foreach_mul_(self._copies, 1 - was_taken)
+            foreach_add_(before, self._copies)
 
         holders = [*optimizer.param_groups, *(optimizer.state[parameter] for parameter in parameters)]
         on_host = ok.to("cpu", non_blocking=True, copy=True)

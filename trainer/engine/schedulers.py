@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +16,7 @@ from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError, suggestion
 from trainer.core.progress import Criterion
 from trainer.core.stateful import as_states, with_objects
+from trainer.libraries.torch_internals import parts_of_scheduler
 
 _SCHEDULED = "lr", "momentum", "betas"
 _BY_EPOCH = "To step it after each epoch, give --scheduler-interval epoch."
@@ -48,9 +50,9 @@ class Schedulers:
         self._refuse_other_steps()
         if steps_done % self._interval:
             return
-        for scheduler in self._stepped:
-            scheduler.optimizer._opt_called = True  # Otherwise torch warns after a skipped step.
-            scheduler.step()
+        with _allowing_skipped_update() if steps_done == self._interval else nullcontext():
+            for scheduler in self._stepped:
+                scheduler.step()
         self._counts = self._read_counts()
 
     def step_plateaus(self, criterion: Criterion | None, metrics: Mapping[str, Any]) -> None:
@@ -82,7 +84,7 @@ class Schedulers:
         count, unit = math.ceil(steps / self._interval), "epochs" if self._interval > 1 else "steps"
         stepped = f"but is stepped once for each of the run's {count} {unit}"
         remedy = _BY_EPOCH if self._interval == 1 else "Size it for those."
-        for scheduler in chain.from_iterable(getattr(each, "_schedulers", [each]) for each in self._stepped):
+        for scheduler in chain.from_iterable(map(parts_of_scheduler, self._stepped)):
             kind = type(scheduler).__name__
             is_whole = scheduler in self._stepped
             total = getattr(scheduler, "total_steps", None)
@@ -140,7 +142,15 @@ class Schedulers:
                 group.update(saved)
 
 
-def _counts_epochs(scheduler: Any, steps: int, steps_per_epoch: int) -> bool:
+@contextmanager
+def _allowing_skipped_update() -> Iterator[None]:
+    """torch warns if the optimizer has not stepped before a scheduler's first step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+        yield
+
+
+def _counts_epochs(scheduler: LRScheduler, steps: int, steps_per_epoch: int) -> bool:
     epochs = steps / steps_per_epoch
     if isinstance(scheduler, StepLR | ExponentialLR):
         period = getattr(scheduler, "step_size", 1)

@@ -22,10 +22,11 @@ from trainer.engine.gradients.local import ReducerSetup
 from trainer.engine.loss import Loss, as_loss
 from trainer.engine.meters import Meters
 from trainer.engine.models import sync_batchnorm_layers
-from trainer.engine.optimizers import SkippableStep, takes_sparse_gradients
 from trainer.engine.parallel import Parallel
 from trainer.engine.precision import Precision
+from trainer.engine.stepping import SkippableStep, takes_sparse_gradients
 from trainer.engine.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
+from trainer.libraries.torch_internals import foreach_mul_, foreach_norm
 
 _GRADIENT = attrgetter("grad")
 _IS_SPARSE = attrgetter("is_sparse")
@@ -103,7 +104,7 @@ class Updater:
             gradients_are_overwritten=self._uses_cuda_graphs,
         )
         self.reducer = parallel.reducer(setup)
-        self._convolutions = CpuConvolutions(models if self._device.type == "cpu" else ()) or nullcontext()
+        self._convolutions = CpuConvolutions(models) if self._device.type == "cpu" else nullcontext()
         has_sync_bn = bool(sync_batchnorm_layers(models))
         if has_sync_bn and layout.micro_batches % layout.ranks:
             raise UsageError(
@@ -164,7 +165,7 @@ class Updater:
         was_taken = self._buffers.share_or_roll_back(self._accelerator, is_finite)
         if self._clip_grad is not None and gradients:
             factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
-            torch._foreach_mul_(self.reducer.own_parts(gradients), factor)
+            foreach_mul_(self.reducer.own_parts(gradients), factor)
         for name in names:
             with self.reducer.stepping():
                 self._steps[name](was_taken)
@@ -190,6 +191,7 @@ class Updater:
 
     def close(self) -> None:
         self.reducer.close()
+        self._convolutions = nullcontext()  # torch gets its own kernel back.
 
     def _reset_gradients(self, names: list[str]) -> list[nn.Parameter]:
         """Returns the named optimizers' parameters that learn."""
@@ -297,7 +299,7 @@ class Updater:
             gradients = [
                 each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients
             ]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return torch.linalg.vector_norm(torch.stack(foreach_norm(gradients)))
 
 
 def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:

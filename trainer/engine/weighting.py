@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.libraries.torch_internals import foreach_mul_
+
 
 class Statistics(NamedTuple):
     """What is summed over the micro-batches beside their gradients. It travels as one tensor."""
@@ -47,11 +49,11 @@ def divide_by_total_weight(
     weight = total.weight
     if not isinstance(weight, Tensor):
         if gradients and weight and weight != expected_weight:
-            torch._foreach_mul_(gradients, float(expected_weight) / weight)
+            foreach_mul_(gradients, float(expected_weight) / weight)
         loss = float(total.weighted_loss) / (weight or 1) if weight or total.finite_losses else nan
         return torch.full((), loss, dtype=dtype, device="cpu")
     has_weight = weight != 0
     divisor = torch.where(has_weight, weight, 1)
     if gradients:
-        torch._foreach_mul_(gradients, expected_weight / divisor)
+        foreach_mul_(gradients, expected_weight / divisor)
     return torch.where(has_weight | (total.finite_losses > 0), total.weighted_loss / divisor, nan)

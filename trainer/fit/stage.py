@@ -15,9 +15,11 @@ from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.streams import Positions, Streams
 from trainer.engine.compiling import checking_compilation
 from trainer.engine.evaluation_point import EvaluationPoint
-from trainer.engine.optimizers import LearningRates, check_optimizers, draws_nothing, refuse_scheduler
+from trainer.engine.learning_rates import LearningRates, refuse_scheduler
+from trainer.engine.optimizers import check_optimizers
 from trainer.engine.schedulers import Schedulers
 from trainer.engine.skips import SkippedUpdates
+from trainer.engine.stepping import draws_nothing
 from trainer.engine.update import Outcome, Updater
 from trainer.fit.runtime import Runtime
 from trainer.run.optimizer_state import NamedOptimizer

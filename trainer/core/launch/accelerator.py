@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
-from accelerate.state import AcceleratorState, is_initialized
+from accelerate.state import is_initialized
 from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, parse_flag_from_env, patch_environment
 
 from trainer.core.devices import fastest_precision
@@ -17,6 +17,7 @@ from trainer.core.errors import UsageError
 from trainer.core.launch.cluster import cores_per_task, least_used, set_ranks_from_slurm, tasks_are_ranks
 from trainer.core.launch.lifetime import follow_launcher, has_launcher
 from trainer.core.launch.rendezvous import join_ranks
+from trainer.libraries.accelerate_internals import process_state
 
 _PRECISIONS = "fp32", "fp64", "bf16", "fp16"
 # The Trainer would silently ignore these settings. Each maps to the end of its error message.
@@ -59,7 +60,7 @@ class OwnAccelerator(Accelerator):
 @contextmanager
 def _as_process_state(state: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The ranks and the device are kept apart from this, in `PartialState`, and stay as they are."""
-    shared = AcceleratorState._shared_state  # `_reset_state` empties it, and has no way back.
+    shared = process_state()
     before = dict(shared)
     shared.clear()
     shared.update(state)

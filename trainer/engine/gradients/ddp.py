@@ -5,9 +5,10 @@ every loss, and the ranks count in that last bucket which ones had no gradient.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from trainer.engine.gradients.local import (
     has_sparse_gradient,
     missing_gradients,
 )
+from trainer.libraries.torch_internals import gradient_hooks
 
 
 class DDPReducer(GradientReducer):
@@ -34,8 +36,15 @@ class DDPReducer(GradientReducer):
         super().__init__(setup)
         layers = (layer for model in setup.models for layer in model.modules())
         self._sparse = {id(layer.weight) for layer in layers if has_sparse_gradient(layer)}
-        # This warning is about the strides of dimensions of size 1, which make no difference.
+        # This warning is about the strides of dimensions of size 1, which make no difference. `catch_warnings` around
+        # each backward pass would have the task's own warnings shown again in every step.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        self._filter = warnings.filters[0]
+
+    def close(self) -> None:
+        super().close()
+        if self._filter in warnings.filters:
+            cast(list[object], warnings.filters).remove(self._filter)
 
     def backward(self, number: int, forward: Forward) -> None:
         trained = self._trained
@@ -60,7 +69,8 @@ class DDPReducer(GradientReducer):
         if is_shared:
             buckets.statistics = self._own_statistics()
             loss = _reaching(loss, [*buckets.parameters, buckets.carrier])
-        self._run_backward(loss, [buckets.carrier])
+        with _hooks_only_with_gradients(buckets.parameters) if is_shared else nullcontext():
+            self._run_backward(loss, [buckets.carrier])
         self._protect_gradients(number)
 
     def finish(self) -> Tensor | None:
@@ -83,7 +93,8 @@ class DDPReducer(GradientReducer):
         loss = module(lambda: buckets.carrier.new_zeros(()))
         for parameter in in_order:
             loss = _reaching(loss, [parameter])
-        loss.backward()
+        with _hooks_only_with_gradients(dense):
+            loss.backward()
         buckets.finish(self._setup.layout.ranks)
         trained.workspace = _Workspace(module, buckets, [p for p in trained.parameters if id(p) in self._sparse])
         return trained
@@ -162,11 +173,6 @@ class _Forward(nn.Module):
 
 def _reaching(loss: Tensor, parameters: list[nn.Parameter]) -> Tensor:
     """The same loss, whose backward pass has DDP take up all those parameters. An unused one's gradient stays None."""
-    for parameter in parameters:  # Plain PyTorch calls no hook of a parameter that the loss has not used.
-        if parameter._post_accumulate_grad_hooks:
-            _wrap_hooks(parameter._post_accumulate_grad_hooks, _OnlyAfterGradient, parameter)
-        if parameter._backward_hooks:
-            _wrap_hooks(parameter._backward_hooks, _SkippingNone)
     return _Reaching.apply(loss, *parameters)
 
 
@@ -180,32 +186,34 @@ class _Reaching(torch.autograd.Function):
         return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _wrap_hooks(hooks: dict[int, Any], wrapper: type, *arguments: Any) -> None:
-    hooks.update({key: wrapper(hook, *arguments) for key, hook in hooks.items() if not isinstance(hook, wrapper)})
+@contextmanager
+def _hooks_only_with_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """For one backward pass. Plain PyTorch calls no hook of a parameter that the loss has not used."""
+    arrived: set[Tensor] = set()  # `grad` does not tell, as an earlier micro-batch may have left one.
+
+    def note_arrival(parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            arrived.add(parameter)
+
+    with ExitStack() as stack:
+        for parameter in parameters:
+            on_gradient, after_accumulation = gradient_hooks(parameter)
+            if on_gradient:
+                stack.enter_context(_only_if(on_gradient, lambda gradient: gradient is not None))
+            if after_accumulation:
+                stack.enter_context(parameter.register_hook(partial(note_arrival, parameter)))
+                stack.enter_context(_only_if(after_accumulation, arrived.__contains__))
+        yield
 
 
-class _SkippingNone:
-    """Wraps a hook from `register_hook`."""
+@contextmanager
+def _only_if(hooks: dict[int, Any], condition: Callable[[Tensor | None], bool]) -> Iterator[None]:
+    def call(hook: Callable[[Tensor | None], Tensor | None], tensor: Tensor | None) -> Tensor | None:
+        return hook(tensor) if condition(tensor) else None
 
-    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
-        self._hook = hook
-
-    def __call__(self, gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else self._hook(gradient)
-
-
-class _OnlyAfterGradient:
-    """Wraps a hook from `register_post_accumulate_grad_hook`."""
-
-    def __init__(self, hook: Callable[[Tensor], None], parameter: Tensor) -> None:
-        self._hook = hook
-        self._has_arrived = False
-        parameter.register_hook(self._note_arrival)
-
-    def _note_arrival(self, gradient: Tensor | None) -> None:
-        self._has_arrived = gradient is not None
-
-    def __call__(self, parameter: Tensor) -> None:
-        if self._has_arrived:
-            self._has_arrived = False
-            self._hook(parameter)
+    originals = dict(hooks)
+    hooks.update({key: partial(call, hook) for key, hook in originals.items()})
+    try:
+        yield
+    finally:
+        hooks.update({key: hook for key, hook in originals.items() if key in hooks})  # A hook may remove itself.

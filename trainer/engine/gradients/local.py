@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
+from trainer.libraries.torch_internals import gives_sparse_gradient
 
 Forward = Callable[[], tuple[Tensor, Tensor | None]]
 """Gives a micro-batch's loss, and its statistics: a few numbers, such as its weight, that are summed with the gradient.
@@ -24,7 +25,7 @@ class ReducerSetup(NamedTuple):
     accelerator: Accelerator
     models: Sequence[nn.Module]
     layout: Layout
-    around_backward: Callable[[], AbstractContextManager[Any]]
+    around_backward: Callable[[], AbstractContextManager[object]]
     no_statistics: Tensor
     """Zeros with the size and dtype of a micro-batch's statistics."""
     sets_kept: int
@@ -112,7 +113,7 @@ class GradientReducer:
         """That of the whole gradients, given the `norm` of plain tensors."""
         return norm(gradients)
 
-    def stepping(self) -> AbstractContextManager[Any]:
+    def stepping(self) -> AbstractContextManager[object]:
         """For the optimizers' step."""
         return nullcontext()
 
@@ -220,9 +221,7 @@ def _is_unusual(loss: Tensor) -> bool:
         if node is None or node in seen:
             continue
         seen.add(node)
-        if re.search("Checkpoint|Reversible", node.name()):
-            return True
-        if getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False):
+        if re.search("Checkpoint|Reversible", node.name()) or gives_sparse_gradient(node):
             return True
         waiting += [parent for parent, _ in node.next_functions]
     return False

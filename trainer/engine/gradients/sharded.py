@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from trainer.core.shards import is_sharded, own_part
 from trainer.engine.gradients.local import Forward, GradientReducer, ReducerSetup, TrainedSet, frozen
 from trainer.engine.sharding.sharded_models import ShardedModels
+from trainer.libraries.torch_internals import FUSED_OPTIMIZER_KERNELS
 
 
 class ShardedReducer(GradientReducer):
@@ -22,7 +23,8 @@ class ShardedReducer(GradientReducer):
 
     def __init__(self, setup: ReducerSetup, models: ShardedModels) -> None:
         super().__init__(setup)
-        self._models = models
+        self._lockstep = models.lockstep
+        self._mesh = models.mesh
         self.padding = len(setup.layout.held_by(0)) - len(setup.layout.held)
 
     def backward(self, number: int, forward: Forward) -> None:
@@ -33,11 +35,11 @@ class ShardedReducer(GradientReducer):
                 with self._setup.around_backward(), frozen([each for each in trained.others if not is_sharded(each)]):
                     self._backward(loss)
 
-        self._models.run_training_pass(lambda: self._run_forward(forward), run_backward, trained.workspace)
+        self._lockstep.run_training_pass(lambda: self._run_forward(forward), run_backward, trained.workspace)
 
     def finish(self) -> Tensor:
         scalars = [each for each in self._trained.parameters if not is_sharded(each)]
-        used = self._models.any_rank_has([each.grad is not None for each in scalars]) if scalars else []
+        used = self._lockstep.any_rank_has([each.grad is not None for each in scalars]) if scalars else []
         for scalar in (each for each, is_used in zip(scalars, used, strict=True) if is_used):
             scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
             dist.all_reduce(scalar.grad)
@@ -49,7 +51,7 @@ class ShardedReducer(GradientReducer):
         return list(map(own_part, gradients))
 
     def total_norm(self, gradients: list[Tensor], norm: Callable[[list[Tensor]], Tensor]) -> Tensor:
-        mesh = self._models.mesh
+        mesh = self._mesh
         zero = self._setup.no_statistics[:1]
         squares = norm([zero, *(own_part(each) for each in gradients if is_sharded(each))]).square()
         dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))
@@ -58,7 +60,7 @@ class ShardedReducer(GradientReducer):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         # Implicit replication lets a kernel take shards and scalars together.
-        with self._models.whole_tensors.paused(), implicit_replication(), _FusedOnOwnRows():
+        with self._lockstep.whole_tensors.paused(), implicit_replication(), _FusedOnOwnRows():
             yield
 
     def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
@@ -71,6 +73,6 @@ class _FusedOnOwnRows(TorchFunctionMode):
     """Gives the fused optimizers' kernels plain tensors. Sharded ones are slower, and fused SGD does not take them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_):
+        if function in FUSED_OPTIMIZER_KERNELS:
             args = [list(map(own_part, each)) if isinstance(each, list) else each for each in args]
         return function(*args, **kwargs or {})

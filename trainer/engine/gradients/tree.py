@@ -24,6 +24,7 @@ from trainer.engine.gradients.local import (
     missing_gradients,
 )
 from trainer.engine.tree_sum import Subtree, TreeSum
+from trainer.libraries.torch_internals import foreach_copy_
 
 
 class TreeReducer(GradientReducer):
@@ -131,7 +132,7 @@ class _Vector:
                 places.append(place)
                 gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
         if places:
-            torch._foreach_copy_(places, gradients)
+            foreach_copy_(places, gradients)
         if statistics is not None:
             self.statistics.copy_(statistics)
         self.missing_counts.zero_()

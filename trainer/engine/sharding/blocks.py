@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from trainer.core.errors import UsageError
+from trainer.libraries.transformers_internals import unsplittable_classes
 
 _LISTS = nn.ModuleList, nn.Sequential
 
 
 def find_blocks(model: nn.Module, class_names: Sequence[str] = ()) -> list[nn.Module]:
     """The layers that a model of `transformers` says must stay whole, or else the items of its lists of layers."""
-    named = {*class_names} or {
-        name for layer in model.modules() for name in getattr(layer, "_no_split_modules", None) or ()
-    }
+    named = {*class_names} or {name for layer in model.modules() for name in unsplittable_classes(layer)}
     return list(dict.fromkeys(_of_classes(model, named))) or list(dict.fromkeys(_in_lists(model)))
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.seeding import CPU, derive_seed, seeded
+from trainer.libraries.torch_internals import own_buffers, own_parameters
+from trainer.libraries.transformers_internals import weight_initializer
 
 
 class Slot(NamedTuple):
@@ -28,7 +30,7 @@ def slots_of(module: nn.Module) -> list[Slot]:
     return [
         Slot(tensors, name, layer)
         for layer in module.modules()
-        for tensors in (layer._parameters, layer._buffers)
+        for tensors in (own_parameters(layer), own_buffers(layer))
         for name, tensor in tensors.items()
         if tensor is not None
     ]
@@ -75,13 +77,13 @@ def fill_in_turn(model: nn.Module, blocks: Sequence[nn.Module], seed: int, unset
         yield part
 
 
-def _initialize(model: Any, layers: set[nn.Module]) -> None:
+def _initialize(model: nn.Module, layers: set[nn.Module]) -> None:
     """Each layer's own default, and then the model's `_init_weights` or `init_weights`."""
 
-    def visit(layer: Any, owner: Any) -> None:
+    def visit(layer: Any, owner: nn.Module | None) -> None:
         if layers.isdisjoint(layer.modules()):
             return
-        arguments = _count_arguments(getattr(layer, "_init_weights", None))
+        arguments = _count_arguments(weight_initializer(layer))
         if arguments == 1 and (hasattr(layer, "config_class") or not hasattr(layer, "init_weights")):
             owner = layer
         for child in layer.children():
@@ -90,9 +92,9 @@ def _initialize(model: Any, layers: set[nn.Module]) -> None:
             for name in "reset_parameters", "_reset_parameters":
                 getattr(layer, name, lambda: None)()
         if arguments == 0:
-            layer._init_weights()
+            weight_initializer(layer)()
         if owner is not None:
-            owner._init_weights(layer)
+            weight_initializer(owner)(layer)
         elif hasattr(layer, "init_weights"):
             layer.init_weights()
 

@@ -14,11 +14,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.errors import UsageError
 from trainer.core.shards import cut_own_rows, from_own_part, is_sharded, own_part, whole
+from trainer.libraries.torch_internals import (
+    TorchDispatchMode,
+    is_foreach,
+    tree_leaves,
+    tree_map,
+    without_dispatch_modes,
+    written_arguments,
+)
 
 GRADIENT_HOOKS = (
     "With --shard, a hook on a parameter's gradient would never run. Change the gradient in after_backward instead."
@@ -44,7 +50,7 @@ class WholeTensors:
         if not self._attributes.is_on:
             yield
             return
-        with self._switched(False), _disable_current_modes():
+        with self._switched(False), without_dispatch_modes():
             yield
 
     @contextmanager
@@ -72,10 +78,7 @@ class _Operations(TorchDispatchMode):
                     return tree_map(self._gather_if_reduced, function(*args, **kwargs))
             args, kwargs = tree_map(self._gather, (args, kwargs))
         result = function(*args, **kwargs)
-        given = kwargs | {each.name: value for each, value in zip(function._schema.arguments, args, strict=False)}
-        for argument in function._schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                tree_map(self._write_back, given.get(argument.name))
+        tree_map(self._write_back, written_arguments(function, args, kwargs))
         return originals[0] if args and result is args[0] else result
 
     def _gather(self, value: Any) -> Any:
@@ -105,7 +108,7 @@ def _works_on_own_rows(function: Any, tensors: list[Tensor]) -> bool:
     if torch.Tag.nondeterministic_seeded in function.tags or not all(map(is_sharded, shaped)):
         return False
     is_pointwise = torch.Tag.pointwise in function.tags or name in _UNTAGGED_POINTWISE
-    return name.startswith("_foreach_") or (is_pointwise and len({each.shape for each in shaped}) == 1)
+    return is_foreach(function) or (is_pointwise and len({each.shape for each in shaped}) == 1)
 
 
 class _Attributes(TorchFunctionMode):
