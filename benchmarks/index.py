@@ -67,7 +67,7 @@ def resume(root):
         seconds = []
         for epoch in range(1, 8):
             began, step = time.perf_counter(), epoch * len(batches) + place
-            with closing(batches._loader.load(batches._jobs(range(step, step + 1)))) as source:
+            with closing(batches._loader.load(batches._jobs(range(step, step + 1)))) as source:  # noqa: SLF001
                 next(source)
             seconds.append(time.perf_counter() - began)
         figures[f"ms at an epoch's {name}"] = round(1000 * np.median(seconds))

@@ -85,7 +85,8 @@ def from_litdata(crop, megabytes, cache, workers):
             jpeg, label = super().__getitem__(index)
             return crop(jpeg), label
 
-    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # Its fast client wants TLS otherwise.
+    # Its fast client wants TLS otherwise, and has no public option.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
     place = f"s3://{BUCKET}/litdata-{megabytes}"
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     images = Crops(place, cache_dir=cache, shuffle=True, max_pre_download=4, storage_options=options)

@@ -39,7 +39,7 @@ from trainer.engine.predictions import Predictions
 from trainer.engine.sharding.blocks import find_blocks
 from trainer.fit import loop, scoring
 from trainer.fit.models import Models
-from trainer.fit.runtime import Runtime, overrides
+from trainer.fit.runtime import Runtime, overrides, runtime_of
 from trainer.reporting.log import RunLog
 from trainer.run import resuming
 from trainer.run.exports import Export, ModelsExport, write_export
@@ -300,7 +300,7 @@ class Trainer:
             config = export.config(self.Config, export.settings_to_give(self.config), has_model=False)
             loaded = type(self)(config, model=None, val_data=self.val_data)
             loaded.given_loss, loaded.given_collate_fn = self.given_loss, self.given_collate_fn
-            loaded.__runtime.load(export)
+            runtime_of(loaded).load(export)
             return loaded.models
 
         assert self.loaded_from

@@ -20,6 +20,7 @@ from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
 from trainer.engine.evaluation import eval_mode
 from trainer.fit.runtime import runtime_of
+from trainer.libraries.torch_internals import BatchNorm
 from trainer.reporting.log import format_metrics
 from trainer.run.checkpoints import saved_checkpoints
 from trainer.run.remote import checkpoint_name, complete_steps
@@ -146,9 +147,7 @@ def _load_mean(trainer: Trainer, chosen: list[Saved]) -> list[nn.Module]:
     return [
         layer
         for name, layer in models.named_modules()
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        and layer.track_running_stats
-        and differences[f"{name}.running_mean"].any()
+        if isinstance(layer, BatchNorm) and layer.track_running_stats and differences[f"{name}.running_mean"].any()
     ]
 
 

@@ -79,13 +79,13 @@ class RemoteFolder:
 
     def impatient(self, tries: int = 1) -> Self:
         """The same folder, with fewer tries for each request. It is for a thread that has its own loop of tries."""
-        other = copy.copy(self)
+        other: Self = copy.copy(self)
         other._tries = tries
         return other
 
     def with_own_client(self, purpose: str) -> Self:
         """The same folder, through connections that are kept for that purpose."""
-        other = copy.copy(self)
+        other: Self = copy.copy(self)
         other._files, _ = _connect(self.url, purpose, os.getpid(), frozenset(os.environ.items()))
         return other
 

@@ -17,6 +17,7 @@ import torch
 
 from trainer.core.containers import attributes_of
 from trainer.core.seeding import derive_seed
+from trainer.libraries.numpy_internals import bit_generator
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
@@ -44,7 +45,7 @@ def seed_own_generators(generators: OwnGenerators, seed: int) -> None:
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
         elif isinstance(generator, np.random.RandomState):
-            generator.set_state(np.random.RandomState(type(generator._bit_generator)(own_seed)).get_state(False))
+            generator.set_state(np.random.RandomState(type(bit_generator(generator))(own_seed)).get_state(False))
         elif isinstance(generator, torch.Generator):
             _seed_torch(generator, own_seed)
         else:
@@ -64,8 +65,7 @@ def _state_of(generator: Any) -> str:
         return generator.get_state()[8 if generator.device.type == "cpu" else 0 :].numpy().tobytes().hex()
     if isinstance(generator, random.Random):
         return repr(generator.getstate())
-    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
-    return repr(bits.state)
+    return repr(bit_generator(generator).state)
 
 
 def search(owners: Mapping[str, Any], kinds: Any) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import tee
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
@@ -134,9 +134,9 @@ class Loader:
             return self.micro_batches([self._only_jobs[number] for number in held])
         return self.micro_batches(self.source.whole_pass(batch_size, seed, ranks, rank, consecutive))
 
-    def with_only(self, jobs: Sequence[Job]) -> "Loader":
+    def with_only(self, jobs: Sequence[Job]) -> Self:
         """A loader whose whole pass is those batches."""
-        loader = copy.copy(self)
+        loader: Self = copy.copy(self)
         loader._only_jobs = [job._replace(number=number) for number, job in enumerate(jobs)]
         return loader
 

@@ -14,6 +14,7 @@ from trainer.core.errors import NO_SHARED_MEMORY, UsageError, explaining_dead_wo
 from trainer.core.launch.lifetime import follow_parent_signals, starting_workers
 from trainer.data.fetching import Fetcher
 from trainer.data.order import Job
+from trainer.libraries.torch_internals import set_dataset_of_worker
 
 
 class Pools:
@@ -75,6 +76,5 @@ def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> 
     if worker_init_fn:
         info = get_worker_info()
         assert info
-        # Such a function looks for its own dataset in the info, which is frozen.
-        object.__setattr__(info, "dataset", cast(Fetcher, info.dataset).dataset)
+        set_dataset_of_worker(cast(Fetcher, info.dataset).dataset)  # Such a function looks for its own dataset there.
         worker_init_fn(worker)

@@ -29,6 +29,8 @@ from trainer.core.launch import watchdog
 from trainer.core.ownership import OwnFiles, discard, discard_drafts, move
 from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
 from trainer.core.stateful import as_states, placed_on, with_objects
+from trainer.libraries.compiler_internals import without_compile_wrapper
+from trainer.libraries.torch_internals import layer_versions, set_layer_versions
 from trainer.run.between_nodes import readable_everywhere
 from trainer.run.manifest import MANIFEST, DamagedError, own_files, read_info, sha256, verify, write_info
 from trainer.run.optimizer_state import NamedOptimizer, restore_optimizer
@@ -423,8 +425,8 @@ def _load_beside(device: torch.device, item: Any, state: Any) -> None:
 
 def with_versions(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
     """Add the layers' version numbers, which a file lacks. Without them, some layers assume an old format."""
-    versioned: Any = OrderedDict(state)
-    versioned._metadata = getattr(model.state_dict(), "_metadata", None)
+    versioned = OrderedDict(state)
+    set_layer_versions(versioned, layer_versions(model.state_dict()))
     return versioned
 
 
@@ -442,4 +444,6 @@ def unwrapped(item: Any) -> Any:
         return unwrapped(item.module)
     if isinstance(item, AcceleratedOptimizer):
         return item.optimizer
-    return unwrapped(item._orig_mod) if isinstance(item, nn.Module) and hasattr(item, "_orig_mod") else item
+    if isinstance(item, nn.Module) and (inner := without_compile_wrapper(item)) is not item:
+        return unwrapped(inner)
+    return item

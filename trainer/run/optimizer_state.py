@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.narrow_weights import dtypes_as_built, widened_tensor
+from trainer.libraries.timm_internals import without_lookahead
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
@@ -39,7 +40,7 @@ class NamedOptimizer:
         self._optimizer = optimizer
         parameters = _params_in(optimizer.param_groups)
         switches = [name for name, on in optimizer.defaults.items() if on is True and name not in _KERNEL_OPTIONS]
-        kinds = {type(each).__name__ for each in (optimizer, getattr(optimizer, "_base_optimizer", optimizer))}
+        kinds = {type(each).__name__ for each in (optimizer, without_lookahead(optimizer))}
         self._built: dict[str, Any] = {
             "algorithm": " ".join([*sorted(kinds), *sorted(switches)]),
             "parameters": self._parameter_names(),

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import _TYPES
 from torch import Tensor
 
 from trainer.core.shards import from_own_part, own_rows
+from trainer.libraries.safetensors_internals import DTYPES
 
 _Reader = Callable[[range], Tensor]
 
@@ -27,7 +27,7 @@ def open_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors = {}
     for key, entry in header.items():
         shape = entry["shape"]
-        dtype: Any = _TYPES[entry["dtype"]]
+        dtype: Any = DTYPES[entry["dtype"]]
         reader = partial(_read_rows, path, 8 + size + entry["data_offsets"][0], shape, dtype)
         tensors[key] = _placeholder(shape, dtype, reader, was_sharded=False)
     return tensors, metadata

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.files import apply_umask, flush_to_disk
 from trainer.core.shards import is_sharded, own_part, place_in_group
+from trainer.libraries.torch_internals import indices_and_values, layer_versions
 from trainer.run.stored_rows import joined, open_tensors, read
 
 _SKELETON_KEY = "nest"  # the metadata key of the JSON that says how the tensors and values fit together
@@ -34,7 +35,7 @@ class Snapshot:
     A model's tensors keep their keys, and need no metadata to be read.
     """
 
-    def __init__(self, name: str, nest: Any, earlier: "Snapshot | None" = None, *, copy: bool = True) -> None:
+    def __init__(self, name: str, nest: Any, earlier: Self | None = None, *, copy: bool = True) -> None:
         """Reuses the memory of the `earlier` snapshot, because touching fresh memory costs several times the copy.
 
         Without `copy`, the snapshot only refers to the tensors, which is enough to compare them or check them.
@@ -45,13 +46,14 @@ class Snapshot:
         """This rank's rows of the tensors that are sharded."""
         self._skeleton = json.dumps(self._encode(nest, ""))
         # safetensors sorts its keys. Only a module's state dict can do without the skeleton that keeps their order.
-        is_module_state = hasattr(nest, "_metadata")
+        is_module_state = layer_versions(nest) is not None
         self._is_flat = is_module_state and all(self._tensors.get(key) is value for key, value in nest.items())
         if copy:
-            reusable = earlier._tensors if earlier else {}
-            self._tensors = {key: _dense_copy(tensor, reusable.get(key)) for key, tensor in self._tensors.items()}
-            reusable = earlier._rows if earlier else {}
-            self._rows = {key: _dense_copy(rows, reusable.get(key)) for key, rows in self._rows.items()}
+            self._copy_into(earlier or type(self)(name, {}, copy=False))
+
+    def _copy_into(self, earlier: Self) -> None:
+        self._tensors = {key: _dense_copy(tensor, earlier._tensors.get(key)) for key, tensor in self._tensors.items()}
+        self._rows = {key: _dense_copy(rows, earlier._rows.get(key)) for key, rows in self._rows.items()}
 
     def write(self, path: Path) -> None:
         save_file(self._tensors, path, metadata=None if self._is_flat else {_SKELETON_KEY: self._skeleton})
@@ -143,7 +145,7 @@ class Snapshot:
 
 def _sparse_parts(tensor: Tensor) -> list[Any]:
     if tensor.is_sparse:  # Coalescing it would change the order of later sums.
-        return [tensor._indices(), tensor._values(), tensor.is_coalesced()]
+        return [*indices_and_values(tensor), tensor.is_coalesced()]
     if tensor.layout in _COMPRESSED_BY_ROW:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

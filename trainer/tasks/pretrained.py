@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from trainer.core.seeding import CPU, derive_seed, seeded
+from trainer.libraries.transformers_internals import revision, was_read_by_from_pretrained
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
@@ -40,7 +41,7 @@ def read_again(model: Any, draw: int = 0) -> Any:
     if not model.name_or_path:
         return None
     config = _config_of(model)
-    options = {"revision": getattr(config, "_commit_hash", None), "dtype": config.dtype}
+    options = {"revision": revision(config), "dtype": config.dtype}
     with _drawing(draw), suppress(Exception):  # The hub and a model's own code raise many kinds of exception.
         return class_of(model).from_pretrained(
             model.name_or_path, config=config, ignore_mismatched_sizes=True, **options
@@ -63,7 +64,7 @@ def keys_not_pretrained(model: nn.Module) -> set[str]:
     """
     weights = {key: each for key, each in model.named_parameters(remove_duplicate=False) if not is_quantized(each)}
     # `from_pretrained` marks the weights that it has read, but they keep the mark when they are changed.
-    were_read = {key for key, weight in weights.items() if hasattr(weight, "_is_hf_initialized")}
+    were_read = {key for key, weight in weights.items() if was_read_by_from_pretrained(weight)}
     if not were_read:
         return set()
     keys = weights.keys() - were_read

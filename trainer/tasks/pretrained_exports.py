@@ -24,6 +24,7 @@ from trainer.core.ownership import OwnFiles, replace_text
 from trainer.core.seeding import seeded
 from trainer.core.shards import is_sharded
 from trainer.engine.evaluation import eval_mode
+from trainer.libraries.transformers_internals import attention_implementation, has_loaded_adapter
 from trainer.run.exports import TOLERANCE, Comparison, Export, compare_states, difference
 from trainer.run.private_paths import is_private_path, without_paths
 from trainer.tasks.pretrained import bare_key, class_of, fresh_copy, is_quantized, pretrained_in, quietly
@@ -34,7 +35,7 @@ _TOLERANCE_IN_16_BITS = 0.05  # bf16 has two digits, and some of a GPU's kernels
 
 def pretrained_exports(model: Any, **parts: Any) -> list[Export]:
     """The formats to try in turn."""
-    if not hasattr(model, "get_base_model") and not getattr(model, "_hf_peft_config_loaded", False):
+    if not hasattr(model, "get_base_model") and not has_loaded_adapter(model):
         return [WholeModelExport(model, **parts)]
     if isinstance(model, PreTrainedModel) or any(map(is_sharded, model.parameters())):  # Its base cannot be copied.
         return [AdapterExport(model, **parts)]
@@ -142,7 +143,7 @@ class WholeModelExport(PretrainedExport):
             return class_of(self.model).from_pretrained(folder)
         loaded = class_of(self.model).from_pretrained(folder)
         # The choice of kernels is not saved, and each rounds in its own way.
-        loaded.set_attn_implementation(self.model.config._attn_implementation)
+        loaded.set_attn_implementation(attention_implementation(self.model.config))
         return loaded
 
     def how_to_load(self, place: str) -> str:

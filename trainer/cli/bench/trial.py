@@ -29,6 +29,7 @@ from trainer.core.ownership import Outputs, temporary_folder
 from trainer.fit.loop import do_what_is_due, take_step
 from trainer.fit.session import Session, open_session
 from trainer.fit.stage import Step
+from trainer.libraries.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
 from trainer.trainer import Trainer
@@ -224,13 +225,10 @@ def flop_counter() -> FlopCounterMode:
         transposed, wanted = rest[4], rest[-1]
         return conv_flop_count(inputs, weight, out, transposed) * sum(wanted[:2])
 
-    aten = torch.ops.aten
     formulas = {
-        aten.convolution_backward: convolution_backward,
-        aten._scaled_dot_product_flash_attention_for_cpu: lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: sdpa_backward_flop_count(
-            *shapes[:4]
-        ),
+        torch.ops.aten.convolution_backward: convolution_backward,
+        CPU_ATTENTION: lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
+        CPU_ATTENTION_BACKWARD: lambda *shapes, **_: sdpa_backward_flop_count(*shapes[:4]),
     }
     return FlopCounterMode(display=False, custom_mapping=formulas)
 

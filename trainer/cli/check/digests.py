@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trainer.core.containers import named_leaves
 from trainer.core.shards import whole
+from trainer.libraries.torch_internals import own_buffers, own_parameters, unsaved_buffers
 
 _VALUES_KEPT = 2048
 _LIBRARIES = ("trainer", "torch", "torchvision", "accelerate", "timm", "numpy", "builtins", "typing", "pathlib")
@@ -135,9 +136,9 @@ class _Walker:
             yield from ((f"{name}[{key!r}]", item, False) for key, item in items[-16:] if not isinstance(value, set))
         elif isinstance(value, nn.Module):
             plain = {key: item for key, item in vars(value).items() if key not in _MODULE_INTERNALS}
-            unsaved = {key: getattr(value, key) for key in value._non_persistent_buffers_set}
+            unsaved = {key: getattr(value, key) for key in unsaved_buffers(value)}
             if id(value) not in self._saved_layers:
-                unsaved |= {**value._parameters, **value._buffers}
+                unsaved |= own_parameters(value) | own_buffers(value)
             yield from ((f"{name}.{key}", item, False) for key, item in (plain | unsaved).items())
             yield from ((f"{name}.{key}", layer, True) for key, layer in value.named_children())
         elif not isinstance(value, type | ModuleType) and not _is_library(type(value)):

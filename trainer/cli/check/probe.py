@@ -57,8 +57,8 @@ class _GathersError(Exception):
 
 
 class _Probe(Trainer):
-    _probe_trace: Trace
-    _probe_cuts = False
+    probe_trace: Trace
+    probe_cuts = False
     _probe_session: Session
 
     def phases(self) -> list[Phase]:
@@ -85,7 +85,7 @@ class _Probe(Trainer):
 
     @property
     def rng(self) -> torch.Generator:
-        if self._probe_cuts:
+        if self.probe_cuts:
             torch.rand(())  # so that a loss which uses this counts as drawing random numbers
         return super().rng
 
@@ -95,10 +95,10 @@ class _Probe(Trainer):
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
-        for micro_batch in self._probe_session.stage.step.micro_batches(batches) if self._probe_cuts else ():
+        for micro_batch in self._probe_session.stage.step.micro_batches(batches) if self.probe_cuts else ():
             result = whole_and_halves(loss_fn, micro_batch.batch, micro_batch.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
-            self._probe_trace.cuts.append((self.progress.step + 1, names, result))
+            self.probe_trace.cuts.append((self.progress.step + 1, names, result))
         return super().update(optimizers, loss_fn, batches)
 
     def gather(self, rows: Any) -> Any:
@@ -113,7 +113,7 @@ class _Probe(Trainer):
         metrics = super().evaluate() if data is None else super().evaluate(data)
         after = attributes(self)
         changed = {name for name in after if name not in before or before[name].exact != after[name].exact}
-        self._probe_trace.set_by_evaluation |= changed
+        self.probe_trace.set_by_evaluation |= changed
         return metrics
 
     def take_snapshot(self) -> None:
@@ -124,7 +124,7 @@ class _Probe(Trainer):
             "self.state": as_states(objects.pop("task.state")),
             **{name: objects[name].state_dict() for name in objects},
         }
-        trace = self._probe_trace
+        trace = self.probe_trace
         step = self.progress.step
         trace.saved[step] = dict(leaf for name, state in states.items() for leaf in leaves(state, name))
         trace.saved[step] |= dict(containers(self.state, "self.state"))
@@ -134,17 +134,17 @@ class _Probe(Trainer):
 def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
     """Train, or resume, in `settings["output"]`."""
     probed = _with_probe(reference, settings)
-    probed._probe_cuts = cuts
+    probed.probe_cuts = cuts
     task = probed(probed.Config(**settings))
     try:
         task.fit()
     except _GathersError:
         return Trace(gathers=True)
     task.take_snapshot()
-    task._probe_trace.problems = runtime_of(task).pitfalls.problems
+    task.probe_trace.problems = runtime_of(task).pitfalls.problems
     for row in read_lines(Path(settings["output"], METRICS)):
-        task._probe_trace.logged.setdefault(row["step"], {}).update({name: digest(row[name]) for name in row})
-    return task._probe_trace
+        task.probe_trace.logged.setdefault(row["step"], {}).update({name: digest(row[name]) for name in row})
+    return task.probe_trace
 
 
 def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
@@ -171,7 +171,7 @@ def _with_probe(reference: str, settings: dict[str, Any]) -> type[_Probe]:
     if settings["precision"] == "fp64":
         torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
     task = resolve(reference)
-    return type(task.__name__, (_Probe, task), {"__module__": __name__, "_probe_trace": Trace()})
+    return type(task.__name__, (_Probe, task), {"__module__": __name__, "probe_trace": Trace()})
 
 
 class _UncuttableError(Exception):

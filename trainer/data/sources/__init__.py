@@ -10,6 +10,7 @@ from trainer.data.sources.iterated import Iterated, is_iterable, is_map_style
 from trainer.data.sources.lanes import Lanes
 from trainer.data.sources.sampled import Sampled
 from trainer.data.sources.source import Source
+from trainer.libraries.torch_internals import is_sampler_of_iterable
 
 
 def choose_source(
@@ -23,7 +24,7 @@ def choose_source(
     others = ["weights= or --balanced-sampling"] * (weights is not None) + ["repeats= or --aug-repeats"] * (repeats > 1)
     iterable = dataset.iterable if isinstance(dataset, BatchDataset) else dataset if is_iterable(dataset) else None
     if iterable is not None:
-        is_in_data_loader = type(getattr(batch_sampler, "sampler", None)).__name__ == "_InfiniteConstantSampler"
+        is_in_data_loader = is_sampler_of_iterable(getattr(batch_sampler, "sampler", None))
         if others or sampler is not None or not (batch_sampler is None or is_in_data_loader):
             raise UsageError(
                 "An iterable gives its samples in its own order, and cannot take a sampler, weights or repeats."

@@ -17,7 +17,6 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils import worker
 
 from trainer.core.console import emit
 from trainer.core.containers import attributes_of, named_leaves
@@ -26,6 +25,7 @@ from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.sources.library_streams import picks_by_position
+from trainer.libraries.torch_internals import as_worker
 
 _LARGE = 1000  # items
 
@@ -197,14 +197,11 @@ class Reader:
     @contextmanager
     def _as_worker(self) -> Iterator[None]:
         """Make `get_worker_info` describe the lane. The real worker's would have the iterable split itself again."""
-        lane, real = self._route.lane, worker._worker_info
+        lane = self._route.lane
         seed = derive_seed(self._route.seed, "worker") % 2**31 + lane.number
-        info: Any = SimpleNamespace(id=lane.number, num_workers=lane.lanes, seed=seed, dataset=self._copy)
-        worker._worker_info = info if lane.split_by == "worker" else None
-        try:
+        info = SimpleNamespace(id=lane.number, num_workers=lane.lanes, seed=seed, dataset=self._copy)
+        with as_worker(info if lane.split_by == "worker" else None):
             yield
-        finally:
-            worker._worker_info = real
 
 
 def _copy_of(iterable: Any) -> Any:

@@ -190,7 +190,7 @@ class _IterableFetcher(Fetcher):
         self._readers: dict[Route, Reader] = {}
 
     def for_new_pass(self) -> Self:
-        fetcher = copy.copy(self)
+        fetcher: Self = copy.copy(self)
         fetcher._readers = {}
         return fetcher
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.data.generators import search
+from trainer.libraries.datasets_internals import operations_of
 
 
 def picks_by_position(iterable: Any) -> bool:
@@ -23,9 +24,6 @@ def ends_with_shortest_source(iterable: Any) -> bool:
 
 
 def _steps(iterable: Any) -> Iterator[Any]:
-    """The library keeps a stream as a private chain of operations."""
     kind = getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", None)
-    waiting = [stream._ex_iterable for _, stream in search({"iterable": iterable}, kind)] if kind else []
-    while waiting:
-        yield (step := waiting.pop())
-        waiting += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ())
+    for _, stream in search({"iterable": iterable}, kind) if kind else ():
+        yield from operations_of(stream)

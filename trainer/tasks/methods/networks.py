@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from trainer.libraries.torch_internals import CONVOLVE
+
 FULL = 32
 
 
@@ -43,7 +45,7 @@ class _QuantizedConv(nn.Module):
         x = self.shared.activations[self.name] = quantize(x.clamp(0, 1), bits)
         squashed = weight.tanh()
         signed = 2 * quantize(squashed / (2 * squashed.abs().max()) + 0.5, bits) - 1
-        return self.conv._conv_forward(x, signed * weight.detach().abs().mean(), self.conv.bias)
+        return getattr(self.conv, CONVOLVE)(x, signed * weight.detach().abs().mean(), self.conv.bias)
 
 
 class _NormForEachWidth(nn.ModuleDict):

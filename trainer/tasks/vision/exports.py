@@ -9,7 +9,6 @@ from typing import Any
 
 import timm
 import torch
-from timm.models._hub import load_model_config_from_path, save_config_for_hf
 from torch import Tensor, nn
 
 from trainer.core.files import is_url, to_json
@@ -17,6 +16,7 @@ from trainer.core.ownership import replace_text
 from trainer.core.seeding import seeded
 from trainer.core.settings.base import setting_types
 from trainer.engine.evaluation import eval_mode
+from trainer.libraries.timm_internals import load_model_config_from_path, save_config_for_hf
 from trainer.run.exports import TOLERANCE, Comparison, Export, Models, ModelsExport
 from trainer.run.private_paths import without_paths
 from trainer.run.saved import Saved

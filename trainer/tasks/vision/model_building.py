@@ -11,6 +11,7 @@ from trainer.core.settings.references import is_reference
 from trainer.engine.classification import logits_of
 from trainer.engine.evaluation import eval_mode
 from trainer.engine.models import freeze_statistics
+from trainer.libraries.torch_internals import BatchNorm
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.models import (
     FOR_MODEL,
@@ -119,7 +120,7 @@ def _count_outputs(task: "ImageClassifier", model: nn.Module, side: int | None) 
 def warnings_about_models(task: "ImageClassifier", has_own_loss: bool) -> Iterator[str]:
     config = task.config
     layers = (layer for model in task.models.values() for layer in model.modules())
-    has_batchnorm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
+    has_batchnorm = any(isinstance(layer, BatchNorm) for layer in layers)
     kind = TARGETS[config.target]
     unused = [name for name in kind.unused_settings if not has_own_loss]
     yield from config.changed_without(" ".join(unused), False, "classes or tags")

@@ -14,6 +14,7 @@ from trainer.engine.classification import classification_loss, classification_su
 from trainer.engine.evaluation import Rows
 from trainer.engine.loss import Loss
 from trainer.engine.predictions import Predictions
+from trainer.libraries.torch_internals import forward_hooks
 from trainer.tasks.vision.loaders import balancing_weights
 from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.vector_predictions import (
@@ -150,7 +151,7 @@ class Regression(_VectorTarget):
     def prepare(self, model: nn.Module) -> None:
         model.register_buffer("_target_mean", self._mean.clone(), persistent=False)
         model.register_buffer("_target_std", self._std.clone(), persistent=False)
-        if to_own_units not in model._forward_hooks.values():
+        if to_own_units not in forward_hooks(model).values():
             model.register_forward_hook(to_own_units)
 
     def facts(self) -> dict[str, Any]:
@@ -166,7 +167,7 @@ def to_own_units(model: Any, inputs: Any, outputs: Any) -> Any:
 
 def scale_of(model: Any) -> dict[str, list[float]]:
     """For config.json, the scale that a model's hook applies, and that its weights alone therefore lack."""
-    if to_own_units not in model._forward_hooks.values():
+    if to_own_units not in forward_hooks(model).values():
         return {}
     return {"target_mean": model._target_mean.tolist(), "target_std": model._target_std.tolist()}
 

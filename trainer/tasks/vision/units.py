@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.libraries.torch_internals import forward_hooks
 from trainer.tasks.vision.targets import to_own_units
 
 UNITS_IN_HEAD = "target units are in the head"
@@ -26,8 +27,8 @@ def with_units_in_weights(model: Any, images: Tensor) -> tuple[nn.Module, dict[s
     heads = _possible_heads(model)
     for names in [*([name] for name in reversed(heads)), list(heads)]:  # A distilled model averages two heads.
         folded = copy.deepcopy(model)
-        for key in [key for key, hook in folded._forward_hooks.items() if hook is to_own_units]:
-            del folded._forward_hooks[key]
+        for key in [key for key, hook in forward_hooks(folded).items() if hook is to_own_units]:
+            del forward_hooks(folded)[key]
         for head in map(folded.get_submodule, names):
             head.weight.movedim(0, -1).mul_(model._target_std)
             head.bias.mul_(model._target_std).add_(model._target_mean)
