@@ -29,16 +29,17 @@ from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.sampled import dataset_of, options_of
 from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.engine.given import GivenParts
+from trainer.engine.learning_rates import schedule_factor
 from trainer.engine.loss import as_loss
 from trainer.engine.loss_function import LossFunction
 from trainer.engine.meters import Meters
-from trainer.engine.optimizers import create_optimizer, schedule_factor
+from trainer.engine.optimizers import create_optimizer
 from trainer.engine.outputs import as_rows, call_model, joined_outputs
 from trainer.engine.predictions import Predictions
 from trainer.engine.sharding.blocks import find_blocks
 from trainer.fit import loop, scoring
 from trainer.fit.models import Models
-from trainer.fit.runtime import Runtime, overrides
+from trainer.fit.runtime import Runtime, overrides, runtime_of
 from trainer.reporting.log import RunLog
 from trainer.run import resuming
 from trainer.run.exports import Export, ModelsExport, write_export
@@ -299,7 +300,7 @@ class Trainer:
             config = export.config(self.Config, export.settings_to_give(self.config), has_model=False)
             loaded = type(self)(config, model=None, val_data=self.val_data)
             loaded.given_loss, loaded.given_collate_fn = self.given_loss, self.given_collate_fn
-            loaded.__runtime.load(export)
+            runtime_of(loaded).load(export)
             return loaded.models
 
         assert self.loaded_from
