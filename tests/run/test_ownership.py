@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from object_store import be_quick
 from processes import ROOT
-from toys import assert_same_run, fit, points, read_summary, write_images
+from toys import assert_same_run, fit, last_checkpoint, points, read_summary, write_images
 
 from trainer import RunLog, Trainer, UsageError, cli
 from trainer.core.ownership import RECORD, Record
@@ -124,6 +124,27 @@ def test_a_recipe_that_says_quick_does_not_make_its_folder_a_quick_run(place):
     users.assert_unchanged()
 
 
+def test_a_users_file_in_a_quick_runs_checkpoint_is_set_aside_for_the_next():
+    fit(quick=True)
+    (last_checkpoint("run/quick") / ".DS_Store").write_text("the user's")
+    assert fit(quick=True).progress.step == 2
+    assert [file.read_text() for file in Path("run/quick").glob("checkpoints/kept-step-*/*")] == ["the user's"]
+
+
+def test_a_quick_run_whose_removal_was_cut_short_is_still_replaced(monkeypatch):
+    def interrupted(path, unlink=Path.unlink, **options):
+        if path.name == "provenance.jsonl":
+            raise KeyboardInterrupt
+        unlink(path, **options)
+
+    fit(quick=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "unlink", interrupted)
+        fit(quick=True)
+    fit(quick=True)
+    assert len(Path("run/quick/provenance.jsonl").read_text().splitlines()) == 1
+
+
 def test_a_real_run_whose_recipe_was_edited_is_not_taken_for_a_quick_one():
     fit(output="out/quick")
     with Path("out/quick/config.yaml").open("a") as recipe:
@@ -178,17 +199,52 @@ def test_a_run_without_its_checkpoints_is_refused_and_keeps_its_results(place):
     assert {name: Path("run", name).read_text() for name in before} == before
 
 
-def test_the_record_of_a_removed_run_covers_nothing():
-    fit()
+@pytest.mark.parametrize("place", ["run", "file://{}/run"])
+def test_the_record_of_a_removed_run_covers_nothing(place):
+    output = place.format(Path.cwd())
+    fit(output=output)
     for entry in Path("run").glob("[!.]*"):
         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     (users := UsersFiles()).write("run/config.yaml")
-    with pytest.raises(UsageError, match=r"config\.yaml would be lost"):
-        fit()
+    with pytest.raises(UsageError, match=r"config\.yaml"):
+        fit(output=output)
+    users.assert_unchanged()
     Path("run/config.yaml").unlink()
-    users.write("run/bad_images.txt")
-    fit()
-    assert not Record(Path("run")).owns("bad_images.txt")
+    name = "bad_images.txt" if place == "run" else "notes.txt"  # A store refuses each name that a run may write.
+    users.write(f"run/{name}")
+    fit(output=output)
+    assert not Record(Path("run")).owns(name)
+
+
+def test_a_copy_that_was_brought_up_to_date_without_its_hidden_files_goes_on():
+    settings = {"val_data": points(9), "eval_every": 2, "keep": 0}
+    fit(Drawing, output="unbroken", **settings)
+    shutil.copytree("unbroken", "run")
+    shutil.rmtree("run/checkpoints/step-00000010")
+    Path("run", RECORD).write_text(Path("run", RECORD).read_text().replace("step-00000010.png", ""))
+    fit(Drawing, **settings)
+    assert_same_run("run", "unbroken")
+
+
+def test_links_in_a_store_neither_fill_the_cache_nor_stop_the_run():
+    settings = {"output": f"file://{Path.cwd()}/run", "keep": 0, "save_every": 4}
+    fit(**settings)
+    Path("run/data").symlink_to(write_images("photos", each=1).resolve())
+    Path("run/best.safetensors").symlink_to("checkpoints/step-00000001/model.safetensors")
+    shutil.rmtree("run/checkpoints/step-00000010")
+    Path("run/checkpoints/step-00000010").symlink_to("a disk that is not mounted")
+    fit(**settings, cache_dir="other", hang_timeout="1s")
+    assert (last_checkpoint() / "state.json").exists() and not list(Path("other").rglob("*.png"))
+    assert [link.is_symlink() for link in Path("run").glob("checkpoints/damaged-*")] == [True]
+
+
+def test_a_machines_copy_with_a_damaged_state_json_gives_way_to_the_store():
+    settings = {"output": f"file://{Path.cwd()}/run", "val_data": points(9), "save_every": 4}
+    fit(**settings)
+    (manifest,) = Path("home").rglob("step-00000010/state.json")
+    manifest.write_text("{")
+    assert fit(**settings).progress.step == 10
+    assert manifest.read_text() == (last_checkpoint() / "state.json").read_text()
 
 
 @pytest.mark.parametrize("place", ["run", "file://{}/run"])

@@ -9,7 +9,7 @@ from trainer.core.console import as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url
 from trainer.core.ownership import RECORD, ForeignFileError, has_receipt, keep_receipt, record_lines, temporary_folder
-from trainer.core.run_files import REPORT, SUMMARY, parse_summary, stored_record
+from trainer.core.run_files import REPORT, SUMMARY, parse_summary, run_entries, stored_record
 from trainer.core.stores import RemoteFolder
 from trainer.reporting.history import Record, differing_settings, over_folds
 from trainer.reporting.page import write_report
@@ -64,7 +64,7 @@ def _write_to_store(folders: list[Path], names: dict[Path, str], page: str) -> l
     url, _, name = page.rpartition("/")
     store = RemoteFolder(url, "--output")
     is_runs_page = name == REPORT and parse_summary(store.read(SUMMARY))
-    recorded = stored_record(store, store.entries()) if is_runs_page else []
+    recorded = stored_record(store, run_entries(store)) if is_runs_page else []
     with temporary_folder() as scratch, temporary_folder() as earlier:
         records = write_report(folders, scratch / name, names)
         files = list(scratch.iterdir())

@@ -10,6 +10,7 @@ A file is known to be ours in one of four ways:
 A link is never ours. Writes are atomic: a kill or a power cut leaves the old content or the new, never a mix.
 """
 
+import filecmp
 import hashlib
 import json
 import os
@@ -66,7 +67,6 @@ class OwnFiles:
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
         """Yield a temporary file to write, which then takes the place of the named one."""
-        self.check(name)
         draft = draft_of(self.folder / name)
         try:
             yield draft
@@ -80,10 +80,15 @@ class OwnFiles:
             draft.write_text(text, encoding="utf-8")
 
     def put(self, name: str, draft: Path) -> None:
-        """Give a finished temporary file that name."""
-        self.check(name)
+        """Give a finished temporary file that name. A file with the very same content is no loss."""
+        path = self.folder / name
+        try:
+            self.check(name)
+        except ForeignFileError:
+            if path.is_symlink() or not filecmp.cmp(path, draft, shallow=False):
+                raise
         self._note(name, draft)
-        draft.replace(self.folder / name)
+        draft.replace(path)
 
     def remove(self, names: Iterable[str]) -> None:
         """Remove those of the files that are ours, in that order, and the subfolders that this leaves empty."""

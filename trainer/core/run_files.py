@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from trainer.core.ownership import RECORD, Record, names_in_record
-from trainer.core.stores import RemoteFolder
+from trainer.core.stores import Entry, RemoteFolder
 
 SUMMARY = "summary.json"
 JOB = ".job"
@@ -36,6 +36,11 @@ def run_files(folder: Path) -> Record:
     if has_summary or (has_token and has_checkpoints(folder)):
         return Record(folder, written_without_record(names))
     return Record(folder, [name for name in names if (has_log and _LOG_FILES.fullmatch(name))] + [JOB] * has_token)
+
+
+def run_entries(store: RemoteFolder) -> dict[str, Entry]:
+    """The files in a run's store, without those of a folder that a user has linked there, such as the data."""
+    return store.entries(links_in=("checkpoints", "media"))
 
 
 def stored_record(store: RemoteFolder, names: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -22,7 +22,7 @@ from fsspec.implementations.local import LocalFileSystem
 from trainer.core.console import announcing_wait
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url, local_path, writing
-from trainer.core.ownership import TEMPORARY, temporary_folder
+from trainer.core.ownership import TEMPORARY, move, temporary_folder
 
 T = TypeVar("T")
 
@@ -92,10 +92,13 @@ class RemoteFolder:
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
-    def entries(self, folder: str = "") -> dict[str, Entry]:
-        """The files at any depth under a folder, in order. If the URL itself is a file, its name is empty."""
+    def entries(self, folder: str = "", links_in: tuple[str, ...] = ("",)) -> dict[str, Entry]:
+        """The files at any depth under a folder, in order. If the URL itself is a file, its name is empty.
+
+        A link to a folder is followed only if it is, or lies in, one of the folders `links_in`.
+        """
         try:
-            found = self._request("listed", folder, self._find)
+            found = self._request("listed", folder, lambda path: self._find(path, links_in))
         except FileNotFoundError:
             return {}
         names = {path: path.removeprefix(self._root).lstrip("/") for path in sorted(found) if not path.endswith("/")}
@@ -137,9 +140,14 @@ class RemoteFolder:
             file.stat()
             raise
 
-    def move(self, name: str, new_name: str) -> None:
-        self._put(new_name, lambda path: self._files.cp_file(self._path(name), path), may_be_long=True)
-        self.remove(name)
+    def move_folder(self, folder: str, new_name: str) -> None:
+        """Of a link, only the link is moved."""
+        if self.is_link(folder):
+            move(Path(self._path(folder)), Path(self._path(new_name)))
+        for name in self.entries(folder):
+            copy_there = partial(self._files.cp_file, self._path(name))
+            self._put(new_name + name.removeprefix(folder), copy_there, may_be_long=True)
+            self.remove(name)
 
     def remove(self, name: str) -> None:
         """A link is somebody else's work, and stays."""
@@ -156,7 +164,7 @@ class RemoteFolder:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
-    def _find(self, folder: str, entered: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+    def _find(self, folder: str, links_in: tuple[str, ...], entered: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
         """fsspec lists a link as neither a file nor a folder. One that leads nowhere is listed, and fails when read."""
         found = self._files.find(folder, detail=True)
         for link in [path for path, info in found.items() if info.get("islink") or info["type"] == "link"]:
@@ -166,8 +174,9 @@ class RemoteFolder:
                 found[link] = {"type": "file", "size": 0}
             way = *entered, os.path.realpath(os.path.dirname(link))
             is_loop = any(Path(each).is_relative_to(os.path.realpath(link)) for each in way)
-            if found[link]["type"] == "directory" and not is_loop:
-                found |= self._find(link, way)
+            is_followed = any(Path(link).is_relative_to(self._path(name)) for name in links_in)
+            if found[link]["type"] == "directory" and is_followed and not is_loop:
+                found |= self._find(link, links_in, way)
         return found
 
     def _put(self, name: str, put: Callable[[str], object], may_be_long: bool = False) -> None:

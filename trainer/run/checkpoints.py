@@ -81,7 +81,7 @@ class Checkpoints:
             intact, damaged = newest_intact(self.folder)
             for path, error in damaged.items():
                 with _writing(path):
-                    aside = move(path, path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:4]}"))
+                    aside = set_aside(path, "damaged")
                 warn(f"{error} That checkpoint is now {aside.name}, and {intact} is used instead.")
             self._known_intact |= {intact} if intact else set()
             return intact
@@ -344,6 +344,11 @@ def remove_checkpoint(path: Path) -> None:
     """Without a readable state.json it is not known which files are the checkpoint's, so all of them stay."""
     with suppress(DamagedError):
         OwnFiles(path, own_files(read_info(path))).remove_all()
+
+
+def set_aside(path: Path, prefix: str) -> Path:
+    """Rename a checkpoint's folder, so that a run can come to that step again."""
+    return move(path, path.with_name(f"{prefix}-{path.name}-{uuid.uuid4().hex[:4]}"))
 
 
 def _states(objects: Mapping[str, Any]) -> dict[str, Any]:

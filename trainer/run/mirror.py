@@ -19,14 +19,29 @@ from filelock import FileLock, Timeout
 from trainer.core.errors import UsageError
 from trainer.core.files import EVALUATION, writing
 from trainer.core.ownership import OwnFiles, Record, move, replace_text
-from trainer.core.run_files import JOB, SUMMARY, is_job_token, is_quick_recipe, parse_summary, written_without_record
+from trainer.core.run_files import (
+    JOB,
+    SUMMARY,
+    is_job_token,
+    is_quick_recipe,
+    parse_summary,
+    run_entries,
+    written_without_record,
+)
 from trainer.core.stores import Outage, RemoteFolder, StoreError, in_parallel
 from trainer.run.checkpoints import newest_intact, saved_checkpoints, step_folders, step_number
 from trainer.run.lease import Lease
 from trainer.run.manifest import MANIFEST, best_steps
 from trainer.run.mirrored_files import MirroredFiles
 from trainer.run.remote import RemoteRun, checkpoint_name, complete_steps, is_log, step_of
-from trainer.run.removal import UNFINISHED, listed_in, remove_run, remove_stored_checkpoint, remove_stored_run
+from trainer.run.removal import (
+    UNFINISHED,
+    listed_in,
+    remove_run,
+    remove_stored_checkpoint,
+    remove_stored_run,
+    stored_checkpoints,
+)
 
 _LOG_SECONDS = 60
 _TRIES = 4  # for each request, before the whole round of uploads is begun again
@@ -78,7 +93,7 @@ class Mirror:
             owner = self._store.read(JOB) or b""
             if owner and self._lease.has_replaced_another:  # That job must not go on while this one prepares.
                 self._store.write(JOB, owner.partition(b" ")[0])
-            entries = self._store.entries()
+            entries = run_entries(self._store)
             recorded = self._files.find_own(self._store, entries)
             newest = max(complete_steps(entries), default=-1)
             self._set_aside_unlisted(entries, after=newest)
@@ -113,17 +128,21 @@ class Mirror:
         return file.read_text(encoding="utf-8")
 
     def _refuse_what_is_not_a_run(self, is_quick: bool) -> None:
-        """Once a run has been removed from it, the place of a quick run may still hold other people's files."""
+        """Where a run has been removed, by --quick or by `rm *`, other people's files may lie under other names."""
         store = self._store
-        owner = store.read(JOB)
-        if is_job_token(owner) or (owner is None and parse_summary(store.read(SUMMARY))):
+        owner, entries = store.read(JOB), run_entries(store)
+        had_run = is_job_token(owner)
+        if had_run and (SUMMARY in entries or stored_checkpoints(entries, "checkpoints/")):
             return
-        entries = store.entries()
+        if owner is None and parse_summary(store.read(SUMMARY)):
+            return
         manifests = (store.read(f"{checkpoint_name(step)}/{MANIFEST}") for step in complete_steps(entries))
         if owner is None and SUMMARY not in entries and any(listed_in(each or b"", "") for each in manifests):
             return
-        names = [name for name in entries if name == JOB or not name.startswith((".", "quick/"))]
-        if names := written_without_record(names) if is_quick else names:
+        names = [name for name in entries if not name.startswith((".", "quick/")) or (name == JOB and not had_run)]
+        if is_quick or had_run:
+            names = written_without_record(names)
+        if names:
             raise UsageError(f"{store.url} is not a run, and holds {names[0]}. Choose an empty --output.")
 
     def _remove_quick_run(self) -> None:
@@ -191,8 +210,7 @@ class Mirror:
     def _set_aside(self, step: int) -> str:
         name = checkpoint_name(step)
         new_name = name.replace("step-", "damaged-step-") + f"-{uuid.uuid4().hex[:4]}"
-        for file in self._store.entries(name):
-            self._store.move(file, file.replace(name, new_name))
+        self._store.move_folder(name, new_name)
         return new_name
 
     def _note_checkpoints_in_store(self) -> None:
@@ -288,6 +306,8 @@ class Mirror:
             for step in (step for step in best if step in local[:-1]):
                 self._upload_checkpoint(step, self._manifest_of(step))
             self._upload_checkpoint(local[-1], manifest)
+        else:  # Without a checkpoint, only the summary shows that the logs beside it are a run's.
+            self._write_if_changed(SUMMARY, summary)
         self._files.upload_changes(self._store)
         self._write_if_changed(SUMMARY, summary)
 

@@ -96,7 +96,8 @@ class MirroredFiles:
     def _download(self, store: RemoteFolder, name: str, there: Entry | None, is_changed_here: bool) -> None:
         check_inside(store, name)
         file = self._folder / name
-        with temporary_folder(self._folder.parent) as scratch:
+        # The file may have been removed since it was listed, or be a link to one that has.
+        with suppress(FileNotFoundError), temporary_folder(self._folder.parent) as scratch:
             store.download(name, theirs := scratch / "download")
             if is_changed_here and _begins_with(file, theirs):  # A job was killed before it had noted its upload.
                 self._synced[name] = _Synced((0, 0), there, was_uploaded=True)
@@ -106,7 +107,7 @@ class MirroredFiles:
                 self._warn(f"{name} has changed both in {store.url} and here. This machine's is now {aside.name}.")
             file.parent.mkdir(parents=True, exist_ok=True)
             OwnFiles(self._folder, [name]).put(name, theirs)
-        self._synced[name] = _Synced(_time_and_size(file), there, was_uploaded=False)
+            self._synced[name] = _Synced(_time_and_size(file), there, was_uploaded=False)
 
     # ---- Uploading ----
 

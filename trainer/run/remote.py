@@ -14,7 +14,7 @@ from filelock import FileLock
 from trainer.core.errors import UsageError
 from trainer.core.files import EVALUATION, is_url, local_path, writing
 from trainer.core.ownership import RECORD, OwnFiles, Record, temporary_folder
-from trainer.core.run_files import stored_record
+from trainer.core.run_files import run_entries, stored_record
 from trainer.core.stores import RemoteFolder, in_parallel, pause_after
 from trainer.run.checkpoints import newest_info, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, best_steps, read_info, sha256
@@ -63,7 +63,7 @@ class RemoteRun:
 
     def fetch_logs(self) -> None:
         """What the run wrote beside its checkpoints."""
-        names = list(filter(is_log, stored_record(self.store, self.store.entries())))
+        names = list(filter(is_log, stored_record(self.store, run_entries(self.store))))
         self.copies.remove(filter(is_log, self.copies.names.keys() - names))
         in_parallel(self.fetch, names)
 

@@ -1,13 +1,14 @@
 """Removing what a run wrote, from its folder or from its store. Everything else there stays."""
 
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from trainer.core.ownership import RECORD, TEMPORARY, OwnFiles, discard_drafts
-from trainer.core.run_files import JOB, SUMMARY, run_files, stored_record
+from trainer.core.run_files import JOB, SUMMARY, run_entries, run_files, stored_record
 from trainer.core.stores import RemoteFolder, in_parallel
-from trainer.run.checkpoints import remove_checkpoint, step_folders
+from trainer.run.checkpoints import remove_checkpoint, set_aside, step_folders
 from trainer.run.manifest import MANIFEST, DamagedError, own_files, parse_info
 
 UNFINISHED = f".{MANIFEST}{TEMPORARY}"
@@ -19,20 +20,28 @@ def remove_run(folder: Path) -> None:
     for checkpoints in folder / "checkpoints", folder / "diverged":
         for checkpoint in step_folders(checkpoints):
             remove_checkpoint(checkpoint)
+            if os.path.lexists(checkpoint):
+                set_aside(checkpoint, "kept")
         discard_drafts(checkpoints)
         OwnFiles(checkpoints).remove_all()
     discard_drafts(folder)
-    files.remove(sorted(files.names, key=lambda name: name == SUMMARY))  # Until then, the folder is known as a run's.
+    files.remove(sorted(files.names, key=_place_in_removal))
     OwnFiles(folder, [RECORD, ".lock"]).remove_all()
 
 
 def remove_stored_run(store: RemoteFolder) -> None:
-    names = store.entries()
+    names = run_entries(store)
     for checkpoint in stored_checkpoints(names, "checkpoints/", "diverged/"):
         remove_stored_checkpoint(store, checkpoint)
-    in_parallel(store.remove, [name for name in stored_record(store, names) if name != JOB])
+    for name in sorted(set(stored_record(store, names)) - {JOB}, key=_place_in_removal):
+        store.remove(name)
     store.remove(RECORD)
     store.remove(JOB)
+
+
+def _place_in_removal(name: str) -> int:
+    """If the removal is cut short, the last two show what kind of run the remaining files belong to."""
+    return {"config.yaml": 1, SUMMARY: 2}.get(name, 0)
 
 
 def remove_stored_checkpoint(store: RemoteFolder, checkpoint: str) -> None:
