@@ -204,3 +204,14 @@ def test_a_schedule_free_optimizer_is_evaluated_and_saved_at_its_evaluation_poin
     copy_until(10)
     train(schedule_free, output="resumed", save_every=3)  # Saving at other steps must not change a bit.
     assert_same_run("run", "resumed")
+
+
+def test_torch_does_not_warn_of_a_scheduler_that_steps_after_a_skipped_first_update(recwarn):
+    class Skips(Trainer):
+        def compute_loss(self, batch):
+            return self.model(batch[0]).square().mean() * (1 if self.progress.step else torch.nan)
+
+    config = Skips.Config(output="run", batch_size=12, steps=3, report=False)
+    Skips(config, model=mlp(), train_data=points(), optimizer=sgd, scheduler=schedulers.LinearLR).fit()
+    assert read_metrics()[-1]["train/skipped"] == 1
+    assert not [each for each in recwarn if "lr_scheduler.step" in str(each.message)]

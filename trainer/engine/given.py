@@ -19,8 +19,8 @@ class GivenParts:
     test_data: Any
     collate_fn: Callable[[list[Any]], Any] | None
     loss_fn: Callable[[Any, Any], Any] | None
-    optimizer: Any
-    scheduler: Any
+    optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None
+    scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None
 
     def __post_init__(self) -> None:
         self._taken: set[str] = set()
@@ -60,6 +60,7 @@ class GivenParts:
         return self._optimizer_for(model)
 
     def _optimizer_for(self, model: nn.Module) -> Optimizer:
+        assert self.optimizer is not None
         if not isinstance(self.optimizer, Optimizer):
             built = self.optimizer(model)
             if not isinstance(built, Optimizer):
@@ -81,7 +82,8 @@ class GivenParts:
             for group in self.optimizer.param_groups:
                 group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
-    def take_scheduler(self, optimizer: Optimizer) -> Any:
+    def take_scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        assert self.scheduler is not None
         self._taken.add("scheduler")
         return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)
 

@@ -49,7 +49,7 @@ class Pitfalls:
                 "rank 0's weights, but a copy that you have made keeps its own. Seed torch before you build the model."
             )
 
-    def check_optimizer_modes(self, optimizers: Collection[Any], models: Mapping[str, nn.Module]) -> None:
+    def check_optimizer_modes(self, optimizers: Collection[Optimizer], models: Mapping[str, nn.Module]) -> None:
         """`optimizers` are those that are evaluated at other weights than they train."""
         layers = (layer for model in models.values() for layer in model.modules() if layer.training)
         if optimizers and any(getattr(layer, "track_running_stats", False) for layer in layers):

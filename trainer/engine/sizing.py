@@ -3,7 +3,7 @@
 import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -18,6 +18,7 @@ from trainer.core.seeding import keep_generators
 from trainer.engine.buffers import Buffers
 from trainer.engine.models import sync_batchnorm_layers
 
+Loaded = TypeVar("Loaded")
 _HEADROOM = 0.1  # of the free memory, for fragmentation and for batches that are larger than the first
 
 
@@ -25,8 +26,8 @@ def find_accumulation(
     accelerator: Accelerator,
     models: Iterable[nn.Module],
     most: int,
-    load: Callable[[int], Any],
-    run: Callable[[Any], None],
+    load: Callable[[int], Loaded],
+    run: Callable[[Loaded], None],
 ) -> int:
     """The fewest micro-batches for each rank, up to `most`, with which every rank's forward and backward pass fits.
 

@@ -29,7 +29,7 @@ from trainer.engine.gradients.local import (
 from trainer.libraries.torch_internals import gradient_hooks
 
 
-class DDPReducer(GradientReducer):
+class DDPReducer(GradientReducer["_Workspace"]):
     """Has a DDP module for each set of parameters that an update trains."""
 
     def __init__(self, setup: ReducerSetup) -> None:
@@ -81,7 +81,7 @@ class DDPReducer(GradientReducer):
             self._sum_sparse(parameter)
         return buckets.finish(self._setup.layout.ranks)
 
-    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
+    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet["_Workspace"]:
         trained = super()._new_set(parameters)
         dense = [parameter for parameter in trained.parameters if id(parameter) not in self._sparse]
         buckets = _Buckets(dense, self._setup.no_statistics)

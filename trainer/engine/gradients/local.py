@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -14,6 +14,7 @@ from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
 from trainer.libraries.torch_internals import gives_sparse_gradient
 
+Workspace = TypeVar("Workspace")
 Forward = Callable[[], tuple[Tensor, Tensor | None]]
 """Gives a micro-batch's loss, and its statistics: a few numbers, such as its weight, that are summed with the gradient.
 
@@ -35,14 +36,14 @@ class ReducerSetup(NamedTuple):
 
 
 @dataclass
-class TrainedSet:
+class TrainedSet(Generic[Workspace]):
     """The parameters that an update trains, and what is known of the losses that it has run."""
 
     parameters: list[nn.Parameter]
     """In the models' order."""
     others: list[nn.Parameter]
     """The models' other trainable parameters, which must get no gradient."""
-    workspace: Any = None
+    workspace: Workspace = field(init=False)
     """What a subclass keeps for this set."""
     losses_to_inspect: int = 8
     """Walking a graph takes a while, so only the first few are looked at."""
@@ -55,10 +56,10 @@ class TrainedSet:
             self.has_unusual_graph |= _is_unusual(loss)
 
 
-class GradientReducer:
+class GradientReducer(Generic[Workspace]):
     """Sums in one process. An update calls `begin`, `backward` for each micro-batch, last first, and `finish`."""
 
-    _trained: TrainedSet
+    _trained: TrainedSet[Workspace]
     padding = 0
     """How many passes with no weight this rank must run first, to make as many as the others."""
     can_be_unsynced = True
@@ -67,7 +68,7 @@ class GradientReducer:
         self._setup = setup
         self._backward = setup.accelerator.backward  # Under fp16, it scales the loss.
         self._last_to_run = setup.layout.held[0]
-        self._sets: dict[tuple[int, ...], TrainedSet] = {}
+        self._sets: dict[tuple[int, ...], TrainedSet[Workspace]] = {}
         self._statistics: list[Tensor] = []
         self._protected: set[int] = set()
         self._is_synced = True
@@ -126,7 +127,7 @@ class GradientReducer:
         finally:
             self._is_synced = True
 
-    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
+    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet[Workspace]:
         members = set(parameters)
         ordered = dict.fromkeys([*(p for model in self._setup.models for p in model.parameters()), *parameters])
         others = [p for p in ordered if p.requires_grad and p not in members]

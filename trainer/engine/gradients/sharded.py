@@ -16,7 +16,7 @@ from trainer.engine.sharding.sharded_models import ShardedModels
 from trainer.libraries.torch_internals import FUSED_OPTIMIZER_KERNELS
 
 
-class ShardedReducer(GradientReducer):
+class ShardedReducer(GradientReducer[set[nn.Parameter]]):
     """A parameter with no dimension has no rows, so every rank keeps it whole."""
 
     can_be_unsynced = False
@@ -63,7 +63,7 @@ class ShardedReducer(GradientReducer):
         with self._lockstep.whole_tensors.paused(), implicit_replication(), _FusedOnOwnRows():
             yield
 
-    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
+    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet[set[nn.Parameter]]:
         trained = super()._new_set(parameters)
         trained.workspace = set(trained.parameters)
         return trained

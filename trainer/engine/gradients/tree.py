@@ -27,7 +27,7 @@ from trainer.engine.tree_sum import Subtree, TreeSum
 from trainer.libraries.torch_internals import foreach_copy_
 
 
-class TreeReducer(GradientReducer):
+class TreeReducer(GradientReducer["_Vectors"]):
     def __init__(self, setup: ReducerSetup) -> None:
         super().__init__(setup)
         for name, layer in (named for model in setup.models for named in model.named_modules()):
@@ -45,7 +45,7 @@ class TreeReducer(GradientReducer):
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         super().begin(parameters)
-        self._vectors: _Vectors = self._trained.workspace
+        self._vectors = self._trained.workspace
         self._tree = TreeSum(self._vectors.add, self._setup.layout.micro_batches)
         self._missing = set(range(len(self._trained.parameters)))
 
@@ -108,7 +108,7 @@ class TreeReducer(GradientReducer):
             tree.add_term(number, None)
         return list(tree.sums)
 
-    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet:
+    def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet["_Vectors"]:
         trained = super()._new_set(parameters)
         trained.workspace = _Vectors(trained.parameters, self._setup.no_statistics, self._setup.layout.ranks)
         return trained
