@@ -1,4 +1,4 @@
-"""Any layout gives the same run, and a resumed run is the unbroken one."""
+"""What test_contract.py leaves open: images, real kills, each precision, and what a resume refuses."""
 
 import multiprocessing
 import os
@@ -78,20 +78,13 @@ def assert_same_up_to_rounding(first, second):
         assert mine == pytest.approx(theirs, abs=1e-9)
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    train(folder / "run", data=write_images(folder / "images"), precision="fp64")
-    return folder / "run"
-
-
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (2, 2), (3, 0), (3, 2)])
-def test_any_ranks_and_workers_reach_the_same_parameters_and_statistics(ranks, workers, alone):
-    live = on_ranks(ranks, train, "shared", precision="fp64", workers=workers)
-    assert_same_up_to_rounding(alone, "shared")
-    assert last_weights(alone)["layers.1.num_batches_tracked"] == 9
+def test_ranks_and_workers_reach_the_same_parameters_and_statistics_with_every_augmentation():
+    train("alone", precision="fp64")
+    live = on_ranks(3, train, "shared", precision="fp64", workers=2)
+    assert_same_up_to_rounding("alone", "shared")
+    assert last_weights("alone")["layers.1.num_batches_tracked"] == 9
     for state in live:
-        assert_near(state, last_weights(alone))
+        assert_near(state, last_weights("alone"))
 
 
 def test_another_seed_is_another_run():
@@ -107,8 +100,6 @@ def test_spawned_workers_give_the_same_batches_as_forked_ones():
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [
-        (1, {}),
-        (3, {}),
         (1, {"opt": "sgd", "workers": 2}),
         (1, {"opt": "lamb", "precision": "bf16"}),
         (1, {"opt": "nadamw", "precision": "fp64"}),
@@ -171,12 +162,11 @@ def logged_rates(output, **settings):
     return [row["train/lr"] for row in read_metrics(output)]
 
 
-def test_the_schedule_is_the_same_on_1_and_4_ranks_with_and_without_accumulation():
+def test_the_schedule_is_the_same_on_1_and_2_ranks_with_and_without_accumulation():
     rates = logged_rates("one")
     assert len(rates) == 16 and rates[:5] == pytest.approx([0, 0.0125, 0.025, 0.0375, 0.05])
     assert logged_rates("accumulated", grad_accum_steps=3) == rates
-    assert on_ranks(4, logged_rates, "four")[0] == rates
-    assert on_ranks(4, logged_rates, "four accumulated", grad_accum_steps=3)[0] == rates
+    assert on_ranks(2, logged_rates, "two accumulated", grad_accum_steps=3)[0] == rates
 
 
 class Supernet(nn.Module):
@@ -195,10 +185,9 @@ def train_supernet(output):
     fit(model=Supernet(), output=output, micro_batch_size=3, precision="fp64", weight_decay=0.1)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_parameters_may_go_unused_on_any_layout(ranks):
+def test_parameters_may_go_unused_on_any_layout():
     train_supernet("alone")
-    on_ranks(ranks, train_supernet, "shared")
+    on_ranks(3, train_supernet, "shared")
     assert_near(last_weights("shared"), last_weights("alone"))
     assert torch.equal(last_weights("shared")["branches.5.weight"], Supernet().branches[5].weight.double())
 

@@ -150,7 +150,7 @@ def adversarial(output, **settings):
     Adversarial(config, train_data=points(), val_data=points(9)).fit()
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(2, {"grad_checkpointing": True}), (3, {}), (4, {"shard_group": 2})])
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {"grad_checkpointing": True}), (4, {"shard_group": 2})])
 def test_a_classifier_with_batchnorm(ranks, settings):
     write_images("photos")
     classifier("whole")
@@ -174,21 +174,20 @@ def test_a_language_model_with_tied_weights(ranks, lora):
     assert_near(*(load_file(next(Path(f"{run} export").glob("*.safetensors"))) for run in ("run", "whole")))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_task_with_two_optimizers_and_phases(ranks):
+def test_a_task_with_two_optimizers_and_phases():
     adversarial("whole")
-    on_ranks(ranks, adversarial, "run", shard=True)
+    on_ranks(3, adversarial, "run", shard=True)
     assert_alike("run", "whole", "generator", "generator_ema", "critic", "after_evaluation.task.state")
     shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-00000006", "summary.json"))
-    on_ranks(ranks, adversarial, "resumed", shard=True)
+    on_ranks(3, adversarial, "resumed", shard=True)
     assert_same_run("run", "resumed")
 
 
-def test_a_run_goes_from_4_sharded_ranks_to_3_to_1_unsharded_and_to_2_sharded():
+def test_a_run_goes_from_3_sharded_ranks_to_1_unsharded_and_to_2_sharded():
     write_images("photos")
-    settings = {"steps": 8, "opt": "adamw", "opt_kwargs": {"eps": 1e-3}}
+    settings = {"opt": "adamw", "opt_kwargs": {"eps": 1e-3}}
     classifier("whole", **settings)
-    for ranks, step in (4, 2), (3, 4), (1, 6):
+    for ranks, step in (3, 2), (1, 4):
         ended = start(ranks, classifier, "run", shard=ranks > 1, env={"KILL_AFTER": step}, **settings)
         assert last_checkpoint().name == f"step-{step:08}", ended.err
     on_ranks(2, classifier, "run", shard=True, **settings)

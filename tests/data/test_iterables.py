@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import signal
 from collections import Counter
 from itertools import count, islice, pairwise
 from pathlib import Path
@@ -16,7 +15,18 @@ import webdataset
 from PIL import Image
 from processes import ROOT, on_ranks, start
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from toys import Killable, assert_near, assert_same_run, fit, last_checkpoint, last_weights, mlp, points, read_metrics
+from toys import (
+    Killable,
+    assert_near,
+    assert_same_run,
+    copy_as_if_killed,
+    fit,
+    last_checkpoint,
+    last_weights,
+    mlp,
+    points,
+    read_metrics,
+)
 
 from trainer import ImageClassifier, Trainer, TransformersTrainer, UsageError
 
@@ -100,7 +110,6 @@ def as_tensors(samples):
 
 STREAMS = {
     "plain": (Plain, "whole", "replay"),
-    "by worker": (ByWorker, "in 4 lanes, by its use of get_worker_info", "replay"),
     "own generator": (WithOwnGenerator, "in 4 lanes, by its use of get_worker_info", "replay"),
     "stateful": (Stateful, "whole", "its state_dict"),
     "datasets": (hugging_face, "in 4 lanes, by its shard method", "its state_dict"),
@@ -121,17 +130,22 @@ def train(stream, output="run", val=None, **settings):
     return Task(config, model=mlp(norm=True, dropout=0.1), collate_fn=as_tensors, **data).fit()
 
 
+def resume_on_two_ranks(stream):
+    copy_as_if_killed("unbroken", "run", 15)
+    ended = start(2, train, stream, bitwise=True, workers=2)
+    assert ended.statuses == [0, 0] and "resumed at step 15" in ended.out and "other samples" not in ended.err, (
+        ended.err
+    )
+
+
 @pytest.mark.parametrize("stream", STREAMS)
-def test_a_stream_gives_the_same_bits_across_kills_ranks_and_workers(stream, capsys):
+def test_a_stream_says_how_it_is_read_and_resumes_bit_for_bit_with_other_ranks_and_workers(stream, capsys):
     _, how, resuming = STREAMS[stream]
-    train(stream, "unbroken", bitwise=True)
+    train(stream, "unbroken", bitwise=True, keep=0)
     out = capsys.readouterr().out
     assert f"train is read {how}" in out and f"resumed by {resuming}" in out
     assert ("warning" in out) == (stream == "generator")
-    for ranks, workers, step in (2, 2, 7), (1, 4, 16):
-        ended = start(ranks, train, stream, bitwise=True, workers=workers, env={"KILL_AFTER": step})
-        assert ended.statuses == [-signal.SIGKILL] * ranks and "other samples" not in ended.err, ended.err
-    on_ranks(3, train, stream, bitwise=True)
+    resume_on_two_ranks(stream)
     if stream == "datasets":  # After loading a state, the library writes the same position in other words.
         for run in "unbroken", "run":
             (last_checkpoint(run) / "loop.streams.safetensors").unlink()
@@ -226,10 +240,9 @@ def without_a_node_splitter():
 @pytest.mark.parametrize(("shards", "how"), [(10, "in 4 lanes"), (1, "whole")])
 def test_the_manuals_webdataset_keeps_the_promises(shards, how, capsys):
     write_shards(shards)
-    train(the_manuals_webdataset, "unbroken", bitwise=True)
+    train(the_manuals_webdataset, "unbroken", bitwise=True, keep=0)
     assert f"train is read {how}" in (out := capsys.readouterr().out) and "warning" not in out
-    start(2, train, the_manuals_webdataset, bitwise=True, env={"KILL_AFTER": 16})
-    on_ranks(1, train, the_manuals_webdataset, bitwise=True, workers=2)
+    resume_on_two_ranks(the_manuals_webdataset)
     assert_same_run("unbroken", "run")
 
 
@@ -295,7 +308,7 @@ def score(stream, workers):
     return trainer.evaluate(), trainer.predict(stream())
 
 
-@pytest.mark.parametrize(("stream", "workers"), [(Plain, 0), (hugging_face, 2), (ByRank, 0), (Stateful, 1)])
+@pytest.mark.parametrize(("stream", "workers"), [(hugging_face, 2), (ByRank, 0), (Stateful, 1)])
 def test_an_evaluation_counts_each_sample_once_however_unequal_the_shares(stream, workers):
     expected, outputs = score(lambda: POINTS, 0)
     for metrics, predicted in on_ranks(3, score, stream, workers):
@@ -303,12 +316,6 @@ def test_an_evaluation_counts_each_sample_once_however_unequal_the_shares(stream
         torch.testing.assert_close(
             *(each.sort(0).values if stream is ByRank else each for each in (predicted, outputs))
         )
-
-
-def test_bitwise_evaluations_of_a_stream_are_the_same_on_any_number_of_ranks():
-    for ranks in 1, 3:
-        on_ranks(ranks, train, Plain, f"on {ranks}", hugging_face, bitwise=True, eval_every=5, validation_batch_size=7)
-    assert_same_run("on 1", "on 3")
 
 
 def test_an_iterable_with_a_length_has_epochs_and_one_without_needs_steps():

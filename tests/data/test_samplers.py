@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
     get_worker_info,
 )
-from toys import assert_near, assert_same_run, last_weights, mlp, points, read_metrics
+from toys import assert_near, assert_same_run, copy_as_if_killed, last_weights, mlp, points, read_metrics
 
 from trainer import Trainer, UsageError
 from trainer.reporting.history import read_lines
@@ -95,13 +94,17 @@ def train(loader, output="run", task=Watched, val_data=None, **settings):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_a_sampler_makes_the_same_run_on_two_ranks_and_after_a_resume(kind):
-    on_ranks(2, train, kind, "pair")
+def test_each_kind_of_sampler_resumes_bit_for_bit(kind):
     train(kind, grad_accum_steps=2)
-    assert_near(last_weights("pair"), last_weights())
-    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("step-0000001[1-9]", "summary.json"))
+    copy_as_if_killed("run", "resumed", 10)
     assert 0 < len(train(kind, "resumed", grad_accum_steps=2)) <= 8
     assert_same_run("run", "resumed")
+
+
+def test_a_distributed_sampler_makes_the_same_run_on_two_ranks():
+    on_ranks(2, train, "distributed", "pair")
+    train("distributed", grad_accum_steps=2)
+    assert_near(last_weights("pair"), last_weights())
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "distributed"])

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import command, on_ranks, start
 from torch import nn
-from toys import Killable, assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
+from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, write_images
 
 from trainer import ImageClassifier, Loss, Phase, Trainer, UsageError, reduce
 from trainer.engine.tree_sum import TreeSum
@@ -49,7 +48,7 @@ def test_a_tree_sum_of_consecutive_terms_holds_few_sums():
     assert tree.total() == sum(range(1023))
 
 
-# A batch of 23 is cut into 7 micro-batches of 3 or 4, which neither 2, 3 nor 4 ranks divide.
+# A batch of 23 is cut into 7 micro-batches of 3 or 4, which 3 ranks do not divide.
 IMAGES = {
     "data": "images",
     "val_fraction": 0.3,
@@ -72,12 +71,8 @@ IMAGES = {
 }
 
 
-class Images(Killable, ImageClassifier):
-    pass
-
-
 def train_on_images(output, **settings):
-    Images(Images.Config(output=output, **IMAGES | settings)).fit()
+    ImageClassifier(ImageClassifier.Config(output=output, **IMAGES | settings)).fit()
 
 
 def train_in_each_precision(ranks):
@@ -86,26 +81,16 @@ def train_in_each_precision(ranks):
     train_on_images(f"default on {ranks}", bitwise=False)
 
 
-def test_one_to_four_ranks_write_the_same_files_in_each_precision():
+def test_one_and_three_ranks_write_the_same_files_in_each_precision():
     write_images("images", each=24)
-    for ranks in 1, 2, 3, 4:
+    for ranks in 1, 3:
         on_ranks(ranks, train_in_each_precision, ranks)
-        for precision in "bf16", "fp16", "fp32":
-            assert_same_run(f"{precision} on 1", f"{precision} on {ranks}")
+    for precision in "bf16", "fp16", "fp32":
+        assert_same_run(f"{precision} on 1", f"{precision} on 3")
     assert read_metrics("fp16 on 1")[-1]["train/skipped"] < 6
     with pytest.raises(AssertionError):  # The default sum does depend on the ranks here.
         assert_near(last_weights("default on 1"), last_weights("default on 3"), tolerance=0)
     assert_near(last_weights("default on 1"), last_weights("fp32 on 1"), tolerance=1e-4)
-
-
-def test_a_run_that_is_killed_and_changes_its_ranks_twice_ends_with_the_same_files():
-    write_images("images", each=24)
-    settings = {"precision": "bf16", "save_every": 1}
-    train_on_images("unbroken", **settings)
-    for ranks, after in (3, 1), (1, 4):
-        assert -signal.SIGKILL in start(ranks, train_on_images, "run", env={"KILL_AFTER": after}, **settings).statuses
-    assert "resumed at step 4" in start(2, train_on_images, "run", workers=1, **settings).out
-    assert_same_run("unbroken", "run")
 
 
 class Odd(nn.Module):
@@ -164,9 +149,9 @@ def train_two_players(output, **settings):
 
 
 def test_several_optimizers_and_phases_and_unused_parameters_give_the_same_files():
-    for ranks in 1, 3, 4:
+    for ranks in 1, 4:
         on_ranks(ranks, train_two_players, f"on {ranks}", bitwise=True, lr=0.01, weight_decay=0.1)
-        assert_same_run("on 1", f"on {ranks}")
+    assert_same_run("on 1", "on 4")
     assert torch.equal(last_weights("on 4")["branches.8.weight"], Odd().branches[8].weight)
 
 

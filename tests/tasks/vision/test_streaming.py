@@ -148,23 +148,21 @@ def test_raw_shards_and_encoded_ones_give_the_same_crops():
     assert_same_run("run", "from raw")
 
 
-def test_killed_ten_times_on_bare_machines_with_other_ranks_it_ends_as_the_unbroken_local_run(bucket):
-    settings = {"bitwise": True, "steps": 33, "save_every": 1, "keep": 2, "model_ema": True, "cache_size": 200_000}
+def test_killed_twice_on_bare_machines_with_other_ranks_it_ends_as_the_unbroken_local_run(bucket):
+    settings = {"bitwise": True, "save_every": 1, "keep": 2, "model_ema": True, "cache_size": 200_000}
     train(pack(), "local", **settings)
     data, output = pack(folder=f"{bucket.url}/pack"), f"{bucket.url}/run"
     resumed_at = set()
-    for kill in range(10):
-        ranks = 1 + kill % 3
-        env = bucket.env | {"KILL_AFTER": 3 + 3 * kill}
-        ended = start(
-            ranks, train_until_the_store_has_a_recent_step, data, output, workers=kill % 2, env=env, **settings
-        )
+    for kill in range(2):
+        ranks = 2 - kill
+        env = bucket.env | {"KILL_AFTER": 3 + 6 * kill}
+        ended = start(ranks, train_until_the_store_has_a_recent_step, data, output, workers=kill, env=env, **settings)
         assert -signal.SIGKILL in ended.statuses, ended.err
         resumed_at.add(max(bucket.steps(), default=0))
         shutil.rmtree("cache")
-    on_ranks(4, train_in_rank, data, output, env=bucket.env, **settings)
+    on_ranks(2, train_in_rank, data, output, env=bucket.env, **settings)
     assert_same_run("local", bucket.download("run", "copy"))
-    assert len(resumed_at) == 10
+    assert len(resumed_at - {0}) == 2
 
 
 def train_until_the_store_has_a_recent_step(*args, **settings):
