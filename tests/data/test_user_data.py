@@ -260,6 +260,8 @@ def test_a_sample_that_is_no_pair_is_named():
 
 
 class Pooled(ImageClassifier):
+    gathers = True
+
     def compute_loss(self, batch):
         return F.cross_entropy(self.gather(self.model(batch[0])), self.gather(batch[1]))
 
