@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --compile-bytecode
 PARALLEL := -n 2 --dist worksteal
 # These hold the five promises, and the losses and public names of the release.
-QUICK := test_exactness engine/test_bitwise engine/test_update engine/test_evaluation run/test_faults test_habits test_pinned test_surface
+QUICK := test_contract test_exactness step/test_update evaluation/test_evaluation run/test_faults test_pinned test_surface
 
 .PHONY: demo demo-2-ranks same-bits test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
 

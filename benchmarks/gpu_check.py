@@ -40,10 +40,10 @@ from trainer import ImageClassifier, cli
 from trainer.cli.arguments import resolve_task
 from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core import devices
-from trainer.core.settings.flags import combine, split_recipe
-from trainer.engine.gradients.ddp import DDPReducer
 from trainer.fit.runtime import runtime_of
+from trainer.parallel.gradients.ddp import DDPReducer
 from trainer.run.tensors import load_nested
+from trainer.settings.flags import combine, split_recipe
 
 TRAINING = {"data": "photos", "val_fraction": 0.25, "img_size": 32, "report": False, "workers": 0, "log_every": 2}
 CLASSIFIER = TRAINING | {"batch_size": 20, "micro_batch_size": 4, "steps": 6, "eval_every": 3, "keep": 0}

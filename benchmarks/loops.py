@@ -101,7 +101,7 @@ def mlp_lightning(args, watch):
 
 
 def fit(task, args, watch, given, **settings):
-    from trainer.core.launch.command import tune_allocator
+    from trainer.launch.command import tune_allocator
 
     class Watched(task):
         def train_step(self, batches):
@@ -143,8 +143,8 @@ def images_tuned(args, watch, context=lambda model: contextlib.nullcontext()):
 
 def images_with_our_speedups(args, watch):
     """The tuned loop with the Trainer's allocator settings, and skipping the filter taps that meet only padding."""
-    from trainer.core.launch.command import tune_allocator
-    from trainer.engine.convolutions import CpuConvolutions
+    from trainer.launch.command import tune_allocator
+    from trainer.models.convolutions import CpuConvolutions
 
     tune_allocator(CPU)
     images_tuned(args, watch, lambda model: CpuConvolutions([model]))

@@ -18,7 +18,7 @@ from urllib.parse import unquote
 def be_quick(set_value=setattr):
     """Shorten the lease and the pauses between tries."""
     from trainer.core import stores  # The tests' settings of threads must come before torch is imported.
-    from trainer.run import lease
+    from trainer.run.remote import lease
 
     set_value(lease, "SECONDS", 1.5)
     set_value(stores, "_FIRST_PAUSE_SECONDS", 0.02)

@@ -5,8 +5,8 @@ import copy
 import torch
 from processes import on_ranks
 
-from trainer.core.settings.flags import parse_config, split_recipe
-from trainer.core.settings.references import resolve
+from trainer.settings.flags import parse_config, split_recipe
+from trainer.settings.references import resolve
 
 LR = 0.05
 PLAIN = f"--opt momentum --momentum 0 --weight-decay 0 --lr {LR} --sched constant --warmup-steps 0 --precision fp64"

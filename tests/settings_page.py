@@ -7,8 +7,8 @@ from surface import TASKS
 
 from trainer import ImageClassifier, Trainer
 from trainer.core.errors import flag
-from trainer.core.settings.base import default_of, setting_types, settings_with
-from trainer.core.settings.flags import argparse_options, field_docs
+from trainer.settings.base import default_of, setting_types, settings_with
+from trainer.settings.flags import argparse_options, field_docs
 from trainer.tasks.vision.packing import PackSettings
 
 INTRODUCTION = """# Settings

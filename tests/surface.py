@@ -10,12 +10,12 @@ import re
 import trainer
 from trainer import ImageClassifier, Trainer, cli
 from trainer.core.progress import Progress
-from trainer.core.settings.base import default_of
 from trainer.data.loader import Loader
-from trainer.engine.predictions import Predictions
+from trainer.evaluation.predictions import Predictions
 from trainer.recipes import SHIPPED
 from trainer.reporting.log import Media
 from trainer.run.weights import WeightsReport
+from trainer.settings.base import default_of
 from trainer.tasks.vision.classifier import Datasets
 from trainer.tasks.vision.loaders import ImageLoader
 from trainer.tasks.vision.networks import NETWORKS

@@ -18,8 +18,8 @@ from torch.utils.data import TensorDataset
 from toys import assert_near, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
 
 from trainer import Checkpoints, ImageClassifier, Phase, Rows, RunLog, Trainer, UsageError, classification_sums, cli
-from trainer.core.settings.flags import parse_config, split_recipe
 from trainer.recipes import SHIPPED
+from trainer.settings.flags import parse_config, split_recipe
 
 INPUTS, LABELS = points()[:]
 

@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 from toys import assert_near, assert_same_run, fit, mlp
 
 from trainer import ImageClassifier, Trainer, UsageError
-from trainer.core.settings.flags import parse_config
+from trainer.settings.flags import parse_config
 
 
 class Clamping:

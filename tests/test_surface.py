@@ -10,7 +10,7 @@ from settings_page import page
 from surface import EXPORTS, TASKS, surface
 
 from trainer import ImageClassifier, Trainer
-from trainer.core.settings.flags import TIMM_FLAGS
+from trainer.settings.flags import TIMM_FLAGS
 
 PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
 METHODS = [task for task in TASKS if ".methods." in task.__module__]

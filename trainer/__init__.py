@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from trainer.core.errors import DivergedError as DivergedError
     from trainer.core.errors import UsageError as UsageError
     from trainer.core.progress import Phase as Phase
-    from trainer.engine.classification import classification_sums as classification_sums
-    from trainer.engine.evaluation import Rows as Rows
-    from trainer.engine.learning_rates import fade as fade
-    from trainer.engine.loss import Loss as Loss
-    from trainer.engine.meters import Meters as Meters
+    from trainer.evaluation.classification import classification_sums as classification_sums
+    from trainer.evaluation.evaluator import Rows as Rows
     from trainer.reporting.log import RunLog as RunLog
     from trainer.run.checkpoints import Checkpoints as Checkpoints
     from trainer.run.weights import load_weights as load_weights
+    from trainer.step.learning_rates import fade as fade
+    from trainer.step.loss import Loss as Loss
+    from trainer.step.meters import Meters as Meters
     from trainer.tasks.hugging_face import TransformersTrainer as TransformersTrainer
     from trainer.tasks.methods.adversarial_autoencoder import AdversarialAutoencoder as AdversarialAutoencoder
     from trainer.tasks.methods.constrained_qat import ConstrainedQAT as ConstrainedQAT

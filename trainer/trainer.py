@@ -17,33 +17,33 @@ from torch.utils.data import DataLoader, default_collate
 
 from trainer.core import distributed
 from trainer.core.errors import UsageError, check_names
-from trainer.core.launch.accelerator import launcher_block_classes
-from trainer.core.launch.command import run_command, tune_allocator
 from trainer.core.progress import Phase, Progress
 from trainer.core.seeding import derive_seed
-from trainer.core.settings.config import TrainerSettings, download_folder
-from trainer.core.settings.flags import parse_config, split_recipe
-from trainer.core.settings.mixins import composed_config
 from trainer.data.fetching import BatchDataset
 from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.sampled import dataset_of, options_of
-from trainer.engine.classification import classification_loss, classification_sums, classify, mean_metrics
-from trainer.engine.given import GivenParts
-from trainer.engine.learning_rates import schedule_factor
-from trainer.engine.loss import as_loss
-from trainer.engine.loss_function import LossFunction
-from trainer.engine.meters import Meters
-from trainer.engine.optimizers import create_optimizer
-from trainer.engine.outputs import as_rows, call_model, joined_outputs
-from trainer.engine.predictions import Predictions
-from trainer.engine.sharding.blocks import find_blocks
+from trainer.evaluation.classification import classification_loss, classification_sums, classify, mean_metrics
+from trainer.evaluation.loss_function import LossFunction
+from trainer.evaluation.outputs import as_rows, call_model, joined_outputs
+from trainer.evaluation.predictions import Predictions
 from trainer.fit import loop, scoring
 from trainer.fit.models import Models
 from trainer.fit.runtime import Runtime, overrides, runtime_of
+from trainer.launch.accelerator import launcher_block_classes
+from trainer.launch.command import run_command, tune_allocator
+from trainer.models.given import GivenParts
+from trainer.parallel.fsdp.blocks import find_blocks
 from trainer.reporting.log import RunLog
 from trainer.run import resuming
 from trainer.run.exports import Export, ModelsExport, write_export
 from trainer.run.saved import Saved, find_saved
+from trainer.settings.config import TrainerSettings, download_folder
+from trainer.settings.flags import parse_config, split_recipe
+from trainer.settings.mixins import composed_config
+from trainer.step.learning_rates import schedule_factor
+from trainer.step.loss import as_loss
+from trainer.step.meters import Meters
+from trainer.step.optimizers import create_optimizer
 
 
 class Trainer:

@@ -15,9 +15,9 @@ from processes import ROOT, command, launch
 from toys import read_metrics, read_summary
 
 from trainer import ImageClassifier, UsageError
-from trainer.core.settings.flags import parse_config, split_recipe
-from trainer.core.settings.references import resolve
 from trainer.recipes import SHIPPED
+from trainer.settings.flags import parse_config, split_recipe
+from trainer.settings.references import resolve
 
 QUICK = ["digits", "--steps", "3", "--output", "run"]
 

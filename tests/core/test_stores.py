@@ -13,7 +13,7 @@ from object_store import be_quick, until
 
 from trainer.core import stores
 from trainer.core.stores import RefusedError, RemoteFolder, StoreError
-from trainer.run.lease import Lease
+from trainer.run.remote.lease import Lease
 
 
 def test_links_to_files_and_folders_are_listed_and_a_loop_is_not_followed():

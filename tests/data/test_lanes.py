@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from trainer import Trainer
 from trainer.core.layout import Layout
-from trainer.core.settings.config import cache_limit
 from trainer.data.mixing import ends_fairly, measure_mixing
 from trainer.data.order import OrderSettings
 from trainer.data.shard_cache import NoRoomError, ShardCache
 from trainer.data.shards import Shards
 from trainer.data.sources.lanes import LaneOrder
+from trainer.settings.config import cache_limit
 from trainer.tasks.vision.sources.sharded_images import looks_shuffled
 
 

@@ -24,10 +24,10 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from toys import Stateful, assert_near, assert_same_run, fit, last_weights, points, read_metrics, write_images
 
 from trainer import ImageClassifier, MetaPseudoLabels, Phase, Rows, Trainer, UsageError
-from trainer.core.launch.command import run_command
 from trainer.data.fetching import BatchDataset
 from trainer.data.loader import Loader
 from trainer.data.order import Fetched, Job
+from trainer.launch.command import run_command
 
 
 class LazyFile(Dataset):

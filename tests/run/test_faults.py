@@ -15,9 +15,9 @@ from processes import ROOT, command, start
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_summary, write_as_format_3
 
 from trainer import Checkpoints, Trainer, UsageError
-from trainer.core.launch.command import run_command
-from trainer.core.settings.base import seconds
+from trainer.launch.command import run_command
 from trainer.run.tensors import Snapshot
+from trainer.settings.base import seconds
 
 SETTINGS = {"steps": 12, "micro_batch_size": 4, "eval_every": 4, "log_every": 3, "model_ema": True}
 

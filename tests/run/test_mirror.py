@@ -21,7 +21,7 @@ from toys import assert_same_run, fit, mlp, points, read_summary, write_images
 from trainer import ImageClassifier, Trainer, UsageError, cli, load_weights
 from trainer.core import stores
 from trainer.fit.runtime import runtime_of
-from trainer.run import lease
+from trainer.run.remote import lease
 from trainer.run.removal import UNFINISHED
 
 SETTINGS = {"steps": 12, "eval_every": 3, "micro_batch_size": 4, "model_ema": True, "cache_dir": "cache"}

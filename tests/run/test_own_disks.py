@@ -11,7 +11,8 @@ from processes import as_node_with_own_disk, can_mount, on_ranks, start
 from toys import Killable, assert_same_run, mlp, points, read_summary
 
 from trainer import Trainer
-from trainer.run import between_nodes, lease
+from trainer.run import between_nodes
+from trainer.run.remote import lease
 
 pytestmark = pytest.mark.skipif(not can_mount(), reason="needs the right to make a mount namespace")
 

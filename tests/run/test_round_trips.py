@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trainer import Checkpoints, Trainer
-from trainer.engine.optimizers import create_optimizer, prepare_optimizer
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.run.tensors import Snapshot, load_nested
+from trainer.step.optimizers import create_optimizer, prepare_optimizer
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool]
 # Those of Apex and bitsandbytes need a GPU, and AdaHessian is refused.

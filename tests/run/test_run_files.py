@@ -15,8 +15,8 @@ from processes import command, on_ranks, start
 from toys import assert_same_run, fit, last_checkpoint, mlp, points, read_metrics, read_summary, write_images
 
 from trainer import Trainer, UsageError, cli
-from trainer.core.launch.command import run_command
 from trainer.fit.runtime import runtime_of
+from trainer.launch.command import run_command
 from trainer.run import manifest
 
 

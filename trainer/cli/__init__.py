@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from trainer.core.console import printable
 from trainer.core.errors import TrainerError
-from trainer.core.launch.lifetime import follow_launcher, is_main_rank
+from trainer.launch.lifetime import follow_launcher, is_main_rank
 
 COMMANDS = {
     "train": "train a recipe, or resume its run",
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.enable()
     atexit.register(gc.unfreeze)  # Triton's extension would report the frozen objects as leaks, in 30 lines.
     if command not in _WITHOUT_TORCH:
-        from trainer.core.launch.command import run_command
+        from trainer.launch.command import run_command
 
         run_command(lambda: body(arguments[1:]))
     elif is_main_rank():

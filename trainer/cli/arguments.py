@@ -8,12 +8,12 @@ from typing import Any
 import trainer
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url
-from trainer.core.settings.base import setting_types
-from trainer.core.settings.flags import Parser
-from trainer.core.settings.references import resolve
-from trainer.run.remote import newest_info_at
+from trainer.run.remote.downloads import newest_info_at
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.run.saved import find_saved
+from trainer.settings.base import setting_types
+from trainer.settings.flags import Parser
+from trainer.settings.references import resolve
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.trainer import Trainer
 

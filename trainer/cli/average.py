@@ -13,19 +13,19 @@ from trainer.core.errors import UsageError, flag
 from trainer.core.files import is_url
 from trainer.core.layout import Layout
 from trainer.core.seeding import derive_seed, seed_generators
-from trainer.core.settings.config import download_folder
-from trainer.core.settings.flags import Parser
 from trainer.core.stores import RemoteFolder, open_new_folder
 from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
-from trainer.engine.evaluation import eval_mode
+from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import runtime_of
 from trainer.libraries.torch_internals import BatchNorm
 from trainer.reporting.log import format_metrics
 from trainer.run.checkpoints import saved_checkpoints
-from trainer.run.remote import checkpoint_name, complete_steps
+from trainer.run.remote.downloads import checkpoint_name, complete_steps
 from trainer.run.resuming import reads_shards_as_in_1_1
 from trainer.run.saved import Saved, find_saved
+from trainer.settings.config import download_folder
+from trainer.settings.flags import Parser
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.sources.earlier_run import EarlierRun

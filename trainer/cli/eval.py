@@ -10,10 +10,10 @@ from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json, writing
 from trainer.core.ownership import Outputs
-from trainer.core.settings.base import setting_types
-from trainer.core.settings.flags import Parser
 from trainer.fit.runtime import runtime_of
 from trainer.reporting.log import format_metrics
+from trainer.settings.base import setting_types
+from trainer.settings.flags import Parser
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.sources.image_set import ImageSet

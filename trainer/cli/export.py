@@ -11,7 +11,7 @@ from trainer.cli.arguments import add_loading_flags
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url, local_path
-from trainer.core.settings.flags import Parser
+from trainer.settings.flags import Parser
 from trainer.tasks.vision.classifier import ImageClassifier
 
 

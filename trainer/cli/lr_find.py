@@ -14,15 +14,15 @@ from trainer.cli.arguments import resolve_task
 from trainer.core.console import emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json, writing
-from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.ownership import Outputs
-from trainer.core.settings.base import values_to_rebuild
-from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.fit.loop import take_step
 from trainer.fit.runtime import runtime_of
 from trainer.fit.session import open_session
+from trainer.launch.lifetime import is_main_rank
 from trainer.reporting.page import Chart, Line, colour_of, save_png
 from trainer.run.resuming import DEFAULT_TASK
+from trainer.settings.base import values_to_rebuild
+from trainer.settings.flags import Parser, combine, split_recipe
 from trainer.trainer import Trainer
 
 _ABOUT = (

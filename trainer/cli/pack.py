@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from trainer.core.launch.lifetime import is_main_rank
-from trainer.core.settings.base import setting_types
-from trainer.core.settings.flags import Parser
 from trainer.core.stores import absolute
+from trainer.launch.lifetime import is_main_rank
+from trainer.settings.base import setting_types
+from trainer.settings.flags import Parser
 from trainer.tasks.vision.packing import PackSettings, write_pack
 
 

@@ -8,7 +8,7 @@ from trainer.cli.arguments import PREDICT_SETTINGS, parse_model_arguments
 from trainer.core.console import as_csv, as_text, emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
-from trainer.core.settings.flags import Parser
+from trainer.settings.flags import Parser
 from trainer.tasks.vision.classifier import ImageClassifier
 
 

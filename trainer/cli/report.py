@@ -55,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _download(url: str, cache: Path) -> Path:
-    from trainer.run.remote import download_for_report  # It imports torch, which a local report does without.
+    from trainer.run.remote.downloads import download_for_report  # It imports torch, which a local report does without.
 
     return download_for_report(url, cache)
 

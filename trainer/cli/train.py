@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from trainer.cli.arguments import resolve_task, shipped_task
-from trainer.core.launch.command import tune_allocator
-from trainer.core.settings.flags import parse_config, split_recipe
+from trainer.launch.command import tune_allocator
 from trainer.run.resuming import DEFAULT_TASK, inherit_from_fork
+from trainer.settings.flags import parse_config, split_recipe
 
 
 def main(arguments: Sequence[str]) -> None:

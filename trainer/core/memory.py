@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from trainer.core.launch.lifetime import local_ranks
+from trainer.launch.lifetime import local_ranks
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.base import FOR_LENGTH
-from trainer.core.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
+from trainer.settings.base import FOR_LENGTH
+from trainer.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
 _HIGHER_IS_BETTER = re.compile(

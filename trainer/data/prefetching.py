@@ -14,13 +14,13 @@ from rich.filesize import decimal
 
 from trainer.core.errors import UsageError
 from trainer.core.files import flush_to_disk
-from trainer.core.launch.lifetime import local_ranks
 from trainer.core.ownership import discard
 from trainer.core.progress import heartbeat
 from trainer.core.stores import TRANSFERS, Outage, RefusedError, RemoteFolder, StoreError, pause_after
 from trainer.data.order import Job
 from trainer.data.shard_cache import NoRoomError, second_draft
 from trainer.data.shards import SHUFFLE_ONCE, Shards, checksum_of
+from trainer.launch.lifetime import local_ranks
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from trainer.core.errors import NO_SHARED_MEMORY, UsageError, explaining_dead_workers
-from trainer.core.launch.lifetime import follow_parent_signals, starting_workers
 from trainer.data.fetching import Fetcher
 from trainer.data.order import Job
+from trainer.launch.lifetime import follow_parent_signals, starting_workers
 from trainer.libraries.torch_internals import set_dataset_of_worker
 
 

@@ -7,12 +7,12 @@ from trainer.core.errors import UsageError, flag
 from trainer.core.progress import Criterion
 from trainer.data.loader import Loader
 from trainer.data.order import Job, trial_job
-from trainer.engine.compiling import uses_cuda_graphs
-from trainer.engine.models import LayerFlags, check_finite
-from trainer.engine.optimizers import settings_in_use
 from trainer.fit import scoring
 from trainer.fit.runtime import Runtime
+from trainer.models.compiling import uses_cuda_graphs
+from trainer.models.preparing import LayerFlags, check_finite
 from trainer.reporting.display import announce_phase, announce_run
+from trainer.step.optimizers import settings_in_use
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session

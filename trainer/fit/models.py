@@ -9,13 +9,13 @@ from torch import nn
 from trainer.core.errors import check_names
 from trainer.core.narrow_weights import widen_weights
 from trainer.core.stateful import stateful_objects
-from trainer.engine.buffers import share_state
-from trainer.engine.ema import Ema
-from trainer.engine.evaluation import Evaluator
-from trainer.engine.evaluation_point import EvaluationPoint
-from trainer.engine.models import apply_settings, explaining_large_models, group_sync_batchnorm
-from trainer.engine.sharding.filling import is_on_meta
-from trainer.engine.sharding.placement import Placement
+from trainer.evaluation.evaluator import Evaluator
+from trainer.models.buffers import share_state
+from trainer.models.ema import Ema
+from trainer.models.meta_device import is_on_meta
+from trainer.models.preparing import apply_settings, explaining_large_models, group_sync_batchnorm
+from trainer.parallel.fsdp.placement import Placement
+from trainer.step.evaluation_point import EvaluationPoint
 
 if TYPE_CHECKING:
     from trainer.fit.runtime import Runtime

@@ -9,7 +9,6 @@ from trainer.core.files import is_url
 from trainer.core.layout import Layout
 from trainer.core.progress import Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed
-from trainer.core.settings.references import reference_to
 from trainer.core.stores import absolute
 from trainer.data.checks import fingerprints_of_orders
 from trainer.data.loader import Loader
@@ -18,6 +17,7 @@ from trainer.data.streams import Streams
 from trainer.fit.runtime import Runtime
 from trainer.run import resuming
 from trainer.run.folder import RunFolder
+from trainer.settings.references import reference_to
 
 QUICK_STEPS = 2
 """With --quick, the steps of each phase, and the batches of each evaluation."""

@@ -16,25 +16,25 @@ from trainer.core.console import announcing_wait
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url
-from trainer.core.launch.accelerator import create_accelerator, launcher_sharding
 from trainer.core.seeding import derive_seed, seeded
-from trainer.core.settings.base import changed_from_default, check_config, left_at_default, seconds
-from trainer.core.settings.config import TrainerSettings, cache_root
-from trainer.core.settings.reads import UnreadSettings
 from trainer.data.checks import check_loaders
 from trainer.data.loader import Loader, Loaders
-from trainer.engine.buffers import share_state
-from trainer.engine.given import GivenParts
-from trainer.engine.parallel import choose_parallel
-from trainer.engine.pitfalls import Pitfalls
-from trainer.engine.precision import Precision
 from trainer.fit.models import Models, build_models
+from trainer.fit.pitfalls import Pitfalls
+from trainer.launch.accelerator import create_accelerator, launcher_sharding
+from trainer.models.buffers import share_state
+from trainer.models.given import GivenParts
+from trainer.models.precision import Precision
+from trainer.parallel.kinds import choose_parallel
 from trainer.run import resuming
 from trainer.run.folder import RunFolder
 from trainer.run.frozen import StoredModels
 from trainer.run.initial_weights import refuse_partial_weights
 from trainer.run.saved import Saved, find_saved
 from trainer.run.weights import WeightsReport, load_matching_weights
+from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds
+from trainer.settings.config import TrainerSettings, cache_root
+from trainer.settings.reads import UnreadSettings
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session

@@ -15,19 +15,19 @@ from trainer.core.errors import DivergedError, UsageError, explaining_failures
 from trainer.core.progress import Criterion
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
 from trainer.core.stateful import placed_on
-from trainer.engine.models import LayerFlags
-from trainer.engine.precision import kernel_choice
-from trainer.engine.skips import SkippedUpdates
 from trainer.fit import checks, scoring, trials
 from trainer.fit.plan import Plan
 from trainer.fit.runtime import Runtime, runtime_of
 from trainer.fit.stage import Stage, Step
+from trainer.models.precision import kernel_choice
+from trainer.models.preparing import LayerFlags
 from trainer.reporting.display import Display, announce_end
 from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
 from trainer.run.stops import StopRequests
+from trainer.step.skips import SkippedUpdates
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer

@@ -13,16 +13,16 @@ from trainer.core.layout import MicroBatch
 from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.streams import Positions, Streams
-from trainer.engine.compiling import checking_compilation
-from trainer.engine.evaluation_point import EvaluationPoint
-from trainer.engine.learning_rates import LearningRates, refuse_scheduler
-from trainer.engine.optimizers import check_optimizers
-from trainer.engine.schedulers import Schedulers
-from trainer.engine.skips import SkippedUpdates
-from trainer.engine.stepping import draws_nothing
-from trainer.engine.update import Outcome, Updater
 from trainer.fit.runtime import Runtime
+from trainer.models.compiling import checking_compilation
 from trainer.run.optimizer_state import NamedOptimizer
+from trainer.step.evaluation_point import EvaluationPoint
+from trainer.step.learning_rates import LearningRates, refuse_scheduler
+from trainer.step.optimizers import check_optimizers
+from trainer.step.schedulers import Schedulers
+from trainer.step.skips import SkippedUpdates
+from trainer.step.stepping import draws_nothing
+from trainer.step.update import Outcome, Updater
 
 _STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
 

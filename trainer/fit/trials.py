@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, cast
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout, MicroBatch
 from trainer.data.loader import Loader
-from trainer.engine.loss import as_loss
-from trainer.engine.precision import Precision
-from trainer.engine.sizing import find_accumulation
-from trainer.engine.update import Gradient, Updater
 from trainer.fit import scoring
 from trainer.fit.plan import QUICK_STEPS, Plan
 from trainer.fit.runtime import Runtime
+from trainer.fit.sizing import find_accumulation
 from trainer.fit.stage import Step
+from trainer.models.precision import Precision
+from trainer.step.loss import as_loss
+from trainer.step.update import Gradient, Updater
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainer.core.launch.accelerator import cpu_ranks_were_asked_for
 from trainer.core.layout import Layout
 from trainer.core.progress import Phase, Progress, warmup_length
-from trainer.core.settings.config import TrainerSettings
+from trainer.launch.accelerator import cpu_ranks_were_asked_for
 from trainer.reporting.log import RunLog, format_metrics
+from trainer.settings.config import TrainerSettings
 
 _REDRAW_SECONDS = 0.25
 

@@ -18,10 +18,10 @@ from trainer.core.console import SafeStream, Table, as_csv, printable
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError, is_pruning
 from trainer.core.files import METRICS, TIMINGS, local_path, to_json, writing
-from trainer.core.launch import watchdog
 from trainer.core.ownership import Record
 from trainer.core.progress import Criterion, Progress
 from trainer.core.run_files import REPORT, run_files
+from trainer.launch import watchdog
 from trainer.reporting.history import MediaFile, list_media, rewind_log
 from trainer.reporting.trackers import RunInfo, Trackers
 

@@ -25,10 +25,10 @@ from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, flush_to_disk, local_path, to_json
-from trainer.core.launch import watchdog
 from trainer.core.ownership import OwnFiles, discard, discard_drafts, move
 from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
 from trainer.core.stateful import as_states, placed_on, with_objects
+from trainer.launch import watchdog
 from trainer.libraries.compiler_internals import without_compile_wrapper
 from trainer.libraries.torch_internals import layer_versions, set_layer_versions
 from trainer.run.between_nodes import readable_everywhere

@@ -20,7 +20,6 @@ from trainer.core.console import announcing_wait
 from trainer.core.distributed import check_same_on_all_ranks, gather_objects, on_main
 from trainer.core.errors import UsageError, is_pruning
 from trainer.core.files import EVALUATION, METRICS, TIMINGS, is_url, local_path, to_json, writing
-from trainer.core.launch import watchdog
 from trainer.core.ownership import OwnFiles, discard_drafts
 from trainer.core.progress import Progress, heartbeat
 from trainer.core.run_files import (
@@ -33,9 +32,8 @@ from trainer.core.run_files import (
     read_summary,
     run_files,
 )
-from trainer.core.settings.base import seconds
-from trainer.core.settings.config import TrainerSettings, cache_root
 from trainer.core.stores import absolute
+from trainer.launch import watchdog
 from trainer.run.checkpoints import (
     AFTER_EVALUATION,
     Checkpoints,
@@ -47,9 +45,9 @@ from trainer.run.checkpoints import (
 )
 from trainer.run.holding import JobToken, RunLock
 from trainer.run.manifest import read_info
-from trainer.run.mirror import Mirror
 from trainer.run.provenance import describe_start
-from trainer.run.remote import folder_for
+from trainer.run.remote.downloads import folder_for
+from trainer.run.remote.mirror import Mirror
 from trainer.run.removal import remove_run
 from trainer.run.resuming import (
     DEFAULT_TASK,
@@ -61,6 +59,8 @@ from trainer.run.resuming import (
     is_fork_of,
 )
 from trainer.run.saved import read_progress
+from trainer.settings.base import seconds
+from trainer.settings.config import TrainerSettings, cache_root
 
 _ALWAYS_WRITTEN = "config.yaml", "log.txt", METRICS, TIMINGS, "provenance.jsonl", SUMMARY
 _OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point"  # A checkpoint may lack these.

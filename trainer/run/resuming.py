@@ -23,13 +23,13 @@ from trainer.core.layout import Layout, check_micro_batch_count, count_micro_bat
 from trainer.core.ownership import new_folder
 from trainer.core.progress import Phase, Progress
 from trainer.core.run_files import run_files
-from trainer.core.settings.base import default_of, settings_with
-from trainer.core.settings.config import TrainerSettings
 from trainer.core.stores import absolute
 from trainer.run.checkpoints import newest_intact, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, best_steps, own_files, read_info, verify, write_info
-from trainer.run.remote import download_for_fork, newest_info_at
+from trainer.run.remote.downloads import download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
+from trainer.settings.base import default_of, settings_with
+from trainer.settings.config import TrainerSettings
 
 DEFAULT_TASK = "trainer:ImageClassifier"
 SEEN_IMAGES = "seen images"

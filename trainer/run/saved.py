@@ -11,12 +11,12 @@ import torch
 from trainer.core.errors import UsageError
 from trainer.core.files import cache_folder, is_url
 from trainer.core.progress import Progress
-from trainer.core.settings.base import details_of, overlay, setting_types, settings_with
-from trainer.core.settings.references import is_reference
 from trainer.run.checkpoints import newest_intact, restore, step_name
 from trainer.run.manifest import MANIFEST, read_info, verify
 from trainer.run.private_paths import with_remembered_paths, without_paths
-from trainer.run.remote import download_weights
+from trainer.run.remote.downloads import download_weights
+from trainer.settings.base import details_of, overlay, setting_types, settings_with
+from trainer.settings.references import is_reference
 
 
 @dataclass

@@ -15,12 +15,12 @@ from accelerate import Accelerator
 
 from trainer.core.distributed import SharedFlag, gather_objects
 from trainer.core.errors import TrainerError, is_pruning
-from trainer.core.launch.lifetime import seconds_since_launch, signals_to_handle
-from trainer.core.launch.rendezvous import choose_gloo_interface, master_address
-from trainer.core.launch.watchdog import Watchdog
 from trainer.core.progress import heartbeat
-from trainer.core.settings.base import seconds
-from trainer.core.settings.config import FaultSettings
+from trainer.launch.lifetime import seconds_since_launch, signals_to_handle
+from trainer.launch.rendezvous import choose_gloo_interface, master_address
+from trainer.launch.watchdog import Watchdog
+from trainer.settings.base import seconds
+from trainer.settings.config import FaultSettings
 
 
 class StopRequests:

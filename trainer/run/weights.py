@@ -25,7 +25,7 @@ from trainer.core.shards import is_sharded, mesh_of, own_part
 from trainer.run.checkpoints import unwrapped, with_versions
 from trainer.run.frozen import has_base
 from trainer.run.manifest import MANIFEST, DamagedError, read_info, verify
-from trainer.run.remote import download_weights
+from trainer.run.remote.downloads import download_weights
 from trainer.run.saved import find_saved
 from trainer.run.stored_rows import read
 from trainer.run.tensors import load_nested

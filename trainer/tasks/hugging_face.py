@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader, default_collate
 from trainer.core.errors import UsageError
 from trainer.core.shards import is_sharded, whole
 from trainer.data.loader import Loader
-from trainer.engine.classification import classification_sums
-from trainer.engine.loss import Loss
-from trainer.engine.predictions import IGNORED
+from trainer.evaluation.classification import classification_sums
+from trainer.evaluation.predictions import IGNORED
 from trainer.fit.runtime import overrides
 from trainer.run.exports import Export
 from trainer.run.frozen import mark_weights
+from trainer.step.loss import Loss
 from trainer.trainer import Trainer
 
 try:

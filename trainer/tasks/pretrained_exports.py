@@ -23,7 +23,7 @@ from trainer.core.narrow_weights import dtypes_as_built
 from trainer.core.ownership import OwnFiles, replace_text
 from trainer.core.seeding import seeded
 from trainer.core.shards import is_sharded
-from trainer.engine.evaluation import eval_mode
+from trainer.evaluation.evaluator import eval_mode
 from trainer.libraries.transformers_internals import attention_implementation, has_loaded_adapter
 from trainer.run.exports import TOLERANCE, Comparison, Export, compare_states, difference
 from trainer.run.private_paths import is_private_path, without_paths

@@ -16,14 +16,14 @@ from trainer.core.console import as_text, emit
 from trainer.core.devices import fastest_precision
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
-from trainer.core.launch.accelerator import cores_per_rank
-from trainer.core.launch.lifetime import is_main_rank
 from trainer.core.layout import count_micro_batches
 from trainer.core.ownership import Outputs
-from trainer.core.settings.base import values_to_rebuild
-from trainer.core.settings.flags import Parser, combine, split_recipe
+from trainer.launch.accelerator import cores_per_rank
+from trainer.launch.lifetime import is_main_rank
 from trainer.run.provenance import describe_machine
 from trainer.run.resuming import DEFAULT_TASK
+from trainer.settings.base import values_to_rebuild
+from trainer.settings.flags import Parser, combine, split_recipe
 from trainer.tasks.vision.sources.packs import is_pack
 from trainer.trainer import Trainer
 

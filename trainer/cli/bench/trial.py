@@ -23,12 +23,12 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
 from trainer.core.files import writing
-from trainer.core.launch.command import release_free_memory, tune_allocator
 from trainer.core.memory import limited_memory
 from trainer.core.ownership import Outputs, temporary_folder
 from trainer.fit.loop import do_what_is_due, take_step
 from trainer.fit.session import Session, open_session
 from trainer.fit.stage import Step
+from trainer.launch.command import release_free_memory, tune_allocator
 from trainer.libraries.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images

@@ -11,9 +11,9 @@ from trainer.cli.check.comparisons import SHORT_RUN, check_task
 from trainer.core.console import emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
-from trainer.core.settings.base import values_to_rebuild
-from trainer.core.settings.flags import Parser, combine, split_recipe
 from trainer.run.resuming import DEFAULT_TASK
+from trainer.settings.base import values_to_rebuild
+from trainer.settings.flags import Parser, combine, split_recipe
 
 
 def main(arguments: Sequence[str]) -> None:

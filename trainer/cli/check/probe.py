@@ -16,15 +16,15 @@ from trainer.cli.check.digests import Digest, attributes, containers, digest, le
 from trainer.core.files import METRICS
 from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
-from trainer.core.settings.references import resolve
 from trainer.core.stateful import as_states
 from trainer.data.loader import Loader
-from trainer.engine.buffers import Buffers
-from trainer.engine.evaluation import eval_mode
-from trainer.engine.loss import as_loss
+from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import runtime_of
 from trainer.fit.session import Session
+from trainer.models.buffers import Buffers
 from trainer.reporting.history import read_lines
+from trainer.settings.references import resolve
+from trainer.step.loss import as_loss
 from trainer.trainer import Trainer
 
 _MAX_PHASES = 3

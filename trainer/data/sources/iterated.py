@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core.containers import attributes_of, named_leaves
 from trainer.core.errors import UsageError
-from trainer.core.launch import watchdog
 from trainer.core.seeding import CPU, derive_seed, keep_generators
 from trainer.data.fetching import Fetcher
 from trainer.data.generators import find_generators, search
@@ -22,6 +21,7 @@ from trainer.data.order import Fetched, Job, Order, OrderSettings
 from trainer.data.sources.iterable_readers import Lane, OneShot, Reader, Request, Route, digest_of, has_state
 from trainer.data.sources.library_streams import ends_with_shortest_source, picks_by_position
 from trainer.data.sources.source import Gather, Source
+from trainer.launch import watchdog
 
 _FIRST_SAMPLES = 64
 _STATE_TRIAL = (7, 5)  # samples in a step, and steps

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.core.errors import UsageError
-from trainer.core.launch.lifetime import local_ranks
 from trainer.core.seeding import derive_seed
 from trainer.data.fetching import Fetcher
 from trainer.data.mixing import FEWEST_TRACKS_IF_SORTED
@@ -27,6 +26,7 @@ from trainer.data.order import Fetched, Job, Order, OrderSettings
 from trainer.data.prefetching import Prefetcher, check_cache_size
 from trainer.data.shards import SHUFFLE_ONCE, Shards
 from trainer.data.sources.source import Fetch, Results, Source
+from trainer.launch.lifetime import local_ranks
 
 _MOST_MIXED_STEPS = 32
 _TRACKS_IN_STEP_IF_SHUFFLED = 8

@@ -18,19 +18,19 @@ from torch.utils.data import DataLoader, Dataset
 from trainer.core.distributed import on_main
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url
-from trainer.core.settings.base import FOR_LOSS
-from trainer.core.settings.config import download_folder
 from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.sampled import dataset_of, with_dataset
-from trainer.engine.classification import logits_of
-from trainer.engine.evaluation import Rows
-from trainer.engine.models import freeze_statistics
-from trainer.engine.predictions import MOST_GUESSES, Predictions
+from trainer.evaluation.classification import logits_of
+from trainer.evaluation.evaluator import Rows
+from trainer.evaluation.predictions import MOST_GUESSES, Predictions
 from trainer.fit.runtime import overrides
+from trainer.models.preparing import freeze_statistics
 from trainer.run.exports import Export, ModelsExport, write_export
 from trainer.run.manifest import MANIFEST, verify
-from trainer.run.remote import newest_info_at
+from trainer.run.remote.downloads import newest_info_at
 from trainer.run.saved import Saved, find_saved
+from trainer.settings.base import FOR_LOSS
+from trainer.settings.config import download_folder
 from trainer.tasks.vision.exports import image_exports, model_card, portable
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.image_loading import OUR_IMAGES, labels_in, load_images, thumbnails, workers_of

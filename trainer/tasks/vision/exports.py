@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from trainer.core.files import is_url, to_json
 from trainer.core.ownership import replace_text
 from trainer.core.seeding import seeded
-from trainer.core.settings.base import setting_types
-from trainer.engine.evaluation import eval_mode
+from trainer.evaluation.evaluator import eval_mode
 from trainer.libraries.timm_internals import load_model_config_from_path, save_config_for_hf
 from trainer.run.exports import TOLERANCE, Comparison, Export, Models, ModelsExport
 from trainer.run.private_paths import without_paths
 from trainer.run.saved import Saved
+from trainer.settings.base import setting_types
 from trainer.tasks.vision.models import OTHER_TARGET, is_timm_name
 from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.targets import Regression, Target, scale_of

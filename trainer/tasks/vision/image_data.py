@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first, on_main
 from trainer.core.errors import UsageError, flag
-from trainer.core.settings.config import cache_root
 from trainer.run.between_nodes import copy_to_every_node
 from trainer.run.private_paths import LEFT_OUT
-from trainer.run.remote import newest_info_at
+from trainer.run.remote.downloads import newest_info_at
 from trainer.run.weights import weights_info
+from trainer.settings.config import cache_root
 from trainer.tasks.vision.loaders import (
     label_rows_of,
 )

@@ -14,13 +14,13 @@ from PIL import Image
 from torch.utils.data import DataLoader, default_collate
 
 from trainer.core.errors import UsageError, flag
-from trainer.core.settings.base import superseded_settings
 from trainer.data.loader import Loader
 from trainer.data.shards import NotFetchedError
 from trainer.data.sources import check_dataset
 from trainer.data.sources.iterated import is_iterable
 from trainer.data.sources.sampled import dataset_of, with_dataset
-from trainer.engine.predictions import no_thumbnails
+from trainer.evaluation.predictions import no_thumbnails
+from trainer.settings.base import superseded_settings
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.normalize import Normalize, NormalizeViews, Preview

@@ -21,15 +21,15 @@ from torch.utils.data import Subset, TensorDataset
 from trainer.core.console import emit
 from trainer.core.distributed import main_ranks_first
 from trainer.core.errors import UsageError
-from trainer.core.launch.accelerator import check_ranks, cores_per_rank
 from trainer.core.layout import Layout
 from trainer.core.ownership import RECORD, ForeignFileError, Record
 from trainer.core.seeding import CPU, derive_seed, keep_generators
-from trainer.core.settings.config import CacheSettings
 from trainer.data.loader import Loader
 from trainer.data.order import Job, OrderSettings, whole_pass
 from trainer.data.sources.iterated import is_iterable
+from trainer.launch.accelerator import check_ranks, cores_per_rank
 from trainer.reporting.log import RunLog
+from trainer.settings.config import CacheSettings
 from trainer.tasks.vision.images.batches import ImageBatches
 from trainer.tasks.vision.images.decode import BadImageError
 from trainer.tasks.vision.images.normalize import Normalize

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from trainer.core.errors import UsageError, flag
-from trainer.core.settings.references import is_reference
-from trainer.engine.classification import logits_of
-from trainer.engine.evaluation import eval_mode
-from trainer.engine.models import freeze_statistics
+from trainer.evaluation.classification import logits_of
+from trainer.evaluation.evaluator import eval_mode
 from trainer.libraries.torch_internals import BatchNorm
+from trainer.models.preparing import freeze_statistics
+from trainer.settings.references import is_reference
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.models import (
     FOR_MODEL,

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.core.settings.base import FOR_OPTIMIZER, NEW_RUN_ONLY, TRAINING_ONLY, setting_types
-from trainer.core.settings.references import is_reference, resolve
+from trainer.settings.base import FOR_OPTIMIZER, NEW_RUN_ONLY, TRAINING_ONLY, setting_types
+from trainer.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
 from trainer.tasks.vision.settings import PreprocessingSettings
 from trainer.tasks.vision.sources.image_set import ImageSet

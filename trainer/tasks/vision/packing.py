@@ -23,14 +23,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from trainer.core.console import SafeStream, printable
 from trainer.core.errors import UsageError
 from trainer.core.files import check_disk_space, is_url, to_json
-from trainer.core.launch.accelerator import cores_per_rank
 from trainer.core.ownership import discard, new_folder, temporary_folder
 from trainer.core.seeding import keep_generators
-from trainer.core.settings.base import byte_count
 from trainer.core.stores import RemoteFolder, open_new_folder
 from trainer.data.loader import Loader
 from trainer.data.order import whole_pass
 from trainer.data.shards import checksum_of
+from trainer.launch.accelerator import cores_per_rank
+from trainer.settings.base import byte_count
 from trainer.tasks.vision.images.batches import tiny_shape
 from trainer.tasks.vision.images.decode import BadImageError, as_picture
 from trainer.tasks.vision.settings import SourceSettings

@@ -10,7 +10,7 @@ from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_
 
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
-from trainer.core.settings.base import FOR_LOSS, MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
+from trainer.settings.base import FOR_LOSS, MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
 from trainer.tasks.vision.images.decode import MAX_PIXELS
 
 FOR_IMAGES = {"unread_if": "builds its own loaders. Use self.image_loader(dataset, training=) there"}

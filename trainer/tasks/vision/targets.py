@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
-from trainer.core.settings.config import OptimizerSettings
-from trainer.engine.classification import classification_loss, classification_sums, classify, logits_of
-from trainer.engine.evaluation import Rows
-from trainer.engine.loss import Loss
-from trainer.engine.predictions import Predictions
+from trainer.evaluation.classification import classification_loss, classification_sums, classify, logits_of
+from trainer.evaluation.evaluator import Rows
+from trainer.evaluation.predictions import Predictions
 from trainer.libraries.torch_internals import forward_hooks
+from trainer.settings.config import OptimizerSettings
+from trainer.step.loss import Loss
 from trainer.tasks.vision.loaders import balancing_weights
 from trainer.tasks.vision.sources.sparse_labels import SparseLabels
 from trainer.tasks.vision.vector_predictions import (

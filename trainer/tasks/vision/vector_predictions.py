@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from trainer.engine.predictions import Thumbnails, no_thumbnails
+from trainer.evaluation.predictions import Thumbnails, no_thumbnails
 
 ROWS = "outputs and targets"
 _MOST_MISTAKES = 24

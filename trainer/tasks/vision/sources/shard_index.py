@@ -26,10 +26,10 @@ from rich.filesize import decimal
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url, writing
 from trainer.core.ownership import Record, discard, temporary_folder
-from trainer.core.settings.config import cache_limit, cache_root
 from trainer.core.stores import Entry, RemoteFolder, StoreError, check_url, in_parallel
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import CHECKSUM_BYTES, Shards, checksum_of
+from trainer.settings.config import cache_limit, cache_root
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.archives import read_archives
 from trainer.tasks.vision.sources.arrays import ArrayWriter, Ragged, map_arrays

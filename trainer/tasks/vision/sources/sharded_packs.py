@@ -13,10 +13,10 @@ from filelock import FileLock
 from trainer.core.errors import UsageError
 from trainer.core.files import is_url, writing
 from trainer.core.ownership import Record
-from trainer.core.settings.config import cache_limit, cache_root
 from trainer.core.stores import RemoteFolder, pause_after
 from trainer.data.shard_cache import ShardCache
 from trainer.data.shards import Shards, checksum_of
+from trainer.settings.config import cache_limit, cache_root
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.arrays import Ragged, map_arrays, start_of
 from trainer.tasks.vision.sources.sharded_images import ReadImages, ShardedImages, ShardReader

@@ -1,1 +1,0 @@
-"""The computation: updates, evaluation, optimizers and the models' state."""

@@ -1,0 +1,1 @@
+"""What is done to a task's models: placing, precision, compiling, buffers and the EMA."""

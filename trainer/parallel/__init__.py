@@ -1,0 +1,1 @@
+"""How the ranks work together: replicated, in the fixed tree of --bitwise, or sharded."""

@@ -1,0 +1,314 @@
+"""One update: the gradient of the whole global batch, summed over micro-batches and ranks, and the optimizers' step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from math import inf, isfinite, nan
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.core.devices import is_asynchronous
+from trainer.core.distributed import SharedFlag
+from trainer.core.errors import TrainerError, UsageError, explain_size_error, suggestion
+from trainer.core.layout import Layout, MicroBatch
+from trainer.core.seeding import seed_generators
+from trainer.libraries.torch_internals import foreach_mul_, foreach_norm
+from trainer.models.buffers import Buffers
+from trainer.models.compiling import uses_cuda_graphs
+from trainer.models.convolutions import CpuConvolutions
+from trainer.models.precision import Precision
+from trainer.models.preparing import sync_batchnorm_layers
+from trainer.parallel.gradients.local import ReducerSetup
+from trainer.parallel.kinds import Parallel
+from trainer.step.loss import Loss, as_loss
+from trainer.step.meters import Meters
+from trainer.step.stepping import SkippableStep, takes_sparse_gradients
+from trainer.step.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
+
+_GRADIENT = attrgetter("grad")
+_IS_SPARSE = attrgetter("is_sparse")
+
+
+class WeightedLoss(NamedTuple):
+    """A micro-batch's `Loss`, detached and with its weight filled in."""
+
+    value: Tensor
+    logs: Mapping[str, Tensor | float]
+    weight: Tensor | float
+
+
+class Gradient(NamedTuple):
+    """A gradient of the global batch that lies in the parameters, and waits for the optimizers' step."""
+
+    optimizer_names: list[str]
+    parameters: list[nn.Parameter]
+    losses: list[WeightedLoss]
+    """Those of this rank's micro-batches."""
+    loss: Tensor
+    """The weighted mean over the global batch. It is on the device, and nothing has waited for it."""
+    was_scaled: bool
+
+
+class Outcome(NamedTuple):
+    """What an update leaves for the logs. On a GPU its tensors are there, and nothing has waited for them."""
+
+    optimizer_names: list[str]
+    losses: list[WeightedLoss]
+    grad_norm: Tensor
+    was_taken: Tensor | bool
+    scale_can_fall: Tensor | bool
+
+
+class Updater:
+    """Makes the updates of one stage."""
+
+    def __init__(
+        self,
+        parallel: Parallel,
+        precision: Precision,
+        models: Sequence[nn.Module],
+        optimizers: dict[str, Optimizer],
+        meters: Meters,
+        layout: Layout,
+        batch_size: int,
+        flag: SharedFlag,
+        gathers: bool,
+    ) -> None:
+        accelerator, settings = parallel.accelerator, parallel.settings
+        self.optimizers = optimizers
+        self._parallel = parallel
+        self._gathers = gathers
+        self._accelerator = accelerator
+        self._device = accelerator.device
+        self._is_asynchronous = is_asynchronous(self._device)
+        self._steps: dict[str, SkippableStep] = {}
+        self._flag = flag
+        self._precision = precision
+        self._meters = meters
+        self._layout = layout
+        self._batch_size = batch_size
+        self._clip_grad = settings.clip_grad
+        self._buffers = Buffers(models)
+        self._uses_cuda_graphs = uses_cuda_graphs(settings)
+        setup = ReducerSetup(
+            accelerator,
+            models,
+            layout,
+            # A forward pass that is computed again would count twice in BatchNorm's statistics.
+            around_backward=Buffers(models).preserved if settings.grad_checkpointing else nullcontext,
+            no_statistics=torch.zeros(len(Statistics._fields), dtype=precision.dtype, device=self._device),
+            sets_kept=2 * len(optimizers),
+            gradients_are_overwritten=self._uses_cuda_graphs,
+        )
+        self.reducer = parallel.reducer(setup)
+        self._convolutions = CpuConvolutions(models) if self._device.type == "cpu" else nullcontext()
+        has_sync_bn = bool(sync_batchnorm_layers(models))
+        if has_sync_bn and layout.micro_batches % layout.ranks:
+            raise UsageError(
+                "SyncBatchNorm, the model's own or that of --sync-bn, needs every rank to hold as many micro-batches, "
+                f"and {layout.ranks} ranks do not divide {layout.micro_batches}. Change --micro-batch-size or the "
+                "number of ranks."
+            )
+        # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
+        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or gathers or parallel.splits_weights)
+
+    def accumulate_gradient(
+        self, names: list[str], loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch]
+    ) -> Gradient:
+        """Give the named optimizers' parameters the gradient of the weighted mean loss of the global batch."""
+        parameters = self._reset_gradients(names)
+        optimizers = [self.optimizers[name] for name in names]
+        label = "+".join(names)
+        self._buffers.remember()
+        # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
+        # ranks, or fp16 would overflow at other steps.
+        expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
+        self.reducer.begin(parameters)
+        with self._convolutions:
+            losses = self._forward_and_backward(loss_fn, micro_batches, expected_weight)
+        statistics = self.reducer.finish()
+
+        gradients = _gradients(parameters)
+        if any(map(_IS_SPARSE, gradients)):
+            _prepare_sparse_gradients(optimizers)
+            gradients = _gradients(parameters)
+        scaler = self._precision.scaler
+        was_scaled = scaler.is_enabled() and bool(gradients)
+        if was_scaled:
+            with self.reducer.stepping():
+                for optimizer in optimizers:
+                    scaler.unscale_(optimizer)
+        loss = losses[0].value
+        if statistics is not None:
+            total = unpack_statistics(statistics, self._is_asynchronous)
+            self._flag.receive(total.raised_flags)
+            loss = divide_by_total_weight(
+                self.reducer.own_parts(gradients), total, expected_weight, self._precision.dtype
+            )
+            if scaler.is_enabled():
+                weight = torch.as_tensor(total.weight, dtype=self._precision.dtype)
+                self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
+        return Gradient(names, parameters, losses, loss, was_scaled)
+
+    def step_optimizers(self, gradient: Gradient) -> Outcome:
+        """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
+        names, loss = gradient.optimizer_names, gradient.loss
+        gradients = _gradients(gradient.parameters)
+        grad_norm = self.reducer.total_norm(gradients, self._total_norm) if gradients else torch.zeros_like(loss)
+        # Both values are the same on every rank, so either all ranks take the step or all skip it.
+        is_finite = (
+            (loss + grad_norm).abs_() < inf if self._is_asynchronous else isfinite(loss.item() + grad_norm.item())
+        )
+        was_taken = self._buffers.share_or_roll_back(self._accelerator, is_finite)
+        if self._clip_grad is not None and gradients:
+            factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
+            foreach_mul_(self.reducer.own_parts(gradients), factor)
+        for name in names:
+            with self.reducer.stepping():
+                self._steps[name](was_taken)
+
+        scale_can_fall: Tensor | bool = False
+        if gradient.was_scaled:
+            scaler = self._precision.scaler
+            scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
+            scaler.update()
+        return Outcome(names, gradient.losses, grad_norm, was_taken, scale_can_fall)
+
+    def check_collective(self, call: str) -> None:
+        """Refuse a call that waits for the other ranks, if they may not make it. In a real update they do."""
+
+    def check_gather(self, may_be_empty: bool) -> None:
+        self._parallel.check_gather(self._layout)
+        if may_be_empty and not self._gathers:
+            raise UsageError(
+                "self.gather waits for every rank, and this data can leave a rank without samples: its loader's "
+                "batches may not fill an epoch's last step, or unreadable images are skipped. Set `gathers = True` "
+                "in the task's class."
+            )
+
+    def close(self) -> None:
+        self.reducer.close()
+        self._convolutions = nullcontext()  # torch gets its own kernel back.
+
+    def _reset_gradients(self, names: list[str]) -> list[nn.Parameter]:
+        """Returns the named optimizers' parameters that learn."""
+        parameters = []
+        for name in names:
+            if name not in self.optimizers:
+                known = ", ".join(self.optimizers)
+                raise UsageError(
+                    f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
+                )
+            if name not in self._steps:  # A task may step another optimizer itself, such as one with a closure.
+                self._steps[name] = SkippableStep(self.optimizers[name], self._device)
+            for group in self.optimizers[name].param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None  # One that has been frozen would keep stepping on its last gradient.
+                    if parameter.requires_grad:
+                        parameters.append(parameter)
+        if not parameters:
+            label = "+".join(names)
+            raise UsageError(f"Every parameter of the optimizer {label!r} is frozen, so it has nothing to update.")
+        return parameters
+
+    def _forward_and_backward(
+        self, loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch], expected_weight: Tensor | int
+    ) -> list[WeightedLoss]:
+        """Give the reducer each micro-batch's loss, times its share of the expected weight."""
+        losses: list[WeightedLoss] = []
+
+        def forward() -> tuple[Tensor, Tensor | None]:
+            value, logs, weight = self._compute_loss(loss_fn, micro_batch)
+            losses.append(WeightedLoss(value.detach(), logs, weight))
+            statistics = None
+            if self._layout.micro_batches > 1:
+                dtype = self._precision.dtype
+                statistics = pack_statistics(value.detach(), weight, self._flag.is_raised, dtype, self._is_asynchronous)
+                value = value * (weight / expected_weight)
+            elif isinstance(weight, Tensor) or weight == 0:
+                value = value * (weight != 0)
+            return value, statistics
+
+        for _ in range(self.reducer.padding):
+            seed_generators(micro_batches[0].seed, self._device)
+            with self._meters.paused():
+                self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None))
+            self._buffers.restore()
+
+        # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
+        # buffers of micro-batch 0, which all ranks then keep.
+        for micro_batch in reversed(micro_batches):
+            if losses:
+                self._buffers.restore()
+            seed_generators(micro_batch.seed, self._device)
+            if self._uses_cuda_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            try:
+                self.reducer.backward(micro_batch.number, forward)
+            except (MemoryError, RuntimeError, ValueError) as error:
+                explain_size_error(error, "a micro-batch", micro_batch.samples, "--micro-batch-size")
+                raise
+        return losses
+
+    def _compute_loss(self, loss_fn: Callable[[Any], Any], micro_batch: MicroBatch) -> tuple[Tensor, Any, Any]:
+        """The loss as a scalar of at least float32, the values to log, and its weight."""
+        # Entering a disabled autocast takes time, and is needed only to switch off one that the caller has entered.
+        needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device.type)
+        with self._precision.autocast() if needs_autocast else nullcontext():
+            if micro_batch.samples:
+                value, logs, weight = as_loss(loss_fn(micro_batch.batch))
+            else:
+                value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
+        if value.ndim or value.dtype.itemsize < 4:
+            value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+        if weight is None or not micro_batch.samples:
+            weight = micro_batch.samples
+        elif isinstance(weight, Tensor):
+            stays_on_device = self._is_asynchronous and weight.device == value.device
+            weight = weight.detach().reshape(()).to(value) if stays_on_device else weight.item()
+        if not value.requires_grad and weight != 0:
+            raise UsageError(
+                "The loss has no gradient: it was detached, computed under no_grad, or uses no trainable "
+                "parameter. To leave a micro-batch out, return Loss(loss, weight=0)."
+            )
+        return value, logs, weight
+
+    def _loss_of_no_samples(self, loss_fn: Callable[[Any], Any], batch: Any) -> Loss:
+        """For a micro-batch that only pads an epoch's last step, or none of whose samples could be read."""
+        if not self._loss_is_collective:
+            return Loss(torch.full((), nan, dtype=self._precision.dtype, device=self._device))
+        try:
+            return as_loss(loss_fn(batch))
+        except (RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, TrainerError):
+                raise
+            raise UsageError(
+                "A micro-batch has lost all its samples, as none could be read. Its rank must still run the loss, "
+                f"which the others wait for, and that fails on no samples: {error}. Use flatten(1) for view(n, -1), or "
+                "remove the samples that were left out."
+            ) from error
+
+    def _total_norm(self, gradients: list[Tensor]) -> Tensor:
+        """Without the sorting by device and dtype that takes most of `get_total_norm`'s time for a small model."""
+        if any(map(_IS_SPARSE, gradients)):
+            gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        if not self._is_asynchronous:  # On a CPU, the norm of a channels-last tensor begins by transposing it.
+            gradients = [
+                each.permute(0, 2, 3, 1) if each.ndim == 4 and each.stride(1) == 1 else each for each in gradients
+            ]
+        return torch.linalg.vector_norm(torch.stack(foreach_norm(gradients)))
+
+
+def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None and each.grad.is_sparse):
+                gradient = parameter.grad.coalesce()
+                parameter.grad = gradient if takes_sparse_gradients(optimizer, group) else gradient.to_dense()
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [gradient for gradient in map(_GRADIENT, parameters) if gradient is not None]
