@@ -188,9 +188,9 @@ def test_a_checkpoint_is_never_given_the_score_of_other_settings():
 
 
 def test_auto_precision_follows_the_device_on_resuming(monkeypatch, capsys):
-    monkeypatch.setattr("trainer.models.precision.fastest_precision", lambda device: "bf16")
+    monkeypatch.setattr("trainer.launch.accelerator.fastest_precision", lambda device: "bf16")
     train("run", precision="auto", time_limit=0.001)
-    monkeypatch.setattr("trainer.models.precision.fastest_precision", lambda device: "fp32")
+    monkeypatch.setattr("trainer.launch.accelerator.fastest_precision", lambda device: "fp32")
     with pytest.raises(UsageError, match="--precision was bf16"):
         train("run", precision="fp32")
     train("run", precision="auto")

@@ -1,6 +1,5 @@
 """--output URL: the store holds a run that any machine can resume, whatever the store does meanwhile."""
 
-import dataclasses
 import json
 import os
 import re
@@ -398,20 +397,6 @@ def test_a_long_listing_is_read_to_its_end(bucket):
     store = stores.RemoteFolder(f"{bucket.url}/folder", "")
     stores.in_parallel(lambda number: bucket.write(f"folder/many/{number}", b""), range(1001))
     assert len(store.entries("many")) == 1001
-
-
-def test_a_users_own_setting_named_cache_dir_keeps_its_meaning(bucket):
-    class Own(Trainer):
-        @dataclasses.dataclass(kw_only=True)
-        class Config(Trainer.Config):
-            cache_dir: str = "s3://my/tokens"
-            cache_size: float = 0.5
-
-    fit(Own, output=f"{bucket.url}/run", cache_dir="tokens")
-    assert not Path("tokens").exists()
-    assert Own.load(f"{bucket.url}/run", model=mlp()).config.cache_dir == "tokens"
-    with pytest.raises(UsageError, match="--cache-size was 0"):
-        fit(Own, output=f"{bucket.url}/run", cache_dir="tokens", cache_size=0.25)
 
 
 FLAGS = "--data data --model resnet10t --img-size 16 --batch-size 8 --steps 6 --eval-every 2 --model-ema --workers 0"

@@ -291,10 +291,14 @@ class Thaws(Trainer):
         super().train_step(batches)
 
 
+class CountsWrappers(Thaws):
+    def end_epoch(self):
+        self.alive = sum(type(each) is DistributedDataParallel for each in gc.get_objects())
+
+
 def wrappers_alive():
     torch.manual_seed(0)
-    _task = fit(Thaws, nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))), steps=8)
-    return sum(type(each) is DistributedDataParallel for each in gc.get_objects())
+    return fit(CountsWrappers, nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))), steps=8).alive
 
 
 def test_thawing_layer_after_layer_does_not_pile_up_ddp_modules():

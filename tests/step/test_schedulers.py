@@ -125,7 +125,7 @@ def test_stepping_by_epoch_warns_of_a_scheduler_that_is_sized_in_steps_or_missin
     train(scheduler=SCHEDULERS["OneCycleLR"], scheduler_interval="epoch")
     assert "sized for 24 steps, but is stepped once for each of the run's 6 epochs" in Path("run/log.txt").read_text()
     train(scheduler_interval="epoch", output="none")
-    assert "has no effect, as the task has no torch scheduler" in Path("none/log.txt").read_text()
+    assert "has no effect without a torch scheduler" in Path("none/log.txt").read_text()
 
 
 def test_the_start_gives_the_range_of_the_parameter_groups_learning_rates():

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from trainer.core.files import METRICS
 from trainer.core.ownership import RECORD, Record, names_in_record
 from trainer.core.stores import Entry, RemoteFolder
 
@@ -19,6 +20,7 @@ REPORT, CURVES = "report.html", "curves.png"
 
 # Releases 1.0 and 1.1 kept no record. These are the names that they gave to a log's files, and to a run's others.
 _LOG_FILES = re.compile(r"log\.txt|(metrics|timings)\.jsonl|media/.+/step-\d{8,}\.(png|csv|json)")
+_FIRST_METRICS = re.compile(rb'\{"step": \d+, "epoch": [\d.e-]+, "train/')
 _OTHER_FILES = re.compile(
     r"\.job|config\.yaml|summary\.json|provenance\.jsonl|report\.html|curves\.png|bad_images\.txt|wandb/run-id"
     r"|shard-index-[0-9a-f]{24}\.safetensors"
@@ -35,7 +37,10 @@ def run_files(folder: Path) -> Record:
     names = [file.relative_to(folder).as_posix() for file in found]
     if has_summary or (has_token and has_checkpoints(folder)):
         return Record(folder, written_without_record(names))
-    return Record(folder, [name for name in names if (has_log and _LOG_FILES.fullmatch(name))] + [JOB] * has_token)
+    # The checkpoints and the metrics are all that it takes to go on, so people copy only those.
+    has_metrics = has_checkpoints(folder) and bool(_FIRST_METRICS.match(_start_of(folder / METRICS) or b""))
+    logs = [name for name in names if _LOG_FILES.fullmatch(name)] if has_log else [METRICS] * has_metrics
+    return Record(folder, logs + [JOB] * has_token)
 
 
 def run_entries(store: RemoteFolder) -> dict[str, Entry]:
@@ -86,7 +91,7 @@ def has_checkpoints(folder: Path) -> bool:
 
 def _has_log(folder: Path) -> bool:
     """A `RunLog` makes both files at once, and begins each of their lines in its own way."""
-    log, metrics = _start_of(folder / "log.txt"), _start_of(folder / "metrics.jsonl")
+    log, metrics = _start_of(folder / "log.txt"), _start_of(folder / METRICS)
     if log is None or metrics is None:
         return False
     return bool(re.match(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  |$", log) and re.match(rb'\{"step": |$', metrics))

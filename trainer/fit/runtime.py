@@ -134,7 +134,7 @@ class Runtime:
 
     def is_users(self, method: str) -> bool:
         """Whether the task's version of a method comes from outside this package."""
-        return not getattr(getattr(self.task, method), "__module__", "").startswith("trainer.")
+        return not str(getattr(getattr(self.task, method), "__module__", None)).startswith("trainer.")
 
     def hook(self, name: str, also: str | None = None) -> Callable[..., Any]:
         """A method that may use the weights. `also` is one that it calls, which may do so too."""

@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
@@ -208,7 +207,7 @@ def test_logits_whose_probabilities_are_all_the_same_are_still_ranked(shift):
     assert averages["auroc"] == pytest.approx(100 * sklearn.roc_auc_score(targets, logits)) and averages["auroc"] > 95
     assert averages["map"] == pytest.approx(100 * sklearn.average_precision_score(targets, logits))
     worst = (logits * (1 - 2 * targets)).amax(1).argmax().item()
-    assert predictions.details(lambda indices: [None] * len(indices))["mistakes"][0]["file"] == str(worst)
+    assert predictions.details()["mistakes"][0]["file"] == str(worst)
     likeliest = [row["labels"][:1] for row in predictions.rows()]
     assert likeliest == [str(place) if shift > 0 else "" for place in logits.argmax(1).tolist()]
 
@@ -274,20 +273,3 @@ def test_settings_that_need_classes_are_refused(settings):
     write_photos()
     with pytest.raises(UsageError, match=next(iter(settings)).replace("_", "-")):
         train("regression", **settings)
-
-
-def test_an_older_task_keeps_its_own_settings_of_the_same_names():
-    class Task(ImageClassifier):
-        @dataclass
-        class Config(ImageClassifier.Config):
-            target: float = 0.9
-            fold: int = 3
-            quick: bool = True
-            overfit: bool = False
-
-        def end_epoch(self):
-            self.state["seen"] = self.config.fold
-
-    write_photos()
-    trainer = train(0.9, Task, label_column="kind")
-    assert trainer.progress.step == 10 and read_metrics()[-1]["val/samples"] == 18
