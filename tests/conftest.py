@@ -8,6 +8,8 @@ import tempfile
 import pytest
 from object_store import Bucket, s3_server
 
+from trainer.core.spelling import as_command
+
 
 def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":
@@ -56,3 +58,10 @@ def bucket(s3_port, monkeypatch):
         for name, value in made.env.items():
             monkeypatch.setenv(name, value)
         yield made
+
+
+@pytest.fixture(autouse=True)
+def messages_with_flags(request):
+    """Tests look for a setting in a message by its flag. Those of test_messages.py see what a script sees."""
+    with contextlib.nullcontext() if request.path.name == "test_messages.py" else as_command():
+        yield

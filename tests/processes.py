@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from trainer import cli
 from trainer.cli.check.ranks import started_ranks
+from trainer.core.spelling import as_command
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 300
@@ -72,6 +73,8 @@ def _rank(folder, rank, variables, work):
     multiprocessing.set_start_method("fork", force=True)
     for descriptor, name in (1, "out"), (2, "err"):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    stays_open = as_command()  # as in conftest.py, and also while an error is printed
+    stays_open.__enter__()
     (folder / str(rank)).write_bytes(pickle.dumps(work()))
     if dist.is_initialized():
         dist.destroy_process_group()

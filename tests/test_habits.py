@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,9 @@ from torch.utils.data import TensorDataset
 from toys import assert_near, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
 
 from trainer import Checkpoints, ImageClassifier, Phase, Rows, RunLog, Trainer, UsageError, classification_sums, cli
+from trainer.core.errors import flag
 from trainer.recipes import SHIPPED
-from trainer.settings.flags import parse_config, split_recipe
+from trainer.settings.flags import combine, parse_config, split_recipe
 
 INPUTS, LABELS = points()[:]
 
@@ -193,14 +195,6 @@ def test_a_url_never_becomes_a_local_folder():
     assert [path.name for path in Path().iterdir()] == ["run"]
 
 
-def test_a_metric_that_is_not_finite_is_named_and_stops_nothing_early(capsys):
-    val = points(20, seed=1)
-    val.tensors[0][7] = math.nan
-    fit(val_data=val, steps=40, eval_every=4, patience=3)
-    assert (read_summary()["step"], read_summary()["best"]) == (40, None)
-    assert warnings(capsys)[0].startswith("val/loss at step 4 is not finite")
-
-
 class OwnLoss(Trainer):
     def compute_loss(self, batch):
         return F.cross_entropy(self.model(batch[0]), batch[1])
@@ -234,9 +228,7 @@ class ReadsItsSettings(OwnLoss):
 @pytest.mark.parametrize(
     ("task", "settings", "named"),
     [
-        (OwnOptimizer, {"lr": 0.05, "weight_decay": 0.1, "opt": "lamb"}, "--opt --lr --weight-decay"),
         (OwnOptimizer, {"lr": 0.3, "opt": "sgd"}, ""),
-        (OwnLoss, {"smoothing": 0.1}, "--smoothing"),
         (OwnSchedule, {"warmup_steps": 2, "sched": "linear"}, "--sched --warmup-steps"),
         (OwnLengths, {}, "--steps"),
         (ReadsItsSettings, {"smoothing": 0.1, "warmup_steps": 2}, ""),
@@ -246,12 +238,9 @@ class ReadsItsSettings(OwnLoss):
         (Trainer, {"sched": "multistep", "milestone_steps": [10]}, "--milestone-steps"),
         (Trainer, {"sched": "multistep", "milestone_steps": [9]}, ""),
         (Trainer, {"sched": "step", "decay_epochs": 30}, "--decay-epochs"),
-        (Trainer, {"sched": "constant", "min_lr": 0.01}, "--min-lr"),
         (Trainer, {"epochs": 3}, "--epochs"),
         (Trainer, {"project": "mine"}, "--project"),
-        (Trainer, {"bce_target_thresh": 0.2}, "--bce-target-thresh"),
         (ImageClassifier, {"freeze_bn": True}, "--freeze-bn"),
-        (ImageClassifier, {"val_fraction": 0.2}, "--val-fraction"),
         (ImageClassifier, {"mean": [0.5]}, "--mean"),
     ],
 )
@@ -262,17 +251,65 @@ def test_a_setting_with_no_effect_gets_a_warning(task, settings, named, capsys):
 
 
 @pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        (OwnOptimizer, {"lr": 0.05}),
+        (OwnOptimizer, {"weight_decay": 0.1}),
+        (OwnOptimizer, {"opt": "lamb"}),
+        (OwnLoss, {"smoothing": 0.1}),
+        (OwnLoss, {"model_ema_decay": 0.9}),
+        (Trainer, {"model_ema_decay": 0.9}),
+        (Trainer, {"min_lr": 0.0001, "sched": "constant"}),
+        (Trainer, {"bce_target_thresh": 0.2}),
+        (ImageClassifier, {"val_fraction": 0.2}),
+    ],
+)
+def test_one_that_contradicts_what_is_used_is_refused_unless_a_recipe_set_it(task, settings, capsys):
+    settings, message = settings | {"steps": 2, "batch_size": 12}, f"{flag(next(iter(settings)))} has no effect"
+    with pytest.raises(UsageError, match=message):
+        task(task.Config(**settings), model=mlp(), train_data=points()).fit()
+    capsys.readouterr()
+    task(combine(task.Config, settings, {}), model=mlp(), train_data=points()).fit()
+    assert [line.startswith(message) for line in warnings(capsys)] == [True]
+
+
+def test_a_script_may_build_its_own_parts_from_the_config(capsys):
+    config = Trainer.Config(lr=0.2, weight_decay=0.1, smoothing=0.1, steps=2, batch_size=12, output="run")
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config.lr, weight_decay=config.weight_decay)
+
+    def loss_fn(logits, labels):
+        return F.cross_entropy(logits, labels) + config.smoothing * logits.square().mean()
+
+    Trainer(config, model=model, train_data=points(), optimizer=optimizer, loss_fn=loss_fn).fit()
+    assert warnings(capsys) == [] and type(config) is Trainer.Config
+
+
+def test_the_runs_settings_are_those_of_the_optimizer_that_was_used_and_resume_it():
+    def train(config):
+        optimizer = partial(torch.optim.SGD, lr=0.3, momentum=0.5, weight_decay=0.01)
+        Trainer(config, model=mlp(), train_data=points(), optimizer=lambda model: optimizer(model.parameters())).fit()
+
+    train(Trainer.Config(steps=2, batch_size=12, output="run", time_limit=0.001))
+    stored = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert [stored[name] for name in ("opt", "lr", "momentum", "weight_decay")] == ["sgd", 0.3, 0.5, 0.01]
+    assert "adamw" not in Path("run/report.html").read_text().lower()
+    train(combine(Trainer.Config, stored, {"output": "run"}))
+    assert read_summary()["step"] == 2
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         ("adversarial_autoencoder_digits --img-size 8 --freeze-bn --sched cosine", "--freeze-bn"),
-        ("--data data --model toys:Stateful --img-size 12 --batch-size 4 --cutmix 1 --micro-batch-size 1", "--cutmix"),
-        ("--data data --model toys:Stateful --img-size 12 --batch-size 4 --val-fraction 0.3", "--val-fraction"),
+        ("cutmix.yaml --data data --model toys:Stateful --img-size 12 --batch-size 4 --micro-batch-size 1", "--cutmix"),
         ("meta_pseudo_labels_digits --img-size 8 --student-wait 0 --warmup-steps 0 --finetune-steps 1 --freeze-bn", ""),
     ],
 )
-def test_so_does_an_image_setting(arguments, named, capsys):
+def test_an_image_setting_with_no_effect_gets_a_warning(arguments, named, capsys):
     for split in "train", "val":
         write_images(f"data/{split}", each=2)
+    Path("cutmix.yaml").write_text("cutmix: 1")
     cli.main(["train", *arguments.split(), "--steps", "1", "--report", "false"])
     assert [line.split()[0] for line in warnings(capsys) if "has no effect" in line] == named.split()
 
@@ -424,7 +461,7 @@ class Gathering(Trainer):
 
 
 def train_gathering():
-    fit(Gathering, val_data=points(48), hang_timeout="60s")
+    fit(Gathering, val_data=points(48), lower_is_better=False, hang_timeout="60s")
 
 
 def test_every_rank_runs_the_trials_of_an_eval_step_that_gathers():

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from toys import assert_near, assert_same_run, fit, last_weights, mlp, points, read_metrics, read_summary
 
-from trainer import Checkpoints, Loss, Phase, Trainer, UsageError, load_weights
+from trainer import Checkpoints, DivergedError, Loss, Phase, Trainer, UsageError, load_weights
 
 SETTINGS = {"steps": 12, "eval_every": 4, "log_every": 1, "micro_batch_size": 6, "precision": "fp64"}
 
@@ -67,7 +67,7 @@ class ShrinkAndPerturb(Stoppable):
 class History(Stoppable):
     def compute_metrics(self, totals):
         self.state.setdefault("history", []).append(float(totals["loss"]))
-        return {"seen": len(self.state["history"]), **super().compute_metrics(totals)}
+        return {**super().compute_metrics(totals), "seen": len(self.state["history"])}
 
 
 class GradualUnfreezing(Stoppable):
@@ -97,12 +97,13 @@ class UnfrozenByPhase(Stoppable):
 
 @pytest.mark.parametrize("task", [Plateau, ShrinkAndPerturb, History, GradualUnfreezing, UnfrozenByPhase])
 def test_what_a_hook_changes_survives_a_stop_at_any_moment(task):
-    unbroken = train(task, "unbroken", weight_decay=0.1)
+    decay = {} if task is GradualUnfreezing else {"weight_decay": 0.1}
+    unbroken = train(task, "unbroken", **decay)
     for stop in ("step", 4), ("evaluation", 4), ("step", 6), ("evaluation", 8):
-        assert train(task, "run", stop, weight_decay=0.1) is None
-    resumed = train(task, "run", weight_decay=0.1)
+        assert train(task, "run", stop, **decay) is None
+    resumed = train(task, "run", **decay)
     assert_same_run("run", "unbroken")
-    finished = train(task, "run", weight_decay=0.1)
+    finished = train(task, "run", **decay)
     for again in resumed, finished:
         assert_near(again.model.state_dict(), unbroken.model.state_dict(), 0)
         assert again.state == unbroken.state
@@ -157,10 +158,10 @@ class DriftingState(Trainer):
     ("task", "name"),
     [(DriftingWeights, "model.0.bias"), (DriftingState, "self.state['centre']['inputs']"), (Trainer, "")],
 )
-def test_ranks_that_have_drifted_apart_are_noticed_at_a_save(task, name):
+def test_ranks_that_have_drifted_apart_are_stopped_at_a_save(task, name):
     ended = start(2, train_and_return_weights, task, opt="sgd")
-    warnings = [line for line in ended.out.splitlines() if line.startswith("warning")]
-    assert [f"drifted apart: {name} differs" in line for line in warnings] == [True] * bool(name)
+    assert ended.statuses == [bool(name)] * 2 and (f"drifted apart: {name} differs" in ended.err) == bool(name)
+    assert bool(list(Path("run").glob("checkpoints/step-*"))) != bool(name)
 
 
 class Annealed(nn.Linear):
@@ -299,8 +300,8 @@ def test_a_batch_of_no_weight_is_the_same_cut_and_uncut():
 def test_a_mean_over_nothing_is_skipped_cut_and_uncut():
     data = TensorDataset(points(12)[:][0], torch.full((12,), -100))
     for output, size in ("cut", 6), ("uncut", 12):
-        fit(train_data=data, output=output, steps=2, micro_batch_size=size)
-        assert read_metrics(output)[-1]["train/skipped"] == 2
+        with pytest.raises(DivergedError, match="not finite in 2 of the steps up to step 2"):
+            fit(train_data=data, output=output, steps=2, micro_batch_size=size)
 
 
 class LateUnfreezing(GradualUnfreezing):
@@ -315,11 +316,11 @@ class Growing(Trainer):
 
 
 @pytest.mark.parametrize(
-    ("task", "warning"), [(LateUnfreezing, "model.0.bias and others was unfrozen"), (Growing, "gained or lost mask")]
+    ("task", "message"), [(LateUnfreezing, "model.0.bias and others was unfrozen"), (Growing, "gained or lost mask")]
 )
-def test_a_change_that_cannot_work_gets_one_warning(task, warning, capsys):
-    fit(task)
-    assert capsys.readouterr().out.count(warning) == 1
+def test_a_change_that_cannot_work_stops_the_run(task, message):
+    with pytest.raises(UsageError, match=message):
+        fit(task)
 
 
 def test_a_parameter_that_is_frozen_during_a_run_stops_moving():

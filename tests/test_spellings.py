@@ -150,4 +150,4 @@ def test_a_batch_keeps_torchvisions_types_in_float64_and_channels_last():
     boxes = tv_tensors.BoundingBoxes(torch.rand(2, 4), format="XYXY", canvas_size=(5, 7))
     data = [{"image": tv_tensors.Image(torch.rand(1, 3, 5, 7)), "boxes": boxes}] * 12
     fit(Boxes, train_data=data, steps=1, precision="fp64", channels_last=True)
-    assert seen == [(tv_tensors.Image, (5, 7), torch.float64)]
+    assert set(seen) == {(tv_tensors.Image, (5, 7), torch.float64)}

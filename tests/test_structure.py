@@ -14,6 +14,7 @@ from processes import ROOT
 from toys import assert_same_run, fit, mlp, points, read_summary
 
 from trainer import ImageClassifier, Trainer, UsageError
+from trainer.settings.flags import combine
 
 
 def test_the_trainer_has_no_private_member_that_a_shipped_task_could_use():
@@ -67,7 +68,7 @@ class WithRoles(Trainer):
         stage: int = 1
 
     def compute_metrics(self, totals):
-        return {"score": 100 - self.progress.step - self.config.threshold}
+        return {"reward": 100 - self.progress.step - self.config.threshold}
 
 
 def test_a_users_setting_may_change_on_resuming_only_if_its_field_says_so():
@@ -130,7 +131,7 @@ def test_a_config_whose_reads_are_recorded_is_an_ordinary_one(capsys):
             return self.model(batch[0]).square().mean() * getattr(self.config, "bce_" + "target_thresh")
 
     settings = {"steps": 1, "batch_size": 12, "smoothing": 0.1, "bce_target_thresh": 0.5, "report": False}
-    task = OwnLoss(OwnLoss.Config(**settings), model=mlp(), train_data=points())
+    task = OwnLoss(combine(OwnLoss.Config, settings, {}), model=mlp(), train_data=points())
     copied = pickle.loads(pickle.dumps(task.config))
     assert type(copied) is OwnLoss.Config and task.config == copied and copied == task.config
     task.fit()

@@ -26,6 +26,7 @@ from toys import (
 )
 
 from trainer import ImageClassifier, Loss, Phase, Trainer, UsageError, fade
+from trainer.data.fingerprints import SAMPLES_COMPARED
 
 WHOLE_BATCH_SGD = {"opt": "momentum", "momentum": 0, "lr": 0.3, "sched": "constant", "precision": "fp64", "steps": 4}
 
@@ -205,8 +206,9 @@ class Weighted(Trainer):
 def test_weights_decide_how_often_a_sample_is_drawn():
     data = Recorded(points())
     fit(Weighted, train_data=data, steps=40)
-    assert min(data.asked) == 90
-    assert data.asked.count(95) / len(data.asked) == pytest.approx(0.75, abs=0.07)
+    asked = data.asked[2 * SAMPLES_COMPARED :]
+    assert min(asked) == 90
+    assert asked.count(95) / len(asked) == pytest.approx(0.75, abs=0.07)
 
 
 class Nested(Trainer):

@@ -16,6 +16,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import Dataset, TensorDataset
 
 from trainer import Trainer
+from trainer.data.fingerprints import SAMPLES_COMPARED
 from trainer.fit.runtime import runtime_of
 from trainer.tasks.vision.settings import SourceSettings
 from trainer.tasks.vision.sources.find import find_splits
@@ -40,6 +41,7 @@ def mlp(classes=3, norm=False, dropout=0.0):
 def fit(task=Trainer, model=None, train_data=None, val_data=None, **settings):
     """Train on toy points unless told otherwise, and return the Trainer."""
     config = task.Config(**{"output": "run", "batch_size": 12, "steps": 10, "lr": 0.05, "report": False} | settings)
+    config.note_recipe({"lr"} - settings.keys())  # A task with its own optimizer has not asked for it.
     trainer = task(
         config, model=model or mlp(), train_data=points() if train_data is None else train_data, val_data=val_data
     )
@@ -81,10 +83,11 @@ class Recorded(Dataset):
         return self.dataset[index]
 
     def asked_in_training(self):
-        """Without the micro-batch that `fit` loads twice at the start, to see that it repeats."""
-        size = self.asked.index(self.asked[0], 1)
-        assert self.asked[:size] == self.asked[size : 2 * size]
-        return self.asked[2 * size :]
+        """Without the samples of the fingerprint and the first micro-batch, which `fit` loads twice at the start."""
+        asked = self.asked[2 * min(len(self), SAMPLES_COMPARED) :]
+        size = asked.index(asked[0], 1)
+        assert asked[:size] == asked[size : 2 * size]
+        return asked[2 * size :]
 
 
 class Killable:

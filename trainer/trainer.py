@@ -40,6 +40,7 @@ from trainer.run.saved import Saved, find_saved
 from trainer.settings.config import TrainerSettings, download_folder
 from trainer.settings.flags import parse_config, split_recipe
 from trainer.settings.mixins import composed_config
+from trainer.settings.other_trainers import advice_for_constructor, advice_for_fit, explaining_arguments
 from trainer.step.learning_rates import schedule_factor
 from trainer.step.loss import as_loss
 from trainer.step.meters import Meters
@@ -60,12 +61,15 @@ class Trainer:
     """The Trainer's own copy, with the unset values filled in. From the first step on, it takes no writes."""
     gathers = False
     """Whether the loss waits for the other ranks, so that a rank must run it even when it has no samples."""
+    fixed_shapes = False
+    """Whether training's inputs have few shapes, so that it pays to let cuDNN time its kernels for each."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if config := composed_config(cls):
             cls.Config = config  # type: ignore[assignment, misc]
 
+    @explaining_arguments(advice_for_constructor)
     def __init__(
         self,
         config: Config | None = None,
@@ -103,6 +107,7 @@ class Trainer:
 
     # ---- What a program calls ----
 
+    @explaining_arguments(advice_for_fit)
     def fit(self) -> dict[str, Any]:
         """Train, resuming from the newest checkpoint if `output` has one. Returns the content of summary.json."""
         return loop.fit(self)
@@ -245,7 +250,7 @@ class Trainer:
         return call_model(self.model, batch)
 
     def end_evaluation(self) -> None:
-        """Called in training when `self.progress` holds an evaluation's metrics and the best so far."""
+        """Called in training when `self.progress` holds an evaluation's metrics, with the models in eval mode."""
 
     def describe_data(self) -> dict[str, Any]:
         """JSON facts that are stored with the run. If any but "path" changes, it is not resumed."""

@@ -181,10 +181,10 @@ def test_a_run_is_not_resumed_with_another_sampler():
         train("weighted")
 
 
-def test_changing_a_sampler_during_the_run_draws_a_warning():
+def test_changing_a_sampler_during_the_run_stops_it():
     class Task(Watched):
         def end_epoch(self):
             self.train_data.sampler.weights = torch.ones(50)
 
-    train("weighted", task=Task)
-    assert "sampler's weights has been changed during the run" in Path("run/log.txt").read_text()
+    with pytest.raises(UsageError, match="sampler's weights has been changed during the run"):
+        train("weighted", task=Task)

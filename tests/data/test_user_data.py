@@ -144,11 +144,14 @@ def test_generators_that_were_seeded_alike_still_draw_alike():
     assert torch.equal(inputs[:, 0], inputs[:, 1]) and len(inputs[:, 0].unique()) == 120
 
 
-@pytest.mark.parametrize(("where", "workers"), [("train", 0), ("train", 2), ("val", 0)])
-def test_data_that_still_does_not_repeat_gets_a_warning(where, workers, capsys):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_data_that_still_does_not_repeat_gets_a_warning_in_training_and_is_refused_for_evaluation(workers, capsys):
     data = Drawn(lambda: torch.tensor(np.random.default_rng().random(4), dtype=torch.float32))
-    fit(**{f"{where}_data": data}, workers=workers, steps=1)
-    assert capsys.readouterr().out.count(f"warning: the {where} data is not repeatable: batch[0] differs") == 1
+    with pytest.raises(UsageError, match="The val data is not repeatable"):
+        fit(val_data=data, workers=workers)
+    with pytest.raises(UsageError, match="The eval data is not repeatable"):
+        fit(train_data=data, workers=workers, steps=1).evaluate(data)
+    assert capsys.readouterr().out.count("warning: the train data is not repeatable: batch[0] differs") == 1
 
 
 Pair = namedtuple("Pair", "x names")
@@ -312,7 +315,7 @@ def test_an_absurd_size_is_named(flags, named):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (lambda x: x[:, : len(x) % 2 + 1], r"shape \(1,\) in one batch and \(2,\) in another"),
+        (lambda x: x[:, : len(x) % 2 + 1], "Reduce them in compute_metrics"),
         (torch.sum, "single value"),
     ],
 )

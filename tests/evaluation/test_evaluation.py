@@ -195,12 +195,12 @@ def test_what_a_loss_logs_during_an_evaluation_is_not_training_data():
 
 class Neighbours(Pooling):
     def compute_metrics(self, totals):
-        return {"test_nll": totals["first"].topk(20).values[-1] - self.progress.step}
+        return {"nll": totals["first"].topk(20).values[-1] - self.progress.step}
 
 
 def test_a_metric_that_needs_more_than_the_trial_batch_works_and_nll_goes_down(capsys):
     fit(Neighbours, val_data=points(30))
-    assert "by the lowest val/test_nll" in capsys.readouterr().out and read_summary()["best"]["step"] == 10
+    assert "by the lowest val/nll" in capsys.readouterr().out and read_summary()["best"]["step"] == 10
 
 
 def test_a_loaded_model_is_in_eval_mode():

@@ -77,14 +77,17 @@ def test_an_object_in_the_model_is_found_and_says_which_way_is_best():
     assert "warning" not in Path("run/log.txt").read_text().lower()
 
 
-@pytest.mark.parametrize("lower_is_better", [None, False])
-def test_the_user_is_asked_which_way_is_best_if_nothing_says_so(lower_is_better):
+@pytest.mark.parametrize("name", ["spread", "incorrect", "neg_log_loss", "hamming_score"])
+def test_the_user_must_say_which_way_is_best_unless_the_whole_name_is_known(name):
     class Task(Trainer):
         def eval_step(self, batch):
-            return {"spread": self.model(batch[0]).std(1).sum()}
+            return {name: self.model(batch[0]).std(1).sum(), "brier_score": len(batch[0]) / (1 + self.progress.step)}
 
-    fit(Task, val_data=points(), lower_is_better=lower_is_better)
-    assert ("is a higher or a lower val/spread better?" in Path("run/log.txt").read_text()) == (lower_is_better is None)
+    with pytest.raises(UsageError, match=f"val/{name} picks the best checkpoint.*--lower-is-better"):
+        fit(Task, val_data=points())
+    fit(Task, val_data=points(), lower_is_better=False)
+    fit(Task, val_data=points(), eval_metric="brier_score", output="known")
+    assert read_summary("known")["best"]["step"] == 10
 
 
 class ReadsThemLater(WithObjects):

@@ -87,10 +87,18 @@ def test_with_another_batch_size_a_run_keeps_its_place_in_epochs():
 
 
 def test_a_fork_stands_alone_and_scores_on_other_data_start_again():
-    train("parent", eval_metric="samples")
+    train("parent", eval_metric="samples", lower_is_better=False)
     last = "parent/checkpoints/step-00000008"
-    train("fork", fork=last, steps=12, eval_metric="samples")
-    fit(output="other", fork=last, steps=12, eval_metric="samples", val_data=points(9), eval_every=4)
+    train("fork", fork=last, steps=12, eval_metric="samples", lower_is_better=False)
+    fit(
+        output="other",
+        fork=last,
+        steps=12,
+        eval_metric="samples",
+        lower_is_better=False,
+        val_data=points(9),
+        eval_every=4,
+    )
     shutil.rmtree("parent")
     assert Path("fork", read_summary("fork")["best"]["checkpoint"], "model.safetensors").exists()
     assert [read_summary(run)["best"]["step"] for run in ("fork", "other")] == [4, 12]
@@ -187,11 +195,12 @@ def test_a_checkpoint_is_never_given_the_score_of_other_settings():
     assert best["step"] == 2 and figures["loss"] == best["metrics"]["val/loss"]
 
 
-def test_auto_precision_follows_the_device_on_resuming(monkeypatch, capsys):
+def test_auto_precision_is_the_stored_one_on_resuming(monkeypatch):
     monkeypatch.setattr("trainer.launch.accelerator.fastest_precision", lambda device: "bf16")
     train("run", precision="auto", time_limit=0.001)
     monkeypatch.setattr("trainer.launch.accelerator.fastest_precision", lambda device: "fp32")
     with pytest.raises(UsageError, match="--precision was bf16"):
         train("run", precision="fp32")
     train("run", precision="auto")
-    assert read_summary()["status"] == "finished" and "was bf16 before, and is fp32 here" in capsys.readouterr().out
+    train("unbroken", precision="bf16")
+    assert_same_run("run", "unbroken")

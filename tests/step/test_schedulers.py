@@ -138,19 +138,30 @@ def test_the_start_gives_the_range_of_the_parameter_groups_learning_rates():
     [
         lambda o: schedulers.StepLR(o, 2),
         lambda o: schedulers.CosineAnnealingLR(o, 6),
-        lambda o: schedulers.ExponentialLR(o, 0.8),
+        lambda o: schedulers.ExponentialLR(o, 0.6),
+        lambda o: schedulers.LambdaLR(o, lambda epoch: max(0, 1 - epoch / 6)),
+        lambda o: schedulers.SequentialLR(o, [schedulers.ConstantLR(o, 0.5, 1), schedulers.StepLR(o, 2)], [1]),
     ],
 )
-def test_a_scheduler_that_counts_epochs_draws_a_warning(build):
-    train(scheduler=build)
-    assert "is stepped once for each of the run's 24 steps" in Path("run/log.txt").read_text()
+def test_a_scheduler_that_counts_epochs_is_refused_until_the_interval_is_named(build):
+    with pytest.raises(UsageError, match="give --scheduler-interval epoch"):
+        train(scheduler=build)
+    assert not Path("run").exists()
+    for interval in "step", "epoch":
+        train(scheduler=build, scheduler_interval=interval, output=interval)
+    assert read_metrics("epoch")[1]["train/lr"] > 0.1
+
+
+def test_one_that_only_decays_steeply_gets_a_warning():
+    train(scheduler=lambda optimizer: schedulers.ExponentialLR(optimizer, 0.8))
+    assert "decays steeply within an epoch" in Path("run/log.txt").read_text()
 
 
 def test_a_run_goes_on_with_another_scheduler_only_if_that_is_accepted():
     train(scheduler=lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9))
     copy_until(10)
     changed = {"scheduler": lambda optimizer: schedulers.ExponentialLR(optimizer, 0.8), "output": "resumed"}
-    with pytest.raises(UsageError, match="not the one that the run was saved with"):
+    with pytest.raises(UsageError, match="the scheduler or its optimizer's learning rate is not the one"):
         train(**changed)
     train(**changed, accept_changes=True)
     assert read_metrics("resumed")[-1]["train/lr"] == pytest.approx(0.2 * 0.8**23)

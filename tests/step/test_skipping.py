@@ -91,9 +91,13 @@ def test_many_skips_in_a_row_stop_the_run_naming_the_step_and_samples():
     assert last_weights()["0.weight"].isfinite().all()
 
 
-def test_scattered_skips_do_not_stop_the_run():
-    fit(Poisoned, bad_steps=[1, 2, 4, 5, 7, 8], max_skips=3)
+def test_scattered_skips_stop_the_run_only_beyond_a_share_of_it():
+    fit(Poisoned, bad_steps=[1, 2, 4, 50, 51, 70], max_skips=3, steps=80)
     assert read_metrics()[-1]["train/skipped"] == 6
+    with pytest.raises(DivergedError, match="not finite in 4 of the steps up to step 5"):
+        fit(Poisoned, bad_steps=[1, 2, 4, 5], max_skips=3, steps=80, output="often")
+    with pytest.raises(DivergedError, match="not finite in 5 of the steps up to step 5"):
+        fit(Poisoned, bad_steps=list(range(1, 10)), steps=9, output="always")
 
 
 class Steep(Trainer):
@@ -124,7 +128,7 @@ class NanAtFirst(Trainer):
 
 
 def test_nan_is_never_best():
-    fit(NanAtFirst, val_data=points(6), eval_every=2, steps=8)
+    fit(NanAtFirst, val_data=points(6), lower_is_better=False, eval_every=2, steps=8)
     assert read_summary()["best"]["step"] == 4
     assert [row["val/score"] for row in read_metrics()] == [None, 1.0, None, 0.5]
 

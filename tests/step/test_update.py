@@ -44,7 +44,7 @@ def test_ten_steps_equal_a_plain_loop(opt, accumulation):
     ]
     optimizer = torch.optim.AdamW(groups) if opt == "adamw" else torch.optim.SGD(groups, momentum=0.9, nesterov=True)
     asked = data.asked_in_training()
-    assert len(asked) == 120
+    assert len(asked) == 120 + 12  # The last step is taken again, for the checkpoint's witness.
     for step, logged in zip(range(10), read_metrics(), strict=True):
         lr = 0.05 * (step / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / 8)) / 2)
         for group in optimizer.param_groups:
@@ -63,7 +63,7 @@ def test_ten_steps_equal_a_plain_loop(opt, accumulation):
 def test_an_epoch_visits_each_sample_once_and_the_next_is_shuffled_anew():
     data = Recorded(points(50))
     fit(train_data=data, steps=None, epochs=2)
-    first, second = data.asked_in_training()[:48], data.asked_in_training()[48:]
+    first, second = data.asked_in_training()[:48], data.asked_in_training()[48:96]
     assert len(set(first)) == len(set(second)) == len(second) == 48
     assert first != second and set(first) != set(second)
 

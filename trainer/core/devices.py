@@ -42,13 +42,18 @@ def describe_arithmetic(device: torch.device) -> dict[str, str]:
 
 
 @contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def one_thread() -> Iterator[None]:
     """A kernel on a CPU splits its sums among its threads, and launchers set their number by the number of ranks."""
-    before = torch.get_num_threads()
     # The limit reaches numpy and scikit-learn if they are loaded, and the variables reach what is imported later.
-    with threadpool_limits(1), patch_environment(**dict.fromkeys(_THREAD_VARIABLES, 1)):
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+    with torch_threads(1), threadpool_limits(1), patch_environment(**dict.fromkeys(_THREAD_VARIABLES, 1)):
+        yield

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from trainer.core.spelling import for_caller
+
 NO_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Enlarge /dev/shm (for Docker, --shm-size), "
     "or lower --workers; --workers 0 needs none."
@@ -25,11 +27,22 @@ SHARDING_ADVICE = "If the weights and the optimizer's state do not fit, split th
 class TrainerError(Exception):
     exit_status = 1
 
+    def __str__(self) -> str:
+        return for_caller(super().__str__())
+
 
 class UsageError(TrainerError, ValueError):
     """A setting or an input cannot be used. The message says which, and what to do."""
 
     exit_status = 2
+
+
+class AnotherRunError(UsageError):
+    """The run that is stored is not the one that is being started. --restart then begins anew."""
+
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        super().__init__(f"{finding} {remedy}".rstrip())
+        self.finding = for_caller(finding)
 
 
 class OutOfMemory(UsageError):

@@ -6,15 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from trainer.core.errors import UsageError, suggestion
+from trainer.core.errors import AnotherRunError, UsageError, suggestion
 from trainer.settings.base import FOR_LENGTH
 from trainer.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
 
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(\b|_)(err|nll|r?mse|mae|ppl|[wc]er|fid)(\b|_)", re.IGNORECASE)
+# Whole names only. A part of one says nothing: `incorrect` is no correlation, and `neg_log_loss` no loss.
+_LOWER_IS_BETTER = re.compile(
+    r"loss|log_loss|nll|cross_entropy|perplexity|ppl|bp[bcd]|err|error|error_rate|r?mse|rmsle|mae|s?mape|[wc]er|fid"
+    r"|mean_(squared|absolute)_error|lpips|ece|brier(_score)?|\d+bit_loss"
+)
 _HIGHER_IS_BETTER = re.compile(
-    r"top\d|acc|precision|recall|score|reward|corr|bleu|rouge|psnr|ssim|dice|iou|kappa|spearman|pearson"
-    r"|(\b|_)(f1|f_?beta|auc|auroc|m?a[pr]\d*|r2|nmi|mrr|ndcg|mcc|em)(\b|_)",
-    re.IGNORECASE,
+    r"(top|acc)_?\d+|acc|(balanced_)?accuracy|precision|recall|((macro|micro|weighted)_)?f1(_score)?|auc|auroc|roc_auc"
+    r"|m?a[pr](_?\d+)?|average_precision|m?iou|mean_iou|dice|r2(_score)?|pearson|spearman|kappa|mcc|nmi|mrr|ndcg|bleu"
+    r"|(kmeans|probe)_accuracy|(\d+bit|knn|neighbour)_top1|rouge_?(\d|l|lsum)"
+    r"|exact_match|psnr|ssim|reward"
 )
 
 
@@ -129,9 +134,10 @@ class Progress:
 
     def check_phases(self, names: list[str]) -> None:
         if names[: self.phase + 1] != self.phase_names:
-            raise UsageError(
+            raise AnotherRunError(
                 f"The run has been through the phases {', '.join(self.phase_names)}, and would now begin with "
-                f"{', '.join(names[: self.phase + 1])}. Fork a checkpoint from before they differ."
+                f"{', '.join(names[: self.phase + 1])}.",
+                "Fork a checkpoint from before they differ, or give --restart to begin anew.",
             )
 
     def replan_phase(self, length: int, steps_per_epoch: int, by_epochs: bool) -> None:
@@ -157,8 +163,6 @@ class Criterion:
     metric: str
     """The full name, such as val/top1. The EMA competes with the same metric on that set, as val_ema/top1."""
     lower_is_better: bool
-    is_guessed: bool = False
-    """Whether nothing has said which way is better."""
     plateau_patience: int | None = None
 
     @classmethod
@@ -183,14 +187,19 @@ class Criterion:
             known = ", ".join(name.removeprefix(f"{first_set}/") for name in names)
             cause = f"evaluation gives only {known}" if known else "there is nothing to evaluate on"
             raise UsageError(f"--eval-metric is {asked}, but {cause}.")
-        name = metric.partition("/")[2]
+        name = metric.split("/")[1]  # A vector's entries follow it, as in val/recall/0.
         patience = settings.plateau_patience if settings.sched == "plateau" else None
         if settings.lower_is_better is not None:
-            return cls(metric, settings.lower_is_better, False, patience)
-        if (is_higher := higher.get(name.partition("/")[0])) is not None:
-            return cls(metric, not is_higher, False, patience)
-        is_lower = bool(_LOWER_IS_BETTER.search(name))
-        return cls(metric, is_lower, not (is_lower or _HIGHER_IS_BETTER.search(name)), patience)
+            return cls(metric, settings.lower_is_better, patience)
+        if name in higher:
+            return cls(metric, not higher[name], patience)
+        is_lower = bool(_LOWER_IS_BETTER.fullmatch(name.lower()))
+        if not (is_lower or _HIGHER_IS_BETTER.fullmatch(name.lower())):
+            raise UsageError(
+                f"{metric} picks the best checkpoint, and it is not known whether a lower or a higher value is better. "
+                "Give --lower-is-better=True or --lower-is-better=False, or name another metric as --eval-metric."
+            )
+        return cls(metric, is_lower, patience)
 
     def __str__(self) -> str:
         return f"the {'lowest' if self.lower_is_better else 'highest'} {self.metric}"

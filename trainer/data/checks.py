@@ -1,8 +1,12 @@
 """Checks of a task's loaders: that they can be used, and that a resumed run has the same ones."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import nn
+
 from trainer.core.errors import UsageError
+from trainer.data.fingerprints import Contents, Fingerprint
 from trainer.data.loader import Loader, Loaders
 
 
@@ -27,3 +31,19 @@ def fingerprints_of_orders(training: Loaders, evaluation: Loaders) -> dict[str, 
     for name, loader in (training | evaluation).items():
         found |= loader.source.fingerprints(name, is_trained_on=name in training)
     return found
+
+
+def fingerprints_of_data(loaders: Loaders, models: Collection[nn.Module]) -> dict[str, dict[str, Any]]:
+    """Of each set that is the user's own, as JSON."""
+    contents = Contents()
+    for loader in loaders.values():  # Sets may share a dataset, which loading one's samples could change.
+        loader.note_contents(contents)
+    found = {name: loader.fingerprint(models) for name, loader in loaders.items()}
+    return {name: fingerprint._asdict() for name, fingerprint in found.items() if any(fingerprint)}
+
+
+def differences_of_data(before: Mapping[str, Any], now: Mapping[str, Any], has_same_arithmetic: bool) -> dict[str, str]:
+    """By the name of each set that both have, and that differs."""
+    pairs = {name: (Fingerprint(**before[name]), Fingerprint(**now[name])) for name in now if name in before}
+    found = {name: new.difference_from(old, has_same_arithmetic) for name, (old, new) in pairs.items()}
+    return {name: difference for name, difference in found.items() if difference}

@@ -26,6 +26,8 @@ class BatchDataset(ABC):
 
     iterable: Any = None
     """If its samples come from an iterable. They are then read for it, and given with each job."""
+    images: Any = None
+    """The dataset whose samples it makes batches of."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -44,9 +46,14 @@ class Fetcher(Dataset):
         self._random_dataset = dataset  # the one whose generators are seeded for each batch
         self._shared: deque[list[Tensor]] = deque()
         self._generators: OwnGenerators | None = None
+        self._untouched: OwnGenerators | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_generators": None}  # A transform may make new ones as it is unpickled.
+        return vars(self) | {"_generators": None, "_untouched": None}  # A transform may make new ones when unpickled.
+
+    def note_generators(self) -> None:
+        """Call it before anything else loads a sample in this process, as their first states decide their seeds."""
+        self._untouched = find_generators({"dataset": self._random_dataset, "collate_fn": self.collate_fn})
 
     def for_new_pass(self) -> Self:
         return self
@@ -75,7 +82,7 @@ class Fetcher(Dataset):
         if self._generators is not None:
             return self._fetch(job, self._generators)
         owners = {"dataset": self._random_dataset, "collate_fn": self.collate_fn}
-        before = find_generators(owners)
+        before = find_generators(owners) if self._untouched is None else self._untouched
         fetched = self._fetch(job, [])
         after = find_generators(owners)
         self._generators = after if len(after) > len(before) else before

@@ -10,17 +10,19 @@ from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from trainer.core.console import emit
+from trainer.core.devices import torch_threads
 from trainer.core.errors import TrainerError, explaining_size_errors
 from trainer.core.layout import Layout, MicroBatch, check_micro_batch_count
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
 from trainer.data.fetching import BatchDataset
-from trainer.data.generators import find_generators, seed_own_generators
-from trainer.data.order import Fetched, FixedBatches, Job, Order, OrderSettings
+from trainer.data.fingerprints import SAMPLES_COMPARED, Contents, Fingerprint, SampleProbe, holds_only_tensors
+from trainer.data.generators import find_generators, search, seed_own_generators
+from trainer.data.order import Fetched, FixedBatches, Job, Order, OrderSettings, trial_job
 from trainer.data.placing import Placer
 from trainer.data.sources import choose_source
 from trainer.data.workers import Pools
@@ -72,6 +74,8 @@ class Loader:
         self._to_device = Placer(device, dtype, channels_last).to_device
         self._device_generators = find_generators({"on_device": on_device})
         self._only_jobs: list[Job] = []
+        self._held: list[int] = []
+        self._fingerprint: Fingerprint | None = None
 
     def load(self, jobs: Iterable[Job], *, trial: bool = False, readers: int = 1) -> Generator[Fetched, None, None]:
         """The jobs' batches, in order. The workers prepare them while the caller computes.
@@ -144,7 +148,7 @@ class Loader:
         parts = self.source.few_batches(batches, batch_size)
         return self.with_only([Job(derive_seed(seed, number), part) for number, part in enumerate(parts)])
 
-    def micro_batches(self, jobs: Iterable[Job], *, trial: bool = False) -> Iterator[MicroBatch]:
+    def micro_batches(self, jobs: Iterable[Job], *, trial: bool = False) -> Generator[MicroBatch, None, None]:
         """The jobs' batches for an evaluation. One that has lost all its samples is left out."""
         sent, returned = tee(jobs)
         size = len(next(copy.copy(sent), Job(0, [])).indices)
@@ -161,6 +165,46 @@ class Loader:
         """The same batch twice, to see whether it repeats."""
         with keep_generators(self.device), explaining_size_errors("a batch", len(job.indices), "--micro-batch-size"):
             yield from (fetched.batch for fetched in self.load([job, job], trial=True))
+
+    @property
+    def holds_user_data(self) -> bool:
+        return self.runs_user_code or type(self.dataset) is TensorDataset
+
+    @property
+    def _user_dataset(self) -> Any:
+        """None for data that we have read, which its task describes, and for an iterable that need not repeat."""
+        if not (self.holds_user_data and self.source.is_same_everywhere):
+            return None
+        return self.dataset.images if isinstance(self.dataset, BatchDataset) else self.dataset
+
+    def note_contents(self, contents: Contents) -> None:
+        """Call it before `fingerprint`. Both look only once, since loading may change the dataset."""
+        if self._fingerprint is None:
+            self._held = contents.of(self._user_dataset)
+
+    def fingerprint(self, models: Iterable[nn.Module]) -> Fingerprint:
+        if self._fingerprint is None:
+            dataset = self._user_dataset
+            has_samples = dataset is not None and self.source.has_random_access and not holds_only_tensors(dataset)
+            # Samples that come from a model which is being trained are not the same at each start.
+            layers = {id(layer) for model in models for layer in model.modules()}
+            if has_samples and not any(id(each) in layers for _, each in search({"dataset": dataset}, nn.Module)):
+                samples, held_later = self._probe(dataset)
+                caches = set() if held_later is None else set(self._held) - set(held_later)
+                self._fingerprint = Fingerprint([each for each in self._held if each not in caches], samples)
+            else:
+                self._fingerprint = Fingerprint(self._held, [])
+        return self._fingerprint
+
+    def _probe(self, dataset: Any) -> tuple[list[int | None], list[int] | None]:
+        probe, job = SampleProbe(dataset), trial_job(range(len(dataset)), SAMPLES_COMPARED, 0)
+        with keep_generators(self.device):
+            if self.workers:
+                ((_, fetched),) = self._pools.fetch(probe, [job], 1, reuses=False)
+                return fetched.batch
+            self.source.fetcher.note_generators()
+            with torch_threads(1):  # as in a worker
+                return probe.fetch(job).batch
 
     def prepare_samples_with(self, function: Callable[[Any], Any]) -> None:
         """Apply it to each sample before the batch is made."""

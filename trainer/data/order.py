@@ -86,6 +86,8 @@ class Order(Protocol):
     """How many readers of an iterable the jobs go to in turn."""
     positions: dict[int, dict[str, Any]] | None = None
     """For a checkpoint, where each of those is, by the first micro-batch that it reads."""
+    has_other_samples: bool = False
+    """Whether a reader that has resumed did not find the samples that were trained on."""
 
     def indices(self, step: int) -> list[int]:
         """The samples of the global batch of a step, counted from 0."""

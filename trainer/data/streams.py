@@ -16,7 +16,7 @@ class Streams:
     """Several sets are read in step with each other."""
 
     def __init__(self, loaders: Loaders, settings: OrderSettings) -> None:
-        self._loaders = loaders
+        self.loaders = loaders
         self.orders = {
             name: loader.order(settings._replace(name=name, may_pad=settings.may_pad and not place))
             for place, (name, loader) in enumerate(loaders.items())
@@ -25,6 +25,7 @@ class Streams:
         first = next(iter(self.orders.values()))
         self.steps_per_epoch = first.steps_per_epoch
         self.has_epochs = first.has_epochs
+        self.has_indices = all(loader.source.has_indices for loader in loaders.values())
         self.batch_size = first.batch_size
         self.samples_in_step = self.batch_size
         """Of the first stream on all ranks, in the step that was loaded last."""
@@ -41,21 +42,21 @@ class Streams:
     @contextmanager
     def batches(self, steps: range) -> Iterator[Iterator[tuple[list[Any], list[int]]]]:
         """For each step, this rank's micro-batches and their sizes. With several streams, each is a dict by name."""
-        for loader in self._loaders.values():  # All of the next step's micro-batches load while this one computes.
+        for loader in self.loaders.values():  # All of the next step's micro-batches load while this one computes.
             loader.prefetch_at_least(len(self.held))
         with ExitStack() as stack:
             largest = self.layout.largest(self.batch_size)
             stack.enter_context(explaining_size_errors("a micro-batch", largest, "--micro-batch-size"))
             sources = []
             for name, order in self.orders.items():
-                batches = self._loaders[name].load(order.jobs(steps), readers=order.readers)
+                batches = self.loaders[name].load(order.jobs(steps), readers=order.readers)
                 sources.append(order.taking(stack.enter_context(closing(batches))))
-            together = (_by_name(self._loaders, fetched) for fetched in zip(*sources, strict=True))
+            together = (_by_name(self.loaders, fetched) for fetched in zip(*sources, strict=True))
             source = together if len(sources) > 1 else sources[0]
             yield (self._next_step(source) for _ in steps)
 
     def describe(self) -> list[tuple[str, str | None]]:
-        return [each for name, order in self.orders.items() for each in order.describe(self._loaders[name].workers)]
+        return [each for name, order in self.orders.items() for each in order.describe(self.loaders[name].workers)]
 
     def _next_step(self, source: Iterator[Fetched]) -> tuple[list[Any], list[int]]:
         began = perf_counter()
@@ -72,16 +73,33 @@ class Streams:
         """The first stream's very micro-batches, to be evaluated on. The layout must be that of a single rank."""
         name, order = next(iter(self.orders.items()))
         jobs = order.jobs(range(self.steps_per_epoch))
-        return self._loaders[name].with_only([Job(job.seed, job.indices) for job in jobs if not job.is_padding])
+        return self.loaders[name].with_only([Job(job.seed, job.indices) for job in jobs if not job.is_padding])
 
     def indices(self, step: int) -> dict[str, list[int]]:
         """Each stream's global batch."""
         return {name: order.indices(step) for name, order in self.orders.items()}
 
+    def part_of(self, name: str, batches: list[Any]) -> list[Any]:
+        """One stream's share of a step's micro-batches."""
+        return [batch[name] for batch in batches] if len(self.loaders) > 1 else batches
+
+    def held_indices(self, name: str, step: int) -> list[list[int]]:
+        """The samples in each of this rank's micro-batches of a stream. An iterable's are counted as they come."""
+        order = self.orders[name]
+        if self.loaders[name].source.has_indices:
+            return [job.indices for job in order.jobs(range(step, step + 1))]
+        spans = (self.layout.span(order.batch_size, number) for number in self.held)
+        return [order.indices(step)[span.start : span.stop] for span in spans]
+
+    def load_again(self, name: str, step: int) -> list[Any]:
+        """This rank's micro-batches of an earlier step, from a stream with indices."""
+        jobs = self.orders[name].jobs(range(step, step + 1))
+        return [fetched.batch for fetched in self.loaders[name].load(jobs, trial=True)]
+
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """The same by file name, if a dataset has a `sample_name`."""
         return {
-            name: list(map(getattr(self._loaders[name].dataset, "sample_name", str), indices))
+            name: list(map(getattr(self.loaders[name].dataset, "sample_name", str), indices))
             for name, indices in self.indices(step).items()
         }
 

@@ -26,6 +26,7 @@ from trainer.models.precision import Precision, kernel_choice
 from trainer.models.preparing import sync_batchnorm_layers
 from trainer.parallel.kinds import Parallel
 from trainer.parallel.tree_sum import TreeSum
+from trainer.step.label_means import LabelMeans
 from trainer.step.loss import Loss
 from trainer.step.meters import Meters
 
@@ -72,7 +73,11 @@ def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class Evaluator:
-    def __init__(self, parallel: Parallel, precision: Precision, models: Iterable[nn.Module], meters: Meters) -> None:
+    def __init__(
+        self, parallel: Parallel, precision: Precision, models: Iterable[nn.Module], meters: Meters, is_autotuned: bool
+    ) -> None:
+        """`is_autotuned` says whether the Trainer has cuDNN time its kernels in training."""
+        self._autotune = False if is_autotuned else None
         accelerator = self._accelerator = parallel.accelerator
         self._parallel = parallel
         self._settings = parallel.settings
@@ -81,6 +86,8 @@ class Evaluator:
         self._meters = meters
         self._current: MicroBatch | None = None
         self.metric_objects = MetricObjects(accelerator)
+        self.label_means: LabelMeans | None = None
+        """In a trial, it watches the loss."""
 
     @cached_property
     def _buffers(self) -> Buffers:
@@ -170,11 +177,13 @@ class Evaluator:
 
     def weighted_sums(self, loss: Loss) -> dict[str, Any]:
         """A loss and its logged values in the form that `eval_step` returns."""
+        if self.label_means and self._current:
+            self.label_means.note_loss(loss, self._current.samples)
         return self._weighted({"loss": loss.value, **loss.logs}, loss.weight)
 
     @contextmanager
     def _evaluating(self, seed: int) -> Iterator[None]:
-        kernels = kernel_choice(self._settings, autotune=False)
+        kernels = kernel_choice(self._settings, self._autotune)
         with eval_mode(self._models), seeded(seed, self._accelerator.device), kernels:
             yield
 
@@ -257,7 +266,7 @@ class Evaluator:
         seed_generators(derive_seed(micro_batch.seed, "forward"), self._accelerator.device)
         self._current = micro_batch
         try:
-            with self._precision.autocast():
+            with self._precision.autocast(), self.label_means or nullcontext():
                 results = self.metric_objects.without_objects(function(micro_batch.batch))
         except (MemoryError, RuntimeError, ValueError) as error:
             flags = "--validation-batch-size or --micro-batch-size"
@@ -340,20 +349,13 @@ def _joined(pieces: list[_BatchRows]) -> dict[str, Any]:
     by_name: dict[str, list[Any]] = defaultdict(list)
     for piece in sorted(pieces, key=lambda piece: piece.number):
         by_name[piece.name].append(list(piece.values) if piece.was_list else piece.values)
+    joined = {}
     for name, batches in by_name.items():
-        shapes = {
-            tuple(rows.shape[1:]) if isinstance(rows, Tensor) else "list" for rows in batches if _has_rows(name, rows)
-        }
-        if len(shapes) > 1:
-            first, second = sorted(map(str, shapes))[:2]
-            raise UsageError(
-                f"The Rows {name!r} have the shape {first} in one batch and {second} in another, so they cannot be "
-                "joined. Pad them to one width, or return a list with an item for each sample, as Rows(list(tensor))."
-            )
-    return {
-        name: torch.cat(batches) if isinstance(batches[0], Tensor) else list(chain.from_iterable(batches))
-        for name, batches in by_name.items()
-    }
+        filled = [rows for rows in batches if _has_rows(name, rows)] or batches
+        shapes = {rows.shape[1:] if isinstance(rows, Tensor) else None for rows in filled}
+        # Rows of several widths, as from batches that were each padded to their longest, stay apart.
+        joined[name] = torch.cat(filled) if len(shapes) == 1 and None not in shapes else list(chain(*filled))
+    return joined
 
 
 def _in_dataset_order(rows: dict[str, Any]) -> dict[str, Any]:
@@ -377,5 +379,7 @@ def _has_rows(name: str, rows: Any) -> bool:
 
 def means(totals: Mapping[str, Any]) -> dict[str, Any]:
     """Each sum divided by the sum "weight" if there is one, else by the number of samples."""
+    for name in (name for name, total in totals.items() if isinstance(total, list) and name != "indices"):
+        raise UsageError(f"The Rows {name!r} are a list, which has no mean. Reduce them in compute_metrics.")
     count = torch.as_tensor(totals.get("weight", totals["samples"]), dtype=torch.float64)
     return {name: total / count for name, total in totals.items() if name not in ("weight", "samples")}

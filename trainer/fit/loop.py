@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def fit(task: "Trainer") -> dict[str, Any]:
-    with open_session(task) as session:  # Lock the run, build the task, and restore the newest checkpoint.
+    with open_session(task) as session:  # Lock the run, build the task, and restore and verify its checkpoint.
         if session.has_finished:
             return session.stored_summary()
         session.check()

@@ -29,7 +29,9 @@ class Models:
         self.placement = Placement(task.accelerator, task.config, runtime.given)
         if not runtime.parallel.splits_weights and any(map(is_on_meta, by_name.values())):
             self.placement.fill(by_name, task.blocks_to_shard, runtime.was_loaded)
-        self.evaluator = Evaluator(runtime.parallel, runtime.precision, by_name.values(), task.meters)
+        self.evaluator = Evaluator(
+            runtime.parallel, runtime.precision, by_name.values(), task.meters, task.fixed_shapes
+        )
         self.ema: Ema | None = None
         self.evaluation_point = EvaluationPoint(())
         self.are_shared = False

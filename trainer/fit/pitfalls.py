@@ -25,16 +25,17 @@ _MOST_TRIALS = 5  # of an `eval_step` whose results are still 0, and so could be
 
 
 class Pitfalls:
-    """Gives each warning once, at the first moment when the problem can be known."""
+    """Stops a run whose result would be wrong, as soon as that can be known. What may be meant gets one warning."""
 
-    def __init__(self, accelerator: Accelerator, warn: Callable[[str], None]) -> None:
+    def __init__(self, accelerator: Accelerator, warn: Callable[[str], None], stops: bool) -> None:
         self._accelerator = accelerator
         self._warn = warn
+        self._stops = stops
+        self._warned: set[str] = set()
         self.problems: list[str] = []
-        """The warnings about the task itself that have been given. `trainer check` fails on them."""
+        """What has been found wrong with the task. `trainer check` fails on them."""
         self._checked_loaders: set[str] = set()
         self._trials_for_means: Counter[str] = Counter()
-        self._has_drifted = False
         self._objects_in_state: set[str] = set()
 
     # ---- Before training ----
@@ -44,7 +45,7 @@ class Pitfalls:
         accelerator = self._accelerator
         is_at_risk = any(gather_objects(accelerator, were_built_early and not accelerator.is_main_process))
         if is_at_risk and (name := first_drifted(accelerator, models, {})):
-            self._warn(
+            self.warn_once(
                 f"the model was read before training, while {name} still differed between the ranks. They now all get "
                 "rank 0's weights, but a copy that you have made keeps its own. Seed torch before you build the model."
             )
@@ -53,7 +54,7 @@ class Pitfalls:
         """`optimizers` are those that are evaluated at other weights than they train."""
         layers = (layer for model in models.values() for layer in model.modules() if layer.training)
         if optimizers and any(getattr(layer, "track_running_stats", False) for layer in layers):
-            self._warn(
+            self.warn_once(
                 "the optimizer is evaluated at other weights than it trains, and BatchNorm's running statistics are "
                 "those of the training weights. Evaluations may be poor until the two are close."
             )
@@ -68,18 +69,14 @@ class Pitfalls:
         self._objects_in_state = {path for path, _ in stateful_objects(state, "self.state")}
 
     def refuse_late_objects_in_state(self, state: dict[str, Any]) -> None:
-        for problem in self._late_objects_in_state(state):
-            raise UsageError(problem)
-
-    def _late_objects_in_state(self, state: dict[str, Any]) -> Iterator[str]:
         for path, _ in stateful_objects(state, "self.state"):
             if path not in self._objects_in_state:
-                yield (
-                    f"{path} has a state_dict, but is created too late for a resumed run to load it, so the run cannot "
-                    "resume. Create it in __init__ or build_models."
+                self.refuse(
+                    f"{path} has a state_dict, but is created too late for a resumed run to load it. Create it in "
+                    "__init__ or build_models."
                 )
 
-    def check_repeatable(self, name: str, same_batch_twice: Iterable[Any]) -> None:
+    def check_repeatable(self, name: str, same_batch_twice: Iterable[Any], is_evaluated: bool) -> None:
         if name in self._checked_loaders:
             return
         self._checked_loaders.add(name)
@@ -87,19 +84,24 @@ class Pitfalls:
             {path: _digest(leaf) for path, leaf in named_leaves(batch, "batch")} for batch in same_batch_twice
         )
         if path := next((path for path in first | second if first.get(path) != second.get(path)), None):
-            self.report(
-                f"the {name} data is not repeatable: {path} differs between two loads of the same batch. So the run "
-                "depends on its workers and ranks, and will not resume exactly. Draw from the global generators of "
-                "torch, numpy or random, or from one that the dataset keeps; not from the clock, a counter or a new "
-                "generator."
+            finding = f"{name} data is not repeatable: {path} differs between two loads of the same batch."
+            remedy = (
+                "Draw from the global generators of torch, numpy or random, or from one that the dataset keeps; not "
+                "from the clock, a counter or a new generator."
             )
+            if is_evaluated:
+                self._checked_loaders.remove(name)
+                self.refuse(f"The {finding} The saved weights would not give the figure that is logged. {remedy}")
+            else:
+                effect = "So the run depends on its workers and ranks, and will not resume bit for bit."
+                self.report(f"the {finding} {effect} {remedy}")
 
     def may_give_means(self, eval_set: str) -> bool:
         """Whether it is still open if `eval_step` returns sums."""
         return self._trials_for_means[eval_set] < _MOST_TRIALS
 
     def report_means(self, eval_set: str, outcome: MeansCheck) -> None:
-        if outcome.problem and outcome.is_certain and not self._trials_for_means[eval_set]:
+        if outcome.problem and outcome.is_certain:
             raise UsageError(outcome.problem)
         if outcome.problem:
             self.report(outcome.problem)
@@ -118,48 +120,56 @@ class Pitfalls:
             if path in models:
                 self.report(message)
             else:  # A part of a model is often kept so on purpose.
-                self._warn(message)
+                self.warn_once(message)
 
-    def check_before_saving(
-        self,
-        models: Mapping[str, nn.Module],
-        state: dict[str, Any],
-        flags: LayerFlags,
-        optimizers: Mapping[str, Optimizer],
-        step: int,
-    ) -> None:
-        if not self._has_drifted and (name := first_drifted(self._accelerator, models, state)):
-            self._has_drifted = True
-            self._warn(
-                f"the ranks have drifted apart: {name} differs between them at step {step}, and only "
-                "rank 0's is saved. Make each change on every rank, from what all of them share, such as the results "
-                "of self.update and self.measure. `trainer check` finds the first difference."
+    def check_ranks_agree(self, models: Mapping[str, nn.Module], state: dict[str, Any], step: int) -> None:
+        if name := first_drifted(self._accelerator, models, state):
+            self.refuse(
+                f"The ranks have drifted apart: {name} differs between them at step {step}, which is not saved. Make "
+                "each change on every rank, from what all of them share, such as the results of self.update and "
+                "self.measure. `trainer check` finds the first difference.",
+                key="drift",
             )
-        self.report(*self._late_objects_in_state(state))
-        if left_out := flags.newly_left_out(optimizers.values()):
-            self.report(
+
+    def check_models(
+        self, models: Mapping[str, nn.Module], flags: LayerFlags, optimizers: Mapping[str, Optimizer]
+    ) -> None:
+        if left_out := flags.left_out(optimizers.values()):
+            self.refuse(
                 f"{left_out[0]}{' and others' if left_out[1:] else ''} was unfrozen after the optimizers were built, "
                 "and is in none of them, so it is not trained. Unfreeze it in start_phase, or call add_param_group."
             )
         for name, model in models.items():
             if keys := model.state_dict().keys() ^ flags.built_keys[name]:
-                self.report(
-                    f"{name!r} has gained or lost {min(keys)} since it was built, so its checkpoints will not load. "
+                self.refuse(
+                    f"{name!r} has gained or lost {min(keys)} since it was built, so its checkpoints would not load. "
                     "Give the model all its parameters and buffers in build_models."
                 )
 
     def check_sampler(self, name: str, changed_attribute: str | None) -> None:
         if changed_attribute:
-            self.report(
-                f"the {name} sampler's {changed_attribute} has been changed during the run, which has no effect: the "
+            self.refuse(
+                f"The {name} sampler's {changed_attribute} has been changed during the run, which has no effect: the "
                 "Trainer reads a copy of it. Derive such changes from the epoch, in the sampler's set_epoch."
             )
 
-    def report(self, *problems: str) -> None:
-        for problem in problems:
-            if problem not in self.problems:
-                self.problems.append(problem)
-                self._warn(problem)
+    def refuse(self, problem: str, key: str | None = None) -> None:
+        """Every rank must have found it. The checkpoints that are there stay as they are."""
+        if self._stops:
+            raise UsageError(problem)
+        self.report(problem, key)
+
+    def report(self, problem: str, key: str | None = None) -> None:
+        if self.warn_once(problem, key):
+            self.problems.append(problem)
+
+    def warn_once(self, warning: str, key: str | None = None) -> bool:
+        """Warnings with one `key` count as the same. Returns whether this is the first."""
+        is_new = (key or warning) not in self._warned
+        if is_new:
+            self._warned.add(key or warning)
+            self._warn(warning)
+        return is_new
 
 
 def _learning_in_eval_mode(models: Mapping[str, nn.Module]) -> Iterator[str]:

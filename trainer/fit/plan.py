@@ -1,31 +1,43 @@
 """What a session decides before its first step: where the run starts, how a batch is cut, and each phase's batches."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from accelerate import Accelerator
+
+from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import UsageError
-from trainer.core.files import is_url
+from trainer.core.files import is_url, to_json
 from trainer.core.layout import Layout
 from trainer.core.progress import Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed
 from trainer.core.stores import absolute
-from trainer.data.checks import fingerprints_of_orders
+from trainer.data.checks import differences_of_data, fingerprints_of_data, fingerprints_of_orders
 from trainer.data.loader import Loader
 from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
 from trainer.fit.runtime import Runtime
 from trainer.run import resuming
 from trainer.run.folder import RunFolder
+from trainer.run.program import describe_environment, describe_layers, first_difference
 from trainer.settings.references import reference_to
 
 QUICK_STEPS = 2
 """With --quick, the steps of each phase, and the batches of each evaluation."""
 
 
+class DataFacts(NamedTuple):
+    described: dict[str, Any]
+    """By the task, and by the sources."""
+    fingerprints: dict[str, dict[str, Any]]
+    """Of the user's own datasets."""
+
+
 class Plan:
     def __init__(
-        self, runtime: Runtime, place: str, data: dict[str, Any], checkpoint: Path | None, stored: dict[str, Any]
+        self, runtime: Runtime, place: str, data: DataFacts, checkpoint: Path | None, stored: dict[str, Any]
     ) -> None:
         """Fill in the settings that are still unset, and refuse a checkpoint whose run had other settings or data."""
         task = self._task = runtime.task
@@ -36,13 +48,15 @@ class Plan:
             self.layout = runtime.parallel.layout(self._count_micro_batches(runtime, stored))
             with runtime.seeded("optimizers"):
                 given = runtime.given.describe(task.model)
-            self._fill_in_settings(runtime.given_settings, given)
+            self._fill_in_settings(runtime.given_settings, given, stored)
             parts = {"arithmetic": runtime.parallel.arithmetic(), "given": given, "frozen": runtime.stored_models.bases}
+            environment, layers = describe_environment(task.device), describe_layers(task.models)
             name, models = reference_to(type(task)), list(task.models)
-            identity = resuming.identify(name, config, data, models, self.layout, stored, parts)
-            changes = resuming.find_changes(stored, identity, config, runtime.given_settings)
-            if runtime.precision.was_chosen_automatically:
-                changes.allow_precision_change(task.log.warning)
+            identity = resuming.identify(name, config, data.described, models, self.layout, stored, parts)
+            identity |= {"fingerprints": data.fingerprints, "environment": environment, "layers": layers}
+            other_sets = _other_sets(stored, identity) if "fingerprints" in stored else {}
+            changes = resuming.find_changes(stored, identity, config, runtime.given_settings, other_sets)
+            changes = on_main(task.accelerator, lambda: changes)  # Another node may have other versions.
             self.start = resuming.StartingPoint(checkpoint, stored, self.layout, identity, changes)
             self.start.check(config, place)
         # The rows of a batch that only pads a step would count in the other ranks' loss.
@@ -55,9 +69,17 @@ class Plan:
         phases = task.phases()
         check_phases(phases, sets.training)
         _refuse_unusable_data(runtime, phases, test_set)
-        data = task.describe_data() | fingerprints_of_orders(sets.training, sets.evaluation)
+        loaders = sets.training | sets.evaluation | ({"test": test_set} if test_set else {})
+        with runtime.allowing_long_wait():
+            fingerprints = fingerprints_of_data(loaders, task.models.values())
+        data = DataFacts(task.describe_data() | fingerprints_of_orders(sets.training, sets.evaluation), fingerprints)
         with runtime.allowing_long_wait(is_url(task.config.fork)):
-            checkpoint, stored = run.find_checkpoint(data)
+            checkpoint, stored = run.find_checkpoint(data.described)
+        _refuse_ranks_with_other_data(task.accelerator, fingerprints)
+        if test_set:  # Another one is scored, and makes no other run.
+            known = fingerprints.pop("test", {}) | test_set.source.fingerprints("test", is_trained_on=False)
+            digest = hashlib.sha256(to_json([known, len(test_set.indices)]).encode()).hexdigest()[:16]
+            run.test_fingerprint = on_main(task.accelerator, lambda: digest if known else None)
         plan = cls(runtime, run.place, data, checkpoint, stored)
         if task.progress.step and not checkpoint:
             raise UsageError(
@@ -110,13 +132,18 @@ class Plan:
         config.batch_size = count * size
         return count
 
-    def _fill_in_settings(self, given_settings: Mapping[str, Any], given_parts: Mapping[str, Any]) -> None:
+    def _fill_in_settings(
+        self, given_settings: Mapping[str, Any], given_parts: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> None:
         """The run is stored, and compared on resuming, by the result.
 
         The constructor has filled in the precision and the learning rate, and the task what it chose while it built
         its models and loaders.
         """
         config = self._task.config
+        config.scheduler_interval = config.scheduler_interval or "step"
+        if config.tf32 is None and stored:  # A run keeps what it has had, which up to release 1.1 was True.
+            config.tf32 = stored["settings"].get("tf32")
         config.channels_last = bool(config.channels_last)
         config.workers = config.workers or next(iter(self._training_sets.values())).workers
         if "optimizer" in given_parts and given_settings["lr"] is None:  # --min-lr and --warmup-lr refer to it.
@@ -131,6 +158,23 @@ class Plan:
         progress = stored["progress"]
         phase = next((each for each in self._task.phases() if each.name == progress["phase_names"][-1]), None)
         return bool(phase and self.streams_of(phase).steps_per_epoch == progress["steps_per_epoch"] + 1)
+
+
+def _other_sets(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    has_same_arithmetic = not first_difference(before["environment"], now["environment"])
+    return differences_of_data(before["fingerprints"], now["fingerprints"], has_same_arithmetic)
+
+
+def _refuse_ranks_with_other_data(accelerator: Accelerator, fingerprints: dict[str, Any]) -> None:
+    if accelerator.num_processes > 1:
+        own = {"fingerprints": fingerprints, "environment": describe_environment(accelerator.device)}
+        first, *others = gather_objects(accelerator, own)
+        for rank, theirs in enumerate(others, 1):
+            for name, difference in _other_sets(first, theirs).items():
+                raise UsageError(
+                    f"Rank {rank} disagrees with rank 0: its {name} set {difference}. Every rank needs the whole of "
+                    "the same data, which the Trainer shares out. Data that is drawn or split at random needs a seed."
+                )
 
 
 def _refuse_unusable_data(runtime: Runtime, phases: list[Phase], test_set: Loader | None) -> None:

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from trainer.core.files import is_url
 from trainer.core.seeding import derive_seed, seeded
 from trainer.data.checks import check_loaders
 from trainer.data.loader import Loader, Loaders
+from trainer.fit.attributes import Attributes
 from trainer.fit.models import Models, build_models
 from trainer.fit.pitfalls import Pitfalls
 from trainer.launch.accelerator import create_accelerator, launcher_sharding
@@ -30,6 +31,7 @@ from trainer.run import resuming
 from trainer.run.folder import RunFolder
 from trainer.run.frozen import StoredModels
 from trainer.run.initial_weights import refuse_partial_weights
+from trainer.run.remote.downloads import newest_info_at
 from trainer.run.saved import Saved, find_saved
 from trainer.run.weights import WeightsReport, load_matching_weights
 from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds
@@ -53,6 +55,12 @@ def overrides(task: object, base: type, *methods: str) -> bool:
     It serves documented defaults, and to skip work that could not change a result. Nothing looks inside a task's code.
     """
     return any(name in vars(task) or getattr(type(task), name) is not getattr(base, name) for name in methods)
+
+
+def _referent(reference: "weakref.ref[Trainer]") -> "Trainer":
+    task = reference()
+    assert task is not None
+    return task
 
 
 @dataclass
@@ -86,6 +94,11 @@ class Runtime:
         # A fork inherits the rate that was filled in for its parent.
         chosen = changed_from_default(kind, self.given_settings) - ({"lr"} if config.fork else set())
         self.unread = UnreadSettings(config, chosen)
+        self.set_by_user = chosen & asked.set_by_user()
+        self._asked = asked
+        self.attributes = Attributes(partial(_referent, self._task))
+        self.is_under_examination = False
+        """Whether a command runs a task in order to judge or time it. A fault then does not stop the run."""
 
         self.session: Session | None = None
         self._last_run: RunFolder | None = None
@@ -98,9 +111,7 @@ class Runtime:
 
     @property
     def task(self) -> "Trainer":
-        task = self._task()
-        assert task is not None
-        return task
+        return _referent(self._task)
 
     @property
     def was_loaded(self) -> bool:
@@ -120,7 +131,26 @@ class Runtime:
 
     @cached_property
     def pitfalls(self) -> Pitfalls:
-        return Pitfalls(self.accelerator, self.task.log.warning)
+        return Pitfalls(self.accelerator, self.task.log.warning, stops=not self.is_under_examination)
+
+    def use_precision(self, name: str) -> None:
+        self.accelerator.use_precision(name)
+        self.precision.follow(name, self.accelerator)
+        vars(self.task.config)["precision"] = name
+
+    def keep_stored_precision(self) -> None:
+        """--precision auto may mean another on this machine than on the one where the run began."""
+        config = self.task.config
+
+        def find() -> str | None:
+            with suppress(UsageError):  # Any damage is reported when the run is opened.
+                return newest_info_at(config.output or "", "--output").get("settings", {}).get("precision")
+            return None
+
+        if self.precision.was_chosen_automatically and config.output and not config.quick:
+            stored = distributed.on_main(self.accelerator, find)
+            if stored and stored not in ("fp64", config.precision):  # auto is never fp64.
+                self.use_precision(stored)
 
     def session_for(self, call: str) -> "Session":
         if self.session is None:
@@ -233,7 +263,8 @@ class Runtime:
         config.refuse_writes(False)
         config.output = str(run.path)
         try:
-            yield
+            with self.unread.also_watching(self._asked):
+                yield
         finally:
             vars(config)["output"] = run.place
             if self.session:
@@ -304,19 +335,28 @@ class Runtime:
     def restore_weights(self, saved: Saved) -> None:
         self.stored_models.check_bases(saved.info)
         saved.restore(self.stored_models.views(self.models.by_name), self.task.state, self.accelerator.device)
+        self.attributes.take_from_state()
+
+    def remember_weights(self) -> Callable[[], None]:
+        """The result puts the models back as a checkpoint would hold them now."""
+        views = self.stored_models.views(self.models.by_name)
+        aside = self.parallel.set_aside
+        copies = {name: copy.deepcopy(map_tensors(aside, view.state_dict())) for name, view in views.items()}
+
+        def put_back() -> None:
+            for name, view in views.items():
+                view.load_state_dict(copies[name])
+
+        return put_back
 
     @contextmanager
     def lent_weights(self) -> Iterator[Mapping[str, Any]]:
-        """The models, as checkpoints see them, and `self.state` are put back afterwards."""
-        views = self.stored_models.views(self.models.by_name)
-        aside = self.parallel.set_aside
-        current = {name: copy.deepcopy(map_tensors(aside, view.state_dict())) for name, view in views.items()}
-        try:
-            with self.trial_state():
-                yield views
-        finally:
-            for name, view in views.items():
-                view.load_state_dict(current[name])
+        """The models, as checkpoints see them, `self.state` and the task's attributes are put back afterwards."""
+        with ExitStack() as stack:
+            stack.callback(self.remember_weights())
+            stack.callback(self.attributes.remember(with_containers=False))
+            stack.enter_context(self.trial_state())
+            yield self.stored_models.views(self.models.by_name)
 
     @contextmanager
     def best_weights(self) -> Iterator[Saved]:
@@ -325,6 +365,7 @@ class Runtime:
         saved = distributed.on_main(self.accelerator, partial(find_saved, run.path))
         with self.lent_weights() as views:
             run.checkpoints.load(saved.checkpoint, saved.objects(views, task.state))
+            self.attributes.take_from_state()
             task.loaded_from = saved
             try:
                 yield saved

@@ -5,14 +5,17 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain, takewhile
 from typing import Any
 
+from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
 from trainer.core.layout import count_micro_batches
 from trainer.core.seeding import derive_seed
 from trainer.data.loader import Loader, Loaders
-from trainer.data.order import jobs_that_reveal_means, trial_job
+from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.fit.runtime import Runtime
+from trainer.step.label_means import LabelMeans, problem_with_means
 
 
 def evaluate(runtime: Runtime, data: Any) -> dict[str, float]:
@@ -26,6 +29,10 @@ def evaluate(runtime: Runtime, data: Any) -> dict[str, float]:
         raise UsageError("The run was trained with a loss_fn, and is evaluated by it. Give load that loss_fn= too.")
     models = runtime.models
     with models.evaluation_point.evaluating():
+        for name, loader in sets.items() if runtime.session is None else ():  # `fit` has done so before training.
+            job = trial_job(loader.trial_indices, *size_and_seed(runtime, name, loader))
+            check_repeatable(runtime, name, loader, job, is_evaluated=True)
+            check_label_means(runtime, name, loader)
         # A task that reads results of its own afterwards may be accumulating them, so it gets no extra batches here.
         if not (runtime.is_users("compute_metrics") or runtime.overrides("evaluate", "end_evaluation")):
             for name in filter(runtime.pitfalls.may_give_means, sets):
@@ -80,6 +87,38 @@ def check_sums(runtime: Runtime, name: str, loader: Loader) -> None:
                 task.eval_step, task.compute_metrics, batches, seed, is_trained=task.progress.step > 0
             )
         runtime.pitfalls.report_means(name, outcome)
+
+
+def check_repeatable(runtime: Runtime, name: str, loader: Loader, job: Job, is_evaluated: bool) -> None:
+    if loader.runs_user_code:
+        with runtime.trial_state():
+            runtime.pitfalls.check_repeatable(name, loader.load_twice(job), is_evaluated)
+
+
+def check_label_means(runtime: Runtime, name: str, loader: Loader) -> None:
+    """For a task that is evaluated by its loss, over several batches."""
+    task, evaluator = runtime.task, runtime.models.evaluator
+    size, seed = size_and_seed(runtime, name, loader)
+    is_by_hand = runtime.is_users("compute_loss") or (task.given_loss and not task.given_loss.is_over_labels)
+    if not is_by_hand or runtime.is_users("eval_step") or (loader.source.has_indices and len(loader.indices) <= size):
+        return
+    watched = LabelMeans()
+    jobs = [Job(seed, part, None, number) for number, part in enumerate(loader.source.few_batches(3, size))]
+    with closing(loader.micro_batches(jobs, trial=True)) as batches, runtime.trial_state():
+        try:
+            evaluator.label_means = watched
+            with scoring(runtime, name, is_trial=True):
+                evaluator.totals(
+                    task.eval_step, takewhile(lambda each: watched.found or not each.number, batches), seed
+                )
+        finally:
+            evaluator.label_means = None
+    refuse_label_means(runtime, watched)
+
+
+def refuse_label_means(runtime: Runtime, watched: LabelMeans) -> None:
+    if problem := problem_with_means([*chain(*gather_objects(runtime.accelerator, watched.found))]):
+        runtime.pitfalls.refuse(problem)
 
 
 def totals(runtime: Runtime, function: Callable[[Any], Any], data: Any) -> dict[str, Any]:

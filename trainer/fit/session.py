@@ -1,25 +1,32 @@
 """One call of `fit`: beginning or resuming the run, and the saves, evaluations and logs between its steps.
 
 A resume builds the task exactly as a new run does, and then loads the newest checkpoint into it. The checkpoint's step
-is all that the batches, the seeds and the learning rates need.
+is all that the batches, the seeds and the learning rates need. It is refused if the settings, the data or the layers
+are not the stored ones, which the Plan sees, or if a step gives another loss than it did, which the Witness sees.
 """
 
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.core import distributed
 from trainer.core.console import safe_printing
-from trainer.core.errors import DivergedError, UsageError, explaining_failures
+from trainer.core.errors import AnotherRunError, UsageError, explaining_failures
 from trainer.core.progress import Criterion
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
+from trainer.core.spelling import for_caller
 from trainer.core.stateful import placed_on
 from trainer.fit import checks, scoring, trials
+from trainer.fit.hooks import as_in_evaluation, between_steps
+from trainer.fit.not_finite import NotFinite
 from trainer.fit.plan import Plan
+from trainer.fit.restarting import Restart
 from trainer.fit.runtime import Runtime, runtime_of
 from trainer.fit.stage import Stage, Step
-from trainer.models.precision import kernel_choice
+from trainer.fit.witness import Witness
+from trainer.models.precision import allowing_tf32, kernel_choice
 from trainer.models.preparing import LayerFlags
 from trainer.reporting.display import Display, announce_end
 from trainer.reporting.trackers import RunInfo, Trackers
@@ -27,7 +34,6 @@ from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
 from trainer.run.stops import StopRequests
-from trainer.step.skips import SkippedUpdates
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -47,23 +53,47 @@ class Due(NamedTuple):
 @contextmanager
 def open_session(task: "Trainer") -> Iterator["Session"]:
     """Lock the run's folder, and leave the process as it was found for the next thing that a notebook runs."""
-    runtime, config = runtime_of(task), task.config
+    runtime = runtime_of(task)
     if runtime.was_loaded:
         raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+    restart = Restart(runtime) if task.config.restart else None
+    with ExitStack() as stack:
+        try:
+            session = stack.enter_context(_opened(runtime, restart))
+        except AnotherRunError:
+            if not (restart and restart.has_moved_run):
+                raise
+            restart.reset_task()
+            session = stack.enter_context(_opened(runtime, None))
+        restart = None  # It holds a copy of the weights.
+        yield session
+
+
+@contextmanager
+def _opened(runtime: Runtime, restart: Restart | None) -> Iterator["Session"]:
+    task, config = runtime.task, runtime.task.config
+    runtime.meet_ranks()
+    runtime.keep_stored_precision()
     with runtime.accelerator.as_current(), ExitStack() as stack:
-        runtime.meet_ranks()
         run = RunFolder(task.accelerator, config, task.log.warning)
         stops = StopRequests(task.accelerator, config)
         task.log.trackers = Trackers(config.tracker, task.log.warning)
         stack.enter_context(runtime.working_in(run))
         stack.enter_context(safe_printing())  # A task's `print` to a console that has closed must not end the run.
         stack.enter_context(keep_generators(task.device))
-        stack.enter_context(kernel_choice(config, autotune=True))
+        stack.enter_context(kernel_choice(config, autotune=task.fixed_shapes or None))
         stack.enter_context(run.locked())
         stack.enter_context(explaining_failures(config.hang_timeout))
-        resuming.check_number_of_ranks(task.accelerator, config, run.checkpoints.folder)
-        runtime.set_up()
-        yield stack.enter_context(closing(Session(runtime, run, stops)))
+        try:
+            resuming.check_number_of_ranks(task.accelerator, config, run.checkpoints.folder)
+            runtime.set_up()
+            session = Session(runtime, run, stops, stack, restart)
+        except AnotherRunError as error:
+            if restart:
+                restart.move_aside(run.path, error)
+            raise
+        restart = None
+        yield session
 
 
 class Session:
@@ -72,30 +102,39 @@ class Session:
     _display: Display
     _first_step_of_stage: int
 
-    def __init__(self, runtime: Runtime, run: RunFolder, stops: StopRequests) -> None:
+    def __init__(
+        self, runtime: Runtime, run: RunFolder, stops: StopRequests, at_end: ExitStack, restart: Restart | None
+    ) -> None:
         task = self.task = runtime.task
         self.runtime = runtime
         self.run = run
         self.stops = stops
         self.test_set = runtime.test_set()
+        at_end.callback(self._close)
         # This finds the newest checkpoint that passes its checksums, and refuses it if it is another run's.
         self.plan = Plan.choose(runtime, run, self.test_set)
+        at_end.enter_context(allowing_tf32(task.config.tf32))  # The plan may have taken it from the checkpoint.
         if task.config.quick and self.test_set:
             self.test_set = trials.shortened(runtime, "test", self.test_set)
-        test_samples = len(self.test_set.indices) if self.test_set else None
-        self.progress = task.progress = run.start_from(self.plan.start, test_samples)
+        self.progress = task.progress = run.start_from(self.plan.start)
         task.meters.reset()
         task.state.update(placed_on(task.device, task.state))
         runtime.pitfalls.note_objects_in_state(task.state)
-        self._skipped = SkippedUpdates(task.config.max_skips)
+        self._not_finite = NotFinite(weakref.proxy(self))
         self._layer_flags = LayerFlags(runtime.models.by_name)
         self._criterion: Criterion | None = None
+        self.witness = Witness(weakref.proxy(self))
+        runtime.attributes.note_start()
         runtime.session = self  # The task's hooks are called from here on, and may ask for it.
 
         if self.plan.start.checkpoint:
+            if restart:
+                restart.before_loading()
             self._resume()
         else:
             self._begin_run()
+        self.plan.start.identity["used"] = checks.settings_as_used(self)
+        run.note_if_finished(has_test_set=bool(self.test_set))
         trials.shorten_evaluation(runtime, self.plan)
 
     # ---- Beginning and resuming ----
@@ -110,38 +149,51 @@ class Session:
         check_savable(self.objects_to_save())
         if task.config.micro_batch_size == "auto":  # The stage has let the task's loss find all that it may read.
             self.plan = trials.plan_that_fits_in_memory(self)
-            self.run.start_from(self.plan.start, None)
+            self.run.start_from(self.plan.start)
             self.stage = self._build_stage()
 
     def _resume(self) -> None:
         """The models and `self.state` are loaded first, as a task may build its optimizers from them."""
-        runtime, start, config = self.runtime, self.plan.start, self.task.config
+        runtime, start = self.runtime, self.plan.start
         self.progress.check_phases([phase.name for phase in self.task.phases()])
         runtime.stored_models.check_bases(start.stored)
-        self.run.restore(self._objects_of_run(runtime.models.by_name))
+        try:
+            self.run.restore(self._objects_of_run(runtime.models.by_name, self.task.state))
+        except AnotherRunError as error:
+            raise AnotherRunError(error.finding, "Build it as before, or give --restart to begin anew.") from error
+        runtime.attributes.take_from_state()
         runtime.build_ema()
         self.plan.adjust_to_changes(self.progress)
         stage = self.stage = self._build_stage()
         ema = runtime.stored_models.views(runtime.models.named_ema) if start.stored["settings"]["model_ema"] else {}
         self.run.restore(stage.objects_to_save() | ema | {"loop.schedulers": stage.schedulers})
-        stage.schedulers.check_resumed(self.progress.phase_step, config.accept_changes or start.is_forking)
         self._layer_flags.restore_later_changes()
-        for name, optimizer in stage.named_optimizers.items():
-            if optimizer.started_afresh:
-                self.task.log.warning(f"the saved {name} is another algorithm, so this one starts with no state.")
+        runtime.attributes.apply_loaded()
+        with self.stops.noting_signals(), self.stops.watching_for_hangs():
+            self.witness.verify()
+        self.plan.adjust_to_changes(self.progress)  # The witness may have found some that are accepted.
+
+    def reload(self, state: dict[str, Any] | None, with_optimizers: bool) -> None:
+        """Undo a step that was only tried."""
+        objects = self._objects_of_run(self.runtime.models.by_name, state) | self.stage.objects_to_save()
+        unchanged = ["loop.meters", "loop.skips", "loop.streams", *["task.state"] * (state is None)]
+        unchanged += [] if with_optimizers else [*self.stage.named_optimizers, "loop.schedulers"]
+        self.run.restore({name: item for name, item in objects.items() if name not in unchanged})
+        self._layer_flags.restore_later_changes()
 
     def _begin_phase(self) -> None:
         number = len(self.progress.phase_names)
         phase = self.task.phases()[number]
         self.progress.begin_phase(phase.name, *self.plan.length_and_epoch_of(phase))
-        with self.runtime.seeded("phase", number):
+        with self.runtime.seeded("phase", number), between_steps(self.runtime, "start_phase"):
             self.runtime.hook("start_phase")(phase)
         self.stage = self._build_stage()
 
     def _build_stage(self) -> Stage:
         streams = self.plan.streams_of(self.task.phase)
         self._layer_flags.before_building_optimizers()
-        return Stage(self.runtime, streams, self._skipped, self.stops.flag)
+        with self.runtime.attributes.rebuilt_at_each_start():
+            return Stage(self.runtime, streams, self._not_finite.skipped, self.stops.flag)
 
     @property
     def has_finished(self) -> bool:
@@ -150,13 +202,18 @@ class Session:
     def stored_summary(self) -> dict[str, Any]:
         tested = " Its test metrics are the stored ones." if self.test_set else ""
         self.task.log.info(f"{self.run.place} has finished already, at step {self.progress.step}.{tested}")
+        if reason := self.witness.why_not_verified:
+            self.task.log.info(for_caller(f"Its program is not verified, as {reason}."))
         self.run.wait_for_upload()
+        self.stops.poll()
+        self.stops.pass_signal_on()
         return self.run.summary()
 
     def check(self) -> None:
         """Say what is about to run, and try a batch and an evaluation, so that a mistake shows at once."""
         with self.stops.watching_for_hangs():
             self._criterion = checks.check_before_training(self)
+        self.runtime.attributes.apply_loaded()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -170,7 +227,10 @@ class Session:
         task.config.refuse_writes()
         with stops.listening(on_hang=[run.record_failure, task.log.record_failure]):
             provenance = run.open(task.log.attachments)
-            info = RunInfo(run.path, start.identity["settings"], start.step, run.was_resumed, bool(start.changes))
+            if start.checkpoint:
+                reason = self.witness.why_not_verified
+                provenance["program"] = f"not verified, as {reason}" if reason else "verified"
+            info = RunInfo(run.path, start.settings_as_used, start.step, run.was_resumed, bool(start.changes))
             with task.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
                 yield
                 status = "pruned" if stops.pruning else "stopped" if stops.reason else "finished"
@@ -190,6 +250,8 @@ class Session:
         if self.progress.evaluation_due:  # What its hooks change is found by comparing with a copy, and then saved.
             self.run.checkpoints.remember(self._objects_that_evaluation_may_change())
             self.evaluate()
+            if not self.plan.start.is_forking:
+                self.witness.expect()
         self.log(may_prune=True)
 
     # ---- Stages and steps ----
@@ -197,7 +259,7 @@ class Session:
     def stages(self) -> Iterator[Stage]:
         yield self.stage
         while self.progress.phase + 1 < len(self.task.phases()) and not self.stops.reason:
-            self.stage.updater.close()
+            self.stage.close()
             self._begin_phase()
             checks.check_stage(self)
             yield self.stage
@@ -214,11 +276,15 @@ class Session:
         self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
         with self._display, stage.steps() as steps:
             yield until_the_end(steps)
+            if self.stops.reason or progress.phase + 1 == len(self.task.phases()):
+                self.witness.note_end()
 
     def due(self) -> Due:
         config, progress = self.task.config, self.progress
         if progress.step == self._first_step_of_stage:
-            checks.check_first_step(self)
+            checks.check_first_step(self, self._layer_flags)
+        if self._not_finite.skipped.is_known_to_have_skipped or progress.step == self._first_step_of_stage:
+            self._not_finite.check_steps()
         self._display.advance(self.stage.step.samples)
         is_evaluation_step = progress.is_multiple(config.eval_every) if config.eval_every else progress.epoch_ended
         is_milestone = is_evaluation_step or progress.phase_ended
@@ -233,21 +299,14 @@ class Session:
     def pausing(self, due: Due) -> Iterator[None]:
         """Put the training metrics into `progress`, which is saved with the step, and stop the steps' clock."""
         progress = self.progress
-        self._display.warn_of_skips(self._skipped_steps())
+        self._not_finite.check_steps()
+        self._not_finite.report_skips()
         progress.metrics = {"epoch": progress.epoch, **self.stage.take_metrics()} if due.log else {}
         progress.evaluation_due = due.evaluate
         if due.log:
             self._display.show_training_metrics(self.stage.streams.seconds_waited, due.is_milestone)
         with self._display.paused():
             yield
-
-    def _skipped_steps(self) -> list[int]:
-        """Those since the last call. After too many in a row, keep the evidence and end the run."""
-        try:
-            return self._skipped.collect(self.stage.streams.sample_names, self.progress.phase_start)
-        except DivergedError as error:
-            dump = self.run.save_diverged(self.runtime.stored_models.views(self.runtime.models.with_ema), error.samples)
-            raise DivergedError(f"{error} The weights and all those samples are in {dump}.", error.samples) from None
 
     # ---- Saving, evaluating and logging ----
 
@@ -256,22 +315,31 @@ class Session:
         self.runtime.models.evaluation_point.eval()
         checks.check_before_saving(self, self._layer_flags)
         self.run.save(self.objects_to_save())
+        self.witness.expect()
 
     def evaluate(self) -> None:
         """Evaluate, compare with the best so far, and add the outcome to this step's checkpoint."""
         task, progress, criterion = self.task, self.progress, self._criterion
         # The hooks then draw the same on every rank, and in a resumed run that does this evaluation.
         seed_generators(derive_seed(task.config.seed, "evaluation hooks", progress.step), task.device)
-        metrics = task.evaluate() if self.runtime.data.evaluation else {}
+        with between_steps(self.runtime, "evaluate", "compute_metrics"):
+            metrics = task.evaluate() if self.runtime.data.evaluation else {}
         progress.metrics = progress.metrics | metrics
+        for name in criterion.not_finite(progress.metrics)[:1] if criterion else ():
+            self._not_finite.check_metric(name)
         progress.evaluation_due = False
         best_set = criterion.update_best(progress) if criterion else None
         self.stage.schedulers.step_plateaus(criterion, progress.metrics)
-        with self.stops.deferring_pruning():
-            self.runtime.hook("end_evaluation")()
+        if self.runtime.overrides("end_evaluation"):
+            self._end_evaluation()
         details = scoring.details_for_report(self.runtime, best_set) if best_set else None
         self.run.save_evaluation(self._objects_that_evaluation_may_change(), details)
         task.log.show_evaluation(progress, metrics, criterion)
+
+    def _end_evaluation(self) -> None:
+        runtime = self.runtime
+        with between_steps(runtime, "end_evaluation"), as_in_evaluation(runtime), self.stops.deferring_pruning():
+            runtime.hook("end_evaluation")()
 
     def log(self, may_prune: bool) -> None:
         """Write the step's line of metrics.jsonl. Old checkpoints are pruned only now, when the best one is known."""
@@ -290,14 +358,15 @@ class Session:
 
     def objects_to_save(self) -> dict[str, Any]:
         """Everything that a checkpoint holds beside `progress`, by the name of its file."""
-        return self._objects_of_run(self.runtime.models.with_ema) | self.stage.objects_to_save()
+        state = self.runtime.attributes.with_state()
+        return self._objects_of_run(self.runtime.models.with_ema, state) | self.stage.objects_to_save()
 
-    def _objects_of_run(self, models: dict[str, Any]) -> dict[str, Any]:
+    def _objects_of_run(self, models: dict[str, Any], state: dict[str, Any] | None) -> dict[str, Any]:
         return {
             **self.runtime.stored_models.views(models),
-            "task.state": self.task.state,
+            "task.state": state,
             "loop.meters": self.task.meters,
-            "loop.skips": self._skipped,
+            "loop.skips": self._not_finite.skipped,
             "loop.scaler": self.runtime.precision,
             "loop.layers": self._layer_flags,
         }
@@ -309,7 +378,8 @@ class Session:
             return objects
         return {name: item for name, item in objects.items() if name in ("task.state", "loop.schedulers")}
 
-    def close(self) -> None:
-        self.stage.updater.close()
+    def _close(self) -> None:
+        if "stage" in vars(self):
+            self.stage.close()
         if self.test_set:
             self.test_set.close()

@@ -1,9 +1,11 @@
 """A Stage holds what one phase trains with, and a Step is one of its steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 from torch.optim import Optimizer
 
@@ -13,9 +15,11 @@ from trainer.core.layout import MicroBatch
 from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.streams import Positions, Streams
+from trainer.fit.hooks import between_steps
 from trainer.fit.runtime import Runtime
 from trainer.models.compiling import checking_compilation
 from trainer.run.optimizer_state import NamedOptimizer
+from trainer.settings.reads import UnreadSettings
 from trainer.step.evaluation_point import EvaluationPoint
 from trainer.step.learning_rates import LearningRates, refuse_scheduler
 from trainer.step.optimizers import check_optimizers
@@ -67,10 +71,15 @@ class Stage:
         self._seed, self._device, self._progress, self._meters = config.seed, task.device, task.progress, task.meters
         self._skipped = skipped
         self.streams = streams
-        self.optimizers = runtime.optimizers = _build_optimizers(runtime)
+        unread = UnreadSettings(config, ("opt", "lr", "weight_decay", "momentum"))
+        try:
+            self.optimizers = runtime.optimizers = _build_optimizers(runtime)
+        finally:
+            self.settings_left_unread = list(unread.end())
+            """Those of the Config's optimizer that the task has built its own without."""
         self.schedulers = _build_schedulers(runtime)
         self.rates = {name: LearningRates(name, optimizer) for name, optimizer in self.optimizers.items()}
-        self._rates_by_factor = {name: each for name, each in self.rates.items() if name not in self.schedulers.by_name}
+        self._follow_lr_factor = [name for name in self.optimizers if name not in self.schedulers.by_name]
         self.updater = Updater(
             runtime.parallel,
             runtime.precision,
@@ -93,24 +102,55 @@ class Stage:
         self.after_backward = runtime.hook("after_backward")
         self._after_step = runtime.hook("after_step")
         self._end_epoch = runtime.hook("end_epoch")
+        self._around_end_of_epoch = partial(between_steps, runtime, "end_epoch")
         self._has_hooks = runtime.overrides(*_STEP_HOOKS)
         self._is_compiled = bool(config.compile)
         self.updates_in_step = 0
-        self._outcomes: list[Outcome] = []
+        self.outcomes: list[Outcome] = []
+        self.on_next_step: Callable[[list[Outcome]], None] | None = None
+        """It is called once, with the updates of the next `train_step`."""
+        self._loading = ExitStack()
+        self._steps: Iterator[Step] | None = None
 
     @contextmanager
     def steps(self) -> Iterator[Iterator[Step]]:
         """The steps that are left, which workers load ahead."""
-        streams, progress = self.streams, self._progress
-        with streams.batches(progress.steps_left) as loaded:
-            yield (Step(progress.step, self._seed, streams.held, *each, streams.samples_in_step) for each in loaded)
+        with self._loading:
+            yield self._open_steps()
+
+    def look_ahead(self) -> Step:
+        """The step that `steps` will give next. It is loaded only once, as an iterable may take long to get there."""
+        steps = self._open_steps()
+        step = next(steps)
+        self._steps = chain([step], steps)
+        return step
+
+    def _open_steps(self) -> Iterator[Step]:
+        if self._steps is None:
+            streams, progress, seed = self.streams, self._progress, self._seed
+            loaded = self._loading.enter_context(streams.batches(progress.steps_left))
+            self._steps = (Step(progress.step, seed, streams.held, *each, streams.samples_in_step) for each in loaded)
+            self._loading.callback(setattr, self, "_steps", None)
+        return self._steps
+
+    def for_trial(self) -> Self:
+        """A stage for a step that will be undone."""
+        trial = copy.copy(self)
+        trial.outcomes = []
+        trial.rates = {name: LearningRates(name, optimizer) for name, optimizer in self.optimizers.items()}
+        return trial
+
+    def close(self) -> None:
+        self._loading.close()
+        self.updater.close()
+        self.on_next_step = None
 
     def prepare(self, step: Step) -> None:
         self.step = step
         self.updates_in_step = 0
         self.seed_all_ranks_alike("task")
-        for name, rates in self._rates_by_factor.items():
-            rates.set(self._task.lr_factor(name))
+        for name in self._follow_lr_factor:
+            self.rates[name].set(self._task.lr_factor(name))
         if self._models.evaluation_point.optimizers:  # Schedule-free ones train at other weights than they save.
             self._models.evaluation_point.train()
 
@@ -121,13 +161,16 @@ class Stage:
         return self._train_step(batches)
 
     def note_update(self, outcome: Outcome) -> None:
-        self._outcomes.append(outcome)
+        self.outcomes.append(outcome)
         self.updates_in_step += 1
         for name in outcome.optimizer_names:
             self.rates[name].note_step()
 
     def record(self) -> None:
         self._progress.step += 1
+        if self.on_next_step:
+            self.on_next_step(self.outcomes)
+            self.on_next_step = None
         self._keep_outcomes()
 
     def finish(self) -> None:
@@ -138,8 +181,9 @@ class Stage:
         if ema:
             ema.update(self._models.first, step=progress.phase_step)
         if progress.epoch_ended:
-            self._end_epoch()
-        if self._outcomes:  # One of those hooks has made an update.
+            with self._around_end_of_epoch():
+                self._end_epoch()
+        if self.outcomes:  # One of those hooks has made an update.
             self._keep_outcomes()
 
     def seed_all_ranks_alike(self, purpose: str) -> None:
@@ -168,7 +212,7 @@ class Stage:
         }
 
     def _keep_outcomes(self) -> None:
-        for names, losses, grad_norm, was_taken, scale_can_fall in self._outcomes:
+        for names, losses, grad_norm, was_taken, scale_can_fall in self.outcomes:
             label = "+".join(names)
             suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
             for value, logs, weight in losses:  # A skipped update gets the weight 0.
@@ -176,7 +220,7 @@ class Stage:
             if self.streams.layout.rank == 0:
                 self._meters.update({f"grad_norm{suffix}": grad_norm}, was_taken)
             self._skipped.note(self._progress.step, label, was_taken, scale_can_fall)
-        self._outcomes.clear()
+        self.outcomes.clear()
 
 
 def _build_optimizers(runtime: Runtime) -> dict[str, Optimizer]:

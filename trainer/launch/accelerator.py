@@ -16,7 +16,7 @@ from trainer.core.devices import fastest_precision
 from trainer.core.errors import UsageError
 from trainer.launch.cluster import cores_per_task, least_used, set_ranks_from_slurm, tasks_are_ranks
 from trainer.launch.lifetime import follow_launcher, has_launcher
-from trainer.launch.rendezvous import join_ranks
+from trainer.launch.rendezvous import join_ranks, show_one_traceback
 from trainer.libraries.accelerate_internals import process_state
 
 _PRECISIONS = "fp32", "fp64", "bf16", "fp16"
@@ -34,15 +34,26 @@ _UNSUPPORTED_LAUNCHER_SETTINGS = {
 class OwnAccelerator(Accelerator):
     """Accelerate keeps one precision for the whole process. This one has its own, beside a user's or another task's."""
 
-    def __init__(self, mixed_precision: str, cpu: bool) -> None:
+    def __init__(self, precision: str, cpu: bool) -> None:
+        self._is_on_cpu = cpu
+        self.use_precision(precision)
+
+    def use_precision(self, precision: str) -> None:
+        """Call it before anything has been prepared, and outside `as_current`."""
+        mixed = precision if precision in ("bf16", "fp16") else "no"
         # A weight that was first cast under `no_grad` would stay in autocast's cache, and get no gradient.
         handlers = [AutocastKwargs(cache_enabled=False), DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
         # The Trainer shards, also on a CPU, where Accelerate does not. With a dynamo backend, Accelerate would turn
         # TF32 on, and compile outside DDP.
         with _as_process_state({}) as state, patch_environment(accelerate_use_fsdp="false"):
-            super().__init__(mixed_precision=mixed_precision, cpu=cpu, dynamo_backend="no", kwargs_handlers=handlers)
+            try:
+                super().__init__(
+                    mixed_precision=mixed, cpu=self._is_on_cpu, dynamo_backend="no", kwargs_handlers=handlers
+                )
+            except ValueError as error:
+                raise UsageError(f"Accelerate cannot run in {precision} here: {error}") from error
             self.state.__dict__ = dict(state)
-        if mixed_precision == "fp16" and self.device.type == "cpu":  # Accelerate would run it as fp32.
+        if mixed == "fp16" and self.device.type == "cpu":  # Accelerate would run it as fp32.
             self.scaler, self.native_amp = torch.amp.GradScaler("cpu"), True
 
     @contextmanager
@@ -107,14 +118,12 @@ def create_accelerator(device: str, least_used_gpu: bool = False, precision: str
     has_peers = ranks > 1 and os.environ.keys() >= {"RANK", "MASTER_ADDR"}
     if has_peers and not is_initialized() and not dist.is_initialized():
         join_ranks("gloo" if cpu or not found else dist.get_default_backend_for_device(found))
-    name = choose_precision(precision, PartialState(cpu=cpu).device)
-    try:
-        accelerator = OwnAccelerator(name if name in ("bf16", "fp16") else "no", cpu)
-    except ValueError as error:
-        raise UsageError(f"Accelerate cannot run in {name} here: {error}") from error
+    accelerator = OwnAccelerator(choose_precision(precision, PartialState(cpu=cpu).device), cpu)
     if device not in ("auto", accelerator.device.type):
         raise UsageError(f"--device is {device}, but the launcher chose {accelerator.device.type}.")
     check_ranks(accelerator)
+    if accelerator.num_processes > 1:
+        show_one_traceback()
     if least_used_gpu:
         if accelerator.device.type != "cuda" or accelerator.use_distributed:
             raise UsageError("--least-used-gpu is for one process on a machine with GPUs. Remove it.")

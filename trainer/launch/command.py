@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.core.errors import TrainerError
+from trainer.core.spelling import as_command
 from trainer.launch.cluster import set_ranks_from_slurm
 from trainer.launch.rendezvous import exiting_if_a_peer_fails, print_once
 
@@ -18,6 +19,7 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
 _MMAP_THRESHOLD = -3
 
 
+@as_command()
 def run_command(command: Callable[[], object]) -> None:
     """Run the body of a command. A failure is printed once, however many ranks it takes down."""
     try:

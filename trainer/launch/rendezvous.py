@@ -3,12 +3,14 @@
 import ipaddress
 import os
 import socket
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache, partial
 
 import psutil
 import torch.distributed as dist
@@ -78,14 +80,25 @@ def _agree_on_prefix(store: dist.Store, rank: int, ranks: int) -> str:
 
 
 def print_once(text: str) -> None:
-    """Print on the first rank to get here. The others wait, or their exit would have that rank killed mid-message."""
+    _report_once(partial(emit, text, as_error=True))
+
+
+@cache
+def show_one_traceback() -> None:
+    """For a script on several ranks. An error takes them all down, and only the first one's traceback is of use."""
+    show = sys.excepthook
+    sys.excepthook = lambda *error: _report_once(partial(show, *error))
+
+
+def _report_once(report: Callable[[], object]) -> None:
+    """On the first rank to get here. The others wait, or their exit would have that rank killed mid-message."""
     store = _attempt_store
     first = True
     with suppress(dist.DistError):
         store = store or _launchers_store()
         first = not store or store.add("failures", 1) == 1
     if first:
-        emit(text, as_error=True)
+        report()
     if store:
         with suppress(dist.DistError):
             if first:

@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from torch.distributed import DistError, Store
+
 from trainer.core.console import write_or_drop
 from trainer.core.errors import TrainerError
 from trainer.core.progress import count_heartbeats, heartbeat
@@ -31,6 +33,7 @@ _ADVICE = "The same command resumes the run. If a step or a hook really takes th
 
 _pauses: list[object] = []
 _watchdogs: list["Watchdog"] = []
+_stores: list[Store] = []
 
 
 @contextmanager
@@ -42,6 +45,16 @@ def paused() -> Iterator[None]:
     finally:
         _pauses.remove(pause)
         heartbeat()
+
+
+@contextmanager
+def sharing_progress(store: Store) -> Iterator[None]:
+    """Inside, a rank that makes no progress does not hang while another makes some: it may be waiting for that one."""
+    _stores.append(store)
+    try:
+        yield
+    finally:
+        _stores.remove(store)
 
 
 def report_if_stalled() -> None:
@@ -67,6 +80,7 @@ class Watchdog:
         self._monitor: subprocess.Popen[bytes] | None = None
         self._done = threading.Event()
         self._stalled_seconds = 0.0
+        self._busy_ticks = 0
         self._signalled = False
         self._ending = False
 
@@ -111,7 +125,8 @@ class Watchdog:
             elapsed = time.monotonic() - ticked_at
             ticked_at += elapsed
             excused = _has_ide_debugger() or (seen == count_heartbeats() and _is_in_slow_module())
-            if excused or _pauses or seen != count_heartbeats():
+            is_busy = bool(excused or _pauses or seen != count_heartbeats())
+            if self._is_any_rank_busy(is_busy):
                 seen = count_heartbeats()
                 warned = False
                 self._stalled_seconds = 0.0
@@ -130,6 +145,13 @@ class Watchdog:
             elif self._signalled and self._stalled_seconds >= _REPORT_AFTER_SIGNAL_SECONDS and not warned:
                 warned = True
                 self._warn("It saves and stops when the step ends, or else is ended at --hang-timeout.")
+
+    def _is_any_rank_busy(self, is_busy: bool) -> bool:
+        before = self._busy_ticks
+        for store in _stores[-1:]:
+            with suppress(DistError):
+                self._busy_ticks = store.add("ticks in which a rank was busy", int(is_busy))
+        return is_busy or self._busy_ticks != before
 
     @property
     def _action(self) -> int:

@@ -10,3 +10,8 @@ def operations_of(stream: Any) -> Iterator[Any]:
     while waiting:
         yield (step := waiting.pop())
         waiting += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ())
+
+
+def selected_rows(dataset: Any) -> Any:
+    """The table of row numbers that `select`, `shuffle` or `filter` has left, or None. It has no public name."""
+    return dataset._indices

@@ -21,6 +21,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_sub = torch._foreach_sub
 
 FUSED_OPTIMIZER_KERNELS = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 
@@ -101,6 +102,28 @@ def forward_hooks(layer: nn.Module) -> dict[int, Any]:
     return layer._forward_hooks
 
 
+@contextmanager
+def recording_mode_changes() -> Iterator[list[tuple[nn.Module, bool]]]:
+    """The outermost calls of `train` and `eval`. torch has no hook for them, and one may leave a mode as it was."""
+    calls: list[tuple[nn.Module, bool]] = []
+    original, depth = nn.Module.train, 0
+
+    def train(layer: nn.Module, mode: bool = True) -> nn.Module:
+        nonlocal depth
+        calls.extend([] if depth else [(layer, mode)])
+        depth += 1
+        try:
+            return original(layer, mode)
+        finally:
+            depth -= 1
+
+    nn.Module.train = train  # type: ignore[assignment, method-assign]
+    try:
+        yield calls
+    finally:
+        nn.Module.train = original  # type: ignore[method-assign]
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     """As `to` does, with any function. Layers such as LSTM take part through this method."""
     return module._apply(convert)
@@ -157,3 +180,11 @@ def set_dataset_of_worker(dataset: Any) -> None:
 def is_sampler_of_iterable(sampler: Any) -> bool:
     """Whether it is the stand-in that a DataLoader makes for an IterableDataset."""
     return isinstance(sampler, torch.utils.data.dataloader._InfiniteConstantSampler)
+
+
+# ---- Ranks ----
+
+
+def default_store() -> torch.distributed.Store:
+    """That of the main process group, whoever has made it. A thread may use it while a collective is waiting."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -1,5 +1,6 @@
 """The parts of a user's script that were passed to the constructor, beside the model and its data."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,19 @@ class GivenParts:
         assert self.scheduler is not None
         self._taken.add("scheduler")
         return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)
+
+    def remember(self) -> Callable[[], None]:
+        """The result puts an optimizer and a scheduler that were passed in back as they are now."""
+        parts = [each for each in (self.optimizer, self.scheduler) if isinstance(each, Optimizer | LRScheduler)]
+        states = [copy.deepcopy(part.state_dict()) for part in parts]
+
+        def put_back() -> None:
+            for part, state in zip(parts, states, strict=True):
+                if isinstance(part, Optimizer):
+                    del part.param_groups[len(state["param_groups"]) :]
+                part.load_state_dict(state)
+
+        return put_back
 
     def describe(self, model: nn.Module) -> dict[str, Any]:
         """Facts that must be the same for a run to resume, as settings must."""

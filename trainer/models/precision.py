@@ -19,9 +19,13 @@ class Precision:
     """The Accelerator's autocast and fp16 scaler, and what a checkpoint keeps of them."""
 
     def __init__(self, asked: str | None, accelerator: Accelerator) -> None:
-        device = self.device = accelerator.device
+        self.device = accelerator.device
         self.was_chosen_automatically = asked == "auto" and not launcher_precision()
-        self.name = choose_precision(asked, device)
+        self.follow(choose_precision(asked, self.device), accelerator)
+
+    def follow(self, name: str, accelerator: Accelerator) -> None:
+        """Take up the precision that the Accelerator has been given."""
+        device, self.name = self.device, name
         self.dtype = torch.float64 if self.name == "fp64" else torch.float32
         self.scaler = accelerator.scaler or torch.amp.GradScaler(device.type, enabled=False)
         self.is_mixed = accelerator.mixed_precision != "no"
@@ -40,7 +44,10 @@ class Precision:
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def allowing_tf32(allowed: bool | None) -> Iterator[None]:
+    if allowed is None:
+        yield
+        return
     # `allow_tf32` raises when it is read after someone has set `fp32_precision`, but it is what the compiler reads.
     matmul = torch.backends.cuda.matmul
     cudnn = torch.backends.cudnn
@@ -53,19 +60,24 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def kernel_choice(settings: DeviceSettings, *, autotune: bool) -> Iterator[None]:
-    """Whether torch may use TF32 or only repeatable kernels, on how many threads, and whether cuDNN autotunes."""
+def kernel_choice(settings: DeviceSettings, autotune: bool | None) -> Iterator[None]:
+    """Whether torch may use TF32 or only repeatable kernels, on how many threads, and whether cuDNN autotunes.
+
+    A switch that no setting names is left as the script has it, and with an `autotune` of None so is cuDNN's choice.
+    """
     cudnn = torch.backends.cudnn
     deterministic = settings.deterministic
     before = cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-    cudnn.benchmark = autotune and not deterministic
-    # cuDNN's choices are cached by this flag, so an evaluation never inherits the ones that timing made.
-    cudnn.deterministic = not cudnn.benchmark
+    if deterministic or autotune is False:
+        # cuDNN's choices are cached by these flags, so an evaluation never inherits the ones that timing made.
+        cudnn.benchmark, cudnn.deterministic = False, True
+    elif autotune and not (cudnn.deterministic or before[2]):
+        cudnn.benchmark = True
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with _tf32(settings.tf32), one_thread() if settings.bitwise else nullcontext():
+        with allowing_tf32(settings.tf32), one_thread() if settings.bitwise else nullcontext():
             yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before[:2]

@@ -179,7 +179,6 @@ class LayerFlags:
         self.built_keys = {name: set(model.state_dict()) for name, model in models.items()}
         self._before_optimizers: Flags = {}
         self._saved: Flags = {}
-        self._reported: set[str] = set()
 
     def before_building_optimizers(self) -> None:
         """Optimizers are built over the parameters that learn at this moment, also when a run is resumed."""
@@ -189,7 +188,7 @@ class LayerFlags:
         """After `load_state_dict` and the building of the optimizers: what hooks changed later in the phase."""
         self._write(self._built | self._saved)
 
-    def newly_left_out(self, optimizers: Iterable[Optimizer]) -> list[str]:
+    def left_out(self, optimizers: Iterable[Optimizer]) -> list[str]:
         """The parameters that were unfrozen after the optimizers were built, and are in none of them."""
         held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         before = self._built | self._before_optimizers
@@ -201,9 +200,10 @@ class LayerFlags:
             and before.get(key) is False
             and id(owner) not in held
         }
-        new = sorted(names - self._reported)
-        self._reported |= names
-        return new
+        return sorted(names)
+
+    def reset(self) -> None:
+        self._write(self._built)
 
     def state_dict(self) -> dict[str, Flags]:
         return {"before_optimizers": self._before_optimizers, "now": self._changes()}

@@ -88,7 +88,10 @@ class Parallel:
                 f"{layout.ranks}. Unset --micro-batch-size and --grad-accum-steps."
             )
 
-    def warnings(self, layout: Layout, is_new_run: bool, uses_torchmetrics: bool) -> Iterator[str]:
+    def check_before_saving(self) -> None:
+        """Every rank calls it."""
+
+    def warnings(self, uses_torchmetrics: bool) -> Iterator[str]:
         yield from ()
 
 
@@ -119,14 +122,7 @@ class Tree(Parallel):
             "--deterministic, with which it resumes bit for bit on that number."
         )
 
-    def warnings(self, layout: Layout, is_new_run: bool, uses_torchmetrics: bool) -> Iterator[str]:
-        batch_size = self.settings.batch_size
-        if is_new_run and not self.settings.micro_batch_limit:
-            yield (
-                f"the number of ranks has decided that the batch is cut into {layout.micro_batches} micro-batch(es). "
-                "For --bitwise to give these bits from a start on another number of ranks, give --micro-batch-size "
-                f"{layout.largest(batch_size)} with --batch-size {batch_size}."
-            )
+    def warnings(self, uses_torchmetrics: bool) -> Iterator[str]:
         if uses_torchmetrics:
             yield "torchmetrics sums each rank's batches separately, so --bitwise does not hold for its values."
 
@@ -161,6 +157,9 @@ class Sharded(Parallel):
 
     def on_one_rank(self) -> AbstractContextManager[None]:
         return self._models.lockstep.on_one_rank()
+
+    def check_before_saving(self) -> None:
+        self._models.lockstep.refuse_lost_changes()
 
     def read_weights(self, read: Callable[[], T]) -> T:
         return read()  # Each rank reads its own rows.

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from trainer.core.layout import Layout
 from trainer.core.progress import Phase, Progress, warmup_length
+from trainer.core.spelling import for_caller
 from trainer.launch.accelerator import cpu_ranks_were_asked_for
 from trainer.reporting.log import RunLog, format_metrics
 from trainer.settings.config import TrainerSettings
@@ -75,10 +76,6 @@ class Display:
         elif self._live and now - self._drawn_at > _REDRAW_SECONDS:
             self._drawn_at = now
             self._bar.update(self._task, completed=step, description=self._loss + self._rate_and_eta(), refresh=True)
-
-    def warn_of_skips(self, steps: list[int]) -> None:
-        if steps:
-            self._log.warning(f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite.")
 
     def show_training_metrics(self, seconds_waited: float, is_milestone: bool) -> None:
         """On a terminal, the bar replaces the line, except at an evaluation or at the end of an epoch or phase."""
@@ -147,14 +144,12 @@ def announce_run(
     sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
     log.info(
         f"Run        {run}",
-        *([f"Changes    {changes}"] if changes else []),
+        *([for_caller(f"Changes    {changes}")] if changes else []),
         f"Devices    {_describe_devices(config, device, layout.ranks)}",
         f"Batch      {_describe_batch(config.batch_size, layout)}{sampled}",
         f"Data       {sizes}; {_count(config.workers or 0, 'worker')} a rank",
         f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
-    for warning in config.warnings_about_unused():
-        log.warning(warning)
     if layout.micro_batches % layout.ranks:
         log.warning(f"{layout.ranks} ranks do not divide {layout.micro_batches} micro-batches, so some wait each step.")
     if layout.ranks == 1 and cpu_ranks_were_asked_for():
@@ -185,7 +180,8 @@ def announce_phase(
 def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_reason: str | None) -> None:
     where = f"at step {summary['step']}, after {timedelta(seconds=round(seconds))}, in {summary['output']}."
     if summary["status"] == "stopped":
-        log.info(f"Saved and stopped by {stop_reason} {where} The same command with that --output resumes it.")
+        resuming = "The same command with that --output resumes it."
+        log.info(for_caller(f"Saved and stopped by {stop_reason} {where} {resuming}"))
         return
     log.info(f"{summary['status'].capitalize()} {where}")
     if best := summary["best"]:

@@ -21,6 +21,7 @@ from trainer.core.files import METRICS, TIMINGS, local_path, to_json, writing
 from trainer.core.ownership import Record
 from trainer.core.progress import Criterion, Progress
 from trainer.core.run_files import REPORT, run_files
+from trainer.core.spelling import for_caller
 from trainer.launch import watchdog
 from trainer.reporting.history import MediaFile, list_media, rewind_log
 from trainer.reporting.trackers import RunInfo, Trackers
@@ -96,6 +97,16 @@ class RunLog:
                 self._accelerator.trackers = []
                 self.trackers.finish(failed)
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For a step that is undone: no metric or picture reaches a file or a tracker."""
+        before = self._files, self.media.files, self._accelerator.trackers
+        self._files, self.media.files, self._accelerator.trackers = None, None, []
+        try:
+            yield
+        finally:
+            self._files, self.media.files, self._accelerator.trackers = before
+
     def record_failure(self, error: BaseException) -> None:
         with suppress(UsageError):
             self.note(f"{type(error).__name__}: {error}")
@@ -115,7 +126,7 @@ class RunLog:
             self.console.print(line, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def warning(self, line: str) -> None:
-        self.info(f"warning: {line}", style="yellow")
+        self.info(f"warning: {for_caller(line)}", style="yellow")
 
     def note(self, *lines: str) -> None:
         """Add to log.txt without printing."""
@@ -145,11 +156,6 @@ class RunLog:
                 sets.setdefault(set_name, {})[name] = value
         for shown in sets.values():
             self.info(f"step {progress.step}  {format_metrics(shown)}", style="bold")
-        if names := criterion and criterion.not_finite(progress.metrics):
-            self.warning(
-                f"{' and '.join(names)} at step {progress.step} is not finite, so that evaluation can neither be the "
-                "best nor count towards --patience. Look for NaN or infinity in the evaluation data."
-            )
         if progress.out_of_patience:
             self.info(f"Stopping early: {progress.patience} evaluation(s) have not beaten the best.")
 

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 
 from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.distributed import gather_objects, on_main
-from trainer.core.errors import UsageError
+from trainer.core.errors import AnotherRunError, UsageError
 from trainer.core.files import cache_folder, flush_to_disk, local_path, to_json
 from trainer.core.ownership import OwnFiles, discard, discard_drafts, move
 from trainer.core.shards import is_sharded, is_split_by_rows, mesh_of, whole
@@ -175,6 +175,15 @@ class Checkpoints:
             copy()
         if names:
             self._write_shards(draft, changed)
+        self.after_writing(write)
+
+    def add_info(self, step: int, facts: Mapping[str, Any]) -> None:
+        """Add JSON facts to a checkpoint's state.json, unless it is gone."""
+
+        def write() -> None:
+            with suppress(DamagedError):
+                write_info(self.path(step), {**read_info(self.path(step)), **facts})
+
         self.after_writing(write)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
@@ -391,7 +400,7 @@ def restore(folder: Path, objects: Mapping[str, Any], device: torch.device) -> N
             else:
                 _load_into(item, state)
         except (RuntimeError, ValueError) as error:
-            raise UsageError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
+            raise AnotherRunError(f"{file} does not fit the {name} that was built: {error!s:.1000}") from error
 
 
 def _sharded_tensors(item: Any) -> dict[str, Any]:

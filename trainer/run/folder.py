@@ -91,6 +91,8 @@ class RunFolder:
         self.checkpoints.scratch = cache_root(config)
         self.status = "running"
         self.test_metrics: dict[str, float] | None = None
+        self.test_fingerprint: str | None = None
+        self._job_has_begun = False
         self._progress = Progress()
         self._last_saved: dict[str, Any] | None = None
 
@@ -140,34 +142,38 @@ class RunFolder:
         """Where the user finds the run."""
         return self.url or str(self.path)
 
-    def start_from(self, start: StartingPoint, test_samples: int | None) -> Progress:
-        """Return the Progress at the starting point. Checkpoints and the summary record that object from now on.
-
-        A run is not finished until it has scored a test set of the size that is given.
-        """
+    def start_from(self, start: StartingPoint) -> Progress:
+        """Return the Progress at the starting point. Checkpoints and the summary record that object from now on."""
         self._start = start
         if start.checkpoint:
             self._progress = read_progress(start.stored)
             self._note_saved()
         self._progress.patience = self._config.patience
-        summary = on_main(self._accelerator, lambda: read_summary(self.path))
-        has_ended = (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes
-        if has_ended and test_samples in (None, summary.get("test", {}).get("test/samples")):
-            self.status = "finished"
-            self.test_metrics = summary.get("test")
         return self._progress
 
+    def note_if_finished(self, has_test_set: bool) -> None:
+        """A run is not finished until it has scored the very test set that is given."""
+        start, summary = self._start, on_main(self._accelerator, lambda: read_summary(self.path))
+        has_ended = (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes
+        is_scored = self.test_fingerprint is not None and summary.get("test_fingerprint") == self.test_fingerprint
+        if has_ended and (is_scored or not has_test_set):
+            self.status = "finished"
+            self.test_metrics, self.test_fingerprint = summary.get("test"), summary.get("test_fingerprint")
+
     def restore(self, objects: Mapping[str, Any]) -> None:
-        """Load each object as it was after the checkpoint's evaluation, whose hooks may have changed it."""
-        assert self._start.checkpoint
-        saved = {file.removesuffix(".safetensors") for file in self._start.stored["files"]}
+        """Load each object as it was after the current step's evaluation, whose hooks may have changed it."""
+        checkpoint = self.checkpoints.path(self._progress.step) if self._job_has_begun else self._start.checkpoint
+        assert checkpoint
+        self.checkpoints.wait()
+        files = on_main(self._accelerator, lambda: list(read_info(checkpoint)["files"]))
+        saved = {file.removesuffix(".safetensors") for file in files}
         by_file = {}
         for name, item in objects.items():
             if f"{AFTER_EVALUATION}{name}" in saved:
                 by_file[f"{AFTER_EVALUATION}{name}"] = item
             elif name in saved or name not in _OPTIONAL:
                 by_file[name] = item
-        self.checkpoints.load(self._start.checkpoint, by_file)
+        self.checkpoints.load(checkpoint, by_file)
 
     @property
     def was_resumed(self) -> bool:
@@ -179,13 +185,14 @@ class RunFolder:
         start = self._start
         provenance = describe_start(self._accelerator, start.identity["task"])
         on_main(self._accelerator, partial(self._create_files, attachments))
+        self._job_has_begun = True
         self._job.watch(is_main=self._accelerator.is_main_process)
         with suppress(OSError):  # On a node with a disk of its own, the task may still write to `config.output`.
             self.path.mkdir(parents=True, exist_ok=True)
         return provenance | {
             "step": start.step,
             "data": {name: fact for name, fact in start.identity["data"].items() if name != SEEN_IMAGES},
-            "changes": start.changes.before_and_now,
+            "changes": start.changes.before_and_now | start.changes.without_values,
             "parent": start.identity["parent"],
         }
 
@@ -210,9 +217,15 @@ class RunFolder:
                 OwnFiles(checkpoint, [EVALUATION]).write_text(EVALUATION, to_json(details))
                 info["has_details"] = True
             info["progress"] |= outcome
+            info.pop("witness", None)  # It was taken before the evaluation's hooks.
 
         self.checkpoints.amend(self._progress.step, objects, add_outcome)
         self._note_saved()
+
+    def save_witness(self, step: int, witness: dict[str, Any]) -> None:
+        self.checkpoints.add_info(step, {"witness": witness})
+        if self._mirror:
+            self.checkpoints.after_writing(self._mirror.request)
 
     def save_diverged(self, models: Mapping[str, Any], samples: dict[str, list[str]]) -> Path:
         """Keep the models of a run that has diverged, and the samples that showed it, apart from its checkpoints."""
@@ -300,7 +313,7 @@ class RunFolder:
         if len(best_by_phase) > 1:
             summary["phases"] = best_by_phase
         if self.test_metrics:
-            summary["test"] = self.test_metrics
+            summary |= {"test": self.test_metrics, "test_fingerprint": self.test_fingerprint}
         return json.loads(to_json(summary))
 
     def _attach_mirror(self, url: str) -> None:
@@ -347,7 +360,7 @@ class RunFolder:
             self._claim(self.summary())
             files = run_files(self.path)
             task = {} if start.identity["task"] == DEFAULT_TASK else {"task": start.identity["task"]}
-            files.write_text("config.yaml", yaml.safe_dump(task | start.identity["settings"], default_flow_style=None))
+            files.write_text("config.yaml", yaml.safe_dump(task | start.settings_as_used, default_flow_style=None))
             for name, file in attachments.items():
                 with files.replacing(name) as draft:
                     shutil.copyfile(file, draft)

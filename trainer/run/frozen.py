@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import sums_of_bits
-from trainer.core.errors import UsageError
+from trainer.core.errors import AnotherRunError
 from trainer.core.narrow_weights import dtypes_as_built
 from trainer.core.shards import on_all_shards, own_part, whole
 from trainer.run.checkpoints import with_versions
@@ -39,10 +39,10 @@ class StoredWeights:
 
     def check_base(self, name: str, base: Mapping[str, Any] | None) -> None:
         if base and base != self.base and not has_base(self._model, base):
-            raise UsageError(
+            raise AnotherRunError(
                 f"The checkpoint leaves out the frozen weights of {name!r}, and those of the model that was built now "
-                "differ from the ones that it was trained with. Build it from the same pretrained weights, in the same "
-                "dtype, or from the same seed."
+                "differ from the ones that it was trained with.",
+                "Build it from the same pretrained weights, in the same dtype, or from the same seed.",
             )
 
     def left_out(self) -> set[str]:

@@ -1,6 +1,6 @@
 """Resuming and forking: whether a checkpoint belongs to this run, what has changed, and where the run continues.
 
-A run's identity is its task, its settings, its data and its number of micro-batches. A fork copies another run, its
+A run's identity is its task, settings, data, layers and number of micro-batches. A fork copies another run, its
 parent, up to a checkpoint, and then resumes that copy.
 """
 
@@ -8,8 +8,9 @@ import argparse
 import dataclasses
 import json
 import math
+import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from trainer.core.distributed import on_main
-from trainer.core.errors import UsageError, flag
+from trainer.core.errors import AnotherRunError, UsageError, flag
 from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url, to_json
 from trainer.core.layout import Layout, check_micro_batch_count, count_micro_batches
 from trainer.core.ownership import new_folder
@@ -26,10 +27,19 @@ from trainer.core.run_files import run_files
 from trainer.core.stores import absolute
 from trainer.run.checkpoints import newest_intact, step_folders, step_name
 from trainer.run.manifest import MANIFEST, DamagedError, best_steps, own_files, read_info, verify, write_info
+from trainer.run.program import first_difference, other_layers, replaced_layers
 from trainer.run.remote.downloads import download_for_fork, newest_info_at
 from trainer.run.saved import read_progress, stored_settings
-from trainer.settings.base import default_of, settings_with
-from trainer.settings.config import TrainerSettings
+from trainer.settings.base import FOR_LENGTH, FOR_OPTIMIZER, FOR_SCHEDULE, default_of, setting_types, settings_with
+from trainer.settings.config import (
+    BatchSettings,
+    CacheSettings,
+    FaultSettings,
+    OptimizerSettings,
+    RunSettings,
+    StartSettings,
+    TrainerSettings,
+)
 
 DEFAULT_TASK = "trainer:ImageClassifier"
 SEEN_IMAGES = "seen images"
@@ -42,22 +52,26 @@ class Changes:
 
     before_and_now: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     """Old and new values, under the name that the user sees, such as --lr. provenance.jsonl stores them this way."""
+    without_values: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For what has no value to show, such as a dataset, the words that say how it differs."""
     affect_scores: bool = False
     """Whether earlier scores can no longer be compared with later ones."""
+    obstacle: str | None = None
+    """If a change may itself give a step another loss, why the program cannot be verified."""
+    unless_verified: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    """What may be only another spelling of the same program."""
 
     def __bool__(self) -> bool:
-        return bool(self.before_and_now)
+        return bool(self.before_and_now or self.without_values)
 
     def __str__(self) -> str:
         changes = self.before_and_now.items()
-        return "; ".join(f"{name} was {before!s:.60} and is now {now!s:.60}" for name, (before, now) in changes)
+        described = [f"{name} was {before!s:.80} and is now {now!s:.80}" for name, (before, now) in changes]
+        return "; ".join([*described, *(f"{name} {how}" for name, how in self.without_values.items())])
 
-    def allow_precision_change(self, warn: Callable[[str], None]) -> None:
-        """Only warn of a changed precision, as --precision auto depends on the machine. It never chooses fp64."""
-        before, now = self.before_and_now.get("--precision", ["fp64", None])
-        if before != "fp64":
-            del self.before_and_now["--precision"]
-            warn(f"--precision auto was {before} before, and is {now} here.")
+    def add_to_program(self, before_and_now: Mapping[str, list[Any]]) -> None:
+        self.before_and_now |= before_and_now
+        self.affect_scores |= bool(before_and_now)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +93,12 @@ class StartingPoint:
         """Until a fork saves, its newest checkpoint is the parent's, with the parent's settings."""
         return bool(self.identity["settings"]["fork"]) and self.stored["parent"]["step"] == self.step
 
+    @property
+    def settings_as_used(self) -> dict[str, Any]:
+        """For people to read. A task's own optimizer gives its values, and its own scheduler leaves no `sched`."""
+        settings = self.identity["settings"] | self.identity.get("used", {})
+        return {name: value for name, value in settings.items() if name != "sched" or value}
+
     def describe(self, folder: str) -> str:
         if self.is_forking:
             return f"{folder}, forked from {self.identity['settings']['fork']}"
@@ -87,10 +107,7 @@ class StartingPoint:
     def check(self, config: TrainerSettings, folder: str) -> None:
         """Refuse to continue from another run's checkpoint, unless the user has accepted the changes."""
         if self.changes and not (config.accept_changes or self.is_forking):
-            raise UsageError(
-                f"{folder} holds another run: {self.changes}. Give the same settings to "
-                "resume it, --accept-changes to go on with these, or another --output, with --fork to start from it."
-            )
+            raise AnotherRunError(f"{folder} holds another run: {self.changes}.", self._remedies(folder))
         for name in settings_with(type(config), "new_run_only"):
             if flag(name) in self.changes.before_and_now and getattr(config, name):
                 raise UsageError(
@@ -99,6 +116,18 @@ class StartingPoint:
         if self.stored:
             _check_hold_out_of_shards(self.stored["data"], self.identity["data"])
         _check_layout(self.layout, config, resumed=bool(self.checkpoint) and not self.is_forking)
+
+    def _remedies(self, folder: str) -> str:
+        cause = ""
+        if any(name.endswith(" set") for name in self.changes.without_values):
+            cause = "Data that is drawn or split at random needs a seed. "
+        elif any(" in step " in name for name in self.changes.before_and_now):
+            cause = "The model, the loss or a transform has changed, or has state that no checkpoint holds. "
+        restart = "" if is_url(folder) else "--restart to move it aside and begin anew, "
+        return (
+            f"{cause}Undo the change to resume it. Or give --accept-changes to go on from its checkpoint, {restart}or "
+            "another --output, with --fork to start from it."
+        )
 
     def replan(
         self, progress: Progress, phase: Phase, config: TrainerSettings, steps_per_epoch: int, is_last_phase: bool
@@ -163,6 +192,7 @@ def identify(
     largest = layout.largest(config.batch_size)
     settings = config.as_dict()
     del settings["output"]
+    del settings["restart"]
     settings["accept_changes"] = False  # Otherwise config.yaml would accept every later change too.
     if math.ceil(config.batch_size / largest) == count:  # config.yaml then gives the same run on any number of ranks.
         settings |= {"micro_batch_size": largest, "grad_accum_steps": None}
@@ -190,7 +220,7 @@ def _check_hold_out_of_shards(before: Mapping[str, Any], now: Mapping[str, Any])
     """A run keeps no list of the images in its shards, so only the very same hold-out is known to be unseen."""
     holds_out = "origin" in now and "val fingerprint" in now
     if holds_out and "in shards" in {*before, *now} and now["val fingerprint"] != before.get("val fingerprint"):
-        raise UsageError(
+        raise AnotherRunError(
             f"The images that would be held out of {now['path']} are not those that the run has held out so far. "
             "With data in shards, it cannot be told whether they were trained on. Give the earlier data and "
             "--val-fraction, add a validation split of new images, or set --val-fraction 0."
@@ -198,9 +228,16 @@ def _check_hold_out_of_shards(before: Mapping[str, Any], now: Mapping[str, Any])
 
 
 def find_changes(
-    stored: Mapping[str, Any], identity: Mapping[str, Any], config: TrainerSettings, given: Mapping[str, Any]
+    stored: Mapping[str, Any],
+    identity: Mapping[str, Any],
+    config: TrainerSettings,
+    given: Mapping[str, Any],
+    other_sets: Mapping[str, str],
 ) -> Changes:
-    """Compare this start with the stored run. `given` holds the settings before unset ones were filled in."""
+    """Compare this start with the stored run.
+
+    `given` holds the settings before unset ones were filled in, and `other_sets` says how the user's datasets differ.
+    """
     if not stored:
         return Changes()
     may_change = settings_with(type(config), "may_change_on_resume")
@@ -210,9 +247,17 @@ def find_changes(
         may_change.pop("channels_last", None)
     settings = _differences(stored["settings"], identity["settings"])
     settings |= _changes_in_new_settings(stored["settings"], type(config), given)
-    settings = {name: change for name, change in settings.items() if name not in may_change}
+    # config.yaml has the values of a task's own optimizer, and a run may be started again from that file.
+    as_used = [name for name, value in stored.get("used", {}).items() if identity["settings"][name] == value]
+    settings = {name: change for name, change in settings.items() if name not in (*may_change, *as_used)}
     data = _differences(_compared_data(stored["data"]), _compared_data(identity["data"]))
-    parts = _differences(stored.get("given", {}), identity.get("given", {}))
+    data |= _added_and_removed(stored["data"], identity["data"], r".* sampler")
+    if any(name.endswith("fingerprint") for name in data):
+        data = {name: change for name, change in data.items() if not name.endswith("file sizes")}
+    given_before, given_now = stored.get("given", {}), identity.get("given", {})
+    parts = _differences(given_before, given_now)
+    other_name = {"the loss_fn": parts.pop("loss_fn")} if "loss_fn" in parts else {}
+    parts |= _added_and_removed(given_before, given_now, "loss_fn|optimizer")
     tasks = [each["task"].rpartition(":")[2] for each in (stored, identity)]
     by_label = {
         "the task": tasks,
@@ -222,12 +267,43 @@ def find_changes(
         "the number of micro-batches": [stored["micro_batches"], identity["micro_batches"]],
         **_differences(stored.get("arithmetic", {}), identity.get("arithmetic", {})),
     }
-    changes_metric = not settings.keys().isdisjoint(settings_with(type(config), "changes_scores"))
-    changes_evaluation_data = any(not name.startswith("train") for name in data)
-    return Changes(
-        {name: [before, now] for name, (before, now) in by_label.items() if before != now},
-        affect_scores=changes_metric or changes_evaluation_data,
-    )
+    changes = Changes({name: [before, now] for name, (before, now) in by_label.items() if before != now})
+    changes.without_values = {f"the {name} set": how for name, how in other_sets.items()}
+    changes.unless_verified = other_name
+
+    versions = {name: value for name, value in identity["environment"].items() if name.startswith("the version")}
+    if "layers" in stored and not first_difference(stored["environment"], versions):
+        changes.add_to_program(replaced_layers(stored["layers"], identity["layers"]))
+        changes.unless_verified |= other_layers(stored["layers"], identity["layers"])
+    changes.affect_scores |= not settings.keys().isdisjoint(settings_with(type(config), "changes_scores"))
+    changes.affect_scores |= any(not name.startswith("train") for name in (*data, *other_sets))
+    changes.affect_scores |= any(name.startswith("loss_fn") for name in parts)
+    if data or other_sets:
+        changes.obstacle = "the data has changed"
+    for name in sorted(settings.keys() - _settings_after_the_loss(type(config)))[:1]:
+        changes.obstacle = f"{flag(name)} has changed"
+    return changes
+
+
+def _settings_after_the_loss(config: type) -> set[str]:
+    """Those that decide how long a run is, and what is done with a gradient or a score."""
+    roles = [role["unread_if"] for role in (FOR_LENGTH, FOR_OPTIMIZER, FOR_SCHEDULE)]
+    names = {name for name, role in settings_with(config, "unread_if").items() if role in roles}
+    return names | {"clip_grad", "model_ema", "model_ema_decay", "patience", "eval_metric", "lower_is_better"}
+
+
+def settings_that_may_change_a_loss(config: TrainerSettings) -> list[str]:
+    """Of those that may change on resuming, the ones that choose kernels, and a task's own."""
+    sections = RunSettings, BatchSettings, OptimizerSettings, StartSettings, FaultSettings, CacheSettings
+    others = {name for section in sections for name in setting_types(section)} | {"device", "least_used_gpu"}
+    others |= settings_with(type(config), "may_differ_between_nodes").keys()
+    return [name for name in settings_with(type(config), "may_change_on_resume") if name not in others]
+
+
+def _added_and_removed(before: Mapping[str, Any], now: Mapping[str, Any], pattern: str) -> dict[str, list[Any]]:
+    """Among the names that every release has stored whenever the run had such a thing."""
+    names = sorted(name for name in before.keys() ^ now.keys() if re.fullmatch(pattern, name))
+    return {name: [before.get(name), now.get(name)] for name in names}
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:

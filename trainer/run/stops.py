@@ -50,18 +50,23 @@ class StopRequests:
             choose_gloo_interface(gather_objects(self._accelerator, master_address()))
             timeout = timedelta(seconds=seconds(self._settings.hang_timeout))
             self._group = dist.new_group(backend="gloo", timeout=timeout)
-        may_handle = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._on_signal) for number in signals_to_handle() if may_handle}
         self._saved_at = monotonic()
-        try:
-            with self.watching_for_hangs(on_hang):
-                yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+        with self.noting_signals(), self.watching_for_hangs(on_hang):
+            yield
         if self._group:
             dist.destroy_process_group(self._group)
             self._group = None
+
+    @contextmanager
+    def noting_signals(self) -> Iterator[None]:
+        """A stop signal is kept for the next `poll`."""
+        may_handle = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._on_signal) for number in signals_to_handle() if may_handle}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
 
     def watching_for_hangs(
         self, on_hang: Sequence[Callable[[TrainerError], None]] = ()

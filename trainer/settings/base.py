@@ -13,13 +13,15 @@ import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jsonargparse
 import yaml
 from accelerate.utils import convert_file_size_to_int
 
 from trainer.core.errors import UsageError, flag
+from trainer.core.spelling import add_setting
+from trainer.settings.other_trainers import refuse_unknown_settings
 
 # A field's metadata gives its setting roles. A user's Config writes them as plain dicts.
 MAY_CHANGE = {"may_change_on_resume": True}
@@ -34,10 +36,11 @@ CHANGES_SCORES = {"changes_scores": True}
 """If the setting changes, earlier scores cannot be compared with later ones, so the best checkpoint is forgotten."""
 # With {"alternative_to": [names]}, a flag for either side drops a recipe's value for the other.
 # With {"belongs_to": name}, a flag that changes that setting drops a recipe's value for this one.
-# With {"unread_if": reason}, a setting that was given, and that nothing reads, draws a warning with that reason.
+# With {"unread_if": reason}, a setting that was given, and that nothing reads, is reported with that reason.
 FOR_OPTIMIZER = {"unread_if": "builds its own optimizer. Use self.optimizer(model), or read the setting there"}
 FOR_SCHEDULE = {"unread_if": "has a torch scheduler, or overrides lr_factor. Use self.schedule(step, total) there"}
 FOR_LOSS = {"unread_if": "has its own loss. Read the setting there"}
+FOR_EMA = {"unread_if": "keeps no EMA. Give --model-ema"}
 FOR_LENGTH = {"unread_if": "gives each phase a length"}
 
 
@@ -49,6 +52,17 @@ class DefaultStr(str):
     """The same for text."""
 
 
+class Contradiction(str):
+    """Says that a setting asks for another run than the one that is made. It is refused if the user has set it."""
+
+    setting: str
+
+    def __new__(cls, setting: str, message: str) -> Self:
+        self = super().__new__(cls, message)
+        self.setting = setting
+        return self
+
+
 for _dumper in yaml.Dumper, yaml.SafeDumper:  # Users write their Configs to YAML.
     _dumper.add_representer(DefaultInt, lambda dumper, value: dumper.represent_int(int(value)))
     _dumper.add_representer(DefaultStr, lambda dumper, value: dumper.represent_str(str(value)))
@@ -58,7 +72,12 @@ for _dumper in yaml.Dumper, yaml.SafeDumper:  # Users write their Configs to YAM
 class Settings:
     """Each field is a flag, a recipe key and a line of `--help`, under the class that declares it."""
 
-    __slots__ = "__dict__", "__weakref__", "_is_final"  # The flag is kept out of `vars(config)`.
+    __slots__ = "__dict__", "__weakref__", "_from_recipe", "_is_final"  # These two are kept out of `vars(config)`.
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        if given and not (signature := inspect.getfullargspec(cls.__init__)).varkw:
+            refuse_unknown_settings(cls.__qualname__, given, [*signature.args[1:], *signature.kwonlyargs])
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         cls = type(self)
@@ -90,17 +109,23 @@ class Settings:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)  # A copy may be changed.
 
-    def warnings_about_unused(self) -> Iterator[str]:
-        """Yield a warning for each setting that was changed, but has no effect because of other settings.
+    def note_recipe(self, names: Collection[str]) -> None:
+        """These settings have come from a recipe, so one flag may switch off a feature that they tune."""
+        object.__setattr__(self, "_from_recipe", set(names))
 
-        These are not errors, so that one flag can switch off a feature that a recipe has tuned.
-        """
+    def set_by_user(self) -> set[str]:
+        return changed_from_default(type(self), self.as_dict()) - getattr(self, "_from_recipe", set())
+
+    def warnings_about_unused(self) -> Iterator[str]:
+        """Yield a warning for each setting that was changed, but has no effect because of other settings."""
         yield from ()
 
-    def changed_without(self, names: str, needed: object, wording: str) -> Iterator[str]:
+    def changed_without(self, names: str, needed: object, wording: str, is_harmless: bool = False) -> Iterator[str]:
+        """With `is_harmless`, the run is as the user asked all the same."""
         for field in dataclasses.fields(self):
             if not needed and field.name in names.split() and getattr(self, field.name) != default_of(field):
-                yield f"{flag(field.name)} has no effect without {wording}."
+                message = f"{flag(field.name)} has no effect without {wording}."
+                yield message if is_harmless else Contradiction(field.name, message)
 
     def overridden(self, name: str, by: str) -> Iterator[str]:
         if getattr(self, by) is not None and name in changed_from_default(type(self), self.as_dict()):
@@ -117,7 +142,8 @@ class Settings:
 def check_config(config: Any, expected: type) -> None:
     """Accept a user's Config that adds settings, but refuse another task's, whose settings nothing would read."""
     if not isinstance(config, Settings):
-        raise UsageError(f"Expected a {expected.__qualname__}, but got a {type(config).__name__}.")
+        advice = "Give a model as model=, after the Config." if hasattr(config, "forward") else ""
+        raise UsageError(f"Expected a {expected.__qualname__}, but got a {type(config).__name__}. {advice}".rstrip())
     if type(config).__qualname__.endswith(".Config") and not issubclass(expected, type(config)):
         raise UsageError(f"This task reads a {expected.__qualname__}, not a {type(config).__qualname__}.")
 
@@ -205,7 +231,15 @@ def setting_types(cls: type) -> dict[str, Any]:
                     f"{cls.__qualname__} declares {name} as {_describe_type(hints[name])}, but {flag(name)} is one of "
                     f"the Trainer's settings, and is {_describe_type(ours)}. Give yours another name."
                 )
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    types_by_name = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    for name, hint in types_by_name.items():
+        add_setting(name, bool in kinds(hint), choices_of(hint))
+    return types_by_name
+
+
+def choices_of(hint: Any) -> list[str]:
+    literals = (member for member in alternatives(hint) if typing.get_origin(member) is typing.Literal)
+    return [str(choice) for member in literals for choice in typing.get_args(member)]
 
 
 def _may_replace(hint: Any, ours: Any) -> bool:

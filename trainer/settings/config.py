@@ -8,10 +8,11 @@ from typing import Any, Literal
 from timm.optim import get_optimizer_info, list_optimizers
 
 from trainer.core.errors import UsageError, flag
-from trainer.core.files import cache_folder, local_path
+from trainer.core.files import cache_folder, is_url, local_path
 from trainer.core.stores import check_url
 from trainer.settings.base import (
     CHANGES_SCORES,
+    FOR_EMA,
     FOR_LENGTH,
     FOR_LOSS,
     FOR_OPTIMIZER,
@@ -54,8 +55,8 @@ class RunSettings(Settings):
     """The logged metric that picks the best checkpoint, such as macro_f1, balanced_accuracy, loss, val_ema/top1 or
     train/loss. The default is the first metric that the evaluation gives."""
     lower_is_better: bool | None = field(default=None, metadata=CHANGES_SCORES)
-    """Whether a lower --eval-metric is better. By default it is for names such as loss, error and mse. The start of the
-    run says which is used."""
+    """Whether a lower --eval-metric is better. It must be given unless the metric has a well-known name, such as
+    loss, mse or top1, or comes from torchmetrics."""
     patience: int | None = None
     """Stop early, or end the phase, after this many evaluations in a row with no new best."""
     tracker: list[str] | None = field(default=None, metadata=MAY_CHANGE)
@@ -98,7 +99,10 @@ class StartSettings(Settings):
     """Start a new run from the whole state of this checkpoint, or of this run's newest. With no RECIPE, its settings
     are the defaults."""
     accept_changes: bool = field(default=False, metadata=MAY_CHANGE)
-    """Resume although the settings or the data have changed, and record that."""
+    """Resume although the settings, the data or the program have changed, and record that."""
+    restart: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
+    """If --output holds another run, move that to OUTPUT.1, OUTPUT.2 and so on, and begin anew. A run that can be
+    resumed is resumed."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,6 +111,8 @@ class StartSettings(Settings):
             lambda _: bool(self.initial_checkpoint),
             "unset without --initial-checkpoint",
         )
+        if self.restart and self.accept_changes:
+            raise UsageError("--restart begins a changed run anew, and --accept-changes goes on with it. Give one.")
 
     def warnings_about_unused(self) -> Iterator[str]:
         yield from super().warnings_about_unused()
@@ -237,10 +243,11 @@ class OptimizerSettings(Settings):
     """With --bce-loss, a smoothed or mixed target becomes 1 if it is above this, and 0 otherwise."""
     model_ema: bool = False
     """Keep an exponential moving average (EMA) of the weights, which is evaluated as val_ema."""
-    model_ema_decay: float = 0.9998
+    model_ema_decay: float = field(default=0.9998, metadata=FOR_EMA)
     """The decay that the moving average warms up to."""
     max_skips: int = field(default=10, metadata=MAY_CHANGE)
-    """Stop when this many steps in a row are skipped because a loss or gradient is not finite."""
+    """Stop when this many steps in a row are skipped because a loss or gradient is not finite; or when more than this
+    many, and over a tenth of the steps, have been skipped in all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -298,8 +305,9 @@ class ScheduleSettings(Settings):
     """For plateau: the rate decays after more than this many evaluations in a row with no new best."""
     decay_fraction: float = field(default=0.1, metadata=FOR_SCHEDULE | {"belongs_to": "sched"})
     """For wsd: the last share of the steps, over which the rate falls linearly to --min-lr."""
-    scheduler_interval: Literal["step", "epoch"] = "step"
-    """For a torch scheduler that you pass in or build: whether it is stepped after every step or after every epoch."""
+    scheduler_interval: Literal["step", "epoch"] | None = None
+    """For a torch scheduler that you pass in or build: whether it is stepped after every step or after every epoch. The
+    default is step, and a schedule that seems to be written in epochs is then refused."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -352,8 +360,9 @@ class DeviceSettings(Settings):
     """Run the training passes through torch.compile. It may name a mode: reduce-overhead adds CUDA graphs."""
     grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Save memory in models of timm and transformers by computing activations again. The run stays the same."""
-    tf32: bool = True
-    """Let a GPU's float32 products and convolutions round their inputs to TF32."""
+    tf32: bool | None = None
+    """Let a GPU's float32 products and convolutions round their inputs to TF32. By default torch's switches are left
+    as they are, which allows it for convolutions only."""
     deterministic: bool = field(default=False, metadata=MAY_CHANGE)
     """Use repeatable kernels only, which a GPU needs to resume bit for bit."""
     bitwise: bool = False
@@ -414,6 +423,8 @@ class TrainerSettings(
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
         self.require("micro_batch_size", lambda size: size != "auto" or not self.shard, "a number with --shard")
         self.require("fork", lambda _: not self.quick, "unset with --quick")
+        if self.restart and is_url(self.output):
+            raise UsageError("--restart cannot move a run in a store. Remove it, and give another --output if need be.")
         for name in "output", "fork", "initial_checkpoint":
             check_url(getattr(self, name) or "", flag(name))
 

@@ -19,6 +19,7 @@ from trainer.launch.lifetime import is_main_rank
 from trainer.recipes import SHIPPED
 from trainer.settings.base import (
     alternatives,
+    choices_of,
     default_of,
     details_of,
     kinds,
@@ -106,12 +107,7 @@ def argparse_options(field: dataclasses.Field, hint: Any, doc: str) -> dict[str,
     if default not in (None, {}, dataclasses.MISSING) and default is not False:
         doc += f" (default: {' '.join(map(str, default)) if isinstance(default, list) else default})"
     options: dict[str, Any] = {"help": doc.replace("%", "%%")}
-    choices = [
-        str(choice)
-        for member in alternatives(hint)
-        if typing.get_origin(member) is typing.Literal
-        for choice in typing.get_args(member)
-    ]
+    choices = choices_of(hint)
     if bool in kinds(hint):
         return options | {"nargs": "?", "const": True, "metavar": "|".join(["BOOL", *choices])}
     if dict in kinds(hint):
@@ -205,7 +201,9 @@ def combine(config: type, recipe: dict[str, Any], given: dict[str, Any]) -> Any:
     for field in dataclasses.fields(config):
         if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
             raise UsageError(f"{flag(field.name)} is required.")
-    return config(**values)
+    combined = config(**values)
+    combined.note_recipe(values.keys() - given.keys())
+    return combined
 
 
 _NO_EQUIVALENT = "This trainer has no such flag. Remove it."

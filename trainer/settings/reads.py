@@ -18,6 +18,18 @@ class UnreadSettings:
             config.__class__ = _watching(self._class, self._reasons, self._unread)
 
     @contextmanager
+    def also_watching(self, original: Settings) -> Iterator[None]:
+        """A script's functions read the Config that the script has made, of which the Trainer has a copy."""
+        plain = type(original)
+        if self._unread and original is not self._config:
+            reasons = {name: why for name, why in self._reasons.items() if name in plain.__dataclass_fields__}
+            original.__class__ = _watching(plain, reasons, self._unread)
+        try:
+            yield
+        finally:
+            original.__class__ = plain
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         """For code that reads settings only to check or show them."""
         unread = self._unread.copy()
@@ -35,24 +47,34 @@ class UnreadSettings:
 
 
 def _watching(plain: type[Settings], reasons: Mapping[str, str], unread: set[str]) -> type[Settings]:
+    """`plain` may be watching for another purpose, and then goes on doing so."""
+
     def watched(name: str) -> property:
+        inner = getattr(plain, name, None)
+
         def read(config: Settings) -> Any:
             unread.discard(name)
-            return vars(config)[name]
+            return inner.__get__(config) if isinstance(inner, property) else vars(config)[name]
 
         return property(read, lambda config, value: vars(config).update({name: value}))
 
     def mark_used(config: Settings, role: Mapping[str, str]) -> None:
         unread.difference_update(name for name, why in reasons.items() if why == role["unread_if"])
+        plain.mark_used(config, role)
 
     members = {
         **{name: watched(name) for name in reasons},
         "mark_used": mark_used,
-        "__eq__": lambda config, other: isinstance(other, plain) and vars(config) == vars(other),
-        "__reduce_ex__": lambda config, protocol: (object.__new__, (plain,), vars(config).copy()),
+        "__eq__": lambda config, other: isinstance(other, Settings) and vars(config) == vars(other),
+        "__reduce_ex__": lambda config, protocol: (object.__new__, (_unwatched(plain),), vars(config).copy()),
         "__dataclass_fields__": plain.__dataclass_fields__,
         "__module__": plain.__module__,
         "__qualname__": plain.__qualname__,
         "__slots__": (),
+        "_is_watching": True,
     }
     return type(plain.__name__, (plain,), members)
+
+
+def _unwatched(kind: type) -> type:
+    return next(each for each in kind.__mro__ if "_is_watching" not in vars(each))

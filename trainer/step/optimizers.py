@@ -71,9 +71,31 @@ def settings_in_use(settings: OptimizerSettings, optimizers: Collection[Optimize
     """Those whose values the optimizers have, as when a script has built its own from the Config."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     kinds = {type(optimizer).__name__.lower() for optimizer in optimizers}
-    keys = {"lr": "initial_lr", "weight_decay": "weight_decay", "momentum": "momentum"}
-    names = {name for name, key in keys.items() if any(group.get(key) == getattr(settings, name) for group in groups)}
-    return names | ({"opt"} if settings.opt.lower().replace("momentum", "sgd") in kinds else set())
+    values = {name: getattr(settings, name) for name in ("lr", "weight_decay", "momentum")}
+    names = {name for name, value in values.items() if any(value in _values_of(group, name) for group in groups)}
+    options = {
+        key: [value, tuple(value)] if isinstance(value, list) else [value] for key, value in settings.opt_kwargs.items()
+    }
+    if all(any(group.get(key) in spellings for group in groups) for key, spellings in options.items()):
+        names.add("opt_kwargs")
+    kind = {"momentum": "sgd", "nesterov": "sgd"}.get(settings.opt.lower(), settings.opt.lower())
+    return names | ({"opt"} if kind in kinds else set())
+
+
+def _values_of(group: Mapping[str, Any], setting: str) -> list[Any]:
+    keys = {"lr": ("initial_lr", "max_lr"), "momentum": ("momentum", "max_momentum")}.get(setting, (setting,))
+    first_beta = list(group.get("betas", ()))[:1] if setting == "momentum" else []
+    return [group[key] for key in keys if group.get(key) is not None] + first_beta
+
+
+def settings_of(optimizers: Collection[Optimizer]) -> dict[str, Any]:
+    """What a task's own optimizers have, in the Config's words. Of several groups' values, it is the highest."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    found: dict[str, Any] = {"opt": "+".join(dict.fromkeys(type(each).__name__.lower() for each in optimizers))}
+    for name in "lr", "weight_decay", "momentum":
+        if values := [float(value) for group in groups for value in _values_of(group, name)]:
+            found[name] = max(values)
+    return found
 
 
 def _listed(trained: Iterable[Any]) -> list[Any]:

@@ -1,11 +1,11 @@
 """torch's learning-rate schedulers: stepping them, saving them, and giving a plateau its metric."""
 
 import copy
+import inspect
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from itertools import chain
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,11 @@ from trainer.core.stateful import as_states, with_objects
 from trainer.libraries.torch_internals import parts_of_scheduler
 
 _SCHEDULED = "lr", "momentum", "betas"
-_BY_EPOCH = "To step it after each epoch, give --scheduler-interval epoch."
+_NAME_THE_INTERVAL = (
+    "To step it after each epoch, give --scheduler-interval epoch. If it is meant so, give --scheduler-interval step."
+)
+_STEEP_DECAY = 0.6
+_TINY_SHARE = 0.0101  # Two decays by a tenth count too.
 # A scheduler that was passed in is the same one when `fit` is called again, though it has been stepped since.
 _AS_FIRST_SEEN: WeakKeyDictionary[LRScheduler, str] = WeakKeyDictionary()
 
@@ -79,28 +83,33 @@ class Schedulers:
                     "Change its mode, or --eval-metric."
                 )
 
-    def check_length(self, steps: int, steps_per_epoch: int) -> Iterator[str]:
-        """Yields a warning for each scheduler that has been sized for another number of steps, or in other units."""
+    def check_length(self, steps: int, steps_per_epoch: int, interval_is_unset: bool) -> Iterator[str]:
+        """Refuse a schedule that is written in epochs. Yields a warning for one that is sized for another length."""
         count, unit = math.ceil(steps / self._interval), "epochs" if self._interval > 1 else "steps"
         stepped = f"but is stepped once for each of the run's {count} {unit}"
-        remedy = _BY_EPOCH if self._interval == 1 else "Size it for those."
-        for scheduler in chain.from_iterable(map(parts_of_scheduler, self._stepped)):
-            kind = type(scheduler).__name__
-            is_whole = scheduler in self._stepped
-            total = getattr(scheduler, "total_steps", None)
-            if is_whole and isinstance(total, int) and total < count:
+        for whole in self._stepped:
+            kind, total = type(whole).__name__, getattr(whole, "total_steps", None)
+            if isinstance(total, int) and total < count:
                 raise UsageError(f"{kind} has total_steps={total}, {stepped}. Size it for those.")
-            if is_whole and (total := total or getattr(scheduler, "T_max", count)) != count:
-                yield f"{kind} is sized for {total} steps, {stepped}. {remedy}"
-            elif steps_per_epoch > self._interval and _counts_epochs(scheduler, steps, steps_per_epoch):
-                yield f"{kind} seems to be sized in epochs, {stepped}. {remedy}"
+            if interval_is_unset and steps_per_epoch > 1:
+                if any(_counts_epochs(part, steps / steps_per_epoch) for part in parts_of_scheduler(whole)):
+                    raise UsageError(f"{kind} seems to be sized in epochs, {stepped}. {_NAME_THE_INTERVAL}")
+                if step := _step_of_collapse(whole, steps):
+                    raise UsageError(
+                        f"{kind} is stepped after every step, and so keeps the learning rate below 1% of its peak from "
+                        f"step {step} of {steps} on. {_NAME_THE_INTERVAL}"
+                    )
+            if (total := total or getattr(whole, "T_max", count)) != count:
+                yield f"{kind} is sized for {total} steps, {stepped}."
+            elif interval_is_unset and steps > steps_per_epoch and _decay_in(whole, steps_per_epoch) < _STEEP_DECAY:
+                yield f"{kind} decays steeply within an epoch, as it is stepped after every step. {_NAME_THE_INTERVAL}"
 
     def state_dict(self) -> dict[str, Any]:
         """A plateau changes the rates after the optimizers have been saved, so those are kept here too."""
         return {"built": self._built, "states": as_states(self.by_name), "values": self._values()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """If these schedulers were built in another way than the saved ones, they are left for `check_resumed`."""
+        """If these schedulers were built in another way than the saved ones, they are left for `catch_up`."""
         self._built_when_saved = saved["built"]
         if saved["built"] == self._built:
             states = copy.deepcopy(saved["states"])  # Some schedulers take items out of what they load.
@@ -108,15 +117,12 @@ class Schedulers:
             self._apply(saved["values"])
             self._counts = self._read_counts()
 
-    def check_resumed(self, steps_done: int, may_differ: bool) -> None:
-        """Schedulers that have changed are refused, or else stepped from their start."""
-        if self._built_when_saved == self._built:
-            return
-        if not may_differ:
-            raise UsageError(
-                "The scheduler, or its optimizer's learning rate, is not the one that the run was saved with. Build "
-                "them as before to resume it, give --accept-changes to go on with these, or give another --output."
-            )
+    @property
+    def differ_from_saved(self) -> bool:
+        return self._built_when_saved != self._built
+
+    def catch_up(self, steps_done: int) -> None:
+        """Step schedulers that were not loaded from their start."""
         self._apply(self._first_values)
         with warnings.catch_warnings(action="ignore"):
             for step in range(steps_done):
@@ -150,15 +156,37 @@ def _allowing_skipped_update() -> Iterator[None]:
         yield
 
 
-def _counts_epochs(scheduler: LRScheduler, steps: int, steps_per_epoch: int) -> bool:
-    epochs = steps / steps_per_epoch
-    if isinstance(scheduler, StepLR | ExponentialLR):
-        period = getattr(scheduler, "step_size", 1)
-        in_an_epoch, in_the_run = (scheduler.gamma ** (length // period) for length in (steps_per_epoch, steps))
-        return period <= epochs and (in_the_run < 1e-3 or (epochs > 1 and in_an_epoch < 0.6))
+def _counts_epochs(scheduler: LRScheduler, epochs: float) -> bool:
     if isinstance(scheduler, MultiStepLR):
-        return max(scheduler.milestones, default=steps) <= epochs
-    return any(getattr(scheduler, name, steps) <= epochs for name in ("T_max", "T_0"))
+        return max(scheduler.milestones, default=math.inf) <= epochs
+    return any(getattr(scheduler, name, math.inf) <= epochs for name in ("T_max", "T_0"))
+
+
+def _decay_in(scheduler: LRScheduler, steps: int) -> float:
+    is_geometric = isinstance(scheduler, StepLR | ExponentialLR)
+    return vars(scheduler)["gamma"] ** (steps // getattr(scheduler, "step_size", 1)) if is_geometric else 1
+
+
+def _step_of_collapse(scheduler: LRScheduler, steps: int) -> int | None:
+    """Run a copy of it dry. The step from which the rate stays tiny, if that is in the first half of the run."""
+    optimizer = object.__new__(type(scheduler.optimizer))
+    groups = [group | {"lr": copy.deepcopy(group["lr"])} for group in scheduler.optimizer.param_groups]
+    vars(optimizer).update(vars(scheduler.optimizer), param_groups=groups)
+    parts = [scheduler, *parts_of_scheduler(scheduler)]
+    # A function may be a method of the task, which must not be copied with it.
+    shared = {id(leaf): leaf for part in parts for _, leaf in named_leaves(vars(part), "") if inspect.ismethod(leaf)}
+    peak, last_useful = 0.0, 0
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # What cannot be run dry is left to the run.
+        twin = copy.deepcopy(scheduler, shared | {id(scheduler.optimizer): optimizer})
+        for step in range(1, steps + 1):
+            rate = max(float(group["lr"]) for group in groups)
+            peak = max(peak, rate)
+            last_useful = step if rate >= _TINY_SHARE * peak else last_useful
+            if last_useful > steps / 2:
+                return None
+            twin.step()
+        return last_useful + 1
+    return None
 
 
 def _check(schedulers: Any, optimizers: Mapping[str, Optimizer]) -> None:

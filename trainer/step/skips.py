@@ -7,29 +7,41 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import DivergedError
+from trainer.core.progress import Progress
 
 _SAMPLES_NAMED = 16
+_MOST_SHARE = 0.1
+SamplesOf = Callable[[int], dict[str, list[str]]]
 
 
 class SkippedUpdates:
-    """Counts the updates that were not finite. Whether one was stays on the device until a log line or a save."""
+    """Counts the updates that were not finite. Whether one was stays on the device until a log line or a save.
+
+    A skip does not count towards a limit while fp16's scale can still fall, which may be the cure.
+    """
 
     def __init__(self, limit: int) -> None:
         self.total = 0
+        self.is_known_to_have_skipped = False
+        """Whether an unread update was skipped, as far as the host can tell without waiting."""
         self._limit = limit
+        self._counted = 0
         self._streaks: dict[str, int] = {}
         self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
 
     def note(self, step: int, update: str, was_taken: Tensor | bool, scale_can_fall: Tensor | bool) -> None:
-        """A skip does not count towards the limit while fp16's scale can still fall, which may be the cure."""
         self._unread.append((step, update, was_taken, scale_can_fall))
+        self.is_known_to_have_skipped |= was_taken is False
 
-    def collect(self, sample_names: Callable[[int], dict[str, list[str]]], phase_start: int) -> list[int]:
-        """The steps skipped since the last call. It waits for the device, and raises if too many came in a row."""
-        unread, self._unread = self._unread, []
+    def collect(self, progress: Progress, examine: Callable[[int], None], samples_of: SamplesOf) -> list[int]:
+        """The steps skipped since the last call. It waits for the device, and raises if there are too many.
+
+        Each step that counts is first given to `examine`.
+        """
+        unread, self._unread, self.is_known_to_have_skipped = self._unread, [], False
         on_device = [flag for _, _, *flags in unread for flag in flags if isinstance(flag, Tensor)]
         read = iter(torch.stack(on_device).tolist() if on_device else ())
-        skipped = []
+        skipped, counted = [], set()
         for step, update, *flags in unread:
             was_taken, scale_can_fall = (next(read) if isinstance(flag, Tensor) else flag for flag in flags)
             if was_taken:
@@ -37,23 +49,32 @@ class SkippedUpdates:
                 continue
             skipped.append(step)
             self._streaks[update] = self._streaks.get(update, 0) + (not scale_can_fall)
+            if not scale_can_fall and step not in counted:
+                counted.add(step)
+                self._counted += 1
+                examine(step)
             if self._streaks[update] >= self._limit:
-                samples = sample_names(step - 1 - phase_start)
-                names = next(iter(samples.values()))
-                listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
-                raise DivergedError(
-                    f"The loss or its gradient was not finite in {self._limit} steps in a row, up to step {step}, "
-                    f"whose samples are {listed}. Those steps were skipped, so the checkpoints are intact. "
-                    "Check the data, or try a lower --lr, a warm-up, or --precision fp32.",
-                    samples,
-                )
+                raise _diverged(f"{self._limit} steps in a row, up to step {step}", samples_of(step))
+            is_most_of_run = self._counted > (progress.phase_start + progress.phase_length) / 2
+            if step in counted and (self._counted > max(self._limit, _MOST_SHARE * step) or is_most_of_run):
+                raise _diverged(f"{self._counted} of the steps up to step {step}", samples_of(step))
         self.total += len(skipped)
         return skipped
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total, "streaks": self._streaks}
+        return {"total": self.total, "streaks": self._streaks} | ({"counted": self._counted} if self._counted else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.total = state["total"]
-        self._streaks = state["streaks"]
+        self.total, self._streaks, self._counted = state["total"], state["streaks"], state.get("counted", 0)
         self._unread = []
+
+
+def _diverged(steps: str, samples: dict[str, list[str]]) -> DivergedError:
+    names = next(iter(samples.values()))
+    listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
+    return DivergedError(
+        f"The loss or its gradient was not finite in {steps}, whose samples are {listed}. Those steps were skipped, so "
+        "the checkpoints are intact. Check the data, or try a lower --lr, a warm-up, or --precision fp32. "
+        "--max-skips allows more.",
+        samples,
+    )

@@ -23,6 +23,7 @@ from trainer.models.precision import Precision
 from trainer.models.preparing import sync_batchnorm_layers
 from trainer.parallel.gradients.local import ReducerSetup
 from trainer.parallel.kinds import Parallel
+from trainer.step.label_means import LabelMeans
 from trainer.step.loss import Loss, as_loss
 from trainer.step.meters import Meters
 from trainer.step.stepping import SkippableStep, takes_sparse_gradients
@@ -81,6 +82,8 @@ class Updater:
         self.optimizers = optimizers
         self._parallel = parallel
         self._gathers = gathers
+        self.label_means: LabelMeans | None = None
+        """In a run's first step, it watches the losses."""
         self._accelerator = accelerator
         self._device = accelerator.device
         self._is_asynchronous = is_asynchronous(self._device)
@@ -123,6 +126,8 @@ class Updater:
         optimizers = [self.optimizers[name] for name in names]
         label = "+".join(names)
         self._buffers.remember()
+        if self.label_means:
+            self.label_means.updates += 1
         # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
         # ranks, or fp16 would overflow at other steps.
         expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
@@ -258,10 +263,14 @@ class Updater:
         # Entering a disabled autocast takes time, and is needed only to switch off one that the caller has entered.
         needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device.type)
         with self._precision.autocast() if needs_autocast else nullcontext():
-            if micro_batch.samples:
+            if not micro_batch.samples:
+                value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
+            elif self.label_means is None:
                 value, logs, weight = as_loss(loss_fn(micro_batch.batch))
             else:
-                value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
+                with self.label_means:
+                    value, logs, weight = loss = as_loss(loss_fn(micro_batch.batch))
+                self.label_means.note_loss(loss, micro_batch.samples)
         if value.ndim or value.dtype.itemsize < 4:
             value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
         if weight is None or not micro_batch.samples:

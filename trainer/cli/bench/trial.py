@@ -26,6 +26,7 @@ from trainer.core.files import writing
 from trainer.core.memory import limited_memory
 from trainer.core.ownership import Outputs, temporary_folder
 from trainer.fit.loop import do_what_is_due, take_step
+from trainer.fit.runtime import runtime_of
 from trainer.fit.session import Session, open_session
 from trainer.fit.stage import Step
 from trainer.launch.command import release_free_memory, tune_allocator
@@ -92,6 +93,7 @@ def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Tria
     with tempfile.TemporaryDirectory() as folder:
         trainer = task(task.Config(**{**settings, **_BENCH_SETTINGS, "output": folder}))
         trainer.log.console.quiet = True
+        runtime_of(trainer).is_under_examination = True
         tune_allocator(trainer.device, trainer.config.memory_is_short)
         trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
         if isinstance(trainer, ImageClassifier) and not trainer.config.data and trainer.train_data is None:

@@ -47,7 +47,7 @@ class Trace:
     cuts: list[tuple[int, str, tuple[float, float] | str]] = field(default_factory=list)
     """For each update: its step and optimizers, and `whole_and_halves` of its loss."""
     problems: list[str] = field(default_factory=list)
-    """The warnings that `fit` gave."""
+    """What `fit` has found wrong."""
     gathers: bool = False
     """Whether the run was abandoned because the task calls `gather`, which needs a rank for each micro-batch."""
 
@@ -136,6 +136,7 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     probed = _with_probe(reference, settings)
     probed.probe_cuts = cuts
     task = probed(probed.Config(**settings))
+    runtime_of(task).is_under_examination = True
     try:
         task.fit()
     except _GathersError:

@@ -18,7 +18,6 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
-from trainer.core.console import emit
 from trainer.core.containers import attributes_of, named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.progress import heartbeat
@@ -87,6 +86,8 @@ class Reader:
         self._route = route
         self.position: dict[str, Any] = {}
         """From which the step that was read last can be read again, and a digest by which to recognise it."""
+        self.has_other_samples = False
+        """Whether the step before the one that it resumed at was not as it had been saved."""
         self._rewind()
 
     def read(self, step: int, number: int) -> list[Any]:
@@ -98,7 +99,7 @@ class Reader:
                 return samples
 
     def resume_at(self, step: int, saved: dict[str, Any] | None) -> None:
-        """Read the step before again, and make sure that it is the one that was trained on."""
+        """Read the step before again, and see whether it is the one that was trained on."""
         route = self._route
         saved = saved if saved and saved["route"] == self._describe_route() else None
         if not route.resumes_by:  # It begins again, and a `set_epoch` at least gives it a new order.
@@ -108,12 +109,7 @@ class Reader:
             return
         self._rewind()
         self.read(step - 1, route.micro_batches[0][0])
-        if saved and self.position["digest"] != saved["digest"]:
-            emit(
-                f"warning: the training stream gives other samples for step {step} than it did before, so this run "
-                "is not the one that it would have been without the stop.",
-                as_error=True,
-            )
+        self.has_other_samples = bool(saved and self.position["digest"] != saved["digest"])
 
     def load(self, saved: dict[str, Any]) -> bool:
         """Go to a saved position by the iterable's own state, and return whether that gave the same samples."""

@@ -46,7 +46,7 @@ def first_samples(iterable: Any, size: int, lane: Lane | None = None) -> list[An
 
 
 class Iterated(Source):
-    has_indices = False
+    has_indices = has_random_access = False
 
     def __init__(self, dataset: Any, iterable: Any, batch_size: int | None) -> None:
         """`batch_size` is that of the DataLoader which it came in, if any."""
@@ -104,6 +104,7 @@ class Iterated(Source):
             digests = gather((digest_of(self._first), digest_of(peek(_FIRST_SAMPLES))))
             self.is_repeatable = all(first == again for first, again in digests) and not _lacks_a_seed(self.iterable)
             self.differs_by_rank = len({first for first, _ in digests}) > 1
+            self.is_same_everywhere = self.is_repeatable and not (self.differs_by_rank or self.is_one_shot)
             if self.is_repeatable and not self.is_one_shot:
                 self._fingerprint = digest_of(digests) if self.differs_by_rank else digests[0][0]
             if all(first == digest_of([]) for first, _ in digests):
@@ -208,7 +209,8 @@ class _IterableFetcher(Fetcher):
             reader = self._readers[request.route] = Reader(self._iterable, request.route)
             if request.resume_at[0]:
                 reader.resume_at(*request.resume_at)
-        return reader.read(request.step, request.number), reader.position
+        samples = reader.read(request.step, request.number)
+        return samples, reader.position | ({"has other samples": True} if reader.has_other_samples else {})
 
 
 class IteratedOrder(Order):
@@ -254,6 +256,7 @@ class IteratedOrder(Order):
             first = list(islice(batches, len(self._routes)))
         for route, fetched in zip(cycle(self._routes.values()), chain(first, batches)):
             if fetched.position:
+                self.has_other_samples |= fetched.position.pop("has other samples", False)
                 self.positions[route.micro_batches[0][0]] = fetched.position
             yield fetched
 

@@ -33,6 +33,8 @@ _TRACKS_IN_STEP_IF_SHUFFLED = 8
 
 
 class Lanes(Source):
+    has_random_access = is_same_everywhere = False  # The index of the shards has their fingerprint.
+
     def __init__(self, dataset: Any, shards: Shards, repeats: int) -> None:
         super().__init__(dataset, _ShardFetcher(dataset))
         self._shards = shards

@@ -133,7 +133,9 @@ class Sampled(Source):
         return [Job(derive_seed(seed, number), batches[number], None, number) for number in held]
 
     def few_batches(self, count: int, batch_size: int) -> list[list[int]]:
-        return self.own_batches[:count] if self.own_batches else super().few_batches(count, batch_size)
+        if batches := self.own_batches:
+            return batches[:: max(1, len(batches) // count)][:count]
+        return super().few_batches(count, batch_size)
 
     def shorten_epochs(self, samples: int, batches: int) -> None:
         self._limit = batches if self.gives_batches else samples
@@ -164,9 +166,15 @@ class Sampled(Source):
 
     @cached_property
     def own_batches(self) -> list[list[int]] | None:
-        """For an evaluation, the batches of a sampler that may group samples for a reason, such as their lengths."""
-        if not self.gives_batches or self.chosen is None or (self.fixed_batch_size and self.is_stateless):
+        """For an evaluation, the batches of a sampler that does not shuffle. They may group samples by their sizes."""
+        if not self.gives_batches or self.chosen is None:
             return None
+        if (size := self.fixed_batch_size) and self.is_stateless:
+            inner = _inner(self._pristine)
+            if type(inner) not in (data.SequentialSampler, list, tuple, range):
+                return None
+            in_order = list(islice(inner, len(self.chosen)))
+            return [in_order[first : first + size] for first in range(0, len(in_order), size)]
         indices, starts = self.first_epoch()
         if len(indices) < len(self.chosen):  # A BatchSampler has dropped its last batch.
             return None

@@ -19,6 +19,10 @@ Gather = Callable[[Any], list[Any]]
 class Source(ABC):
     has_indices = True
     """Whether its samples can be counted, and any one of them can be read again."""
+    has_random_access = True
+    """Whether any sample can be read at once, with nothing to fetch first."""
+    is_same_everywhere = True
+    """Whether every rank and every start must find the same samples."""
     is_one_shot = False
     """Whether it can be read only once, and only in this process."""
 

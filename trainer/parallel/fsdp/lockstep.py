@@ -8,6 +8,7 @@ training they must agree. Without gradients, each rank takes part in the others'
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -21,7 +22,7 @@ from trainer.core.errors import UNSHARDED_USE, UsageError
 from trainer.core.progress import heartbeat
 from trainer.core.shards import cut_own_rows, mesh_of, own_part
 from trainer.libraries.fsdp_internals import ParameterGroup
-from trainer.libraries.torch_internals import count_changes
+from trainer.libraries.torch_internals import count_changes, foreach_norm, foreach_sub
 from trainer.parallel.fsdp.hooks import WholeTensors
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Lockstep:
         self._is_on_one_rank = False
         self._training_passes = 0
         self._versions: dict[Tensor, int] = {}
+        self._have_changed: dict[int, Tensor] = {}
         self.whole_tensors = WholeTensors(self._before_gathering_tensor)
 
     def watch(self, unit: FSDPModule) -> None:
@@ -160,8 +162,8 @@ class Lockstep:
     def _check_unchanged(self, number: int) -> None:
         """A change to a gathered weight is lost when it is freed.
 
-        A change through `.data` leaves the version as it is. Finding one waits for the device, so that is done
-        in the first passes only.
+        A change through `.data` leaves the version as it is. Finding one waits for the device, so after the first
+        passes the differences are only added up there, for `refuse_lost_changes` to read.
         """
         if self._mode not in ("forward", "backward"):
             return
@@ -172,10 +174,24 @@ class Lockstep:
                 own = cut_own_rows(gathered, mesh_of([shard]))
                 has_changed |= not torch.allclose(own, own_part(shard), 0, 0, equal_nan=True)
             if has_changed:
-                raise UsageError(
-                    f"With --shard, a forward pass cannot change a weight in place, and one has changed "
-                    f"{self._names.get(layer, 'the EMA')}.{name}. Change it in after_step, or make it a buffer."
-                )
+                raise _changed_error(f"{self._names.get(layer, 'the EMA')}.{name}")
+        if self._training_passes >= _PASSES_COMPARED:
+            self._add_differences(number)
+
+    def _add_differences(self, number: int) -> None:
+        pairs = [(weight.gathered, weight.shard) for weight in self._groups[number].weights]
+        mesh = mesh_of([pairs[0][1]])
+        pairs = [(cut_own_rows(gathered, mesh), own_part(shard)) for gathered, shard in pairs if gathered is not None]
+        if pairs := [pair for pair in pairs if pair[1].numel() and pair[1].is_floating_point()]:
+            differences = foreach_sub(*map(list, zip(*pairs, strict=True)))
+            has_changed = (torch.stack(foreach_norm(differences, 1)) > 0).any()
+            self._have_changed[number] = has_changed | self._have_changed.get(number, False)
+
+    def refuse_lost_changes(self) -> None:
+        """Every rank must call it."""
+        own = [bool(self._have_changed.get(number, False)) for number in range(len(self._groups))]
+        for name in compress(self._group_names, self.any_rank_has(own)):
+            raise _changed_error(f"a weight of {name}")
 
     def _before_gathering_tensor(self) -> None:
         if self._is_on_one_rank:
@@ -246,3 +262,10 @@ class Lockstep:
     def _reshard(self, units: list[FSDPModule]) -> None:
         for unit in units:
             unit.reshard()
+
+
+def _changed_error(weight: str) -> UsageError:
+    return UsageError(
+        f"With --shard, a forward pass cannot change a weight in place, and one has changed {weight}. Change it in "
+        "after_step, or make it a buffer."
+    )

@@ -52,6 +52,7 @@ from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face
 from trainer.tasks.vision.settings import BalanceSettings, DataSettings, ImageSettings
 from trainer.tasks.vision.sources.find import loose_images
+from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.targets import TARGETS, Regression, Target
 from trainer.tasks.vision.units import UNITS_IN_BUFFERS, UNITS_IN_HEAD, keep_units_in_state, take_units_out_of_head
 from trainer.tasks.vision.vector_predictions import ROWS
@@ -72,6 +73,7 @@ class ImageClassifier(Trainer):
         pass
 
     config: Config
+    fixed_shapes = True
 
     def build_models(self) -> dict[str, nn.Module]:
         return {"model": build_model(self, overrides(self, ImageClassifier, "compute_loss"))}
@@ -127,6 +129,9 @@ class ImageClassifier(Trainer):
         sets = {name: images for name, images in self.datasets._asdict().items() if isinstance(images, OUR_IMAGES)}
         facts: dict[str, Any] = {f"{name} fingerprint": images.fingerprint() for name, images in sets.items()}
         facts |= image_data_of(self).facts()
+        if not image_data_of(self).may_have_been_repaired:
+            sizes = {name: images.digest_of_sizes() for name, images in sets.items() if isinstance(images, ImageSet)}
+            facts |= {f"{name} file sizes": digest for name, digest in sizes.items() if digest}
         facts |= self._label_kind.facts()
         if self._label_kind.name in ("multilabel", "regression"):
             facts["outputs"] = self.num_classes

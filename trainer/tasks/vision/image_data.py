@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.core.distributed import check_same_on_all_ranks, main_ranks_first, on_main
 from trainer.core.errors import UsageError, flag
+from trainer.core.run_files import read_summary
 from trainer.run.between_nodes import copy_to_every_node
 from trainer.run.private_paths import LEFT_OUT
 from trainer.run.remote.downloads import newest_info_at
@@ -46,6 +47,8 @@ class ImageData:
         self._task: ImageClassifier = weakref.proxy(task)
         self._given_statistics = [name for name in ("mean", "std") if getattr(task.config, name)]
         self.has_float_inputs = self.has_image_loader = self.scores_training_images = False
+        self.may_have_been_repaired = False
+        """Whether the run has failed or has left out images, after which its user is asked to repair files."""
 
     @property
     def _config(self) -> "ImageClassifier.Config":
@@ -139,12 +142,17 @@ class ImageData:
         if self._task.trained_on is None:  # The other nodes may not share the run's disk.
             stored = on_main(self._task.accelerator, lambda: (self._stored_info, self._initial_info, self.earlier_run))
             self._stored_info, self._initial_info, self.earlier_run = stored
+            self.may_have_been_repaired = on_main(self._task.accelerator, self._has_met_bad_images)
         if will_be_opened and self._task.train_data is self._task.val_data is None:
             self._share_shard_index()
         found = main_ranks_first(self._task.accelerator, lambda: self.splits if will_be_opened else None)
         splits = found.named() if found else {}
         classes = {f"the {name} split's classes": images.classes for name, images in splits.items()}
         check_same_on_all_ranks(self._task.accelerator, classes)
+
+    def _has_met_bad_images(self) -> bool:
+        run = Path(self._config.output or "")
+        return read_summary(run).get("status") == "failed" or (run / "bad_images.txt").exists()
 
     def _share_shard_index(self) -> None:
         """Making the index reads all the data, so rank 0 does it for all. If the store cannot keep it, the run does."""

@@ -124,7 +124,7 @@ def warnings_about_models(task: "ImageClassifier", has_own_loss: bool) -> Iterat
     kind = TARGETS[config.target]
     unused = [name for name in kind.unused_settings if not has_own_loss]
     yield from config.changed_without(" ".join(unused), False, "classes or tags")
-    yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model")
+    yield from config.changed_without("freeze_bn", has_batchnorm, "BatchNorm in the model", is_harmless=True)
     passes = task.accelerator.num_processes * (config.grad_accum_steps or 1)
     has_pairs = config.micro_batch_size != 1 and config.batch_size > passes
     yield from config.changed_without("mixup cutmix", has_pairs, "micro-batches of at least 2 images")

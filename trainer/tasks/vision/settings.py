@@ -201,9 +201,10 @@ class AugmentationSettings(Settings):
         yield from super().warnings_about_unused()
         yield from self.changed_without("mixup_prob", self.mixup or self.cutmix, "--mixup or --cutmix")
         yield from self.changed_without("mixup_switch_prob", self.mixup and self.cutmix, "--mixup and --cutmix")
-        yield from self.changed_without("mixup cutmix", self.mixup_prob, "a --mixup-prob above 0")
+        yield from self.changed_without("mixup cutmix", self.mixup_prob, "a --mixup-prob above 0", is_harmless=True)
         yield from self.changed_without("remode", self.reprob, "--reprob")
-        yield from self.changed_without("scale ratio hflip", not self.no_aug, "augmentation, which --no-aug turns off")
+        wording = "augmentation, which --no-aug turns off"
+        yield from self.changed_without("scale ratio hflip", not self.no_aug, wording, is_harmless=True)
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.core.errors import UsageError
+from trainer.core.errors import AnotherRunError
 from trainer.tasks.vision.settings import DataSettings
 from trainer.tasks.vision.sources.division import Division
 from trainer.tasks.vision.sources.earlier_run import EarlierRun
@@ -54,7 +54,7 @@ def check_own_validation(images: Any, earlier: EarlierRun, say: Say) -> None:
     if len(earlier.seen.trained) and isinstance(images, ImageSet):
         trained = np.flatnonzero(np.isin(keys_of(images, say), earlier.seen.trained))
         if len(trained):
-            raise UsageError(
+            raise AnotherRunError(
                 f"The weights that this run goes on from were trained on {len(trained):,} of the validation images, "
                 f"such as {images.sample_name(trained[0])}. Move those to the training split, or remove them."
             )
@@ -81,7 +81,7 @@ def _choose(division: Division, is_trained: np.ndarray, is_held: np.ndarray, bef
     least = 1 if is_same else _LEAST_PART_OF_SHARE * division.choose(no_keys(), no_keys()).sum()
     if held.sum() < least:
         remedy = "Add new images" if is_same else f"Give {_flags(before)} as before, add new images"
-        raise UsageError(
+        raise AnotherRunError(
             f"{_trained_on(is_trained, settings)}, which leaves {held.sum():,} for {_flags(settings)}. "
             f"{remedy}, {_OTHER_REMEDIES}."
         )
@@ -101,8 +101,8 @@ def _hold_out_of_shards(found: Splits, settings: DataSettings, earlier: EarlierR
     return replace(found, train=train, val=val)
 
 
-def _unknown_error(settings: DataSettings) -> UsageError:
-    return UsageError(
+def _unknown_error(settings: DataSettings) -> AnotherRunError:
+    return AnotherRunError(
         f"The weights that this run goes on from have no list of images that applies to {settings.data}, so it cannot "
         "be told whether they were trained on those that would be held out. Give their run's data as it was, "
         f"{_OTHER_REMEDIES}. A run of release 1.0 or 1.1 gets such a list when it is forked on its unchanged folder, "

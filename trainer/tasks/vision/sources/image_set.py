@@ -130,6 +130,17 @@ class Files(Store):
     def identity(self) -> bytes:
         return self.names.content.tobytes() + super().identity()
 
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Of each image, in bytes. The index keeps them, so that a later start need not ask the disk."""
+
+        def size_of(row: int) -> int:
+            with suppress(OSError):  # A bad image is reported when it is loaded.
+                return os.stat(self.name(row)).st_size
+            return 0
+
+        return self.spans[:, 2] if self.archives else np.fromiter(map(size_of, range(len(self))), np.int64, len(self))
+
     def versions(self, rows: list[int]) -> Iterable[int]:
         if not self.archives:
             return (version_of(self.name(row)) for row in rows)
@@ -236,6 +247,11 @@ class ImageSet(Dataset):
     def origin(self) -> str:
         """Like `fingerprint`, but without the names, which differ between `--data photos` and `--data photos/train`."""
         return self._digest(Store.identity(self.store))
+
+    def digest_of_sizes(self) -> str | None:
+        if not isinstance(self.store, Files):
+            return None
+        return hashlib.blake2b(self.store.sizes[self.rows].astype("<i8").data, digest_size=8).hexdigest()
 
     def digest_of_labels(self) -> str:
         return self._digest(b"")

@@ -114,6 +114,7 @@ def _read_index(file: Path) -> Splits | None:
         names, offsets, spans = (arrays[f"{name}/{part}"] for part in ("names", "offsets", "spans"))
         labels = from_arrays(arrays, name, len(classes))
         store = Files(place, facts["root"], Ragged(names, offsets), facts["archives"], spans)
+        store.sizes = arrays[f"{name}/sizes"]
         splits[name] = ImageSet.whole(store, labels, classes, arrays.get(f"{name}/groups"))
     return Splits(splits.get("train"), splits.get("val"), splits.get("test"), facts["notes"])
 
@@ -126,6 +127,7 @@ def _write_index(file: Path, splits: Splits, listing: Listing) -> None:
         assert isinstance(store, Files)
         about[name] = store.place, images.classes
         parts = {"names": store.names.content, "offsets": store.names.offsets, "spans": store.spans}
+        parts["sizes"] = np.ascontiguousarray(store.sizes)
         parts |= {} if images.groups is None else {"groups": images.groups}
         arrays |= {f"{name}/{part}": array for part, array in (parts | as_arrays(images.compact_labels)).items()}
     facts = {"root": os.fspath(listing.root), "archives": listing.archives, "stamps": listing.stamps}
