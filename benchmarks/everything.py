@@ -28,6 +28,7 @@ ARGUMENTS = {
     "streaming": "{cifar}",
     "sorted_shards": "",
     "save_stall": "",
+    "same_run": "",
     "bitwise": "{cifar}",
     "sharding": "",
     "index": "{scratch}/files",

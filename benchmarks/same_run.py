@@ -28,8 +28,8 @@ from trainer.fit.witness import Witness
 CHECKS = {
     "the data's fingerprint": [(plan, "fingerprints_of_data")],
     "layers and versions": [(plan, "describe_layers"), (plan, "describe_environment")],
-    "recording each checkpoint's step": [(Witness, "_note_step")],
-    "the step that is undone at an end": [(Witness, "note_end")],
+    "recording each checkpoint's step": [(Witness, "before_updates"), (Witness, "after_updates")],
+    "the step that is undone at an end": [(Witness, "take_a_last_step")],
     "the step that is undone on resuming": [(Witness, "verify")],
     "the task's attributes": [(Attributes, "with_state")],
     "the loss's weight, and samples that are not finite": [(scoring, "check_label_means"), (NotFinite, "check_steps")],

@@ -1,7 +1,9 @@
 """Subclasses that each break a promise in one way, and some that only look as if they did."""
 
+import dataclasses
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -48,17 +50,27 @@ class PlainAttribute(Sound):
         return self.warmth
 
 
-class SlowFuse(Sound):
-    """Its count is lost on resuming, though nothing reads it for a thousand steps."""
+class InAnObject(Sound):
+    def build_models(self):
+        self.schedule_state = SimpleNamespace(warmth=1.0)
+        return super().build_models()
 
-    count = 0
+    def end_epoch(self):
+        self.schedule_state.warmth *= 0.5
+
+    def factor(self):
+        return self.schedule_state.warmth
+
+
+class SlowFuse(Sound):
+    """Its model's count is lost on resuming, though nothing reads it for a thousand steps."""
 
     def train_step(self, batches):
-        self.count += 1
+        self.model.count = getattr(self.model, "count", 0) + 1
         super().train_step(batches)
 
     def factor(self):
-        return 1.0 if self.count < 1000 else 0.5
+        return 1.0 if getattr(self.model, "count", 0) < 1000 else 0.5
 
 
 class SetByPhase(Sound):
@@ -178,14 +190,12 @@ class Plateau(Sound):
         return self.state.get("warmth", 1.0)
 
 
-class SetAfterEvaluation(Sound):
-    warmth = 1.0
+class SetAfterEvaluation(InAnObject):
+    def end_epoch(self):
+        pass
 
     def end_evaluation(self):
-        self.warmth *= 0.5
-
-    def factor(self):
-        return self.warmth
+        super().end_epoch()
 
 
 class Tally(dict):
@@ -214,6 +224,10 @@ class Curriculum(Sound):
 
 
 class MeanOfMeans(Sound):
+    @dataclasses.dataclass(kw_only=True)
+    class Config(Sound.Config):
+        lower_is_better: bool = True
+
     def eval_step(self, batch):
         return {"worst": self.model(batch[0]).max(), "weight": 1}
 

@@ -71,7 +71,7 @@ def train_and_count_calls():
 
 
 def test_ddp_accumulation_and_mixed_precision_go_through_accelerate_and_leave_no_wrapper():
-    expected = {"prepare": 2, "backward": 15, "no_sync": 10, "autocast": 15}
+    expected = {"prepare": 2, "backward": 18, "no_sync": 12, "autocast": 18}  # with the last checkpoint's witness
     assert on_ranks(2, train_and_count_calls) == [(expected, 0, type(mlp()))] * 2
 
 

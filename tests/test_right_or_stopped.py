@@ -82,6 +82,18 @@ def test_a_validation_sample_that_is_not_finite_stops_the_first_evaluation_and_i
     assert fit(val_data=points(20), steps=40, eval_every=4, accept_changes=True).progress.first_step == 4
 
 
+def test_missing_labels_are_not_blamed_for_a_ratio_with_no_hits(capsys):
+    class Hits(Trainer):
+        def eval_step(self, batch):
+            return {"hits": (batch[0] > 99).sum()}
+
+        def compute_metrics(self, totals):
+            return {"precision": totals["hits"] / totals["hits"]}
+
+    fit(Hits, val_data=with_nan(7, count=20), eval_every=2)
+    assert capsys.readouterr().out.count("val/precision at step") == 1
+
+
 def tokens(count=40):
     """Most labels of the first samples are ignored."""
     inputs = torch.randn(count, 6, 4, generator=torch.Generator().manual_seed(0))

@@ -16,6 +16,7 @@ from toys import mlp, write_images
 from trainer import Trainer
 from trainer.cli.bench import describe_bottleneck
 from trainer.cli.bench.trial import flop_counter
+from trainer.data.fingerprints import SAMPLES_COMPARED
 from trainer.recipes import SHIPPED
 
 SMALL = "--model", "toys:Stateful", "--img-size", 8, "--batch-size", 8, "--steps", 2
@@ -60,7 +61,7 @@ def test_a_subclass_is_timed_on_a_held_batch_on_its_loader_and_on_both():
     assert row["together_samples_per_second"] == pytest.approx(4000 / row["together_ms"])
     batches = Path("steps").read_text().split()
     assert len(set(batches[:5])) == 1 and len(set(batches[5:9])) == 4
-    assert len(Path("loads").read_text()) == 4 * (1 + 6 + 4)
+    assert len(Path("loads").read_text()) == 4 * (1 + 6 + 4) + 2 * SAMPLES_COMPARED
     # Forward, and backward to the weights and to the second layer's input.
     flops = 2 * 4 * (2 * 4 * 16 + 3 * 16 * 3)
     assert row["flops_per_second"] * row["together_ms"] / 1000 == pytest.approx(flops)

@@ -152,7 +152,7 @@ def test_the_runs_folder():
     }
     assert {file.suffix for file in Path("run/checkpoints").glob("*/*")} == {".safetensors", ".json"}
     stored = yaml.safe_load(Path("run/config.yaml").read_text())
-    assert stored.keys() == ImageClassifier.Config().as_dict().keys() - {"output"}
+    assert stored.keys() == ImageClassifier.Config().as_dict().keys() - {"output", "restart"}
     assert stored["precision"] in ("fp32", "bf16") and stored["micro_batch_size"] == 32
 
 
@@ -236,11 +236,13 @@ def test_another_model_drops_the_recipes_arguments_for_its_own():
     assert parse("digits", "--model", "resnet10t").model_kwargs != {}
 
 
-def test_a_setting_that_others_make_moot_is_warned_of():
-    moot = "--model-ema-decay 0.5 --momentum 0.5 --decay-rate 0.5 --mixup-prob 0.5 --remode const"
-    warnings = [line for line in command("train", *QUICK, *moot.split()).out.splitlines() if line.startswith("warning")]
-    assert {line.split()[1] for line in warnings[:-1]} == set(moot.split()[::2])
-    assert "warm-up does not end" in warnings[-1]
+def test_a_setting_that_others_make_moot_is_refused_as_a_flag_and_warned_of_in_a_recipe():
+    moot = {"model-ema-decay": 0.5, "momentum": 0.5, "decay-rate": 0.5, "mixup-prob": 0.5, "remode": "const"}
+    assert "error: --momentum has no effect without" in command("train", *QUICK, "--momentum", 0.5).err
+    Path("moot.yaml").write_text(SHIPPED[QUICK[0]].read_text() + yaml.safe_dump(moot))
+    lines = command("train", "moot.yaml", *QUICK[1:]).out.splitlines()
+    warnings = [line.split()[1] for line in lines if line.startswith("warning") and "warm-up does not end" not in line]
+    assert sorted(warnings) == sorted(f"--{name}" for name in moot)
 
 
 def test_all_of_a_timm_command_lines_foreign_flags_are_refused_at_once():

@@ -166,18 +166,16 @@ def test_it_is_the_run_of_a_plain_loop_over_the_data_loader():
 
 @pytest.mark.parametrize("stream", ["own generator", "datasets", "datasets with a buffer"])
 def test_the_lanes_together_give_each_sample_once_in_a_pass(stream):
-    seen = Counter()
-
     class Counting(Trainer):
         def compute_loss(self, batch):
-            seen.update(batch[0][:, 0].tolist())
+            self.state.setdefault("seen", Counter()).update(batch[0][:, 0].tolist())
             return super().compute_loss(batch)
 
     data = STREAMS[stream][0]() if stream == "own generator" else hugging_face(10)
     data = data.shuffle(seed=0, buffer_size=10) if "buffer" in stream else data
     config = Trainer.Config(output="run", steps=10, batch_size=10, micro_batch_size=5, report=False)
-    Counting(config, model=mlp(), train_data=data, collate_fn=as_tensors).fit()
-    assert seen == Counter(POINTS.tensors[0][:, 0].tolist())
+    (task := Counting(config, model=mlp(), train_data=data, collate_fn=as_tensors)).fit()
+    assert task.state["seen"] == Counter(POINTS.tensors[0][:, 0].tolist())
 
 
 class Wrapper(IterableDataset):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from processes import command, on_ranks, start
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate, random_split
 from toys import assert_near, assert_same_run, copy_as_if_killed, fit, mlp, points, read_summary, write_images
 
 from trainer import Trainer, UsageError
@@ -176,7 +176,10 @@ class Held(Dataset):
 
 
 def table(label, root="/data"):
-    return {"file": [f"{root}/{row}.png" for row in range(500)], "label": [label * (row == 77) for row in range(500)]}
+    return {
+        "file": [f"{root}/{row}.safetensors" for row in range(500)],
+        "label": [label * (row == 77) for row in range(500)],
+    }
 
 
 def from_hub(label, root):
@@ -192,7 +195,7 @@ def from_hub(label, root):
         lambda label, root: torch.tensor(table(label)["label"]).expand(2, -1).T,
         lambda label, root: {"labels": np.array(table(label)["label"], np.float16), "root": root},
         lambda label, root: list(zip(*table(label, root).values(), strict=True)),
-        lambda label, root: [f"{label * (row == 77)} of them and/or more." for row in range(500)],
+        lambda label, root: [f"{label * (row == 77)} of them, 9/10" for row in range(500)],
         lambda label, root: pd.DataFrame(table(label, root)),
         from_hub,
     ],
@@ -228,6 +231,7 @@ def test_a_cache_is_not_taken_for_data(workers):
     fit(train_data=Caching(), output="unbroken")
     first, second = Caching(), Caching()
     fit(train_data=first, time_limit=0.001, workers=workers)
+    fit(train_data=second, time_limit=0.001)
     fit(train_data=second, time_limit=0.001)
     fit(train_data=second)
     assert_same_run("run", "unbroken")
@@ -423,3 +427,71 @@ def test_the_witness_of_the_last_checkpoint_leaves_no_trace():
     assert torch.equal(task.centre, saved.centre) and len(list(Path("run/media/inputs").iterdir())) == 10
     assert_near(task.model.state_dict(), saved.model.state_dict(), 0)
     assert [state["step"] for state in task.optimizers["model"].state.values()] == [10] * 5
+
+
+class SetsUp(Trainer):
+    width, was_reset = 0, False
+
+    def build_models(self):
+        self.history = {"steps": []}
+        self.given_model.register_buffer("running", torch.zeros(()), persistent=False)
+        return super().build_models()
+
+    def train_step(self, batches):
+        if self.progress.step == 2 and not self.was_reset:
+            self.was_reset = True
+            nn.init.zeros_(self.model[0].weight)
+        self.history["steps"].append(self.progress.step)
+        self.model.running += 1
+        super().train_step(batches)
+
+    def compute_loss(self, batch):
+        if self.width != batch[0].shape[1]:
+            self.width, self.tables = batch[0].shape[1], (torch.arange(4.0), torch.ones(4))
+        return super().compute_loss([batch[0] * self.tables[0], batch[1]])
+
+
+def test_so_it_does_on_a_task_that_sets_things_up_as_it_goes(capsys):
+    unbroken = fit(SetsUp, output="unbroken", steps=None, epochs=1)
+    assert (unbroken.history, unbroken.model.running) == ({"steps": list(range(8))}, 8)
+    for limit in 0.001, 0.001, None:
+        resumed = fit(SetsUp, time_limit=limit, steps=None, epochs=1)
+    assert resumed.history == {"steps": list(range(2, 8))} and last_start()["program"] == "verified"
+    assert_same_run("run", "unbroken")
+    assert "warning" not in capsys.readouterr().out
+
+
+def with_own_optimizer(decay=0.0, warmup=2, **settings):
+    class Own(Trainer):
+        def build_optimizers(self):
+            return {"model": torch.optim.AdamW(self.model.parameters(), 0.01, weight_decay=decay)}
+
+        def build_schedulers(self):
+            return {"model": torch.optim.lr_scheduler.LambdaLR(self.optimizers["model"], lambda n: min(1, n / warmup))}
+
+    fit(Own, **settings)
+
+
+@pytest.mark.parametrize("limit", [0.001, None])
+def test_another_option_of_an_own_optimizer_or_another_function_in_a_scheduler_is_refused(limit):
+    with_own_optimizer(time_limit=limit)
+    with pytest.raises(UsageError, match=r"the weight_decay of group 0 .* was 0\.0 and is now 0\.5"):
+        with_own_optimizer(decay=0.5)
+    with pytest.raises(UsageError, match="the scheduler 'model'"):
+        with_own_optimizer(warmup=6)
+    with_own_optimizer()
+
+
+def test_another_collate_function_for_evaluation_is_refused():
+    def val(scale):
+        return DataLoader(points(9), 4, collate_fn=lambda rows: default_collate([(scale * x, y) for x, y in rows]))
+
+    fit(val_data=val(1))
+    with pytest.raises(UsageError, match="the val set gives other samples"):
+        fit(val_data=val(2))
+
+
+def test_words_from_a_set_may_come_in_any_order():
+    words = [f"word {number}" for number in range(20)]
+    fit(train_data=Held(words), time_limit=0.001)
+    assert fit(train_data=Held(words[::-1])).progress.step == 10

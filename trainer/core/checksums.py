@@ -15,7 +15,8 @@ from trainer.core.containers import named_leaves
 WHOLE_BYTES = 2 << 30
 _BLOCK_BYTES = 16 << 20
 _PIECES_OF_SAMPLE = 256
-_FILE_NAME = re.compile(r".+\.\w{1,8}|[\w -]{1,40}")
+# With spaces in it, a path must begin at a root or end in a file's extension.
+_PATH = re.compile(r"\S+|([/~]|\.\.?/|[A-Za-z]:).*|.*\w\.\w+")
 
 
 def checksum_of_array(array: Tensor | np.ndarray, budget: int = WHOLE_BYTES) -> int:
@@ -56,7 +57,7 @@ def checksum_of_sample(sample: Any, reads_images: bool = True) -> int:
 def without_folders(text: str) -> str:
     """Data may move, so what has the form of a path counts only from its last slash on."""
     name = text[max(text.rfind("/"), text.rfind("\\")) + 1 :]
-    return name if len(name) < len(text) and _FILE_NAME.fullmatch(name) else text
+    return name if len(name) < len(text) and _PATH.fullmatch(text) else text
 
 
 def _bytes_of(rows: Tensor | np.ndarray) -> Any:

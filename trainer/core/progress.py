@@ -198,6 +198,7 @@ class Criterion:
             raise UsageError(
                 f"{metric} picks the best checkpoint, and it is not known whether a lower or a higher value is better. "
                 "Give --lower-is-better=True or --lower-is-better=False, or name another metric as --eval-metric."
+                + suggestion(metric, ["train/loss"] * metric.startswith("train/"))
             )
         return cls(metric, is_lower, patience)
 

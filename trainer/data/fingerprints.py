@@ -7,8 +7,9 @@ Attributes' names count for nothing, and nor does a single number or text, which
 import math
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from trainer.libraries.datasets_internals import selected_rows
 SAMPLES_COMPARED = 32
 _FEWEST_ITEMS = 8  # A shorter list is more likely a setting than a column.
 _MOST_ITEMS = 100_000
+_MOST_TEXTS = 2_000_000
 _MOST_COLUMNS = 64
 _BYTES_ON_DISK = 256 << 20
 _PIECES_OF_TABLE = 64
@@ -51,9 +53,9 @@ class Fingerprint(NamedTuple):
 class SampleProbe(Fetcher):
     """Its one job gives the checksums of those samples, and of what the dataset holds once they have been loaded."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, like: Fetcher) -> None:
         super().__init__(dataset)
-        self.collate_fn = checksum_of_sample
+        self.prepare_sample, self.collate_fn = like.prepare_sample, partial(_checksum_of_batch, like.collate_fn)
 
     def fetch(self, job: Job) -> Fetched:
         def load(index: int) -> int | None:
@@ -64,13 +66,21 @@ class SampleProbe(Fetcher):
         first, again = ([load(index) for index in job.indices] for _ in range(2))
         held = None
         with suppress(RuntimeError):  # A worker cannot read a tensor on a GPU.
-            held = Contents().of(self.dataset)
+            held = None if holds_only_tensors(self.dataset) else Contents().of(self.dataset)
         # If one sample is random beyond our seeds, another may have been alike twice only by chance.
         return Fetched((first if first == again else [], held), 0)
 
 
+def _checksum_of_batch(collate_fn: Callable[[list[Any]], Any] | None, samples: list[Any]) -> int:
+    sums = [checksum_of_sample(samples)]
+    if collate_fn:
+        with suppress(Exception):  # It may need more than one sample.
+            sums.append(checksum_of_sample(collate_fn(samples)))
+    return checksum_of_sample(sums)
+
+
 def holds_only_tensors(dataset: Any) -> bool:
-    """Whether what it holds says all about its samples."""
+    """Whether loading its samples cannot change it."""
     return holds_only_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
 
 
@@ -140,6 +150,8 @@ def _checksum_of_items(items: Any) -> int:
         with suppress(ValueError, TypeError, OverflowError):
             if _is_of_numbers(numbers := np.asarray(items)):
                 return checksum_of_array(numbers)
+    if isinstance(items[0], str):  # A list that was made from a set has another order in each process.
+        return sum(zlib.crc32(ascii(without_folders(str(item))).encode()) for item in items[:_MOST_TEXTS])
     sizes = (getattr(item, "nbytes", 8) for item in (items[0] if isinstance(items[0], list | tuple) else items[:1]))
     most = max(1, min(_MOST_ITEMS, WHOLE_BYTES // (1 + sum(sizes))))
     chosen = [items[place] for place in range(0, len(items), math.ceil(len(items) / most))]

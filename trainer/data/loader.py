@@ -20,7 +20,7 @@ from trainer.core.layout import Layout, MicroBatch, check_micro_batch_count
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
 from trainer.data.fetching import BatchDataset
-from trainer.data.fingerprints import SAMPLES_COMPARED, Contents, Fingerprint, SampleProbe, holds_only_tensors
+from trainer.data.fingerprints import SAMPLES_COMPARED, Contents, Fingerprint, SampleProbe
 from trainer.data.generators import find_generators, search, seed_own_generators
 from trainer.data.order import Fetched, FixedBatches, Job, Order, OrderSettings, trial_job
 from trainer.data.placing import Placer
@@ -185,7 +185,7 @@ class Loader:
     def fingerprint(self, models: Iterable[nn.Module]) -> Fingerprint:
         if self._fingerprint is None:
             dataset = self._user_dataset
-            has_samples = dataset is not None and self.source.has_random_access and not holds_only_tensors(dataset)
+            has_samples = dataset is not None and self.source.has_random_access
             # Samples that come from a model which is being trained are not the same at each start.
             layers = {id(layer) for model in models for layer in model.modules()}
             if has_samples and not any(id(each) in layers for _, each in search({"dataset": dataset}, nn.Module)):
@@ -197,9 +197,9 @@ class Loader:
         return self._fingerprint
 
     def _probe(self, dataset: Any) -> tuple[list[int | None], list[int] | None]:
-        probe, job = SampleProbe(dataset), trial_job(range(len(dataset)), SAMPLES_COMPARED, 0)
+        probe, job = SampleProbe(dataset, self.source.fetcher), trial_job(range(len(dataset)), SAMPLES_COMPARED, 0)
         with keep_generators(self.device):
-            if self.workers:
+            if self.workers and self.runs_user_code:
                 ((_, fetched),) = self._pools.fetch(probe, [job], 1, reuses=False)
                 return fetched.batch
             self.source.fetcher.note_generators()

@@ -35,7 +35,7 @@ class LossFunction:
             function = convert_tensors(copy.deepcopy(function), placed)
         elif isinstance(function, partial):
             function = partial(function, **{name: placed(value) for name, value in function.keywords.items()})
-        self._function = function
+        self.function = function
         self.was_called = False
         names = "reduction", "weight", "ignore_index"
         options = getattr(function, "keywords", {name: getattr(function, name, None) for name in names})
@@ -68,7 +68,7 @@ class LossFunction:
         self.was_called = True
         if self.is_over_labels and _are_logits_and_labels(output, target):
             output, target = as_samples(output, target)
-        loss = as_loss(self._function(output, target))
+        loss = as_loss(self.function(output, target))
         if not self.is_over_labels or target.is_floating_point():
             return loss
         counts = target != self._ignored

@@ -1,35 +1,35 @@
 """The numbers and tensors that a task keeps in plain attributes. Those that change in training are saved."""
 
-import copy
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.core.checksums import checksum_of_array
 from trainer.core.distributed import gather_objects
-from trainer.core.shards import is_sharded
+from trainer.fit.undoing import MOST_BYTES, Memory, copy_of, fill, is_plain_array
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
 
 _KEY = "__attributes__"  # in the saved `self.state`
-_CONTAINERS = list, dict, set, deque
-_MOST_BYTES = 64 << 20  # Of a larger tensor, which is most likely data, only a sample is looked at.
+_COLLECTIONS = list, dict, set
 
 
 class Attributes:
-    """A flag is not saved: it often says that something has been set up, which a new process must do again."""
+    """A value may only say that something has been set up, which a new process must do again.
+
+    So a flag is never saved, and nothing is saved for a task that has put an object into an attribute in training.
+    """
 
     def __init__(self, task: Callable[[], "Trainer"]) -> None:
         self._task = task
         self._at_start: dict[str, Any] = {}
         self._changed: set[str] = set()
+        self._has_set_up_an_object = False
         self._loaded: dict[str, Any] = {}
 
     def note_start(self) -> None:
@@ -47,8 +47,7 @@ class Attributes:
         """`self.state`, and each rank's changed attributes if there are any. Every rank must call it."""
         task = self._task()
         self._note_changes()
-        values = self._values()
-        own = {name: values[name] for name in sorted(self._changed) if name in values}
+        own = {} if self._has_set_up_an_object else self._changed_values()
         portable = {name: (_on_cpu(value), getattr(value, "is_cpu", True)) for name, value in own.items()}
         by_rank = gather_objects(task.accelerator, portable)
         marks = [{name: _mark(value) for name, (value, _) in theirs.items()} for theirs in by_rank]
@@ -66,84 +65,73 @@ class Attributes:
 
     def apply_loaded(self) -> None:
         """Call it again after whatever a start runs that may change them, such as the trial evaluation."""
+        device = self._task().device
+        self._set(
+            {
+                name: value.to("cpu" if was_on_cpu else device) if isinstance(value, Tensor) else value
+                for name, (value, was_on_cpu) in self._loaded.items()
+            }
+        )
+
+    def _set(self, values: dict[str, Any]) -> None:
+        attributes = vars(self._task())
+        for name, value in values.items():
+            if not fill(attributes.get(name), value):
+                attributes[name] = copy_of(value)
+
+    def remember(self) -> Callable[[], None]:
+        """The result puts back all the attributes that the task has now."""
         task = self._task()
-        for name, (value, was_on_cpu) in self._loaded.items():
-            value = value.to("cpu" if was_on_cpu else task.device) if isinstance(value, Tensor) else value
-            vars(task)[name] = _filled(vars(task).get(name), value)
+        memory = Memory(self._changed_values().values())
+        memory.add_object(task, but=["state", "train_data", "val_data"])
+        return memory.put_back
 
-    def remember(self, with_containers: bool = True) -> Callable[[], None]:
-        """The result puts back the attributes that the task has now, and what its lists, dicts and sets hold."""
-        task = self._task()
-        before = self._values()
-        copies = {name: _copy_of(value) for name, value in before.items()}
-        containers = [each for each in vars(task).values() if with_containers and type(each) in _CONTAINERS]
-        contents = list(map(copy.copy, containers))
-
-        def put_back() -> None:
-            for name, value in before.items():
-                now = getattr(task, name, None)
-                # Where None has given way to an object, the task has set something up, and may not do so twice.
-                if (restored := _filled(value, copies[name])) is not now and _is_kept(now):
-                    vars(task)[name] = restored
-            for container, items in zip(containers, contents, strict=True):
-                container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(items)
-
-        return put_back
+    def remember_changed(self) -> Callable[[], None]:
+        """The result puts back those that a checkpoint would hold now."""
+        copies = {name: copy_of(value) for name, value in self._changed_values().items()}
+        return lambda: self._set(copies)
 
     def forget(self) -> None:
         """For a run that begins anew."""
-        self._changed, self._loaded = set(), {}
+        self._changed, self._loaded, self._has_set_up_an_object = set(), {}, False
+
+    def _changed_values(self) -> dict[str, Any]:
+        values = self._values() if self._changed else {}
+        return {name: values[name] for name in sorted(self._changed & values.keys()) if _is_saved(values[name])}
 
     def _note_changes(self) -> None:
-        unset = _mark(None)
-        values = self._values()
-        self._changed |= {name for name, value in values.items() if _mark(value) != self._at_start.get(name, unset)}
+        for name, value in self._values().items():
+            if _mark(value) != self._at_start.get(name, _mark(None)):
+                self._changed.add(name)
+                self._has_set_up_an_object |= not _is_saved(value)
 
     def _values(self) -> dict[str, Any]:
+        """Without those that our own classes declare, and without the models' buffers."""
         task = self._task()
         found: dict[str, Any] = {}
         for owner in (*reversed(type(task).__mro__), task):
-            found |= {name: value for name, value in vars(owner).items() if not name.startswith("__")}
+            found |= {name: value for name, value in vars(owner).items() if owner is task or _is_saved(value)}
+        ours = {name for owner in type(task).__mro__ if owner.__module__.startswith("trainer.") for name in vars(owner)}
         buffers = {id(buffer) for model in task.models.values() for buffer in model.buffers()}
         return {
             name: value
             for name, value in found.items()
-            if _is_kept(value)
-            and id(value) not in buffers
+            if not (name in ours or name.startswith("__") or isinstance(value, bool | str) or id(value) in buffers)
             and not isinstance(getattr(type(task), name, None), cached_property)
+            and not type(value).__module__.startswith(("trainer.", "torchmetrics."))
         }
 
 
-def _is_kept(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        is_dense = value.layout == torch.strided and not (value.is_nested or value.is_quantized or value.is_meta)
-        return is_dense and not (isinstance(value, nn.Parameter) or is_sharded(value))
-    if type(value) is np.ndarray or isinstance(value, np.number):
-        return value.dtype.kind in "biuf"
-    return value is None or type(value) in (int, float)
+def _is_saved(value: Any) -> bool:
+    return value is None or type(value) in (int, float) or isinstance(value, np.number) or is_plain_array(value)
 
 
 def _mark(value: Any) -> Any:
-    return checksum_of_array(value, _MOST_BYTES) if isinstance(value, Tensor | np.ndarray) else repr(value)
+    """It changes with the value. A list that gives way to another is a task's notes, and no object that it sets up."""
+    if is_plain_array(value):
+        return checksum_of_array(value, MOST_BYTES)
+    return repr(value) if _is_saved(value) else type(value) if isinstance(value, _COLLECTIONS) else id(value)
 
 
 def _on_cpu(value: Any) -> Any:
     return value.detach().as_subclass(Tensor).cpu() if isinstance(value, Tensor) else value
-
-
-def _copy_of(value: Any) -> Any:
-    if getattr(value, "nbytes", 0) > _MOST_BYTES:
-        return value
-    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-
-
-def _filled(live: Any, value: Any) -> Any:
-    """`live` with those values, where it can hold them, as something else may refer to it too."""
-    if live is value or _mark(live) == _mark(value):
-        return live
-    is_alike = type(live) is type(value) is Tensor and (live.shape, live.dtype) == (value.shape, value.dtype)
-    if is_alike and live.is_contiguous() and live.grad_fn is None and not live.is_inference():
-        live.detach().copy_(value)
-        return live
-    return _copy_of(value)

@@ -93,7 +93,11 @@ def check_first_step(session: "Session", flags: LayerFlags) -> None:
             # Of any other setting, the script may have made use itself, as of a warm-up for its own scheduler.
             is_contradicted = unread[name] in (role["unread_if"] for role in (FOR_OPTIMIZER, FOR_LOSS, FOR_EMA))
             if is_contradicted and name in runtime.set_by_user and progress.step == 1:
-                runtime.pitfalls.refuse(f"{message[:-1]}; or remove the setting.")
+                own = settings_of(session.stage.optimizers.values())
+                values = (
+                    f" It is {getattr(task.config, name)}, and the optimizer has {own[name]}." if name in own else ""
+                )
+                runtime.pitfalls.refuse(f"{message[:-1]}; or remove the setting.{values}")
             else:
                 runtime.pitfalls.report(message, key=name)
 

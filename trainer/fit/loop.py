@@ -29,6 +29,8 @@ def fit(task: "Trainer") -> dict[str, Any]:
                     for step in steps:
                         take_step(stage, step)
                         do_what_is_due(session)
+                    if session.is_ending:
+                        session.witness.take_a_last_step()  # It is undone. A later start must get the same losses.
             session.score_test_set()
         return session.run.summary()
 
@@ -44,7 +46,7 @@ def do_what_is_due(session: Session) -> None:
     due = session.due()  # It is the same on all ranks.
     if not (due.log or due.save):
         return
-    with session.pausing(due):  # This reads the losses, and is the only wait for the device.
+    with session.pausing(due):  # This reads the losses, and so waits for the device, as does the step after a save.
         if due.save:
             session.save()  # It comes first, so that a kill during a long evaluation loses no training.
         if due.evaluate and due.stop:

@@ -1,13 +1,15 @@
 """Steps and evaluations that were not finite: finding a sample that is to blame, and ending a run that diverges."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from trainer.core.containers import named_leaves
-from trainer.core.distributed import gather_objects
+from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import DivergedError
 from trainer.data.loader import Loader
 from trainer.fit import scoring
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from trainer.fit.session import Session
 
 _SAMPLES_NAMED = 8
+_BATCHES_SCORED = 4
 
 
 class NotFinite:
@@ -76,11 +79,16 @@ class NotFinite:
         """For one that is not finite. If no sample is to blame, it may recover, as a ratio with no hits does."""
         runtime, name = self._session.runtime, metric.partition("/")[0].removesuffix("_ema")
         loader = runtime.data.evaluation.get(name)
-        if loader and loader.holds_user_data and name not in self._searched_sets:
+        loss = self._session.progress.metrics.get(f"{metric.partition('/')[0]}/loss", math.nan)
+        if loader and loader.holds_user_data and not math.isfinite(loss) and name not in self._searched_sets:
             self._searched_sets.add(name)
             batches = loader.whole_pass(runtime.accelerator, *scoring.size_and_seed(runtime, name, loader))
-            pairs = ((each.batch, each.indices) for each in batches)
-            self._refuse(name, loader, pairs, f"{metric} is not finite")
+            suspects = list(islice((each for each in batches if any(_parts_not_finite(each.batch))), _BATCHES_SCORED))
+            with runtime.trial_state(), scoring.scoring(runtime, name, is_trial=True):
+                totals = runtime.models.evaluator.totals(runtime.task.eval_step, suspects, 0)
+            # Missing labels that `eval_step` masks leave its results finite. Only rank 0 has the rows.
+            if on_main(runtime.accelerator, lambda: len(totals) == 1 or any(_parts_not_finite(_as_tensors(totals)))):
+                self._refuse(name, loader, ((each.batch, each.indices) for each in suspects), f"{metric} is not finite")
         runtime.pitfalls.warn_once(
             f"{metric} at step {self._session.progress.step} is not finite, though the samples are. Such an evaluation "
             "can neither be the best nor count towards --patience.",
@@ -99,7 +107,7 @@ class NotFinite:
         meant = {path for _, paths in by_rank for path in paths}
         found = sorted(each for theirs, _ in by_rank for each in theirs if each[2] not in meant)
         if names := list(dict.fromkeys(sample for _, sample, _ in found)):
-            listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if names[_SAMPLES_NAMED:] else "")
+            listed = ", ".join(names[:_SAMPLES_NAMED]) + (" and others" if names[_SAMPLES_NAMED:] else "")
             raise DivergedError(
                 f"{effect}: the {name} set has NaN or infinity in {found[0][2]}, in sample{'s' * bool(names[1:])} "
                 f"{listed}. Repair or remove {'those' if names[1:] else 'it'}. The checkpoints are intact, and "
@@ -113,6 +121,10 @@ def _parts_not_finite(batch: Any) -> Iterator[tuple[str, Tensor]]:
         is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
         if is_dense and leaf.is_floating_point() and leaf.element_size() > 1 and (is_bad := ~leaf.isfinite()).any():
             yield path, is_bad
+
+
+def _as_tensors(totals: dict[str, Any]) -> list[Any]:
+    return [torch.tensor(total) if isinstance(total, float) else total for total in totals.values()]
 
 
 def _owners(is_bad: Tensor, indices: Sequence[int]) -> Sequence[int]:

@@ -50,11 +50,14 @@ class Plan:
                 given = runtime.given.describe(task.model)
             self._fill_in_settings(runtime.given_settings, given, stored)
             parts = {"arithmetic": runtime.parallel.arithmetic(), "given": given, "frozen": runtime.stored_models.bases}
-            environment, layers = describe_environment(task.device), describe_layers(task.models)
+            environment, layers = describe_environment(task.device), describe_layers(task.models, is_new_run=not stored)
             name, models = reference_to(type(task)), list(task.models)
             identity = resuming.identify(name, config, data.described, models, self.layout, stored, parts)
             identity |= {"fingerprints": data.fingerprints, "environment": environment, "layers": layers}
             other_sets = _other_sets(stored, identity) if "fingerprints" in stored else {}
+            for name in (stored.get("fingerprints", {}).keys() & data.fingerprints.keys()) - other_sets.keys():
+                now, known = data.fingerprints[name], set(stored["fingerprints"][name]["held"])
+                now["held"] = [each for each in now["held"] if each in known]  # What is new may be a cache.
             changes = resuming.find_changes(stored, identity, config, runtime.given_settings, other_sets)
             changes = on_main(task.accelerator, lambda: changes)  # Another node may have other versions.
             self.start = resuming.StartingPoint(checkpoint, stored, self.layout, identity, changes)
@@ -117,8 +120,9 @@ class Plan:
 
     def adjust_to_changes(self, progress: Progress) -> None:
         """After a fork or --accept-changes, the current phase may have another length."""
+        task = self._task
+        task.phase.length(task.config, 1)  # The settings that give the length are in use, also on resuming.
         if self.start.changes or self.start.is_forking:
-            task = self._task
             epoch = self.length_and_epoch_of(task.phase)[1]
             self.start.replan(progress, task.phase, task.config, epoch, task.phase == task.phases()[-1])
 

@@ -18,6 +18,7 @@ from trainer.core.ownership import move
 from trainer.core.run_files import has_checkpoints
 from trainer.core.stateful import as_states, with_objects
 from trainer.fit.runtime import Runtime
+from trainer.fit.undoing import Memory
 from trainer.models.preparing import LayerFlags
 
 
@@ -28,6 +29,8 @@ class Restart:
         task = runtime.task
         self._runtime = runtime
         self._attributes, self._settings, self._built = dict(vars(task)), dict(vars(task.config)), set(vars(runtime))
+        self._before_building = Memory()
+        self._before_building.add_object(task)
         self.undo_loading: list[Callable[[], object]] = []
         self.has_moved_run = False
 
@@ -44,7 +47,11 @@ class Restart:
     def move_aside(self, folder: Path, error: AnotherRunError) -> None:
         """Call it while the run is locked. A folder without checkpoints is not what the error is about."""
         task = self._runtime.task
-        if aside := on_main(task.accelerator, lambda: has_checkpoints(folder) and _move_aside(folder)):
+        needed = [
+            Path.cwd(),
+            *(Path(each).resolve() for each in (task.config.initial_checkpoint, task.config.fork) if each),
+        ]
+        if aside := on_main(task.accelerator, lambda: has_checkpoints(folder) and _move_aside(folder, needed)):
             task.log.info(f"{error.finding} It has been moved to {aside}, and this run begins anew.")
             self.has_moved_run = True
 
@@ -54,8 +61,11 @@ class Restart:
             undo()
         runtime.attributes.forget()
         task.progress = self._attributes["progress"]
-        # What the task has built may follow the stored run, as a hold-out of images does. A sharded model must stay.
-        if not (runtime.parallel.splits_weights and runtime.has_models):
+        # What the task has built may follow the stored run, as a hold-out of images does. But a model that was
+        # passed in may have been changed in place, and must not be built on twice.
+        is_built_anew = task.given_model is None and "models" not in self._built and not runtime.parallel.splits_weights
+        if is_built_anew or not runtime.has_models:
+            self._before_building.put_back()
             vars(task).clear()
             vars(task).update(self._attributes)
             for name in vars(runtime).keys() - self._built:
@@ -71,9 +81,9 @@ def _put_back(state: dict[str, Any], saved: dict[str, Any]) -> None:
     state.update(restored)
 
 
-def _move_aside(folder: Path) -> Path:
-    if Path.cwd().is_relative_to(folder):
-        raise UsageError(f"--restart cannot move {folder}, in which this program runs. Give another --output.")
+def _move_aside(folder: Path, needed: list[Path]) -> Path:
+    for path in (path for path in needed if path.is_relative_to(folder)):
+        raise UsageError(f"--restart cannot move {folder}, as the new run needs {path}. Give another --output.")
     names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
     with writing(folder):
         return move(folder, next(name for name in names if not lexists(name)))

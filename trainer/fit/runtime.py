@@ -354,7 +354,7 @@ class Runtime:
         """The models, as checkpoints see them, `self.state` and the task's attributes are put back afterwards."""
         with ExitStack() as stack:
             stack.callback(self.remember_weights())
-            stack.callback(self.attributes.remember(with_containers=False))
+            stack.callback(self.attributes.remember_changed())
             stack.enter_context(self.trial_state())
             yield self.stored_models.views(self.models.by_name)
 

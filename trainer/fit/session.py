@@ -168,13 +168,13 @@ class Session:
         ema = runtime.stored_models.views(runtime.models.named_ema) if start.stored["settings"]["model_ema"] else {}
         self.run.restore(stage.objects_to_save() | ema | {"loop.schedulers": stage.schedulers})
         self._layer_flags.restore_later_changes()
-        runtime.attributes.apply_loaded()
+        runtime.attributes.apply_loaded()  # Building the optimizers may have set some of them again.
         with self.stops.noting_signals(), self.stops.watching_for_hangs():
             self.witness.verify()
         self.plan.adjust_to_changes(self.progress)  # The witness may have found some that are accepted.
 
     def reload(self, state: dict[str, Any] | None, with_optimizers: bool) -> None:
-        """Undo a step that was only tried."""
+        """For the witness, to undo a step that was only tried."""
         objects = self._objects_of_run(self.runtime.models.by_name, state) | self.stage.objects_to_save()
         unchanged = ["loop.meters", "loop.skips", "loop.streams", *["task.state"] * (state is None)]
         unchanged += [] if with_optimizers else [*self.stage.named_optimizers, "loop.schedulers"]
@@ -213,7 +213,7 @@ class Session:
         """Say what is about to run, and try a batch and an evaluation, so that a mistake shows at once."""
         with self.stops.watching_for_hangs():
             self._criterion = checks.check_before_training(self)
-        self.runtime.attributes.apply_loaded()
+        self.runtime.attributes.apply_loaded()  # The trial evaluation must not count on a resume.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -251,7 +251,7 @@ class Session:
             self.run.checkpoints.remember(self._objects_that_evaluation_may_change())
             self.evaluate()
             if not self.plan.start.is_forking:
-                self.witness.expect()
+                self.witness.watch_next_step()
         self.log(may_prune=True)
 
     # ---- Stages and steps ----
@@ -276,10 +276,14 @@ class Session:
         self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
         with self._display, stage.steps() as steps:
             yield until_the_end(steps)
-            if self.stops.reason or progress.phase + 1 == len(self.task.phases()):
-                self.witness.note_end()
+
+    @property
+    def is_ending(self) -> bool:
+        """After a stage's steps: whether the run is stopping, or has no other phase."""
+        return bool(self.stops.reason) or self.progress.phase + 1 == len(self.task.phases())
 
     def due(self) -> Due:
+        """Call it after each step. It also makes the checks that end a run at once."""
         config, progress = self.task.config, self.progress
         if progress.step == self._first_step_of_stage:
             checks.check_first_step(self, self._layer_flags)
@@ -315,7 +319,7 @@ class Session:
         self.runtime.models.evaluation_point.eval()
         checks.check_before_saving(self, self._layer_flags)
         self.run.save(self.objects_to_save())
-        self.witness.expect()
+        self.witness.watch_next_step()  # That step's losses are added to the checkpoint.
 
     def evaluate(self) -> None:
         """Evaluate, compare with the best so far, and add the outcome to this step's checkpoint."""

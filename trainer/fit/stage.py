@@ -1,11 +1,11 @@
 """A Stage holds what one phase trains with, and a Step is one of its steps."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch.optim import Optimizer
 
@@ -55,6 +55,12 @@ class Step(NamedTuple):
             MicroBatch(number, derive_seed(seed, number), size, batch)
             for number, size, batch in zip(self.held, self.sizes, batches, strict=True)
         ]
+
+
+class Watcher(Protocol):
+    def before_updates(self, stage: "Stage") -> None: ...
+
+    def after_updates(self, outcomes: list[Outcome]) -> None: ...
 
 
 class Stage:
@@ -107,8 +113,8 @@ class Stage:
         self._is_compiled = bool(config.compile)
         self.updates_in_step = 0
         self.outcomes: list[Outcome] = []
-        self.on_next_step: Callable[[list[Outcome]], None] | None = None
-        """It is called once, with the updates of the next `train_step`."""
+        self.watcher: Watcher | None = None
+        """It sees the next step, and no other."""
         self._loading = ExitStack()
         self._steps: Iterator[Step] | None = None
 
@@ -143,7 +149,7 @@ class Stage:
     def close(self) -> None:
         self._loading.close()
         self.updater.close()
-        self.on_next_step = None
+        self.watcher = None
 
     def prepare(self, step: Step) -> None:
         self.step = step
@@ -153,6 +159,8 @@ class Stage:
             self.rates[name].set(self._task.lr_factor(name))
         if self._models.evaluation_point.optimizers:  # Schedule-free ones train at other weights than they save.
             self._models.evaluation_point.train()
+        if self.watcher:
+            self.watcher.before_updates(self)
 
     def train_step(self, batches: list[Any]) -> None:
         if self._is_compiled and self._progress.is_first_step:
@@ -168,9 +176,9 @@ class Stage:
 
     def record(self) -> None:
         self._progress.step += 1
-        if self.on_next_step:
-            self.on_next_step(self.outcomes)
-            self.on_next_step = None
+        if self.watcher:
+            self.watcher.after_updates(self.outcomes)
+            self.watcher = None
         self._keep_outcomes()
 
     def finish(self) -> None:

@@ -16,13 +16,14 @@ import torch
 from torch import nn
 
 from trainer.core.checksums import checksum_of_sample
-from trainer.core.distributed import gather_objects
+from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import flag
 from trainer.core.files import to_json
 from trainer.core.stateful import stateful_objects
-from trainer.fit.stage import Step
+from trainer.fit.stage import Stage, Step
+from trainer.fit.undoing import Memory
 from trainer.models.preparing import sync_batchnorm_layers
-from trainer.run.program import Update, differences_of_steps, first_difference
+from trainer.run.program import Update, describe_optimizers, differences_of_steps, first_difference
 from trainer.run.resuming import settings_that_may_change_a_loss
 from trainer.run.saved import read_progress
 from trainer.step.update import Gradient, Outcome
@@ -47,22 +48,26 @@ class Witness:
         self._task = session.task
         self._checkpoint: int | None = None
         """The step of the newest checkpoint."""
+        self._options: dict[str, float] = {}
         self.why_not_verified: str | None = None
         """Why it cannot be told whether a resumed program is the one that was saved."""
 
     # ---- Recording ----
 
-    def expect(self) -> None:
+    def watch_next_step(self) -> None:
         """Call it when the current step's checkpoint has been saved, or has been changed by its evaluation."""
-        if self._is_possible:
+        if not self._why_impossible():
             self._checkpoint = self._task.progress.step
-            self._session.stage.on_next_step = self._note_step
+            self._session.stage.watcher = self
 
-    def _note_step(self, outcomes: list[Outcome]) -> None:
+    def before_updates(self, stage: Stage) -> None:
+        self._options = describe_optimizers(stage.optimizers, stage.schedulers.by_name)
+
+    def after_updates(self, outcomes: list[Outcome]) -> None:
         assert self._checkpoint is not None
         self._record(self._checkpoint, self._updates(outcomes))
 
-    def note_end(self) -> None:
+    def take_a_last_step(self) -> None:
         """Call it when no step follows. If the phase has none left either, its last one is taken again."""
         progress = self._task.progress
         if self._checkpoint != progress.step or not all(map(_is_saved_whole, self._task.models.values())):
@@ -74,14 +79,14 @@ class Witness:
         updates = None
         if all(gather_objects(self._task.accelerator, step is not None)):
             assert step
-            with self._undoing(is_whole=True), suppress(Exception):
+            with self._keeping_layers(), self._undoing(is_whole=True), suppress(Exception):
                 updates = self._take(step, is_whole=True)
         if updates is not None:
             self._record(number, updates)
 
     def _record(self, number: int, updates: list[Update]) -> None:
         assert self._checkpoint is not None
-        witness = {"step": number + 1, "updates": [update._asdict() for update in updates]}
+        witness = {"step": number + 1, "updates": [update._asdict() for update in updates], "options": self._options}
         witness |= {"ranks": self._task.accelerator.num_processes, "conditions": self._conditions()}
         self._session.run.save_witness(self._checkpoint, witness)
 
@@ -107,8 +112,7 @@ class Witness:
             own = dict(zip(reversed(stage.step.held), pairs, strict=True))
             of_all = sorted(pair for theirs in gather_objects(self._task.accelerator, own) for pair in theirs.items())
             losses, weights = ([pair[place] for _, pair in of_all] for place in (0, 1))
-            rate = max(stage.rates[name].highest for name in outcome.optimizer_names)
-            updates.append(Update(losses, weights, rate, float(outcome.grad_norm)))
+            updates.append(Update(losses, weights, float(outcome.grad_norm)))
         return [Update(*each) for each in json.loads(to_json(updates))]
 
     # ---- Comparing ----
@@ -142,8 +146,8 @@ class Witness:
         """What differs in the witness; or why that cannot be told."""
         start, accelerator = self._session.plan.start, self._task.accelerator
         witness = start.stored.get("witness")
-        if not self._is_possible:
-            return {}, "the training stream may give other samples at each start"
+        if reason := self._why_impossible():
+            return {}, reason
         if not witness or not witness["updates"]:
             return {}, "the checkpoint has no record of a step to compare with"
         obstacle = start.changes.obstacle or first_difference(witness["conditions"], self._conditions())
@@ -156,15 +160,22 @@ class Witness:
         is_whole = is_exact and not start.changes
         recorded = [Update(**each) for each in witness["updates"]]
         recorded = recorded if is_whole else [Update(*recorded[0][:2])]
-        updates = self._try(step, is_whole)
-        differences = differences_of_steps(recorded, updates, *self._tolerance(is_exact))
-        if (found := next(differences, None)) is None:
-            return {}, None
-        if self._try(step, is_whole) != updates:
-            return {}, "a step does not give the same loss twice"
+
+        def attempt() -> list[tuple[str, list[Any]]]:
+            found = list(differences_of_steps(recorded, self._try(step, is_whole), *self._tolerance(is_exact)))
+            pairs = {name: [witness["options"].get(name, value), value] for name, value in self._options.items()}
+            found += [(name, pair) for name, pair in pairs.items() if pair[0] != pair[1] and not start.changes]
+            return on_main(accelerator, lambda: found)
+
+        # What a model keeps outside its `state_dict` is not put back in between, and so shows as a step that differs.
+        with self._keeping_layers():
+            if not (found := attempt()):
+                return {}, None
+            if attempt() != found:
+                return {}, "a step does not give the same loss twice"
         if not all(gather_objects(accelerator, self._loads_alike(step))):
             return {}, "the training data does not load the same twice"
-        return {f"{found[0]} in step {witness['step']}": found[1]}, None
+        return {f"{found[0][0]} in step {witness['step']}": found[0][1]}, None
 
     def _loads_alike(self, step: Step) -> bool:
         """A transform that is random beyond our seeds may apply only now and then, so this tries many times."""
@@ -184,11 +195,15 @@ class Witness:
                             break
         return True
 
-    @property
-    def _is_possible(self) -> bool:
-        sources = (loader.source for loader in self._session.stage.streams.loaders.values())
-        are_repeatable = all(source.has_indices or source.is_same_everywhere for source in sources)
-        return are_repeatable and not self._session.runtime.is_under_examination
+    def _why_impossible(self) -> str | None:
+        runtime, sources = self._session.runtime, [each.source for each in self._session.stage.streams.loaders.values()]
+        if runtime.is_under_examination:
+            return "a command is examining it"
+        if not all(source.has_indices or source.is_same_everywhere for source in sources):
+            return "the training stream may give other samples at each start"
+        if runtime.stored_models.bases and runtime.is_users("train_step"):
+            return "a change that train_step made to a frozen weight could not be undone"
+        return None
 
     @property
     def _has_fixed_kernels(self) -> bool:
@@ -234,6 +249,7 @@ class Witness:
             trial.updater = copy.copy(trial.updater)
             trial.updater.step_optimizers = stop  # type: ignore[method-assign]
         self._task.progress.step = step.number
+        trial.watcher = self
         trial.prepare(step)
         with suppress(_FirstGradient):
             trial.train_step(copy.deepcopy(step.batches))  # A loss may change its batch.
@@ -243,6 +259,16 @@ class Witness:
         if was_scaled:
             self._session.runtime.precision.scaler.update()  # It is told that its gradients are done with.
         return [Update(*self._updates([Outcome(names, losses, loss, False, False)])[0][:2])]
+
+    @contextmanager
+    def _keeping_layers(self) -> Iterator[None]:
+        task, memory = self._task, Memory()
+        held = (*vars(task).values(), task.given_loss and task.given_loss.function)
+        memory.add_layers({*task.models.values(), *(each for each in held if isinstance(each, nn.Module))})
+        try:
+            yield
+        finally:
+            memory.put_back()
 
     @contextmanager
     def _undoing(self, is_whole: bool) -> Iterator[None]:

@@ -102,6 +102,11 @@ def forward_hooks(layer: nn.Module) -> dict[int, Any]:
     return layer._forward_hooks
 
 
+def forward_pre_hooks(layer: nn.Module) -> dict[int, Any]:
+    """Nothing public lists them either."""
+    return layer._forward_pre_hooks
+
+
 @contextmanager
 def recording_mode_changes() -> Iterator[list[tuple[nn.Module, bool]]]:
     """The outermost calls of `train` and `eval`. torch has no hook for them, and one may leave a mode as it was."""

@@ -99,13 +99,13 @@ class RunLog:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For a step that is undone: no metric or picture reaches a file or a tracker."""
-        before = self._files, self.media.files, self._accelerator.trackers
+        """For a step that is undone: no line, metric or picture reaches a file or a tracker."""
+        before = self._files, self.media.files, self._accelerator.trackers, self._unwritten.copy()
         self._files, self.media.files, self._accelerator.trackers = None, None, []
         try:
             yield
         finally:
-            self._files, self.media.files, self._accelerator.trackers = before
+            self._files, self.media.files, self._accelerator.trackers, self._unwritten = before
 
     def record_failure(self, error: BaseException) -> None:
         with suppress(UsageError):

@@ -9,17 +9,22 @@ import platform
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from trainer.core.containers import named_leaves
 from trainer.core.devices import describe_arithmetic
-from trainer.libraries.torch_internals import BatchNorm
+from trainer.libraries.torch_internals import BatchNorm, parts_of_scheduler
 
+_OPTIONS = "lr", "initial_lr", "weight_decay", "momentum", "betas", "eps"
 _WITHOUT_BEHAVIOUR = nn.Module, nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList
 # A model that was passed in is the same one when a notebook's cell is run again, though hooks may have changed it.
 _AS_FIRST_SEEN: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
@@ -44,15 +49,15 @@ def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 # ---- Layers ----
 
 
-def describe_layers(models: Mapping[str, nn.Module]) -> dict[str, str]:
+def describe_layers(models: Mapping[str, nn.Module], is_new_run: bool) -> dict[str, str]:
     """The type and settings of each of torch's layers, with the paths that have them. A class of yours has no entry."""
     paths: dict[str, list[str]] = {}
     for name, model in models.items():
         for path, layer in model.named_modules(prefix=name):
             if description := _describe_layer(layer):
-                is_hashable = type(layer).__hash__ is not None
-                description = _AS_FIRST_SEEN.setdefault(layer, description) if is_hashable else description
-                paths.setdefault(description, []).append(path)
+                if is_new_run or layer not in _AS_FIRST_SEEN:
+                    _AS_FIRST_SEEN[layer] = description
+                paths.setdefault(_AS_FIRST_SEEN[layer], []).append(path)
     return {description: " ".join(each) for description, each in paths.items()}
 
 
@@ -93,8 +98,25 @@ class Update(NamedTuple):
     losses: Sequence[float | None]
     """Of each micro-batch of all ranks, in order."""
     weights: Sequence[float | None]
-    rate: float | None = None
     gradient_norm: float | None = None
+
+
+def describe_optimizers(optimizers: Mapping[str, Optimizer], schedulers: Mapping[str, LRScheduler]) -> dict[str, float]:
+    """The options with which a step begins, and some values that a schedule's function has had until then."""
+    facts = {}
+    for name, optimizer in optimizers.items():
+        for number, group in enumerate(optimizer.param_groups):
+            for path, value in named_leaves({key: group.get(key) for key in _OPTIONS}, ""):
+                if isinstance(value, int | float | Tensor):
+                    option = path.replace("['", "").replace("']", "")
+                    facts[f"the {option} of group {number} of the optimizer {name!r}"] = float(value)
+    for name, scheduler in schedulers.items():
+        for place, part in enumerate(parts_of_scheduler(scheduler)):
+            steps = sorted({max(0, part.last_epoch) * share // 8 for share in range(1, 9)})
+            for (number, function), step in product(enumerate(getattr(part, "lr_lambdas", ())), steps):
+                with suppress(Exception):  # MultiplicativeLR's may have no value for step 0.
+                    facts[f"the scheduler {name!r}, in function {place + number} at {step},"] = float(function(step))
+    return {name: float(f"{value:.9g}") for name, value in facts.items() if math.isfinite(value)}
 
 
 def differences_of_steps(
@@ -113,7 +135,6 @@ def differences_of_steps(
         pairs = {
             "loss": zip_longest(old.losses, new.losses),
             "loss's weight": zip_longest(old.weights, new.weights),
-            "learning rate": [(old.rate, new.rate)],
             "gradient's norm": [(old.gradient_norm, new.gradient_norm)],
         }
         for name, values in pairs.items():

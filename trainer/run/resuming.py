@@ -126,7 +126,7 @@ class StartingPoint:
         restart = "" if is_url(folder) else "--restart to move it aside and begin anew, "
         return (
             f"{cause}Undo the change to resume it. Or give --accept-changes to go on from its checkpoint, {restart}or "
-            "another --output, with --fork to start from it."
+            "a new folder as --output, where --fork starts from this run."
         )
 
     def replan(

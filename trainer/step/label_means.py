@@ -15,6 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.step.loss import Loss
 
+Finding = tuple[int, int, str, list[float]]
+"""Of a batch whose loss was such a mean: its update's number, its size, `_Mean.total`, and its samples' weights."""
+
 
 class _Mean(NamedTuple):
     value: Tensor
@@ -29,8 +32,7 @@ class LabelMeans(TorchFunctionMode):
         super().__init__()
         self.smoothings: set[float] = set()
         """The label smoothing of each cross-entropy that has been called."""
-        self.found: list[tuple[int, str, list[float]]] = []
-        """For each batch whose loss was such a mean: its update's number, its `total`, and its samples' weights."""
+        self.found: list[Finding] = []
         self.updates = 0
         self._means: list[_Mean] = []
 
@@ -59,14 +61,15 @@ class LabelMeans(TorchFunctionMode):
             if torch.allclose(mean.value.float(), loss.value.float().to(mean.value.device), 0, 0, equal_nan=True):
                 weights = mean.weights.detach().cpu().double().flatten()
                 by_sample = weights.view(samples, -1).sum(1) if len(weights) % samples == 0 else weights.sum() / samples
-                self.found.append((self.updates, mean.total, by_sample.unique().flatten().tolist()))
+                self.found.append((self.updates, samples, mean.total, by_sample.unique().flatten().tolist()))
 
 
-def problem_with_means(found: list[tuple[int, str, list[float]]]) -> str | None:
-    weights: dict[tuple[int, str], list[float]] = defaultdict(list)
-    for update, count, of_samples in found:
-        weights[update, count] += of_samples
-    for (_, count), of_samples in weights.items():
+def problem_with_means(found: list[Finding]) -> str | None:
+    """Only batches of one size are compared, as a loss that couples samples may have a label for each pair."""
+    weights: dict[tuple[int, int, str], list[float]] = defaultdict(list)
+    for update, samples, count, of_samples in found:
+        weights[update, samples, count] += of_samples
+    for (*_, count), of_samples in weights.items():
         if max(of_samples) - min(of_samples) > 1e-6 * max(of_samples):
             return (
                 "The loss is torch's mean over the labels that count, and samples differ in those, so batches that are "

@@ -92,7 +92,9 @@ class Schedulers:
             if isinstance(total, int) and total < count:
                 raise UsageError(f"{kind} has total_steps={total}, {stepped}. Size it for those.")
             if interval_is_unset and steps_per_epoch > 1:
-                if any(_counts_epochs(part, steps / steps_per_epoch) for part in parts_of_scheduler(whole)):
+                if any(
+                    _counts_epochs(part, steps / steps_per_epoch, steps_per_epoch) for part in parts_of_scheduler(whole)
+                ):
                     raise UsageError(f"{kind} seems to be sized in epochs, {stepped}. {_NAME_THE_INTERVAL}")
                 if step := _step_of_collapse(whole, steps):
                     raise UsageError(
@@ -156,10 +158,11 @@ def _allowing_skipped_update() -> Iterator[None]:
         yield
 
 
-def _counts_epochs(scheduler: LRScheduler, epochs: float) -> bool:
+def _counts_epochs(scheduler: LRScheduler, epochs: float, steps_per_epoch: int) -> bool:
     if isinstance(scheduler, MultiStepLR):
         return max(scheduler.milestones, default=math.inf) <= epochs
-    return any(getattr(scheduler, name, math.inf) <= epochs for name in ("T_max", "T_0"))
+    restart = getattr(scheduler, "T_0", 0)  # One that is a whole number of epochs is in steps.
+    return getattr(scheduler, "T_max", math.inf) <= epochs or bool(restart <= epochs and restart % steps_per_epoch)
 
 
 def _decay_in(scheduler: LRScheduler, steps: int) -> float:

@@ -71,7 +71,7 @@ class SkippedUpdates:
 
 def _diverged(steps: str, samples: dict[str, list[str]]) -> DivergedError:
     names = next(iter(samples.values()))
-    listed = ", ".join(names[:_SAMPLES_NAMED]) + (", ..." if len(names) > _SAMPLES_NAMED else "")
+    listed = ", ".join(names[:_SAMPLES_NAMED]) + (" and others" if len(names) > _SAMPLES_NAMED else "")
     return DivergedError(
         f"The loss or its gradient was not finite in {steps}, whose samples are {listed}. Those steps were skipped, so "
         "the checkpoints are intact. Check the data, or try a lower --lr, a warm-up, or --precision fp32. "

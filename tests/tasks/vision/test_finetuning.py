@@ -51,7 +51,7 @@ def test_only_what_is_not_frozen_moves_and_a_frozen_norm_keeps_its_statistics(se
         ({"unfreeze": ["4"]}, "unset without --freeze"),
         ({"layer_decay": 0.5}, "group_matcher"),
         ({"patience": 2}, "needs something to evaluate on"),
-        ({"eval_metric": "train/los"}, "not logged. Did you mean train/loss"),
+        ({"eval_metric": "train/los"}, "Did you mean train/loss"),
         ({"task": ImageClassifier, "class_weights": [1, 2], "num_classes": 3}, "2 values, but there are 3 classes"),
         ({"task": ImageClassifier, "class_weights": "balanced", "balanced_sampling": True}, "correct twice"),
     ],
@@ -121,7 +121,7 @@ class Scripted(Killable, Trainer):
     """Its score rises to step 3, ties at 5, and would have been best at 8."""
 
     def compute_metrics(self, totals):
-        return {"score": [0, 1, 2, 5, 4, 5, 3, 1, 9, 0, 0, 0, 0][self.progress.phase_step]}
+        return {"reward": [0, 1, 2, 5, 4, 5, 3, 1, 9, 0, 0, 0, 0][self.progress.phase_step]}
 
 
 def train_patiently(output="run", task=Scripted, **settings):

@@ -263,7 +263,7 @@ def test_each_view_has_its_own_blur_and_greyscale():
 
     write_photos()
     train("none", Task, no_aug=False, scale=[1, 1], mean=[0], std=[1], steps=1)
-    ((plain, grey, blurred),) = seen
+    plain, grey, blurred = seen[0]
     assert grey.std(1).max() < 1e-6 < plain.std(1).mean()
     assert blurred.diff().abs().mean() < 0.7 * plain.diff().abs().mean()
 

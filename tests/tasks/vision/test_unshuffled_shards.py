@@ -44,10 +44,12 @@ class Recording(ImageClassifier):
         return {"model": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, self.num_classes))}
 
     def train_step(self, batches):
-        pixels = np.concatenate([images[:, :2, 0, 0] for images, _ in batches])
-        with Path("seen.jsonl").open("a") as file:
-            print(((pixels * 255).round().astype(int) @ [256, 1]).tolist(), file=file)
+        self.pixels = [images[:, :2, 0, 0] for images, _ in batches]
         return super().train_step(batches)
+
+    def after_step(self):
+        with Path("seen.jsonl").open("a") as file:
+            print(((np.concatenate(self.pixels) * 255).round().astype(int) @ [256, 1]).tolist(), file=file)
 
 
 def train(data, **settings):

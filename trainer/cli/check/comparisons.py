@@ -303,7 +303,7 @@ class _Checker:
 
     def _check_no_warnings(self, check: str, promise: str) -> CheckResult:
         if problems := self._first.problems:
-            detail = "\n        ".join(["training warns that:", *problems])
+            detail = "\n        ".join(["training stops, or warns, because:", *problems])
             return CheckResult(check, promise, "failed", detail, cause="what each of those warnings names.")
         return CheckResult(check, promise)
 

@@ -118,10 +118,12 @@ class _Probe(Trainer):
 
     def take_snapshot(self) -> None:
         objects = {
-            name: item for name, item in self._probe_session.objects_to_save().items() if not name.startswith("loop.")
+            name: item
+            for name, item in self._probe_session.objects_to_save().items()
+            if not name.startswith(("loop.", "task."))
         }
         states = {
-            "self.state": as_states(objects.pop("task.state")),
+            "self.state": as_states(self.state),
             **{name: objects[name].state_dict() for name in objects},
         }
         trace = self.probe_trace
@@ -165,7 +167,9 @@ def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoi
 
 def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
     again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
-    return _with_probe(reference, settings).load(checkpoint, weights=weights, **again)
+    task = _with_probe(reference, settings).load(checkpoint, weights=weights, **again)
+    runtime_of(task).is_under_examination = True
+    return task
 
 
 def _with_probe(reference: str, settings: dict[str, Any]) -> type[_Probe]:
