@@ -23,8 +23,8 @@ def _record(recipe, flags, task):
             super().train_step(batches)
 
     start, steps = {}, []
-    Recording(parse_config(Recording.Config, recipe, flags, "test")).fit()
-    return start, steps
+    summary = Recording(parse_config(Recording.Config, recipe, flags, "test")).fit()
+    return start, steps[: summary["step"]]  # The last checkpoint's witness is one more.
 
 
 def record(recipe, flags, ranks=1, task=None):

@@ -20,7 +20,7 @@ from trainer import Trainer, UsageError
 HOOKS = {
     "start_phase": ("phase", "task.after_step()"),
     "after_step": ("", "task.model[0].weight.data[:, :2] = 0"),
-    "build_schedulers": ("", "return {'model': torch.optim.lr_scheduler.StepLR(task.optimizers['model'], 3, 0.5)}"),
+    "build_schedulers": ("", "return {'model': torch.optim.lr_scheduler.StepLR(task.optimizers['model'], 3, 0.9)}"),
     "compute_loss": (
         "batch",
         "return F.cross_entropy(task.gather(task.model(batch[0])), batch[1], label_smoothing=task.config.smoothing)",

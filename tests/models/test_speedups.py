@@ -42,7 +42,7 @@ class Sized(Killable, ImageClassifier):
         return super().compute_loss(batch).value, {"side": batch[0].shape[-1]}
 
     def eval_step(self, batch):
-        return {"side": batch[0].shape[-1] * len(batch[0]), **super().eval_step(batch)}
+        return {**super().eval_step(batch), "side": batch[0].shape[-1] * len(batch[0])}
 
 
 def train(output="run", task=Sized, **settings):
@@ -109,7 +109,7 @@ def count_compilations(model):
 
 @pytest.mark.parametrize(("model", "ranks"), [("test_resnet", 2), ("test_nfnet", 1)])
 def test_a_compiled_model_is_one_graph_whatever_happens_between_steps(model, ranks):
-    assert on_ranks(ranks, count_compilations, model) == [([1] * 6, {})] * ranks
+    assert on_ranks(ranks, count_compilations, model) == [([1] * 7, {})] * ranks
 
 
 @pytest.mark.parametrize("allowed", [True, False])
@@ -339,4 +339,4 @@ def test_each_view_has_its_own_sizes():
 
     sides = []
     train(task=Crops, train_img_size=[8, 12], micro_batch_size=8)
-    assert sides[-6:] == [[8, 6, 4], [8, 6, 4], [8, 6, 5], [12, 6, 5], [12, 6, 7], [12, 6, 7]]
+    assert sides[-7:-1] == [[8, 6, 4], [8, 6, 4], [8, 6, 5], [12, 6, 5], [12, 6, 7], [12, 6, 7]]

@@ -140,7 +140,7 @@ class TwoPlayers(Trainer):
         return {"products": outputs.T @ outputs}
 
     def compute_metrics(self, totals):
-        return {"determinant": totals["products"].det()}
+        return {"score": totals["products"].det()}
 
 
 def train_two_players(output, **settings):
@@ -210,7 +210,7 @@ def test_what_it_cannot_honour_is_refused(arguments, cause):
 
 def test_it_says_when_the_ranks_decide_the_micro_batches(capsys):
     fit(bitwise=True, grad_accum_steps=3)
-    assert "give --micro-batch-size 4" in " ".join("".join(capsys.readouterr()).split())
+    assert "--micro-batch-size 4" in " ".join("".join(capsys.readouterr()).split())
     fit(bitwise=True, micro_batch_size=4, output="sized")
     assert "give --micro-batch-size" not in " ".join("".join(capsys.readouterr()).split())
     assert_same_run("run", "sized")

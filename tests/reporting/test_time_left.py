@@ -23,7 +23,7 @@ def test_the_time_left_is_right_under_progressive_resizing(monkeypatch, capsys):
     Timed(Timed.Config(data=write_images("data"), batch_size=4, log_every=1, report=False, **settings)).fit()
     costs = [4] * 7 + [9] * 4 + [16] * 3
     shown = re.findall(r"step (\d+)/14 .*ETA 0:(\d\d):(\d\d)", capsys.readouterr().out)
-    assert clock[0] == sum(costs) and len(shown) == 11
+    assert clock[0] == sum(costs) + costs[-1] and len(shown) == 11
     assert [60 * int(minutes) + int(seconds) for _, minutes, seconds in shown] == [
         sum(costs[int(step) :]) for step, *_ in shown
     ]

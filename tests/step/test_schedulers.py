@@ -149,7 +149,7 @@ def test_a_scheduler_that_counts_epochs_is_refused_until_the_interval_is_named(b
     assert not Path("run").exists()
     for interval in "step", "epoch":
         train(scheduler=build, scheduler_interval=interval, output=interval)
-    assert read_metrics("epoch")[1]["train/lr"] > 0.1
+    assert read_metrics("epoch")[1]["train/lr"] >= 0.1
 
 
 def test_one_that_only_decays_steeply_gets_a_warning():

@@ -142,7 +142,7 @@ def test_grad_checkpointing_computes_the_blocks_again():
     model, calls = built("causal"), []
     model.transformer.h[0].ln_1.register_forward_hook(lambda layer, *_: calls.append(layer.training))
     train(model=model, grad_checkpointing=True)
-    assert sum(calls) == 2 * 18
+    assert sum(calls) == 2 * (18 + 3)  # with the last checkpoint's witness
 
 
 def test_a_dataset_of_the_datasets_library_needs_no_collate_and_predict_gives_logits():

@@ -19,7 +19,7 @@ _HIGHER_IS_BETTER = re.compile(
     r"(top|acc)_?\d+|acc|(balanced_)?accuracy|precision|recall|((macro|micro|weighted)_)?f1(_score)?|auc|auroc|roc_auc"
     r"|m?a[pr](_?\d+)?|average_precision|m?iou|mean_iou|dice|r2(_score)?|pearson|spearman|kappa|mcc|nmi|mrr|ndcg|bleu"
     r"|(kmeans|probe)_accuracy|(\d+bit|knn|neighbour)_top1|rouge_?(\d|l|lsum)"
-    r"|exact_match|psnr|ssim|reward"
+    r"|exact_match|psnr|ssim|reward|score"
 )
 
 

@@ -42,9 +42,12 @@ def plan_that_fits_in_memory(session: "Session") -> Plan:
             task.train_step(step.batches)
 
     session.stage = trial
-    with runtime.lent_weights():  # The task may change them itself.
-        most = max(1, config.batch_size // ranks)
-        config.grad_accum_steps = find_accumulation(task.accelerator, task.models.values(), most, load, run)
+    try:
+        with runtime.lent_weights():  # The task may change them itself.
+            most = max(1, config.batch_size // ranks)
+            config.grad_accum_steps = find_accumulation(task.accelerator, task.models.values(), most, load, run)
+    finally:
+        session.stage = stage
     stage.close()
     config.micro_batch_size = None
     config.validation_batch_size = runtime.given_settings["validation_batch_size"]
