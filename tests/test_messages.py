@@ -16,7 +16,7 @@ def test_a_script_sees_keywords_and_a_command_sees_flags(capsys):
     assert "--batch-size is 0" in command("train", "digits", "--batch-size", 0).err
     fit(project="mine", time_limit=0.001)
     assert "--" not in (shown := capsys.readouterr().out) and "project= has no effect without tracker=" in shown
-    with pytest.raises(UsageError, match=r"lr= was 0\.05.*accept_changes=True to.*restart=True to.*fork= to"):
+    with pytest.raises(UsageError, match=r"lr= was 0\.05.*accept_changes=True to.*restart=True to.*fork= starts"):
         fit(lr=0.1)
 
 

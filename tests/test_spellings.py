@@ -20,7 +20,7 @@ from trainer import Trainer, UsageError
 HOOKS = {
     "start_phase": ("phase", "task.after_step()"),
     "after_step": ("", "task.model[0].weight.data[:, :2] = 0"),
-    "build_schedulers": ("", "return {'model': torch.optim.lr_scheduler.StepLR(task.optimizers['model'], 3, 0.9)}"),
+    "build_schedulers": ("", "return {'model': torch.optim.lr_scheduler.StepLR(task.optimizers['model'], 3, 0.5)}"),
     "compute_loss": (
         "batch",
         "return F.cross_entropy(task.gather(task.model(batch[0])), batch[1], label_smoothing=task.config.smoothing)",
@@ -62,7 +62,16 @@ def spelled(spelling_of):
 
 
 def train(task, output, capsys):
-    fit(task, mlp(dropout=0.2), val_data=points(20, seed=1), output=output, smoothing=0.1, eval_every=4, log_every=1)
+    fit(
+        task,
+        mlp(dropout=0.2),
+        val_data=points(20, seed=1),
+        output=output,
+        smoothing=0.1,
+        eval_every=4,
+        log_every=1,
+        scheduler_interval="step",
+    )
     return [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
 
 

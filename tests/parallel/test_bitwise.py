@@ -212,7 +212,7 @@ def test_it_says_when_the_ranks_decide_the_micro_batches(capsys):
     fit(bitwise=True, grad_accum_steps=3)
     assert "--micro-batch-size 4" in " ".join("".join(capsys.readouterr()).split())
     fit(bitwise=True, micro_batch_size=4, output="sized")
-    assert "give --micro-batch-size" not in " ".join("".join(capsys.readouterr()).split())
+    assert "--micro-batch-size" not in " ".join("".join(capsys.readouterr()).split())
     assert_same_run("run", "sized")
 
 

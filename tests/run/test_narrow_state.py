@@ -15,6 +15,7 @@ def test_the_optimizers_state_is_widened_with_the_weights(monkeypatch):
 
     with monkeypatch.context() as as_it_was:
         as_it_was.setattr("trainer.core.narrow_weights._NARROW", ())
+        as_it_was.setattr("trainer.fit.witness.Witness.watch_next_step", lambda self: None)
         train()
     assert last_weights()["4.weight"].dtype == torch.bfloat16
     shutil.rmtree("run/checkpoints/step-00000004")

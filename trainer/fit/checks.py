@@ -199,7 +199,8 @@ def _warnings_about_run(session: "Session") -> Iterator[str]:
     asked = runtime.given_settings["validation_batch_size"]
     if asked and any(loader.sampled_batch_size not in (None, asked) for loader in sets.values()):
         yield "--validation-batch-size has no effect on a DataLoader, whose own batches are used."
-    if runtime.default_loss_was_called and runtime.overrides("compute_loss") and not runtime.overrides("eval_step"):
+    wraps_default_loss = runtime.default_loss_was_called and runtime.overrides("compute_loss")
+    if sets and wraps_default_loss and not runtime.overrides("eval_step"):
         yield (
             "compute_loss is overridden, so evaluation reports that loss and no top-1. For top-1, override "
             "eval_step to return classification_sums(self.model(batch[0]), batch[1])."
