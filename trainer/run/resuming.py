@@ -120,7 +120,7 @@ class StartingPoint:
     def _remedies(self, folder: str) -> str:
         cause = ""
         if any(name.endswith(" set") for name in self.changes.without_values):
-            cause = "Data that is drawn or split at random needs a seed. "
+            cause = "If the data is drawn or split at random, it needs a seed. "
         elif any(" in step " in name for name in self.changes.before_and_now):
             cause = "The model, the loss or a transform has changed, or has state that no checkpoint holds. "
         restart = "" if is_url(folder) else "--restart to move it aside and begin anew, "
