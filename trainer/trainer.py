@@ -34,8 +34,8 @@ from trainer.launch.command import run_command, tune_allocator
 from trainer.models.given import GivenParts
 from trainer.parallel.fsdp.blocks import find_blocks
 from trainer.reporting.log import RunLog
-from trainer.run import resuming
 from trainer.run.exports import Export, ModelsExport, write_export
+from trainer.run.forks import inherit_from_fork
 from trainer.run.saved import Saved, find_saved
 from trainer.settings.config import TrainerSettings, download_folder
 from trainer.settings.flags import parse_config, split_recipe
@@ -161,7 +161,7 @@ class Trainer:
 
         def train() -> None:
             recipe, flags = split_recipe(sys.argv[1:] if arguments is None else arguments)
-            recipe, _ = resuming.inherit_from_fork(recipe, flags)
+            recipe, _ = inherit_from_fork(recipe, flags)
             task = cls(parse_config(cls.Config, recipe, flags, Path(sys.argv[0]).name))
             tune_allocator(task.device, task.config.memory_is_short)
             task.fit()

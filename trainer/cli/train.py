@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from trainer.cli.arguments import resolve_task, shipped_task
 from trainer.launch.command import tune_allocator
-from trainer.run.resuming import DEFAULT_TASK, inherit_from_fork
+from trainer.run.forks import inherit_from_fork
+from trainer.run.resuming import DEFAULT_TASK
 from trainer.settings.flags import parse_config, split_recipe
 
 

@@ -43,21 +43,14 @@ from trainer.run.checkpoints import (
     step_name,
     step_number,
 )
+from trainer.run.forks import copy_parent, find_parent, is_fork_of
 from trainer.run.holding import JobToken, RunLock
 from trainer.run.manifest import read_info
 from trainer.run.provenance import describe_start
 from trainer.run.remote.downloads import folder_for
 from trainer.run.remote.mirror import Mirror
 from trainer.run.removal import remove_run
-from trainer.run.resuming import (
-    DEFAULT_TASK,
-    SEEN_IMAGES,
-    StartingPoint,
-    copy_parent,
-    data_facts,
-    find_parent,
-    is_fork_of,
-)
+from trainer.run.resuming import DEFAULT_TASK, SEEN_IMAGES, StartingPoint, data_facts
 from trainer.run.saved import read_progress
 from trainer.settings.base import seconds
 from trainer.settings.config import TrainerSettings, cache_root
