@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,6 +66,10 @@ def suggestion(mistyped: str, known: Iterable[str]) -> str:
     """A " Did you mean ...?" sentence that names the closest known word. Empty if no word is close."""
     nearest = difflib.get_close_matches(mistyped, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (" and others" if len(names) > most else "")
 
 
 def check_names(method: str, built: Any, kind: type) -> None:

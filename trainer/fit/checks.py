@@ -86,7 +86,7 @@ def check_first_step(session: "Session", flags: LayerFlags) -> None:
     if progress.phase + 1 < len(task.phases()):  # A later phase may read them.
         return
     unread = runtime.unread.end()
-    if progress.first_step < progress.phase_start or progress.phase == 0:  # This session has seen every phase.
+    if progress.first_step < progress.phase_start or progress.phase == 0:  # This `fit` has seen every phase.
         in_use = settings_in_use(task.config, session.stage.optimizers.values()) | _smoothing_in_use(runtime, watched)
         for name in (name for name in unread if name not in in_use):
             message = f"{flag(name)} has no effect, as the task {unread[name]}."

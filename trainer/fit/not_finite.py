@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects, on_main
-from trainer.core.errors import DivergedError
+from trainer.core.errors import DivergedError, first_few
 from trainer.data.loader import Loader
 from trainer.fit import scoring
 from trainer.step.skips import SkippedUpdates
@@ -68,9 +68,9 @@ class NotFinite:
         """On a GPU it is known only later that a step was skipped, so its batches are loaded again."""
         stage, progress = self._session.stage, self._session.progress
         streams, place = stage.streams, step - 1 - progress.phase_start
+        is_at_hand = step == progress.step
         for name, loader in streams.loaders.items():
-            if loader.holds_user_data and (step == progress.step or loader.source.has_indices):
-                is_at_hand = step == progress.step
+            if loader.holds_user_data and (is_at_hand or loader.source.has_indices):
                 batches = streams.part_of(name, stage.step.batches) if is_at_hand else streams.load_again(name, place)
                 pairs = zip(batches, streams.held_indices(name, place), strict=True)
                 self._refuse(name, loader, pairs, f"Step {step} could not be taken")
@@ -107,7 +107,7 @@ class NotFinite:
         meant = {path for _, paths in by_rank for path in paths}
         found = sorted(each for theirs, _ in by_rank for each in theirs if each[2] not in meant)
         if names := list(dict.fromkeys(sample for _, sample, _ in found)):
-            listed = ", ".join(names[:_SAMPLES_NAMED]) + (" and others" if names[_SAMPLES_NAMED:] else "")
+            listed = first_few(names, _SAMPLES_NAMED)
             raise DivergedError(
                 f"{effect}: the {name} set has NaN or infinity in {found[0][2]}, in sample{'s' * bool(names[1:])} "
                 f"{listed}. Repair or remove {'those' if names[1:] else 'it'}. The checkpoints are intact, and "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.core.errors import DivergedError
+from trainer.core.errors import DivergedError, first_few
 from trainer.core.progress import Progress
 
 _SAMPLES_NAMED = 16
@@ -70,8 +70,7 @@ class SkippedUpdates:
 
 
 def _diverged(steps: str, samples: dict[str, list[str]]) -> DivergedError:
-    names = next(iter(samples.values()))
-    listed = ", ".join(names[:_SAMPLES_NAMED]) + (" and others" if len(names) > _SAMPLES_NAMED else "")
+    listed = first_few(next(iter(samples.values())), _SAMPLES_NAMED)
     return DivergedError(
         f"The loss or its gradient was not finite in {steps}, whose samples are {listed}. Those steps were skipped, so "
         "the checkpoints are intact. Check the data, or try a lower --lr, a warm-up, or --precision fp32. "
