@@ -1,6 +1,6 @@
 """What the Trainer's own work adds to a step, for models so small that the host is the limit.
 
-python benchmarks/step_cost.py [--models mlp resnet] [--ranks 1 2] [--rounds 40] [--batch-size N]
+python benchmarks/step_cost.py [--models mlp resnet] [--ranks 1 2] [--data tensors samples] [--rounds 40]
 
 Each rank has one thread. In each round the Trainer takes 50 steps, of which one logs, and then a plain loop takes 50 in
 the same process. A ratio is the median of the rounds' ratios, with its quartiles. The plain loop reads a DataLoader,
@@ -32,6 +32,7 @@ from trainer.fit.session import open_session
 
 SGD = {"lr": 0.01, "momentum": 0.9}
 STEPS = 50
+DATA = {"tensors": "a `TensorDataset`", "samples": "sample by sample"}
 # The shape of a sample, and the samples that a rank takes in a step.
 SIZES = {"mlp": ((64,), 32), "resnet": ((3, 16, 16), 4)}
 
@@ -70,13 +71,14 @@ class OneByOne(torch.utils.data.Dataset):
         return tuple(tensor[index] for tensor in self.tensors)
 
 
-def race(name, ranks, batch_size, rounds):
+def race(name, ranks, kind, batch_size, rounds):
     """The Trainer's and the plain loop's seconds for a step, by round. The first round warms up, and is left out."""
     if ranks > 1:
         dist.init_process_group("gloo")
     samples = ((rounds + 1) * STEPS + 1) * batch_size * ranks
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(samples, *SIZES[name][0]), torch.randint(10, (samples,)))
+    data = data if kind == "tensors" else OneByOne(data)
     peer = plain_loop(build(name), data, batch_size, ranks)
     ours, theirs = [], []
 
@@ -104,7 +106,7 @@ def race(name, ranks, batch_size, rounds):
             dist.broadcast_object_list(folders)
         settings = {"epochs": 1, "batch_size": batch_size * ranks, "opt": "momentum", "report": False, **SGD}
         config = Trainer.Config(output=folders[0], device="cpu", **settings)
-        task = Trainer(config, model=build(name), train_data=OneByOne(data))
+        task = Trainer(config, model=build(name), train_data=data)
         with open_session(task) as session, session.running():
             time_by_turns(session)
     assert task.progress.metrics["train/skipped"] == 0
@@ -117,13 +119,16 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--batch-size", type=int, help="for each rank")
+    parser.add_argument("--data", nargs="+", choices=DATA, default=list(DATA))
     args = parser.parse_args()
-    print("| Model | Ranks | The Trainer's µs | The plain loop's | Ratio (quartiles) |\n|---|---|---|---|---|")
-    for name, ranks in itertools.product(args.models, args.ranks):
-        ours, theirs = run_ranks(ranks, partial(race, name, ranks, args.batch_size or SIZES[name][1], args.rounds))[0]
+    print("| Model | Ranks | Data | The Trainer's µs | The plain loop's | Ratio (quartiles) |")
+    print("|---|---|---|---|---|---|")
+    for name, ranks, kind in itertools.product(args.models, args.ranks, args.data):
+        size = args.batch_size or SIZES[name][1]
+        ours, theirs = run_ranks(ranks, partial(race, name, ranks, kind, size, args.rounds))[0]
         low, median, high = statistics.quantiles(own / other for own, other in zip(ours, theirs, strict=True))
         times = " | ".join(f"{1e6 * statistics.median(each):,.0f}" for each in (ours, theirs))
-        print(f"| {name} | {ranks} | {times} | {median:.2f}× ({low:.2f}–{high:.2f}) |", flush=True)
+        print(f"| {name} | {ranks} | {DATA[kind]} | {times} | {median:.2f}× ({low:.2f}–{high:.2f}) |", flush=True)
 
 
 if __name__ == "__main__":

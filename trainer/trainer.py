@@ -354,6 +354,7 @@ class Trainer:
             repeats=repeats,
             batch_size=batch_size,
             sampler=sampler,
+            may_reside=not self.config.memory_is_short,
             **options,
         )
         if self.accelerator.is_main_process:

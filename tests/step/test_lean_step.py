@@ -27,6 +27,7 @@ from trainer import Meters, Trainer
 from trainer.cli.arguments import resolve_task
 from trainer.core import devices
 from trainer.launch.accelerator import create_accelerator
+from trainer.libraries.torch_internals import written_arguments
 from trainer.recipes import SHIPPED
 from trainer.settings.flags import combine, split_recipe
 
@@ -70,7 +71,7 @@ class DeviceReads(TorchDispatchMode):
         sizes_depend_on_values = torch.Tag.dynamic_output_shape in function.tags and function is not aten.index.Tensor
         if torch.Tag.data_dependent_output in function.tags or sizes_depend_on_values or has_mask:
             self.reads.append(str(function))
-        written = args[0] if function._schema.is_mutable else ()
+        written = written_arguments(function, args, kwargs or {})
         tensors = (leaf for leaf in tree_leaves((result, written)) if isinstance(leaf, torch.Tensor))
         self._storages.update(tensor.untyped_storage() for tensor in tensors)
         return result

@@ -15,7 +15,8 @@ from trainer.core.errors import NO_SHARED_MEMORY, TrainerError, UsageError
 from trainer.core.seeding import seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Fetched, Job
-from trainer.data.placing import unexpanded
+from trainer.data.placing import Placer, unexpanded
+from trainer.data.resident import Resident
 
 Allocate = Callable[[int], Tensor]
 """Gives that many bytes, as a flat uint8 tensor."""
@@ -34,6 +35,10 @@ class BatchDataset(ABC):
 
     @abstractmethod
     def fetch(self, job: Job, allocate: Allocate) -> Fetched: ...
+
+    def resident(self, placer: Placer, workers: int) -> Resident | None:
+        """If it can make the same batches on the device."""
+        return None
 
 
 class Fetcher(Dataset):

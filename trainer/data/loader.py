@@ -24,6 +24,7 @@ from trainer.data.fingerprints import SAMPLES_COMPARED, Contents, Fingerprint, S
 from trainer.data.generators import find_generators, search, seed_own_generators
 from trainer.data.order import Fetched, FixedBatches, Job, Order, OrderSettings, trial_job
 from trainer.data.placing import Placer
+from trainer.data.resident import Resident, ResidentTensors
 from trainer.data.sources import choose_source
 from trainer.data.workers import Pools
 
@@ -54,6 +55,7 @@ class Loader:
         sampler: Any = None,
         batch_sampler: Any = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        may_reside: bool = True,
     ) -> None:
         self.source = choose_source(dataset, sampler, batch_sampler, weights, repeats, batch_size)
         self.dataset = dataset
@@ -71,7 +73,13 @@ class Loader:
         self.runs_user_code = type(dataset) is not TensorDataset or collate_fn is not None
         """False if loading is known to be repeatable, and to be safe outside a worker."""
         self._pools = Pools(device.type == "cuda", worker_init_fn)
-        self._to_device = Placer(device, dtype, channels_last).to_device
+        self._placer = Placer(device, dtype, channels_last)
+        self._resident: Resident | None = None
+        if may_reside and collate_fn is None and self.source.has_indices and self.source.has_random_access:
+            is_batched = isinstance(dataset, BatchDataset)
+            self._resident = (
+                dataset.resident(self._placer, workers) if is_batched else ResidentTensors.of(dataset, self._placer)
+            )
         self._device_generators = find_generators({"on_device": on_device})
         self._only_jobs: list[Job] = []
         self._held: list[int] = []
@@ -83,10 +91,38 @@ class Loader:
         A `trial` is a few batches before training, for which no more workers are started than are needed.
         The jobs for an iterable go to that many `readers` in turn.
         """
+        if self._resident and not trial:
+            return self._cut(self._resident, jobs)
+        in_workers = bool(self.workers) and (self.runs_user_code or not trial)
+        return self._fetch(jobs, in_workers, trial, readers)
+
+    @property
+    def is_resident(self) -> bool:
+        return self._resident is not None
+
+    def _cut(self, resident: Resident, jobs: Iterable[Job]) -> Generator[Fetched, None, None]:
+        for job in jobs:
+            if (batch := resident.batch(job)) is None:
+                yield from self._fetch([job], in_workers=False, trial=False, readers=1)
+                continue
+            heartbeat()
+            samples = 0 if job.is_padding else len(job.indices)
+            yield Fetched(self._transform(batch, job.seed), samples, (), (), job.samples_in_step)
+
+    def _transform(self, batch: Any, seed: int) -> Any:
+        if self.on_device and batch is not None:
+            seed_generators(derive_seed(seed, "on device"), self.device)
+            seed_own_generators(self._device_generators, seed)
+            return self.on_device(batch)
+        return batch
+
+    def _fetch(
+        self, jobs: Iterable[Job], in_workers: bool, trial: bool, readers: int
+    ) -> Generator[Fetched, None, None]:
         source, fetcher = self.source, self.source.fetcher.for_new_pass()
 
         def fetch(jobs: Iterable[Job]) -> Iterator[tuple[int, Any]]:
-            if not self.workers or (trial and not self.runs_user_code):
+            if not in_workers:
                 return map(fetcher.__getitem__, jobs)
             workers = 1 if trial else source.workers_for(self.workers, readers)
             return self._pools.fetch(fetcher, jobs, workers, reuses=not trial and fetcher is source.fetcher)
@@ -103,12 +139,7 @@ class Loader:
                 held.append(fetched)
                 for error in fetched.dropped:
                     self.on_drop(error)
-                batch = self._to_device(fetched.batch)
-                if self.on_device and batch is not None:
-                    seed_generators(derive_seed(seed, "on device"), self.device)
-                    seed_own_generators(self._device_generators, seed)
-                    batch = self.on_device(batch)
-                yield Fetched(batch, *fetched[1:])
+                yield Fetched(self._transform(self._placer.to_device(fetched.batch), seed), *fetched[1:])
 
     def order(self, settings: OrderSettings) -> Order:
         size = self.batch_size or settings.layout.micro_batches * (self.sampled_batch_size or 0) or settings.batch_size
@@ -209,6 +240,7 @@ class Loader:
     def prepare_samples_with(self, function: Callable[[Any], Any]) -> None:
         """Apply it to each sample before the batch is made."""
         self.source.fetcher.prepare_sample = function
+        self._resident = None
 
     def prefetch_at_least(self, batches: int) -> None:
         """Have the workers together prepare that many batches ahead."""
@@ -217,8 +249,10 @@ class Loader:
             self.close()
 
     def close(self) -> None:
-        """End the workers that wait for another pass."""
+        """End the workers that wait for another pass, and take resident data off the device."""
         self._pools.idle.clear()
+        if self._resident:
+            self._resident.release()
 
 
 Loaders = dict[str, Loader]

@@ -12,7 +12,8 @@ class Placer:
     def __init__(self, device: torch.device, dtype: torch.dtype, channels_last: bool) -> None:
         self.device = device
         self._dtype = dtype
-        self._channels_last = channels_last
+        self.channels_last = channels_last
+        self.converts = dtype == torch.float64 or channels_last
         self._stays_on_cpu = device.type == "cpu"
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -34,7 +35,7 @@ class Placer:
             tensor = tensor.to(self.device)
         if self._dtype == torch.float64:
             tensor = in_double_precision(tensor)
-        if self._channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
+        if self.channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
             # `contiguous` would drop torchvision's types.
             is_laid_out = tensor.is_contiguous(memory_format=torch.channels_last)
             tensor = tensor if is_laid_out else tensor.clone(memory_format=torch.channels_last)

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from trainer.core.errors import explaining_size_errors
+from trainer.core.labels import labelled
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Fetched, Job, Order, OrderSettings
 from trainer.data.sources.source import Gather
@@ -60,7 +61,8 @@ class Streams:
 
     def _next_step(self, source: Iterator[Fetched]) -> tuple[list[Any], list[int]]:
         began = perf_counter()
-        fetched = list(islice(source, len(self.held)))
+        with labelled("data"):
+            fetched = list(islice(source, len(self.held)))
         self.seconds_waited += perf_counter() - began
         self.samples_in_step = fetched[0].samples_in_step or self.batch_size
         return [each.batch for each in fetched], [each.samples for each in fetched]

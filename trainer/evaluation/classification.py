@@ -20,6 +20,7 @@ _FOR_OTHER_TASKS = (
     "example, and for metrics eval_step."
 )
 _SUM_TOLERANCE = 0.1
+_FEW_LABELS = 256
 
 
 def logits_of(model: nn.Module, inputs: Any) -> Tensor:
@@ -121,7 +122,7 @@ def _classification_loss(
     logits, targets = as_samples(logits, targets)
     if class_weights is None and not settings.bce_loss:
         value = F.cross_entropy(logits, targets, label_smoothing=smoothing)
-        return Loss(value, weight=None if is_soft else targets.ne(IGNORED).count_nonzero())
+        return Loss(value, weight=None if is_soft else _count_labels(targets, value.dtype))
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if is_soft:
         shares = targets.to(logits.dtype)
@@ -141,6 +142,13 @@ def _classification_loss(
     weights = (shares if class_weights is None else shares * class_weights).sum(1)
     total = weights.sum()
     return Loss((losses * weights).sum() / torch.where(total > 0, total, 1), weight=total)
+
+
+def _count_labels(targets: Tensor, dtype: torch.dtype) -> Tensor | int:
+    if targets.numel() <= _FEW_LABELS and not (is_asynchronous(targets.device) or torch.compiler.is_compiling()):
+        labels = targets.tolist()  # Python counts a few in a fifth of torch's time.
+        return len(labels) - labels.count(IGNORED)
+    return targets.ne(IGNORED).sum(dtype=torch.float64 if dtype == torch.float64 else torch.float32)
 
 
 def classification_sums(logits: Tensor, targets: Tensor) -> dict[str, Any]:

@@ -37,8 +37,8 @@ def fit(task: "Trainer") -> dict[str, Any]:
 
 def take_step(stage: Stage, step: Step) -> None:
     stage.prepare(step)  # On the host: seed the generators, and set each learning rate from `lr_factor`.
-    stage.train_step(step.batches)  # On the device: the task's `train_step`, which calls `update`, once by default.
-    stage.record()  # On the host: count the step, even if its update was skipped, and keep its results unread.
+    outcomes = stage.train_step(step.batches)  # On the device: the task's `train_step`, which calls `update`.
+    stage.record(outcomes)  # On the host: count the step, even if it was skipped, and keep its results unread.
     stage.finish()  # `after_step`, torch's schedulers, the EMA, and after an epoch's last step `end_epoch`
 
 

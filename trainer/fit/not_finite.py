@@ -13,6 +13,7 @@ from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import DivergedError, first_few
 from trainer.data.loader import Loader
 from trainer.fit import scoring
+from trainer.step.meters import books_of
 from trainer.step.skips import SkippedUpdates
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class NotFinite:
         def samples_of(step: int) -> dict[str, list[str]]:
             return session.stage.streams.sample_names(step - 1 - progress.phase_start)
 
+        books_of(session.task.meters)[1].read()
         try:
             self._unreported += self.skipped.collect(progress, self._refuse_samples_of_step, samples_of)
         except DivergedError as error:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from trainer.core.distributed import SharedFlag, gather_objects
 from trainer.core.errors import UsageError
+from trainer.core.labels import labelled
 from trainer.core.layout import MicroBatch
 from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
@@ -22,7 +23,9 @@ from trainer.run.optimizer_state import NamedOptimizer
 from trainer.settings.reads import UnreadSettings
 from trainer.step.evaluation_point import EvaluationPoint
 from trainer.step.learning_rates import LearningRates, refuse_scheduler
+from trainer.step.meters import Terms, books_of, check_numbers
 from trainer.step.optimizers import check_optimizers
+from trainer.step.readings import Number
 from trainer.step.schedulers import Schedulers
 from trainer.step.skips import SkippedUpdates
 from trainer.step.stepping import draws_nothing
@@ -109,7 +112,7 @@ class Stage:
         self._after_step = runtime.hook("after_step")
         self._end_epoch = runtime.hook("end_epoch")
         self._around_end_of_epoch = partial(between_steps, runtime, "end_epoch")
-        self._has_hooks = runtime.overrides(*_STEP_HOOKS)
+        self._has_hooks = self._may_draw = runtime.overrides(*_STEP_HOOKS)
         self._is_compiled = bool(config.compile)
         self.updates_in_step = 0
         self.outcomes: list[Outcome] = []
@@ -154,19 +157,26 @@ class Stage:
     def prepare(self, step: Step) -> None:
         self.step = step
         self.updates_in_step = 0
+        # Seeding takes a tenth of a small model's step, so it is left out if only code that draws nothing follows.
+        self._may_draw = self._has_hooks or not all(map(draws_nothing, self.optimizers.values()))
         self.seed_all_ranks_alike("task")
         for name in self._follow_lr_factor:
             self.rates[name].set(self._task.lr_factor(name))
+        self.updater.write_rates()
         if self._models.evaluation_point.optimizers:  # Schedule-free ones train at other weights than they save.
             self._models.evaluation_point.train()
         if self.watcher:
             self.watcher.before_updates(self)
 
-    def train_step(self, batches: list[Any]) -> None:
+    def train_step(self, batches: list[Any]) -> list[Outcome]:
+        """On a GPU this only queues kernels, which leave the outcomes there."""
         if self._is_compiled and self._progress.is_first_step:
             with checking_compilation(self._models.by_name.values()):
-                return self._train_step(batches)
-        return self._train_step(batches)
+                self._train_step(batches)
+        else:
+            self._train_step(batches)
+        outcomes, self.outcomes = self.outcomes, []
+        return outcomes
 
     def note_update(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
@@ -174,30 +184,31 @@ class Stage:
         for name in outcome.optimizer_names:
             self.rates[name].note_step()
 
-    def record(self) -> None:
+    def record(self, outcomes: list[Outcome]) -> None:
         self._progress.step += 1
         if self.watcher:
-            self.watcher.after_updates(self.outcomes)
+            self.watcher.after_updates(outcomes)
             self.watcher = None
-        self._keep_outcomes()
+        self._keep(outcomes)
 
     def finish(self) -> None:
         progress, ema = self._progress, self._models.ema
-        self._after_step()
-        if self.schedulers.by_name:
-            self.schedulers.step(progress.phase_step)
-        if ema:
-            ema.update(self._models.first, step=progress.phase_step)
-        if progress.epoch_ended:
-            with self._around_end_of_epoch():
-                self._end_epoch()
+        with labelled("after the step"):
+            self._after_step()
+            if self.schedulers.by_name:
+                self.schedulers.step(progress.phase_step)
+            if ema:
+                ema.update(self._models.first, step=progress.phase_step)
+            if progress.epoch_ended:
+                with self._around_end_of_epoch():
+                    self._end_epoch()
         if self.outcomes:  # One of those hooks has made an update.
-            self._keep_outcomes()
+            self._keep(self.outcomes)
+            self.outcomes = []
 
     def seed_all_ranks_alike(self, purpose: str) -> None:
         """What a hook or an optimizer draws outside the loss is then the same on every rank, and after a resume."""
-        # Seeding takes a tenth of a small model's step, so it is left out if only code that draws nothing follows.
-        if self._has_hooks or not all(map(draws_nothing, self.optimizers.values())):
+        if self._may_draw:
             seed_generators(derive_seed(self._seed, self.step.number, purpose, self.updates_in_step), self._device)
 
     def take_metrics(self) -> dict[str, float]:
@@ -219,16 +230,31 @@ class Stage:
             **({"loop.training_point": point} if point.optimizers else {}),
         }
 
-    def _keep_outcomes(self) -> None:
-        for names, losses, grad_norm, was_taken, scale_can_fall in self.outcomes:
-            label = "+".join(names)
-            suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
-            for value, logs, weight in losses:  # A skipped update gets the weight 0.
-                self._meters.update({f"loss{suffix}": value, **logs}, was_taken * weight)
-            if self.streams.layout.rank == 0:
-                self._meters.update({f"grad_norm{suffix}": grad_norm}, was_taken)
-            self._skipped.note(self._progress.step, label, was_taken, scale_can_fall)
-        self.outcomes.clear()
+    def _keep(self, outcomes: list[Outcome]) -> None:
+        """Their numbers are copied with one kernel, and read at the next log line."""
+        terms, readings = books_of(self._meters)
+        for names, losses, _, grad_norm, was_skipped, scale_can_fall in outcomes:
+            numbers: list[Number] = [was_skipped, scale_can_fall, grad_norm]
+            for value, logs, weight in losses:
+                check_numbers(logs.items())
+                numbers += weight, value, *logs.values()
+            logged = [list(each.logs) for each in losses]
+            readings.add(numbers, partial(self._note, terms, self._progress.step, names, logged))
+
+    def _note(self, terms: Terms, step: int, names: list[str], logged: list[list[str]], numbers: list[float]) -> None:
+        was_skipped, scale_can_fall, grad_norm, *rest = numbers
+        label = "+".join(names)
+        self._skipped.note(step, label, not was_skipped, bool(scale_can_fall))
+        if was_skipped:
+            return
+        suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
+        values = iter(rest)
+        for logs in logged:
+            weight = next(values)
+            for name, value in dict(zip([f"loss{suffix}", *logs], values, strict=False)).items():
+                terms[name].append((value, weight))
+        if self.streams.layout.rank == 0:
+            terms[f"grad_norm{suffix}"].append((grad_norm, 1.0))
 
 
 def _build_optimizers(runtime: Runtime) -> dict[str, Optimizer]:

@@ -252,13 +252,11 @@ class Witness:
         trial.watcher = self
         trial.prepare(step)
         with suppress(_FirstGradient):
-            trial.train_step(copy.deepcopy(step.batches))  # A loss may change its batch.
-        if not gradients:
-            return self._updates(trial.outcomes)
+            return self._updates(trial.train_step(copy.deepcopy(step.batches)))  # A loss may change its batch.
         names, _, losses, loss, was_scaled = gradients[0]
         if was_scaled:
             self._session.runtime.precision.scaler.update()  # It is told that its gradients are done with.
-        return [Update(*self._updates([Outcome(names, losses, loss, False, False)])[0][:2])]
+        return [Update(*self._updates([Outcome(names, losses, loss, loss, False, False)])[0][:2])]
 
     @contextmanager
     def _keeping_layers(self) -> Iterator[None]:

@@ -62,6 +62,13 @@ class OwnAccelerator(Accelerator):
         with _as_process_state(vars(self.state)):
             yield
 
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """Without a scaler, Accelerate would only divide the loss by its count of micro-batches, which is 1."""
+        if self.scaler is None:
+            loss.backward(**options)
+        else:
+            super().backward(loss, **options)
+
     @contextmanager
     def autocast(self, autocast_handler: AutocastKwargs | None = None) -> Iterator[None]:
         with self.as_current(), super().autocast(autocast_handler):

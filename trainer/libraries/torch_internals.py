@@ -22,8 +22,9 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_sub = torch._foreach_sub
+foreach_sub_ = torch._foreach_sub_
 
-FUSED_OPTIMIZER_KERNELS = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
+FUSED_OPTIMIZER_KERNELS: tuple[Any, ...] = torch._fused_sgd_, torch._fused_adam_, torch._fused_adamw_
 
 # torch's counter of FLOPs has no formula for these.
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -34,6 +35,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+
+
+def flag_if_not_finite(tensors: list[Tensor], flag: Tensor, one: Tensor) -> None:
+    """Set a float32 flag to 1, with GradScaler's one kernel for a list. It multiplies the tensors by `one`."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, flag, one)
 
 
 def written_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -62,6 +68,8 @@ def indices_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
 
 
 # ---- Autograd ----
+
+is_profiling = torch.autograd._profiler_enabled
 
 
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any] | None, dict[int, Any] | None]:

@@ -1,11 +1,11 @@
 """Keeping the models' buffers, such as BatchNorm's statistics, the same on any number of ranks."""
 
-import cmath
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from operator import attrgetter
+from math import isfinite
+from operator import attrgetter, getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
+from trainer.core.devices import is_asynchronous
 from trainer.core.distributed import check_same_on_all_ranks, copy_from_main, on_main
 from trainer.core.errors import UsageError
 from trainer.core.shards import is_sharded
 from trainer.libraries.torch_internals import foreach_copy_, own_buffers, unsaved_buffers
+
+Check = Callable[[list[Tensor]], Tensor | bool]
+"""Says whether any of the tensors is not finite."""
 
 _SHAPE = attrgetter("shape")
 _DTYPE = attrgetter("dtype")
@@ -92,7 +96,7 @@ class Buffers:
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._models = list(models)
-        self._slots = self._find_slots()
+        self._note_slots()
         self._copies = _FlatCopies([])
         self._extra_layers = layers_with_extra_state(self._models)
         self._extra_states: list[Any] = []
@@ -100,15 +104,14 @@ class Buffers:
 
     def remember(self) -> None:
         if self._is_first_pass:
-            self._slots = self._find_slots()
+            self._note_slots()
         if self._extra_layers:
             self._extra_states = [_copy_of(layer.get_extra_state()) for layer in self._extra_layers]
-        if not self._slots:
-            return
-        live = self._current_buffers()
-        if not self._copies.fits(live):
-            self._copies = _FlatCopies(live)
-        self._copies.copy_in(live, self._copies.old)
+        if self._slots:
+            live = self._current_buffers()
+            if not self._copies.fits(live):
+                self._copies = _FlatCopies(live)
+            self._copies.copy_in(live, self._copies.old)
 
     def restore(self) -> None:
         self._copies.copy_out(self._checked_buffers(), self._copies.old)
@@ -120,43 +123,44 @@ class Buffers:
         yield
         self.restore()
 
-    def share_or_roll_back(self, accelerator: Accelerator, ok: Tensor | bool) -> Tensor | bool:
-        """Copy rank 0's buffers to every rank; or, if `ok` is false, restore the remembered ones.
-
-        Returns `ok`, made false if a buffer has overflowed. If it is a tensor, the host does not wait to learn which,
-        unless a layer has extra state.
+    def share_or_roll_back(self, accelerator: Accelerator | None, check: Check, results: list[Tensor]) -> Tensor | bool:
+        """Copy rank 0's buffers to every rank; or restore the remembered ones, if one of them or of the `results` has
+        overflowed. Returns which. If that is a tensor, the host has not waited for it, unless a layer has extra state.
         """
         if not (self._slots or self._extra_layers or self._is_first_pass):
-            return ok
+            return check(results)
         live = self._checked_buffers()
-        if live:
-            ok = self._share_or_roll_back_tensors(accelerator, live, ok)
-        if self._extra_layers and not ok:
+        failed = self._share_or_roll_back_tensors(accelerator, live, check, results) if live else check(results)
+        if self._extra_layers and failed:
             self._restore_extra_state()
-        _share_extra_state(accelerator, self._extra_layers)
-        return ok
+        if accelerator:
+            _share_extra_state(accelerator, self._extra_layers)
+        return failed
 
     def _share_or_roll_back_tensors(
-        self, accelerator: Accelerator, live: list[Tensor], ok: Tensor | bool
+        self, accelerator: Accelerator | None, live: list[Tensor], check: Check, results: list[Tensor]
     ) -> Tensor | bool:
         copies = self._copies
         old, new = copies.old, copies.new
-        is_main = accelerator.is_main_process
+        is_main = not accelerator or accelerator.is_main_process
         if is_main:
             copies.copy_in(live, new)
-        copy_from_main(accelerator, [new.as_bytes])
-        for old_values, new_values in zip(old.floats, new.floats, strict=True):
-            if not isinstance(ok, Tensor) and cmath.isfinite(new_values.sum().item()):
-                continue
-            # A mask or an observer may be infinite by design.
-            has_stayed_finite = (new_values.isfinite() >= old_values.isfinite()).all()
-            ok = ok & has_stayed_finite if isinstance(ok, Tensor) else ok and bool(has_stayed_finite)
-        if isinstance(ok, Tensor):
-            torch.where(ok, new.as_bytes, old.as_bytes, out=new.as_bytes)
+        if accelerator:
+            copy_from_main(accelerator, [new.as_bytes])
+        may_read = not is_asynchronous(new.as_bytes.device)
+        # A mask or an observer may be infinite by design, so only the values that were finite must stay so.
+        were_finite = [
+            torch.where(before.isfinite(), now, zero)
+            for before, now, zero in zip(old.floats, new.floats, copies.zeros, strict=True)
+            if not (may_read and isfinite(now.sum().item()))
+        ]
+        failed = check(results + were_finite)
+        if isinstance(failed, Tensor):
+            torch.where(failed.bool(), old.as_bytes, new.as_bytes, out=new.as_bytes)
             copies.copy_out(live, new)
-        elif not (ok and is_main and copies.fits(live)):  # A buffer that has changed its dtype has been rounded.
-            copies.copy_out(live, new if ok else old)
-        return ok
+        elif failed or not is_main or copies.has_stand_ins:  # A buffer that has changed its dtype has been rounded.
+            copies.copy_out(live, old if failed else new)
+        return failed
 
     def _restore_extra_state(self) -> None:
         for layer, state in zip(self._extra_layers, self._extra_states, strict=True):
@@ -166,8 +170,13 @@ class Buffers:
     def _find_slots(self) -> list[tuple[str, nn.Module, str]]:
         return [(name, *slot) for model in self._models for name, slot in buffer_slots(model).items()]
 
+    def _note_slots(self) -> None:
+        self._slots = self._find_slots()
+        self._dicts = [own_buffers(owner) for _, owner, _ in self._slots]
+        self._keys = [leaf for _, _, leaf in self._slots]
+
     def _current_buffers(self) -> list[Tensor]:
-        return [own_buffers(owner)[leaf] for _, owner, leaf in self._slots]
+        return list(map(getitem, self._dicts, self._keys))
 
     def _checked_buffers(self) -> list[Tensor]:
         if self._is_first_pass:
@@ -194,46 +203,68 @@ class _Flat(NamedTuple):
     """A copy of all the buffers in one block of memory."""
 
     as_bytes: Tensor
+    parts: list[Tensor]
+    """The bytes of each buffer."""
     floats: list[Tensor]
-    """A flat view for each dtype that can overflow."""
-    views: list[list[Tensor]]
-    """For each dtype, a view in the shape of each of its buffers."""
+    """A view for each dtype that can overflow."""
 
 
 class _FlatCopies:
-    """Room for the buffers as they were before an update, and as they are after it."""
+    """Room for the buffers as they were before an update, and as they are after it.
+
+    They are copied as bytes, through views that are kept for as long as a buffer stays where it is.
+    """
 
     def __init__(self, live: list[Tensor]) -> None:
         self.shapes = list(map(_SHAPE, live))
         self._dtypes = list(map(_DTYPE, live))
-        self._places: dict[torch.dtype, list[int]] = defaultdict(list)
-        for place in sorted(range(len(live)), key=lambda place: -live[place].element_size()):  # Then all are aligned.
-            self._places[live[place].dtype].append(place)
-        self.old = self._allocate(live)
-        self.new = self._allocate(live)
+        self._device = live[0].device if live else None
+        self._order = sorted(range(len(live)), key=lambda place: (-live[place].itemsize, str(live[place].dtype)))
+        self._addresses = [-1] * len(live)
+        self._dense = list(live)
+        self._bytes = list(live)
+        self.has_stand_ins = False
+        """Whether a buffer cannot be viewed as bytes, and so goes through a copy."""
+        self.old, self.new = (self._allocate([live[place] for place in self._order]) for _ in range(2))
+        self.zeros = [each.new_zeros(()) for each in self.old.floats]
 
     def fits(self, live: list[Tensor]) -> bool:
         return list(map(_SHAPE, live)) == self.shapes and list(map(_DTYPE, live)) == self._dtypes
 
     def copy_in(self, live: list[Tensor], flat: _Flat) -> None:
-        with torch.no_grad():
-            for views, places in zip(flat.views, self._places.values(), strict=True):
-                foreach_copy_(views, [live[place] for place in places])
+        torch.cat(self._as_bytes(live), out=flat.as_bytes)
 
     def copy_out(self, live: list[Tensor], flat: _Flat) -> None:
-        with torch.no_grad():
-            for views, places in zip(flat.views, self._places.values(), strict=True):
-                foreach_copy_([live[place] for place in places], views)
+        if live:
+            foreach_copy_(self._as_bytes(live), flat.parts)
+        for buffer, dense in zip(live, self._dense, strict=True) if self.has_stand_ins else ():
+            if buffer.data_ptr() != dense.data_ptr():
+                buffer.detach().copy_(dense)
 
-    def _allocate(self, live: list[Tensor]) -> _Flat:
-        sizes = [sum(live[place].nbytes for place in places) for places in self._places.values()]
-        flat = _Flat(torch.empty(sum(sizes), dtype=torch.uint8, device=live[0].device if live else None), [], [])
-        for (dtype, places), piece in zip(
-            self._places.items(), flat.as_bytes.split(sizes) if live else (), strict=True
-        ):
-            values = piece.view(dtype)
-            if dtype.is_floating_point or dtype.is_complex:
-                flat.floats.append(values)
-            parts = values.split([live[place].numel() for place in places])
-            flat.views.append([part.view(self.shapes[place]) for part, place in zip(parts, places, strict=True)])
-        return flat
+    def _as_bytes(self, live: list[Tensor]) -> list[Tensor]:
+        addresses = list(map(Tensor.data_ptr, live))
+        if addresses != self._addresses:
+            for slot, place in enumerate(self._order):
+                if addresses[place] != self._addresses[place]:
+                    dense = self._dense[place] = self._as_dense(live[place].detach(), self._dtypes[place])
+                    self._bytes[slot] = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+                    self._addresses[place] = dense.data_ptr()
+        self.has_stand_ins = addresses != self._addresses
+        return self._bytes
+
+    def _as_dense(self, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+        is_plain = type(buffer) is Tensor and buffer.is_contiguous() and not buffer.is_conj()
+        if is_plain and (buffer.dtype, buffer.device) == (dtype, self._device):
+            return buffer
+        return torch.empty(buffer.shape, dtype=dtype, device=self._device).copy_(buffer)
+
+    def _allocate(self, ordered: list[Tensor]) -> _Flat:
+        """The widest dtype comes first, so that all are aligned."""
+        sizes = [buffer.numel() * buffer.itemsize for buffer in ordered]
+        block = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+        by_dtype: Counter[torch.dtype] = Counter()
+        for buffer, size in zip(ordered, sizes, strict=True):
+            by_dtype[buffer.dtype] += size
+        pieces = zip(by_dtype, block.split_with_sizes(list(by_dtype.values())), strict=True)
+        floats = [piece.view(dtype.to_real()) for dtype, piece in pieces if dtype.is_floating_point or dtype.is_complex]
+        return _Flat(block, list(block.split_with_sizes(sizes)), floats)

@@ -42,7 +42,11 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    stride = layer.stride
+    # With any padding, a larger input gives an output of several pixels.
+    may_save = isinstance(input, Tensor) and min(input.shape[-2:]) < max(weight.shape[2:]) + max(stride) - 2
+    convolve = conv2d if may_save else torch.conv2d
+    return convolve(input, weight, bias, stride, layer.padding, layer.dilation, layer.groups)
 
 
 def conv2d(
@@ -90,8 +94,11 @@ def _register_backward() -> torch.library.Library:
 
 def _backward(kernel: Any, keys: torch.DispatchKeySet, *arguments: Any) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight and the bias, from torch's `kernel`, in ways that it gets right."""
-    gradient, input, weight, bias_shape, stride, padding, dilation, is_transposed, *others, are_wanted = arguments
-    if is_transposed or weight.ndim != 4 or not any(are_wanted[1:]):
+    weight = arguments[2]
+    if weight.ndim != 4 or (weight.itemsize > 2 and weight.size(1) >= _AVX2_FLOATS):
+        return kernel.call_boxed(keys, *arguments)
+    gradient, input, _, bias_shape, stride, padding, dilation, is_transposed, *others, are_wanted = arguments
+    if is_transposed or not any(are_wanted[1:]):
         return kernel.call_boxed(keys, *arguments)
 
     def run(tensors: Sequence[Tensor], stride: list[int], are_wanted: list[bool]) -> tuple[Any, ...]:

@@ -2,27 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal
 
-import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from trainer.core.devices import is_asynchronous
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
+from trainer.step.readings import Number, Readings
 
-Number = Tensor | float
-
-_FIRST_CAPACITY = 1024
-
-
-class _Stored(NamedTuple):
-    """A number that lies at this index of the meters' tensor on the device."""
-
-    index_on_device: int
+Terms = dict[str, list[tuple[float, float]]]
+"""For each name, its values with their weights."""
 
 
 class Meters:
@@ -34,29 +27,23 @@ class Meters:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._terms: dict[str, list[tuple[float | _Stored, float | _Stored]]] = defaultdict(list)
-        device = accelerator.device
-        self._asynchronous_type = device.type if is_asynchronous(device) else None
-        self._on_device = torch.empty(0, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
-        self._stored = 0
+        self._terms: Terms = defaultdict(list)  # It is replaced and never cleared, as unread numbers refer to it.
+        self._readings = Readings(accelerator.device)
 
     def update(self, values: Mapping[str, Number], weight: Number = 1) -> None:
         """Add means over `weight` things, usually a batch's samples. A weight of 0 leaves them out."""
-        held_weight = self._hold("weight", weight)
-        for name, value in values.items():
-            self._terms[name].append((self._hold(name, value), held_weight))
+        check_numbers([*values.items(), ("weight", weight)])
+        self._readings.add([*values.values(), weight], partial(_add_terms, self._terms, list(values)))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Drop what is added meanwhile, as by a loss function that is run for an evaluation."""
-        before = self._terms, self._on_device, self._stored
-        self._terms = defaultdict(list)
-        self._on_device = self._on_device.new_empty(0)
-        self._stored = 0
+        before = self._terms, self._readings
+        self._terms, self._readings = defaultdict(list), Readings(self._accelerator.device)
         try:
             yield
         finally:
-            self._terms, self._on_device, self._stored = before
+            self._terms, self._readings = before
 
     def compute(self, statistic: Literal["mean", "median", "max"] = "mean") -> dict[str, float]:
         """Each name's weighted mean, weighted median or maximum, over all ranks."""
@@ -64,19 +51,13 @@ class Meters:
         return {name: measure(terms) for name, terms in self.state_dict().items()}
 
     def reset(self) -> None:
-        self._terms.clear()
-        self._stored = 0
+        self._terms = defaultdict(list)
 
     def state_dict(self) -> dict[str, list[tuple[float, float]]]:
         """All ranks' terms, sorted, so that their sum does not depend on who held which."""
-        stored = self._on_device[: self._stored].tolist()
-
-        def read(number: float | _Stored) -> float:
-            return stored[number.index_on_device] if isinstance(number, _Stored) else float(number)
-
-        mine = {name: [(read(value), read(weight)) for value, weight in terms] for name, terms in self._terms.items()}
-        pooled: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        for theirs in gather_objects(self._accelerator, mine):
+        self._readings.read()
+        pooled: Terms = defaultdict(list)
+        for theirs in gather_objects(self._accelerator, dict(self._terms)):
             for name, terms in theirs.items():
                 pooled[name] += [(value, weight) for value, weight in terms if weight]
         return {name: sorted(terms) for name, terms in sorted(pooled.items()) if terms}
@@ -86,22 +67,23 @@ class Meters:
         if self._accelerator.is_main_process:
             self._terms.update({name: list(terms) for name, terms in state.items()})
 
-    def _hold(self, name: str, value: Number) -> float | _Stored:
-        """The value as it is now, without its graph. One on a GPU stays there, so that nothing waits for it."""
-        if not isinstance(value, Tensor):
-            return float(value)
-        if value.numel() != 1:
+
+def books_of(meters: Meters) -> tuple[Terms, Readings]:
+    """For the loop, which adds a step's results as terms once it has read whether the step was taken."""
+    return meters._terms, meters._readings  # noqa: SLF001
+
+
+def check_numbers(named: Iterable[tuple[str, Number]]) -> None:
+    for name, value in named:
+        if isinstance(value, Tensor) and value.numel() != 1:
             shape = tuple(value.shape)
             raise UsageError(f"The logged value {name!r} has shape {shape}. Log one number, such as its mean.")
-        if self._asynchronous_type is None or value.device.type != self._asynchronous_type:
-            return float(value.item())
-        if self._stored == len(self._on_device):
-            with torch.inference_mode(False):  # A tensor that is made in that mode cannot be written to outside it.
-                room = self._on_device.new_empty(max(_FIRST_CAPACITY, self._stored))
-                self._on_device = torch.cat([self._on_device, room])
-        self._on_device[self._stored] = value.detach().reshape(())
-        self._stored += 1
-        return _Stored(self._stored - 1)
+
+
+def _add_terms(terms: Terms, names: list[str], numbers: list[float]) -> None:
+    *values, weight = numbers
+    for name, value in zip(names, values, strict=True):
+        terms[name].append((value, weight))
 
 
 def _mean(terms: list[tuple[float, float]]) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping
+from operator import methodcaller
 from typing import Any
 
 import timm.optim
@@ -16,6 +17,7 @@ from trainer.settings.base import FOR_OPTIMIZER
 from trainer.settings.config import OptimizerSettings
 
 FUSABLE = (SGD, Adam, AdamW)
+_IS_FUSED = methodcaller("get", "fused")
 _SHARDABLE = "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "RMSpropTF", "Adadelta", "Adagrad", "Lion"
 
 
@@ -114,7 +116,7 @@ def _parameters(trained: nn.Module | list[Any]) -> Iterable[Tensor]:
 
 
 def is_fused(optimizer: Optimizer) -> bool:
-    return type(optimizer) in FUSABLE and all(group.get("fused") for group in optimizer.param_groups)
+    return type(optimizer) in FUSABLE and all(map(_IS_FUSED, optimizer.param_groups))
 
 
 def prepare_optimizer(optimizer: Optimizer) -> None:

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from trainer.core.errors import DivergedError, first_few
 from trainer.core.progress import Progress
 
@@ -15,7 +12,7 @@ SamplesOf = Callable[[int], dict[str, list[str]]]
 
 
 class SkippedUpdates:
-    """Counts the updates that were not finite. Whether one was stays on the device until a log line or a save.
+    """Counts the updates that were not finite. On a GPU, that is known only at a log line or a save.
 
     A skip does not count towards a limit while fp16's scale can still fall, which may be the cure.
     """
@@ -23,27 +20,24 @@ class SkippedUpdates:
     def __init__(self, limit: int) -> None:
         self.total = 0
         self.is_known_to_have_skipped = False
-        """Whether an unread update was skipped, as far as the host can tell without waiting."""
+        """Whether one was noted as skipped since `collect`."""
         self._limit = limit
         self._counted = 0
         self._streaks: dict[str, int] = {}
-        self._unread: list[tuple[int, str, Tensor | bool, Tensor | bool]] = []
+        self._unread: list[tuple[int, str, bool, bool]] = []
 
-    def note(self, step: int, update: str, was_taken: Tensor | bool, scale_can_fall: Tensor | bool) -> None:
+    def note(self, step: int, update: str, was_taken: bool, scale_can_fall: bool) -> None:
         self._unread.append((step, update, was_taken, scale_can_fall))
-        self.is_known_to_have_skipped |= was_taken is False
+        self.is_known_to_have_skipped |= not was_taken
 
     def collect(self, progress: Progress, examine: Callable[[int], None], samples_of: SamplesOf) -> list[int]:
-        """The steps skipped since the last call. It waits for the device, and raises if there are too many.
+        """The steps skipped since the last call. It raises if there are too many.
 
         Each step that counts is first given to `examine`.
         """
         unread, self._unread, self.is_known_to_have_skipped = self._unread, [], False
-        on_device = [flag for _, _, *flags in unread for flag in flags if isinstance(flag, Tensor)]
-        read = iter(torch.stack(on_device).tolist() if on_device else ())
         skipped, counted = [], set()
-        for step, update, *flags in unread:
-            was_taken, scale_can_fall = (next(read) if isinstance(flag, Tensor) else flag for flag in flags)
+        for step, update, was_taken, scale_can_fall in unread:
             if was_taken:
                 self._streaks[update] = 0
                 continue

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from math import inf, isfinite, nan
+from math import nan
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from trainer.core.devices import is_asynchronous
 from trainer.core.distributed import SharedFlag
 from trainer.core.errors import TrainerError, UsageError, explain_size_error, suggestion
+from trainer.core.labels import labelled
 from trainer.core.layout import Layout, MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.libraries.torch_internals import foreach_mul_, foreach_norm
@@ -26,7 +27,7 @@ from trainer.parallel.kinds import Parallel
 from trainer.step.label_means import LabelMeans
 from trainer.step.loss import Loss, as_loss
 from trainer.step.meters import Meters
-from trainer.step.stepping import SkippableStep, takes_sparse_gradients
+from trainer.step.stepping import FiniteCheck, SkippableStep, takes_sparse_gradients
 from trainer.step.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
 
 _GRADIENT = attrgetter("grad")
@@ -58,8 +59,9 @@ class Outcome(NamedTuple):
 
     optimizer_names: list[str]
     losses: list[WeightedLoss]
+    loss: Tensor
     grad_norm: Tensor
-    was_taken: Tensor | bool
+    was_skipped: Tensor | bool
     scale_can_fall: Tensor | bool
 
 
@@ -86,8 +88,10 @@ class Updater:
         """In a run's first step, it watches the losses."""
         self._accelerator = accelerator
         self._device = accelerator.device
+        self._device_type = self._device.type
         self._is_asynchronous = is_asynchronous(self._device)
         self._steps: dict[str, SkippableStep] = {}
+        self._is_not_finite = FiniteCheck(self._device)
         self._flag = flag
         self._precision = precision
         self._meters = meters
@@ -107,7 +111,7 @@ class Updater:
             gradients_are_overwritten=self._uses_cuda_graphs,
         )
         self.reducer = parallel.reducer(setup)
-        self._convolutions = CpuConvolutions(models) if self._device.type == "cpu" else nullcontext()
+        self._convolutions = CpuConvolutions(models) if self._device_type == "cpu" else nullcontext()
         has_sync_bn = bool(sync_batchnorm_layers(models))
         if has_sync_bn and layout.micro_batches % layout.ranks:
             raise UsageError(
@@ -118,69 +122,75 @@ class Updater:
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
         self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or gathers or parallel.splits_weights)
 
+    def write_rates(self) -> None:
+        """Call it before a step, so that the step itself copies nothing to the device."""
+        for step in self._steps.values():
+            step.write_rates()
+
     def accumulate_gradient(
         self, names: list[str], loss_fn: Callable[[Any], Any], micro_batches: Sequence[MicroBatch]
     ) -> Gradient:
         """Give the named optimizers' parameters the gradient of the weighted mean loss of the global batch."""
         parameters = self._reset_gradients(names)
-        optimizers = [self.optimizers[name] for name in names]
-        label = "+".join(names)
         self._buffers.remember()
         if self.label_means:
             self.label_means.updates += 1
         # The batch's total weight is known only afterwards. What stands in for it must not depend on the number of
         # ranks, or fp16 would overflow at other steps.
-        expected_weight = self._precision.last_total_weights.get(label, self._batch_size)
+        expected_weight = self._precision.last_total_weights.get("+".join(names), self._batch_size)
         self.reducer.begin(parameters)
         with self._convolutions:
             losses = self._forward_and_backward(loss_fn, micro_batches, expected_weight)
-        statistics = self.reducer.finish()
+        with labelled("sums"):
+            return self._finish_gradient(names, parameters, losses, expected_weight)
 
+    def _finish_gradient(
+        self, names: list[str], parameters: list[nn.Parameter], losses: list[WeightedLoss], expected: Tensor | int
+    ) -> Gradient:
+        statistics = self.reducer.finish()
         gradients = _gradients(parameters)
         if any(map(_IS_SPARSE, gradients)):
-            _prepare_sparse_gradients(optimizers)
+            _prepare_sparse_gradients([self.optimizers[name] for name in names])
             gradients = _gradients(parameters)
         scaler = self._precision.scaler
         was_scaled = scaler.is_enabled() and bool(gradients)
         if was_scaled:
             with self.reducer.stepping():
-                for optimizer in optimizers:
-                    scaler.unscale_(optimizer)
+                for name in names:
+                    scaler.unscale_(self.optimizers[name])
         loss = losses[0].value
         if statistics is not None:
             total = unpack_statistics(statistics, self._is_asynchronous)
             self._flag.receive(total.raised_flags)
-            loss = divide_by_total_weight(
-                self.reducer.own_parts(gradients), total, expected_weight, self._precision.dtype
-            )
+            loss = divide_by_total_weight(self.reducer.own_parts(gradients), total, expected, self._precision.dtype)
             if scaler.is_enabled():
                 weight = torch.as_tensor(total.weight, dtype=self._precision.dtype)
-                self._precision.last_total_weights[label] = torch.where(weight > 0, weight, expected_weight)
+                self._precision.last_total_weights["+".join(names)] = torch.where(weight > 0, weight, expected)
         return Gradient(names, parameters, losses, loss, was_scaled)
 
     def step_optimizers(self, gradient: Gradient) -> Outcome:
         """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
-        names, loss = gradient.optimizer_names, gradient.loss
-        gradients = _gradients(gradient.parameters)
-        grad_norm = self.reducer.total_norm(gradients, self._total_norm) if gradients else torch.zeros_like(loss)
-        # Both values are the same on every rank, so either all ranks take the step or all skip it.
-        is_finite = (
-            (loss + grad_norm).abs_() < inf if self._is_asynchronous else isfinite(loss.item() + grad_norm.item())
-        )
-        was_taken = self._buffers.share_or_roll_back(self._accelerator, is_finite)
-        if self._clip_grad is not None and gradients:
-            factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
-            foreach_mul_(self.reducer.own_parts(gradients), factor)
-        for name in names:
-            with self.reducer.stepping():
-                self._steps[name](was_taken)
+        names, parameters, losses, loss, was_scaled = gradient
+        reducer = self.reducer
+        with labelled("optimizer"):
+            gradients = _gradients(parameters)
+            grad_norm = reducer.total_norm(gradients, self._total_norm) if gradients else torch.zeros_like(loss)
+            # Both values are the same on every rank, so either all ranks take the step or all skip it.
+            ranks = self._accelerator if self._layout.ranks > 1 and reducer.is_synced else None
+            was_skipped = self._buffers.share_or_roll_back(ranks, self._is_not_finite, [loss, grad_norm])
+            if self._clip_grad is not None and gradients:
+                factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
+                foreach_mul_(reducer.own_parts(gradients), factor)
+            with reducer.stepping():
+                for name in names:
+                    self._steps[name](was_skipped)
 
-        scale_can_fall: Tensor | bool = False
-        if gradient.was_scaled:
-            scaler = self._precision.scaler
-            scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
-            scaler.update()
-        return Outcome(names, gradient.losses, grad_norm, was_taken, scale_can_fall)
+            scale_can_fall: Tensor | bool = False
+            if was_scaled:
+                scaler = self._precision.scaler
+                scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
+                scaler.update()
+        return Outcome(names, losses, loss, grad_norm, was_skipped, scale_can_fall)
 
     def check_collective(self, call: str) -> None:
         """Refuse a call that waits for the other ranks, if they may not make it. In a real update they do."""
@@ -208,7 +218,7 @@ class Updater:
                     f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
                 )
             if name not in self._steps:  # A task may step another optimizer itself, such as one with a closure.
-                self._steps[name] = SkippableStep(self.optimizers[name], self._device)
+                self._steps[name] = SkippableStep(self.optimizers[name], self._device, self._precision.dtype)
             for group in self.optimizers[name].param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None  # One that has been frozen would keep stepping on its last gradient.
@@ -225,22 +235,21 @@ class Updater:
         """Give the reducer each micro-batch's loss, times its share of the expected weight."""
         losses: list[WeightedLoss] = []
 
-        def forward() -> tuple[Tensor, Tensor | None]:
+        def forward() -> tuple[Tensor, Tensor | None, Tensor | None]:
             value, logs, weight = self._compute_loss(loss_fn, micro_batch)
-            losses.append(WeightedLoss(value.detach(), logs, weight))
-            statistics = None
+            losses.append(WeightedLoss(detached := value.detach(), logs, weight))
             if self._layout.micro_batches > 1:
                 dtype = self._precision.dtype
-                statistics = pack_statistics(value.detach(), weight, self._flag.is_raised, dtype, self._is_asynchronous)
-                value = value * (weight / expected_weight)
-            elif isinstance(weight, Tensor) or weight == 0:
-                value = value * (weight != 0)
-            return value, statistics
+                statistics = pack_statistics(detached, weight, self._flag.is_raised, dtype, self._is_asynchronous)
+                return value * (weight / expected_weight), None, statistics
+            if isinstance(weight, Tensor):  # A weight of 0 leaves no gradient.
+                return value, weight.sign(), None
+            return value if weight else value * 0, None, None
 
         for _ in range(self.reducer.padding):
             seed_generators(micro_batches[0].seed, self._device)
             with self._meters.paused():
-                self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None))
+                self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None, None))
             self._buffers.restore()
 
         # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
@@ -261,7 +270,7 @@ class Updater:
     def _compute_loss(self, loss_fn: Callable[[Any], Any], micro_batch: MicroBatch) -> tuple[Tensor, Any, Any]:
         """The loss as a scalar of at least float32, the values to log, and its weight."""
         # Entering a disabled autocast takes time, and is needed only to switch off one that the caller has entered.
-        needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device.type)
+        needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device_type)
         with self._precision.autocast() if needs_autocast else nullcontext():
             if not micro_batch.samples:
                 value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
@@ -276,8 +285,10 @@ class Updater:
         if weight is None or not micro_batch.samples:
             weight = micro_batch.samples
         elif isinstance(weight, Tensor):
-            stays_on_device = self._is_asynchronous and weight.device == value.device
-            weight = weight.detach().reshape(()).to(value) if stays_on_device else weight.item()
+            if not (self._is_asynchronous and weight.device == value.device):
+                weight = weight.item()
+            elif weight.requires_grad or weight.ndim or weight.dtype != value.dtype:
+                weight = weight.detach().reshape(()).to(value)
         if not value.requires_grad and weight != 0:
             raise UsageError(
                 "The loss has no gradient: it was detached, computed under no_grad, or uses no trainable "

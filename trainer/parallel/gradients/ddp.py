@@ -49,7 +49,7 @@ class DDPReducer(GradientReducer["_Workspace"]):
     def backward(self, number: int, forward: Forward) -> None:
         trained = self._trained
         module, buckets, sparse = trained.workspace
-        is_shared = number == self._last_to_run and self._is_synced
+        is_shared = number == self._last_to_run and self.is_synced
 
         def loss_for_ddp() -> Tensor:
             loss = self._run_forward(forward)
@@ -74,7 +74,7 @@ class DDPReducer(GradientReducer["_Workspace"]):
         self._protect_gradients(number)
 
     def finish(self) -> Tensor | None:
-        if not self._is_synced:
+        if not self.is_synced:
             return super().finish()
         _, buckets, sparse = self._trained.workspace
         for parameter in sparse:

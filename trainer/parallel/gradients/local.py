@@ -11,14 +11,15 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.labels import labelled
 from trainer.core.layout import Layout
 from trainer.libraries.torch_internals import gives_sparse_gradient
 
 Workspace = TypeVar("Workspace")
-Forward = Callable[[], tuple[Tensor, Tensor | None]]
-"""Gives a micro-batch's loss, and its statistics: a few numbers, such as its weight, that are summed with the gradient.
+Forward = Callable[[], tuple[Tensor, Tensor | None, Tensor | None]]
+"""Gives a micro-batch's loss; a factor for its gradient, or None; and its statistics.
 
-A batch that is only one micro-batch has no statistics.
+Those are a few numbers, such as its weight, that are summed with the gradient. A batch of one micro-batch has none.
 """
 
 
@@ -66,12 +67,12 @@ class GradientReducer(Generic[Workspace]):
 
     def __init__(self, setup: ReducerSetup) -> None:
         self._setup = setup
-        self._backward = setup.accelerator.backward  # Under fp16, it scales the loss.
+        self._factor: Tensor | None = None
         self._last_to_run = setup.layout.held[0]
         self._sets: dict[tuple[int, ...], TrainedSet[Workspace]] = {}
         self._statistics: list[Tensor] = []
         self._protected: set[int] = set()
-        self._is_synced = True
+        self.is_synced = True
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         """Start a sum for these parameters, whose gradients are None."""
@@ -121,11 +122,11 @@ class GradientReducer(Generic[Workspace]):
     @contextmanager
     def unsynced(self) -> Iterator[None]:
         """Ranks keep their gradients to themselves, which is only of use for timing what sharing them costs."""
-        self._is_synced = False
+        self.is_synced = False
         try:
             yield
         finally:
-            self._is_synced = True
+            self.is_synced = True
 
     def _new_set(self, parameters: list[nn.Parameter]) -> TrainedSet[Workspace]:
         members = set(parameters)
@@ -137,10 +138,15 @@ class GradientReducer(Generic[Workspace]):
         """Called when sets have been dropped, which something else may still hold."""
 
     def _run_forward(self, forward: Forward) -> Tensor:
-        loss, statistics = forward()
+        with labelled("forward"):
+            loss, self._factor, statistics = forward()
         if statistics is not None:
             self._statistics.append(statistics)
         return loss
+
+    def _backward(self, loss: Tensor, inputs: list[Tensor] | None = None) -> None:
+        with labelled("backward"):  # Under fp16, Accelerate scales the loss.
+            self._setup.accelerator.backward(loss, gradient=self._factor, inputs=inputs)
 
     def _own_statistics(self) -> Tensor:
         return torch.stack(self._statistics).sum(0) if len(self._statistics) > 1 else self._statistics[0]

@@ -60,7 +60,7 @@ class TreeReducer(GradientReducer["_Vectors"]):
         layout, parameters = self._setup.layout, self._trained.parameters
         missing = sorted(self._missing)
         count_as_missing(next(iter(self._tree.sums.values())).missing_counts, missing)
-        is_shared = layout.ranks > 1 and self._is_synced
+        is_shared = layout.ranks > 1 and self.is_synced
         total = self._sum_over_ranks() if is_shared else self._tree.total()
         for parameter, gradient in zip(parameters, total.gradients, strict=True):
             parameter.grad = gradient if gradient.dtype == parameter.dtype else gradient.to(parameter.dtype)

@@ -1,37 +1,29 @@
 """What a loader worker does for images: it turns a micro-batch's indices into cropped and augmented uint8 pixels."""
 
-import copy
 import math
 import mmap
-import random
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image, ImageFilter
-from timm.data import DEFAULT_CROP_PCT
-from timm.data.transforms_factory import transforms_imagenet_eval, transforms_imagenet_train
+from PIL import Image
 from torch.utils.data import default_collate
-from torchvision.transforms import InterpolationMode, RandomGrayscale, TrivialAugmentWide
 
-from trainer.core.errors import UsageError
 from trainer.data.fetching import Allocate, BatchDataset
 from trainer.data.order import Fetched, Job
+from trainer.data.placing import Placer
 from trainer.data.sources.iterated import is_iterable
-from trainer.tasks.vision.images.crops import copy_flipped, random_box, resize, shift, shorten_for_evaluation
 from trainer.tasks.vision.images.decode import BadImageError, as_picture, as_pixels
+from trainer.tasks.vision.images.resident import ResidentImages
+from trainer.tasks.vision.images.views import views_at, views_by_size
 from trainer.tasks.vision.settings import ImageSettings
 from trainer.tasks.vision.sources.image_set import ImageSet, Pixels, Store
 from trainer.tasks.vision.sources.sharded_images import ShardedImages
 
 _THUMBNAIL_SIDE = 160
 
-CropWriter = Callable[[np.ndarray, int], None]
-"""Crops images of one size, and writes them into a micro-batch starting at the given position."""
 TINY_SIDE = 64
 _MAX_CACHE_BYTES = 2 << 30
 
@@ -59,12 +51,19 @@ class ImageBatches(BatchDataset):
         self._channels_last = channels_last
         self._skip_bad = skip_bad
         view_settings = settings if isinstance(settings, list) else [settings]
-        self._views_by_size = [_views_by_size(view, training) for view in view_settings]
+        self._views_by_size = [views_by_size(view, training) for view in view_settings]
         self._channels = view_settings[0].in_chans or 3
         self._cache = PixelCache.if_tiny(images.store, self._channels) if isinstance(images, ImageSet) else None
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def resident(self, placer: Placer, workers: int) -> ResidentImages | None:
+        if not self._cache:
+            return None
+        shape, take = self._cache.shape, self._cache.take
+        images = ResidentImages(self.images, shape, take, self._views_by_size, self._has_views, placer, workers)
+        return images if images.is_possible() else None
 
     def _empty_images(self, allocate: Allocate, count: int, side: int) -> torch.Tensor:
         memory = allocate(count * self._channels * side * side)
@@ -73,9 +72,8 @@ class ImageBatches(BatchDataset):
         return memory.view(count, self._channels, side, side)
 
     def fetch(self, job: Job, allocate: Allocate) -> Fetched:
-        step, length = job.position or (-1, 1)  # A pass outside training takes the last size.
         indices = job.indices
-        views = [by_size[max(-1, len(by_size) * step // length)] for by_size in self._views_by_size]
+        views = views_at(job, self._views_by_size)
         sides = [view.least_side for view in views]
         outputs = [self._empty_images(allocate, len(indices), view.size) for view in views]
         slots = [output.numpy().transpose(0, 2, 3, 1) for output in outputs]
@@ -134,115 +132,6 @@ class ImageBatches(BatchDataset):
         return as_pixels(image, self._channels), label
 
 
-def _views_by_size(settings: ImageSettings, training: bool) -> list["_View"]:
-    """One view for each image size that the run goes through, in order."""
-    kind = _RandomView if training and not settings.no_aug else _CentreView
-    return [kind(_resized(settings, side)) for side in (training and settings.train_img_size) or [0]]
-
-
-def _resized(settings: ImageSettings, side: int) -> ImageSettings:
-    changed = copy.copy(settings)
-    changed.img_size = side or settings.img_size
-    return changed
-
-
-class _View(ABC):
-    least_side = 0
-    """A photo may be reduced to this short side and still give every crop at full detail. 0 means never reduce."""
-    policy: Callable[[Image.Image], Image.Image] | None = None
-
-    def __init__(self, settings: ImageSettings) -> None:
-        assert settings.img_size and settings.mean and settings.in_chans and settings.interpolation
-        self.size = settings.img_size
-        self._settings = settings
-        self._interpolation = settings.interpolation
-        self._timm_options: dict[str, Any] = {
-            "img_size": settings.img_size,
-            "interpolation": settings.interpolation,
-            "mean": settings.mean * (settings.in_chans // len(settings.mean)),  # the colour of any border
-            "use_prefetcher": True,
-        }
-
-    @abstractmethod
-    def crop_writer(self, batch: np.ndarray) -> CropWriter:
-        """Draw the micro-batch's random numbers, and return the function that writes crops into `batch`."""
-
-
-class _CentreView(_View):
-    """Uses timm's own evaluation transform, so that metrics equal timm's to the last digit."""
-
-    def __init__(self, settings: ImageSettings) -> None:
-        super().__init__(settings)
-        shape: dict[str, Any] = {"crop_pct": settings.crop_pct, "crop_mode": settings.crop_mode}
-        self._transform = transforms_imagenet_eval(**shape, **self._timm_options)
-        self._resized_side = math.floor(self.size / (settings.crop_pct or DEFAULT_CROP_PCT))
-
-    def crop_writer(self, batch: np.ndarray) -> CropWriter:
-        def write(pixels: np.ndarray, first: int) -> None:
-            if self._settings.crop_pct != 1 or pixels.shape[1:] != batch.shape[1:]:
-                pixels = np.stack([self._crop(each) for each in pixels]).transpose(0, 2, 3, 1)
-            batch[first : first + len(pixels)] = pixels
-
-        return write
-
-    def _crop(self, image: np.ndarray) -> torch.Tensor:
-        crop_mode = self._settings.crop_mode or "center"
-        image = shorten_for_evaluation(image, self._resized_side, self.size, crop_mode, self._interpolation)
-        return self._transform(as_picture(image))
-
-
-class _RandomView(_View):
-    def __init__(self, settings: ImageSettings) -> None:
-        super().__init__(settings)
-        self.least_side = self.size
-        if settings.crop_padding is None:
-            assert settings.scale and settings.ratio
-            narrowest = settings.scale[0] * min(settings.ratio[0], 1 / settings.ratio[1])
-            self.least_side = math.ceil(self.size / min(1, math.sqrt(narrowest)))
-        # Unless forced, timm drops colour jitter when a policy is set, even if jitter was asked for.
-        colour: dict[str, Any] = {"color_jitter": settings.color_jitter or None, "force_color_jitter": True}
-        aa = None if settings.aa == "trivial" else settings.aa
-        try:
-            _, policy, _ = transforms_imagenet_train(auto_augment=aa, separate=True, **colour, **self._timm_options)
-        except (AssertionError, ValueError) as error:
-            raise UsageError(f"--aa is {settings.aa}, which is not one of timm's policies: {error}") from error
-        if settings.aa == "trivial":
-            policy.transforms.insert(0, TrivialAugmentWide(interpolation=InterpolationMode(self._interpolation)))
-        if settings.grayscale_prob:
-            policy.transforms.append(RandomGrayscale(settings.grayscale_prob))
-        if settings.gaussian_blur_prob:
-            policy.transforms.append(partial(_blur, settings.gaussian_blur_prob))
-        self.policy = policy if policy.transforms else None
-
-    def crop_writer(self, batch: np.ndarray) -> CropWriter:
-        settings = self._settings
-        size = self.size
-        rng = random.Random(random.getrandbits(64))
-        shifts = np.random.random_sample((len(batch), 2))
-        flips = np.random.random_sample((len(batch), 2)) < np.array([settings.vflip, settings.hflip])
-
-        def write_resized_crops(pixels: np.ndarray, first: int) -> None:
-            assert settings.scale and settings.ratio
-            for place, image in enumerate(pixels, first):
-                top, left, rows, columns = random_box(len(image), image.shape[1], settings.scale, settings.ratio, rng)
-                crop = resize(image[None, top : top + rows, left : left + columns], size, size, self._interpolation)
-                copy_flipped(batch[place : place + 1], crop, *flips[place].tolist())
-
-        def write_shifted(pixels: np.ndarray, first: int) -> None:
-            places = slice(first, first + len(pixels))
-            crops = shift(pixels, size, settings.crop_padding or 0, shifts[places], self._interpolation)
-            for axis, chosen in enumerate(flips[places].T, 1):
-                crops[chosen] = np.flip(crops[chosen], axis)
-            batch[places] = crops
-
-        return write_resized_crops if settings.crop_padding is None else write_shifted
-
-
-def _blur(chance: float, picture: Image.Image) -> Image.Image:
-    """Pillow's blur is much faster than torchvision's, and needs no kernel that fits in the image."""
-    return picture.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2))) if random.random() < chance else picture
-
-
 def tiny_shape(store: Store, channels: int | None) -> tuple[int, ...] | None:
     """The images' shape, if a few samples from across the store all share it and it is tiny. Otherwise None."""
     shapes = set()
@@ -258,7 +147,7 @@ class PixelCache:
     """Caches each image's pixels when it is first decoded, in memory that forked workers share."""
 
     def __init__(self, store: Store, shape: tuple[int, ...]) -> None:
-        self._store, self._shape = store, shape
+        self._store, self.shape = store, shape
         if isinstance(store, Pixels) and store.array.shape[1:] == shape:
             self._is_cached = np.ones(len(store), bool)
             self._pixels = store.array
@@ -268,7 +157,7 @@ class PixelCache:
         self._pixels = memory[len(store) :].reshape(-1, *shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._store, self._shape)
+        return type(self), (self._store, self.shape)
 
     @classmethod
     def if_tiny(cls, store: Store, channels: int) -> Self | None:
@@ -279,10 +168,10 @@ class PixelCache:
         """Those images as one array; or None, if any is unreadable or of another size."""
         for row in np.asarray(rows)[~self._is_cached[rows]].tolist():
             try:
-                pixels = self._store.pixels(row, self._shape[-1])
+                pixels = self._store.pixels(row, self.shape[-1])
             except BadImageError:
                 return None
-            if pixels.shape != self._shape:
+            if pixels.shape != self.shape:
                 return None
             self._pixels[row] = pixels
             self._is_cached[row] = True

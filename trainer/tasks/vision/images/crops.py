@@ -61,6 +61,18 @@ def shift(pixels: np.ndarray, size: int, padding: int, draws: np.ndarray, interp
     return windows[np.arange(len(pixels)), top, left, 0]
 
 
+def resizing_weights(length: int, size: int, interpolation: str) -> torch.Tensor:
+    """The float64 matrix of (size, length) by which `resize` multiplies one axis, before it rounds half up.
+
+    On uint8, torch's filter has weights of 16 bits, with as many of those after the point as the largest allows.
+    """
+    unit_rows = torch.eye(length, dtype=torch.float64, device="cpu")[None, None]
+    weights = F.interpolate(unit_rows, (length, size), mode=interpolation, antialias=True)[0, 0].T
+    largest = weights.max().item()
+    scale = next((2**bits for bits in range(22) if int(0.5 + largest * 2 ** (bits + 1)) >= 2**15), 2**22)
+    return (weights * scale + weights.sign() / 2).trunc() / scale
+
+
 def shorten_for_evaluation(image: np.ndarray, side: int, size: int, crop_mode: str, interpolation: str) -> np.ndarray:
     """Do the resizing of timm's evaluation transform where timm's own would fail or run out of memory.
 
@@ -100,7 +112,7 @@ def _enlarged_window(
     image: np.ndarray, resized: tuple[int, int], corner: Sequence[int], shape: tuple[int, int], interpolation: str
 ) -> np.ndarray:
     """A window on the image, as if the image had been enlarged to `resized` and mirrored at its edges."""
-    rows, columns = (_mirrored(corner[axis] + np.arange(shape[axis]), resized[axis]) for axis in (0, 1))
+    rows, columns = (mirrored(corner[axis] + np.arange(shape[axis]), resized[axis]) for axis in (0, 1))
     first = np.array([rows.min(), columns.min()])
     last = np.array([rows.max(), columns.max()]) + 1
     start, end = (edge * image.shape[:2] / resized for edge in (first, last))
@@ -114,7 +126,7 @@ def _enlarged_window(
     return part[np.ix_(rows - first[0], columns - first[1])]
 
 
-def _mirrored(positions: np.ndarray, length: int) -> np.ndarray:
+def mirrored(positions: np.ndarray, length: int) -> np.ndarray:
     """Positions beyond either end are reflected back, as by numpy's "reflect" padding."""
     period = max(1, 2 * (length - 1))
     return np.minimum(positions % period, -positions % period)
