@@ -120,11 +120,8 @@ def test_workers():
 def test_the_compiler():
     layer = nn.Identity()
     assert compiler_internals.without_compile_wrapper(torch.compile(layer, backend="eager")) is layer
-    assert compiler_internals.compiled_call(layer) is None
-    compiler_internals.compile_in_place(layer, None)
-    assert callable(compiler_internals.compiled_call(layer))
-    compiler_internals.set_compiled_call(layer, abs)
-    assert layer(-1) == 1
+    with compiler_internals.compiler_options(suppress_errors=True):
+        assert torch.compile(lambda tensor: tensor + 3, backend=lambda *_: 1 / 0)(torch.zeros(1)) == 3
     graphs = compiler_internals.count_compiled_graphs()
     torch.compile(lambda tensor: tensor + 1, backend="eager")(torch.zeros(1))
     assert compiler_internals.count_compiled_graphs() == graphs + 1

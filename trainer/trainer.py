@@ -366,6 +366,7 @@ class Trainer:
         self.__runtime.has_built_optimizer = True
         return create_optimizer(trained, self.config, self.device, **overrides)
 
+    @torch.compiler.disable
     def measure(self, function: Callable[[Any], Any], batches: list[Any] | Loader) -> Any:
         """The exact mean of a tensor, or of a dict of them, over a step's batches or a whole loader.
 
@@ -388,6 +389,7 @@ class Trainer:
         """In `eval_step`, a batch's mean loss in any of the forms of `compute_loss`, as sums."""
         return self.__runtime.models.evaluator.weighted_sums(as_loss(loss))
 
+    @torch.compiler.disable
     def gather(self, rows: Any) -> Any:
         """Inside a loss: the rows of the whole global batch, with gradients, as a contrastive loss needs."""
         runtime = self.__runtime
@@ -419,6 +421,7 @@ class Trainer:
     # ---- What a task may read ----
 
     @property
+    @torch.compiler.disable
     def rng(self) -> torch.Generator:
         """A new generator that depends on the seed and step alone: equal for all ranks and micro-batches."""
         return torch.Generator().manual_seed(derive_seed(self.config.seed, "rng", self.progress.step))

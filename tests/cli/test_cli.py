@@ -114,7 +114,6 @@ def test_bad_input_is_told_once_with_no_traceback_and_status_2(arguments, messag
         ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4", "--grad-accum-steps"),
         ("ACCELERATE_USE_FSDP", "true", "FSDP"),
         ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"),
-        ("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR", "--compile"),
     ],
 )
 def test_what_the_launcher_asks_for_is_never_ignored(variable, value, message):

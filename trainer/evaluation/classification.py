@@ -71,6 +71,7 @@ def _class_targets(logits: Tensor, targets: Tensor) -> Tensor:
     return labels.long()
 
 
+@torch.compiler.disable
 def _check_values(logits: Tensor, targets: Tensor) -> None:
     classes = logits.shape[1]
     if not targets.is_floating_point():

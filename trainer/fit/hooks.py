@@ -18,8 +18,6 @@ def between_steps(runtime: Runtime, *hooks: str) -> Iterator[None]:
     """If the user has written one of the hooks, a model that is being called on any rank is progress for all."""
     with ExitStack() as stack:
         if any(map(runtime.is_users, hooks)):
-            if runtime.task.config.compile:  # The hook below would be compiled into the models.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(register_module_forward_pre_hook(_note_call))
             if runtime.accelerator.num_processes > 1:
                 stack.enter_context(watchdog.sharing_progress(default_store()))

@@ -59,6 +59,7 @@ def do_what_is_due(session: Session) -> None:
 def update(stage: Stage, names: list[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
     """Step the named optimizers on the gradient of the whole global batch."""
     micro_batches = stage.step.micro_batches(batches, "update", stage.updates_in_step)
+    loss_fn = stage.compiler.loss(loss_fn) if stage.compiler else loss_fn
     # Forward and backward on each of this rank's micro-batches, each under its own seed and from the same buffers.
     # Afterwards every rank holds the gradient of the weighted mean loss over all ranks' micro-batches.
     gradient = stage.updater.accumulate_gradient(names, loss_fn, micro_batches)

@@ -22,7 +22,7 @@ from trainer.data.loader import Loader, Loaders
 from trainer.fit.attributes import Attributes
 from trainer.fit.models import Models, build_models
 from trainer.fit.pitfalls import Pitfalls
-from trainer.launch.accelerator import create_accelerator, launcher_sharding
+from trainer.launch.accelerator import create_accelerator, launcher_compiling, launcher_sharding
 from trainer.models.buffers import share_state
 from trainer.models.given import GivenParts
 from trainer.models.precision import Precision
@@ -79,7 +79,8 @@ class Runtime:
         check_config(asked, task.Config)
         # The Config is copied, because its unset values get filled in.
         kind = type(asked) if isinstance(asked, task.Config) else task.Config
-        config = task.config = kind(**asked.as_dict() | launcher_sharding())
+        values = asked.as_dict() | launcher_sharding()
+        config = task.config = kind(**values | launcher_compiling(values))
         self.given_settings = config.as_dict()
         self.has_batch_size = "batch_size" not in left_at_default(asked) or config.batch_size != asked.batch_size
         if given.optimizer is not None and "sched" in left_at_default(asked):

@@ -18,7 +18,7 @@ from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.streams import Positions, Streams
 from trainer.fit.hooks import between_steps
 from trainer.fit.runtime import Runtime
-from trainer.models.compiling import checking_compilation
+from trainer.models.compiling import Compiler
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.settings.reads import UnreadSettings
 from trainer.step.evaluation_point import EvaluationPoint
@@ -113,7 +113,7 @@ class Stage:
         self._end_epoch = runtime.hook("end_epoch")
         self._around_end_of_epoch = partial(between_steps, runtime, "end_epoch")
         self._has_hooks = self._may_draw = runtime.overrides(*_STEP_HOOKS)
-        self._is_compiled = bool(config.compile)
+        self.compiler = Compiler(models.by_name.values(), config) if config.compile else None
         self.updates_in_step = 0
         self.outcomes: list[Outcome] = []
         self.watcher: Watcher | None = None
@@ -170,8 +170,8 @@ class Stage:
 
     def train_step(self, batches: list[Any]) -> list[Outcome]:
         """On a GPU this only queues kernels, which leave the outcomes there."""
-        if self._is_compiled and self._progress.is_first_step:
-            with checking_compilation(self._models.by_name.values()):
+        if self.compiler:
+            with self.compiler.step():
                 self._train_step(batches)
         else:
             self._train_step(batches)

@@ -10,7 +10,13 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
-from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, parse_flag_from_env, patch_environment
+from accelerate.utils import (
+    AutocastKwargs,
+    DistributedDataParallelKwargs,
+    TorchDynamoPlugin,
+    parse_flag_from_env,
+    patch_environment,
+)
 
 from trainer.core.devices import fastest_precision
 from trainer.core.errors import UsageError
@@ -27,7 +33,6 @@ _UNSUPPORTED_LAUNCHER_SETTINGS = {
     "FSDP_OFFLOAD_PARAMS": "weights that are offloaded to the CPU, which is not supported. Set it to false.",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM, which is not supported. Use launch_configs/multi_gpu.yaml.",
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient accumulation. Use --grad-accum-steps instead.",
-    "ACCELERATE_DYNAMO_BACKEND": "a dynamo backend. Use --compile instead.",
 }
 
 
@@ -164,6 +169,17 @@ def launcher_sharding() -> dict[str, Any]:
     return {"shard": True} | (
         {"grad_checkpointing": True} if parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING") else {}
     )
+
+
+def launcher_compiling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A launcher's dynamo backend switches --compile on, in the launcher's mode unless the flag names one."""
+    launcher = TorchDynamoPlugin()
+    if launcher.backend == "NO":
+        return {}
+    for name in "bitwise", "shard":
+        if settings[name]:
+            raise UsageError(f"The launcher asks for a dynamo backend, which cannot be used with --{name}. Remove one.")
+    return {"compile": launcher.mode} if settings["compile"] in (True, False) else {}
 
 
 def launcher_block_classes() -> list[str]:

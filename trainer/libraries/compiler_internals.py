@@ -1,26 +1,15 @@
 """The private names of torch.compile. The compiler takes a while to import, so each function does that itself."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 
-def compile_in_place(model: nn.Module, mode: str | None) -> None:
-    # Without a frame around it, torch 2.11 skips a `forward` of its own, such as nn.Sequential's.
-    with torch._dynamo.config.patch(wrap_top_frame=type(model).forward.__module__.startswith("torch.")):
-        model.compile(mode=mode)
-
-
-def compiled_call(model: nn.Module) -> Any:
-    """What a call of the model runs once it has been compiled in place, and None before."""
-    return model._compiled_call_impl
-
-
-def set_compiled_call(model: nn.Module, call: Callable[..., Any]) -> None:
-    """A forward hook would be compiled with the model. A replaced `forward` would tie each copy to the original."""
-    model._compiled_call_impl = call
+def compiler_options(**options: Any) -> AbstractContextManager[None]:
+    """`torch.compiler.config` has only a few of them."""
+    return torch._dynamo.config.patch(**options)
 
 
 def without_compile_wrapper(module: nn.Module) -> nn.Module:

@@ -23,7 +23,6 @@ from trainer.core.errors import (
 )
 from trainer.core.shards import is_sharded, on_all_shards, own_part
 from trainer.libraries.torch_internals import BatchNorm, convert_tensors
-from trainer.models.compiling import compile_model
 from trainer.models.meta_device import fill_in_turn, is_on_meta
 from trainer.settings.config import TrainerSettings
 
@@ -44,7 +43,7 @@ def explaining_large_models() -> Iterator[None]:
 def apply_settings(
     models: dict[str, nn.Module], accelerator: Accelerator, settings: TrainerSettings, will_be_sharded: bool
 ) -> dict[str, nn.Module]:
-    """Freeze, convert and compile the models, and move them to the device. They stay unwrapped, with their own keys."""
+    """Freeze and convert the models, and move them to the device. They stay unwrapped, with their own keys."""
     if any(is_sharded(weight) for model in models.values() for weight in model.parameters()):
         raise UsageError(ALREADY_SHARDED)
     if settings.freeze:
@@ -82,8 +81,6 @@ def _place(accelerator: Accelerator, model: nn.Module, settings: TrainerSettings
             tensor.data = tensor.data.contiguous()
     if settings.channels_last and not waits:  # Shards must be contiguous. Convolutions still follow their inputs.
         _to_channels_last(model)
-    if settings.compile:
-        compile_model(model, settings)
     return model
 
 

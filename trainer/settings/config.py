@@ -357,7 +357,8 @@ class DeviceSettings(Settings):
     """Use the channels-last memory format for weights and images. By default it is on for models that are given by
     name, and off for your own."""
     compile: bool | CompileMode = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Run the training passes through torch.compile. It may name a mode: reduce-overhead adds CUDA graphs."""
+    """Run the models and the loss through torch.compile in training. It may name a mode: reduce-overhead adds CUDA
+    graphs."""
     grad_checkpointing: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Save memory in models of timm and transformers by computing activations again. The run stays the same."""
     tf32: bool | None = None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor
 
@@ -30,6 +31,7 @@ class Meters:
         self._terms: Terms = defaultdict(list)  # It is replaced and never cleared, as unread numbers refer to it.
         self._readings = Readings(accelerator.device)
 
+    @torch.compiler.disable
     def update(self, values: Mapping[str, Number], weight: Number = 1) -> None:
         """Add means over `weight` things, usually a batch's samples. A weight of 0 leaves them out."""
         check_numbers([*values.items(), ("weight", weight)])

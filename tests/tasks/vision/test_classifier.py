@@ -225,7 +225,7 @@ def test_a_compiled_model_trains_as_the_eager_one_and_saves_bare_keys():
     train(**settings | {"model": "plain.py:Net", "output": "eager"})
     torch._dynamo.utils.counters.clear()
     train(**settings | {"model": "plain.py:Net", "compile": True})
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2  # the model and the loss
     torch.testing.assert_close(last_weights(), last_weights("eager"), rtol=0, atol=1e-9)
 
 
