@@ -35,9 +35,10 @@ test-oldest: | $(UV)
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu
 
-# It installs nothing, so that it needs no network.
+# It installs nothing, so that it needs no network. PART=1 to PART=4 each end within ten minutes.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--output $(OUT))
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py \
+		$(if $(PART),--part $(PART)) $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--output $(OUT))
 
 bench: .venv/installed-dev
 	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))

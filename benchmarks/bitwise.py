@@ -16,8 +16,8 @@ from pathlib import Path
 from rounds import race, ratio
 
 from trainer import ImageClassifier
-from trainer.cli.check.ranks import run_ranks
 from trainer.launch.command import tune_allocator
+from trainer.tools.check.ranks import run_ranks
 
 WARM_UP, TIMED = 3, 12
 SETTINGS = {"model": "resnet18", "img_size": 32, "crop_padding": 4, "opt": "sgd", "lr": 0.05, "warmup_steps": 10}

@@ -1,10 +1,11 @@
 """All that one GPU can show, with no network: the promises on one rank and on two that share it, and the speed.
 
-python benchmarks/gpu_check.py [--stages NAME ...] [--output FOLDER] [--rehearse]
+python benchmarks/gpu_check.py [--part 1|2|3|4 | --stages NAME ...] [--output FOLDER] [--rehearse]
 
-After each stage it writes gpu-check.json, and the table for docs/benchmarks.md as gpu-check.md. A stage that outlasts
-its time is ended, and fails. `--rehearse` runs every stage on a CPU at a tiny size, through the branches that a GPU
-takes. A new stage is a function in STAGES that returns its result in words, or raises.
+The stages come in the order of their value, in parts that each end within ten minutes. After each stage it adds the
+result to gpu-check.json, and writes the table for docs/benchmarks.md as gpu-check.md. A stage that outlasts its time is
+ended, and fails. `--rehearse` runs every stage on a CPU at a tiny size, through the branches that a GPU takes. A new
+stage is a function in STAGES that returns its result in words, or raises.
 """
 
 import argparse
@@ -38,12 +39,13 @@ from throughput import Race
 
 from trainer import ImageClassifier, cli
 from trainer.cli.arguments import resolve_task
-from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core import devices
 from trainer.fit.runtime import runtime_of
 from trainer.parallel.gradients.ddp import DDPReducer
 from trainer.run.tensors import load_nested
 from trainer.settings.flags import combine, split_recipe
+from trainer.tasks.vision.images import resident
+from trainer.tools.check.ranks import RanksFailedError, run_ranks
 
 TRAINING = {"data": "photos", "val_fraction": 0.25, "img_size": 32, "report": False, "workers": 0, "log_every": 2}
 CLASSIFIER = TRAINING | {"batch_size": 20, "micro_batch_size": 4, "steps": 6, "eval_every": 3, "keep": 0}
@@ -156,11 +158,17 @@ def sum_over_ranks(device):
     one = torch.ones(1, device=device)
     dist.all_reduce(one)
     assert one.item() == 2
+    if device == "cpu":
+        return "gloo"
+    # torch 2.16 has two back ends for NCCL, and only the object's class tells which one a group has.
+    backend = dist.group.WORLD._get_backend(one.device)  # noqa: SLF001
+    return f"{type(backend).__name__} ({backend.name()}) with NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
 
 
 def require_nccl(machine):
+    """Returns the name of the back end."""
     try:
-        machine.on_ranks(2, sum_over_ranks, machine.device, backend="nccl")
+        return machine.on_ranks(2, sum_over_ranks, machine.device, backend="nccl")
     except RanksFailedError as error:
         if "NCCL error" not in str(error):
             raise
@@ -180,7 +188,7 @@ def train_in_shards(device, output):
 
 
 def sharded_ranks(machine):
-    require_nccl(machine)
+    used = require_nccl(machine)
     for ranks, output in (1, "not sharded"), (2, "sharded"):
         machine.on_ranks(ranks, train_in_shards, machine.device, output, backend="nccl")
     alone, shared = (load_nested(last_checkpoint(run) / "model_ema.safetensors") for run in ("not sharded", "sharded"))
@@ -189,12 +197,11 @@ def sharded_ranks(machine):
     shutil.copytree("sharded", "sharded resumed", ignore=shutil.ignore_patterns(last_checkpoint("sharded").name))
     machine.on_ranks(2, train_in_shards, machine.device, "sharded resumed", backend="nccl")
     assert_same_files("sharded", "sharded resumed")
-    return f"it is within {distance:.0e} of one rank in float64, and resumes bit for bit"
+    return f"over {used}, it is within {distance:.0e} of one rank in float64, and resumes bit for bit"
 
 
 def two_ranks(machine, backend):
-    if backend == "nccl":
-        require_nccl(machine)
+    used = require_nccl(machine) if backend == "nccl" else backend
     if not Path("alone unbroken").exists():
         machine.on_ranks(1, train_classifiers, machine.device, "alone")
     machine.on_ranks(2, train_classifiers, machine.device, backend, backend=backend)
@@ -207,7 +214,8 @@ def two_ranks(machine, backend):
     shutil.copytree(f"{backend} unbroken", f"{backend} resumed", ignore=shutil.ignore_patterns(later))
     machine.on_ranks(2, resume_classifier, machine.device, backend, backend=backend)
     assert_same_files(f"{backend} unbroken", f"{backend} resumed")
-    return f"DDP is within {distance:.0e} of one rank in float64, and resumes bit for bit; --bitwise equals one rank"
+    exact = "resumes bit for bit; --bitwise equals one rank"
+    return f"over {used}, DDP is within {distance:.0e} of one rank in float64, and {exact}"
 
 
 def train_methods(device):
@@ -271,7 +279,7 @@ def from_a_jpeg_pack(machine):
     write_photos("large photos", 16 if machine.is_rehearsal else 16384, (500, 375), "jpg")
     machine.on_ranks(1, with_a_jpeg_decoder, partial(cli.main, ["pack", "large photos", "pack", "--format", "jpeg"]))
     decoder = "" if importlib.util.find_spec("simplejpeg") else ", with Pillow decoding in place of simplejpeg"
-    return machine.race(model="resnet50", data="pack", steps=40, workers=min(14, os.cpu_count())) + decoder
+    return machine.race(model="resnet50", data="pack", steps=40, held=1, workers=min(14, os.cpu_count())) + decoder
 
 
 def gpu_tests(machine):
@@ -286,31 +294,76 @@ def gpu_tests(machine):
     return ended.stdout.strip().splitlines()[-1]
 
 
+def train_on_resident_images(device):
+    for name, settings in ("shifts", {"crop_padding": 4}), ("crops", {"scale": [0.2, 1]}):
+        for is_resident in True, False:
+            if not is_resident:
+                fits_well, resident.fits_well = resident.fits_well, lambda size, device: False
+            changes = {"output": f"{name} {is_resident}", "device": device, "deterministic": True}
+            task = ImageClassifier(ImageClassifier.Config(**CLASSIFIER | settings | changes))
+            task.fit()
+            assert task.loaders["train"].is_resident == is_resident
+        resident.fits_well = fits_well
+        assert_same_files(f"{name} True", f"{name} False")
+
+
+def resident_images(machine):
+    machine.on_ranks(1, train_on_resident_images, machine.device)
+    return "shifts and resized crops on the device give the run that workers give, bit for bit"
+
+
+def share_of_waiting(device, steps):
+    recipe, _ = split_recipe(["cifar10_fast"])
+    short = {"data": "tiny photos", "steps": steps, "device": device, "output": "fast", "report": False}
+    short |= {"batch_size": 8} if device == "cpu" else {}
+    seconds = ImageClassifier(combine(ImageClassifier.Config, recipe, short)).fit()["seconds"]
+    return seconds["data"] / (seconds["data"] + seconds["steps"]), seconds["data"] + seconds["steps"]
+
+
+def fast_recipe(machine):
+    write_photos("tiny photos", 80 if machine.is_rehearsal else 50_000, (32, 32), "png")
+    share, seconds = machine.on_ranks(1, share_of_waiting, machine.device, 4 if machine.is_rehearsal else 2600)
+    return f"of the {seconds:.0f} s of its steps, the host spends {share:.1%} on data"
+
+
+def profile_small_model(machine):
+    flags = ["--model", "resnet18", "--img-size", "32", "--batch-size", "256", "--precision", "bf16", "--seconds", "1"]
+    tiny = ["--model", "test_resnet", "--img-size", "16", "--batch-size", "4", "--steps", "3"]
+    (row,) = json.loads(machine.on_ranks(1, bench, [*(tiny if machine.is_rehearsal else flags), "--json"]))
+    return f"{row['device_ms']:.1f} ms of a step's {row['step_ms']:.1f} are kernels. {row['verdict']}"
+
+
+def bench(flags):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        cli.main(["bench", *flags])
+    return printed.getvalue()
+
+
 SMALL = {"model": "resnet18", "img_size": 32, "steps": 200}
-STAGES = {  # Each has its row's title, its seconds at most, and its function.
-    "gloo": ("Two ranks on one GPU, over gloo", 120, partial(two_ranks, backend="gloo")),
-    "nccl": ("Two ranks on one GPU, over NCCL", 120, partial(two_ranks, backend="nccl")),
-    "methods": ("The five methods", 120, five_methods),
-    "ported": ("A language model with a script's own optimizer and scheduler", 120, ported_script),
-    "shard": ("`--shard` on two ranks, over NCCL", 120, sharded_ranks),
-    "small": ("ResNet-18 at 32 px", 90, partial(Machine.race, **SMALL)),
+STAGES = {  # Each has its part, its row's title, its seconds at most, and its function.
+    "small": (1, "ResNet-18 at 32 px", 90, partial(Machine.race, **SMALL)),
+    "resident": (1, "Resident images", 90, resident_images),
+    "pack": (1, "ResNet-50 at 224 px from a JPEG pack, against a loop that holds its batch", 150, from_a_jpeg_pack),
+    "nccl": (1, "Two ranks on one GPU, over NCCL", 120, partial(two_ranks, backend="nccl")),
+    "host": (1, "`trainer bench` of ResNet-18 at 32 px", 90, profile_small_model),
+    "tests": (2, "`make test-gpu`", 420, gpu_tests),
+    "fast": (2, "`cifar10_fast` on made-up images", 120, fast_recipe),
     "graphs": (
-        "The same with `--compile reduce-overhead`",
+        3,
+        "ResNet-18 at 32 px with `--compile reduce-overhead`",
         240,
         partial(Machine.race, compile="reduce-overhead", **SMALL),
     ),
-    "ddp": (
-        "The same, not compiled, on two ranks over gloo",
-        120,
-        partial(Machine.race, ranks=2, **SMALL | {"steps": 40}),
-    ),
-    "pack": ("ResNet-50 at 224 px from a JPEG pack", 150, from_a_jpeg_pack),
-    "tests": ("`make test-gpu`", 420, gpu_tests),
+    "ddp": (3, "The same, not compiled, on two ranks", 120, partial(Machine.race, ranks=2, **SMALL | {"steps": 40})),
+    "shard": (3, "`--shard` on two ranks, over NCCL", 120, sharded_ranks),
+    "gloo": (4, "Two ranks on one GPU, over gloo", 120, partial(two_ranks, backend="gloo")),
+    "methods": (4, "The five methods", 120, five_methods),
+    "ported": (4, "A language model with a script's own optimizer and scheduler", 120, ported_script),
 }
 
 
 def run_stage(name, is_rehearsal):
-    title, seconds, function = STAGES[name]
+    _, title, seconds, function = STAGES[name]
     began = time.monotonic()
     try:
         status, result = "passed", function(Machine(is_rehearsal, began + seconds))
@@ -332,7 +385,9 @@ def as_table(report):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--part", type=int, choices=sorted({stage[0] for stage in STAGES.values()}))
+    which.add_argument("--stages", nargs="+", choices=STAGES)
     parser.add_argument("--output", type=Path, default=Path())
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
@@ -343,14 +398,18 @@ def main():
     os.environ.update(HF_HUB_OFFLINE="1", PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
     device = "A rehearsal on a CPU" if args.rehearse else torch.cuda.get_device_name()
     report = {"device": device, "torch": torch.__version__, "stages": {}}
+    with contextlib.suppress(FileNotFoundError):  # The parts add up to one table.
+        earlier = json.loads((output / "gpu-check.json").read_text())
+        report = earlier if earlier | {"stages": {}} == report else report
+    names = args.stages or [name for name, stage in STAGES.items() if args.part in (None, stage[0])]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_photos("photos", 80, (40, 40), "png")
-        for name in args.stages:
+        for name in names:
             stage = report["stages"][name] = run_stage(name, args.rehearse)
             (output / "gpu-check.json").write_text(json.dumps(report, indent=2) + "\n")
             (output / "gpu-check.md").write_text(as_table(report), encoding="utf-8")
             print(f"{name}: {stage['status']} after {stage['seconds']} s. {stage['result']}", flush=True)
-    sys.exit(any(stage["status"] == "failed" for stage in report["stages"].values()))
+    sys.exit(any(stage["status"] == "failed" for name, stage in report["stages"].items() if name in names))
 
 
 if __name__ == "__main__":

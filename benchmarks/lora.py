@@ -24,8 +24,8 @@ from rounds import race, ratio
 from torch.utils.data import DataLoader
 
 from trainer import TransformersTrainer
-from trainer.cli.check.ranks import run_ranks
 from trainer.reporting.history import read_lines
+from trainer.tools.check.ranks import run_ranks
 
 MICRO_BATCH, ACCUMULATION, LEARNING_RATE, WARM_UP = 4, 2, 1e-3, 3
 

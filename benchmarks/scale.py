@@ -19,10 +19,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from trainer import Rows, Trainer, cli
-from trainer.cli.check.ranks import run_ranks
 from trainer.core.layout import Layout
 from trainer.data.loader import Loader
 from trainer.data.order import OrderSettings
+from trainer.tools.check.ranks import run_ranks
 
 SAMPLES, BATCH_SIZE, LINES = 30_000_000, 1024, 500_000
 

@@ -27,7 +27,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
 from trainer import Trainer
-from trainer.cli.check.ranks import run_ranks
+from trainer.tools.check.ranks import run_ranks
 
 SIDE, MICRO_BATCH, TIMED_STEPS = 64, 2, 3
 UNTIMED_STEPS = 3  # In its first three passes, the Trainer also checks that the model does not change its own weights.

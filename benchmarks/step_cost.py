@@ -26,9 +26,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from trainer import Trainer
-from trainer.cli.check.ranks import run_ranks
 from trainer.fit.loop import do_what_is_due, take_step
 from trainer.fit.session import open_session
+from trainer.tools.check.ranks import run_ranks
 
 SGD = {"lr": 0.01, "momentum": 0.9}
 STEPS = 50

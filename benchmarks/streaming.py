@@ -23,12 +23,12 @@ import psutil
 from slow_store import BUCKET, slow_store
 
 from trainer import ImageClassifier, cli
-from trainer.cli.check.ranks import run_ranks
 from trainer.core.stores import RemoteFolder, in_parallel
 from trainer.data.shards import checksum_of
 from trainer.fit.runtime import runtime_of
 from trainer.tasks.vision.sources.arrays import ArrayWriter, map_arrays
 from trainer.tasks.vision.sources.sharded_packs import shard_name
+from trainer.tools.check.ranks import run_ranks
 
 SMALL = {"model": "resnet20", "img_size": 8, "report": False, "workers": 0, "batch_size": 256, "micro_batch_size": 64}
 

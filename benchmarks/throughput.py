@@ -3,13 +3,14 @@
 python benchmarks/throughput.py --model resnet50 [--precision bf16] [--compile MODE] [--data FOLDER]
 
 The plain loop reads uint8 images from the host's memory through a DataLoader, normalises them on the device, and is not
-compiled. It has no logging, and asserts only at the end that its loss is finite. The Trainer reads the same images, or
-with --data those files or that pack. On several ranks, as in gpu_check.py, the plain loop uses DDP.
+compiled. It has no logging, and asserts only at the end that its loss is finite. The Trainer gets the same dataset,
+or with --data those files or that pack. On several ranks, as in gpu_check.py, the plain loop uses DDP.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import statistics
 import tempfile
@@ -22,7 +23,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer import ImageClassifier
 
@@ -44,6 +45,8 @@ class Race:
     warm_up: int = 15
     rounds: int = 3
     workers: int = 4
+    held: int = 0
+    """If 1, the plain loop steps on one batch that it holds on the device."""
 
     def now(self):
         torch.get_device_module(self.device).synchronize()
@@ -60,7 +63,8 @@ class Race:
         generator = torch.Generator().manual_seed(0)
         pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
         labels = torch.randint(CLASSES, shape[:1], generator=generator)
-        return Repeated(TensorDataset(pixels, labels), (self.warm_up + self.steps + 1) * self.batch_size * ranks)
+        length = (self.warm_up + self.steps + 1) * self.batch_size * ranks
+        return Subset(TensorDataset(pixels, labels), [index % len(labels) for index in range(length)])
 
     def plain_loop(self, ranks):
         torch.backends.cudnn.benchmark = True
@@ -71,7 +75,10 @@ class Race:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": None}[self.precision]
         scaler = torch.amp.GradScaler(device, enabled=self.precision == "fp16")
         options = {"num_workers": self.workers, "pin_memory": device == "cuda"}
-        for step, (images, labels) in enumerate(DataLoader(self.images(1), self.batch_size, shuffle=True, **options)):
+        batches = DataLoader(self.images(1), self.batch_size, shuffle=True, **options)
+        if self.held:
+            batches = itertools.repeat([each.to(device) for each in next(iter(batches))])
+        for step, (images, labels) in enumerate(batches):
             if step == self.warm_up:
                 began = self.now()
             if step == self.warm_up + self.steps:
@@ -118,17 +125,6 @@ class Race:
         rounds = [(self.plain_loop(ranks), self.trainer(ranks)) for _ in range(self.rounds)]
         plain, ours = (round(images / statistics.median(seconds)) for seconds in zip(*rounds, strict=True))
         return {"plain loop": plain, "Trainer": ours, "shares": [round(peer / own, 3) for peer, own in rounds]}
-
-
-class Repeated(torch.utils.data.Dataset):
-    def __init__(self, dataset, length):
-        self.dataset, self.length = dataset, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.dataset[index % len(self.dataset)]
 
 
 def main():

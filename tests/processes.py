@@ -17,8 +17,8 @@ from typing import Any
 import torch.distributed as dist
 
 from trainer import cli
-from trainer.cli.check.ranks import started_ranks
 from trainer.core.spelling import as_command
+from trainer.tools.check.ranks import started_ranks
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 300

@@ -14,10 +14,11 @@ from torch.utils.data import Dataset
 from toys import mlp, write_images
 
 from trainer import Trainer
-from trainer.cli.bench import describe_bottleneck
-from trainer.cli.bench.trial import flop_counter
 from trainer.data.fingerprints import SAMPLES_COMPARED
 from trainer.recipes import SHIPPED
+from trainer.tools.bench.rows import peak_flops
+from trainer.tools.bench.trial import flop_counter
+from trainer.tools.bench.verdict import describe_bottleneck
 
 SMALL = "--model", "toys:Stateful", "--img-size", 8, "--batch-size", 8, "--steps", 2
 
@@ -66,11 +67,12 @@ def test_a_subclass_is_timed_on_a_held_batch_on_its_loader_and_on_both():
     flops = 2 * 4 * (2 * 4 * 16 + 3 * 16 * 3)
     assert row["flops_per_second"] * row["together_ms"] / 1000 == pytest.approx(flops)
     assert row["peak_memory_bytes"] > 10**8 and row["communication_ms"] is None and not Path("runs").exists()
+    assert row["host_ms"] >= 25 > row["device_ms"] > 0 and row["scaling_efficiency"] is None
 
 
 def test_with_no_data_it_says_so_and_ends_with_one_sentence():
     ended = command("bench", *SMALL, "--profile")
-    assert "synthetic" in ended.out and "is the fastest that fits" in ended.out
+    assert "synthetic" in ended.out and "the fastest" in ended.out and "ms in kernels" in ended.out
     assert "limits this run" in ended.out.splitlines()[-1]
     names = {event.get("name") for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
     assert {"training step", "aten::convolution_backward"} <= names
@@ -104,6 +106,22 @@ class SlowNetwork(Slow):
 def test_the_cost_of_communication_is_the_time_that_sharing_gradients_takes():
     (row,) = rows("test_bench:SlowNetwork", "--batch-size", 4, "--steps", 3, ranks=2)
     assert 150 <= row["communication_ms"] <= row["step_ms"] - 30
+    assert row["scaling_efficiency"] < 0.5 and row["verdict"].startswith("Communication")
+
+
+class SlowRank(Slow):
+    def build_models(self):
+        return {"model": mlp(norm=True)}
+
+    def compute_loss(self, batch):
+        time.sleep(0.3 * self.accelerator.process_index)
+        return super().compute_loss(batch)
+
+
+def test_the_slowest_rank_is_named_and_not_taken_for_communication():
+    (row,) = rows("test_bench:SlowRank", "--batch-size", 4, "--steps", 3, ranks=2)
+    assert row["slowest_rank"] == 1 and row["slowest_rank_ms"] > 200 and row["scaling_efficiency"] < 0.5
+    assert row["verdict"].startswith("Rank 1 limits")
 
 
 def test_a_row_names_the_image_size_that_was_timed():
@@ -155,16 +173,30 @@ def test_a_bad_value_anywhere_in_a_sweep_is_refused_before_any_timing():
     ("changes", "advice"),
     [
         ({"loader_ms": 30, "together_ms": 32, "workers": 999, "data": "."}, "The loader.*trainer pack"),
-        ({"communication_ms": 4}, "Communication.*40%"),
-        ({"precision": "fp64"}, "step.*--precision"),
-        ({"step_samples_per_second": 50}, "step.*--micro-batch-size 4"),
-        ({"channels_last": False}, "step.*--channels-last"),
+        ({"loader_ms": 4, "together_ms": 13, "together_spread": 0.4}, "spread of 40%, it cannot be told"),
+        ({"ranks": 2, "communication_ms": 4}, "Communication.*40%"),
+        ({"ranks": 2, "communication_ms": 4, "step_spread": 0.6}, "cannot be told"),
+        ({"host_ms": 7}, "The host.*70%.*--batch-size"),
+        ({"host_ms": 7, "micro_batch_size": 2}, "The host.*--micro-batch-size"),
+        ({"host_ms": 3, "device": "cuda"}, "The host.*30%.*--compile reduce-overhead"),
+        ({"precision": "fp64"}, "kernels.*--precision"),
+        ({"step_samples_per_second": 50}, "kernels.*--micro-batch-size 4"),
+        ({"step_samples_per_second": 85, "step_spread": 0.2, "channels_last": False}, "kernels.*--channels-last"),
     ],
 )
-def test_the_verdict_follows_the_figures(changes, advice):
-    row = {"status": "ok", "loader_ms": 1, "step_ms": 10, "together_ms": 11, "communication_ms": None, "threads": 1}
+def test_the_verdict_follows_the_figures_as_far_as_their_spread_allows(changes, advice):
+    row = dict.fromkeys(["communication_ms", "communication_spread", "slowest_rank", "slowest_rank_ms", "data"])
+    row |= {"status": "ok", "loader_ms": 1, "step_ms": 10, "together_ms": 11, "host_ms": 1, "threads": 1, "ranks": 1}
+    row |= {f"{mode}_spread": 0.02 for mode in ("loader", "step", "together")} | {"resident": False, "workers": 0}
     row |= {"precision": "bf16", "step_samples_per_second": 100, "img_size": 32, "channels_last": True}
-    assert re.search(advice, describe_bottleneck(row | changes, torch.device("cpu"), {8: 50, 4: 100, 16: None}))
+    row |= {"batch_size": 8, "micro_batch_size": 8, "compile": False, "device": "cpu"} | changes
+    assert re.search(advice, describe_bottleneck(row, torch.device(row["device"]), {8: 50, 4: 100, 16: None}))
+
+
+def test_a_peak_is_known_only_for_the_very_device_in_16_bits():
+    names = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G", "NVIDIA L40"
+    assert [peak_flops(name, "bf16") for name in names] == [989e12, 756e12, 312e12, None, None]
+    assert peak_flops(names[0], "fp32") is None
 
 
 def test_grouped_convolutions_and_attention_are_counted():
@@ -185,6 +217,6 @@ def test_the_gpu_check_rehearses_every_stage_on_a_cpu_without_our_compiled_depen
     ended = launch(ROOT / "benchmarks/gpu_check.py", "--rehearse", env={"PYTHONPATH": paths}, timeout=900)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     stages = json.loads(Path("gpu-check.json").read_text())["stages"]
-    assert list(stages) == ["gloo", "nccl", "methods", "ported", "shard", "small", "graphs", "ddp", "pack", "tests"]
+    assert len(stages) == 13
     assert Path("gpu-check.md").read_text().count("| passed |") == len(stages)
     assert "Pillow" in stages["pack"]["result"]

@@ -1,9 +1,9 @@
 """What makes a run faster or smaller must leave it the same run."""
 
 import ctypes
+import functools
 import itertools
 import math
-import functools
 import os
 import platform
 import signal

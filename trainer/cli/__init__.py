@@ -6,6 +6,7 @@ import gc
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from trainer.core.console import printable
 from trainer.core.errors import TrainerError
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
 
     follow_launcher()  # before the imports, which take seconds
+    if command == "train" and {"-h", "--help"} & set(arguments):
+        _show_help_of_classifier(arguments[1:])
     gc.disable()  # The imports create a million objects that all stay, which the collector would scan repeatedly.
     body = importlib.import_module(f"trainer.cli.{command.replace('-', '_')}").main
     gc.freeze()
@@ -54,3 +57,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
             body(arguments[1:])
         except TrainerError as error:
             parser.exit(error.exit_status, printable(f"error: {error}\n"))
+
+
+def _show_help_of_classifier(arguments: Sequence[str]) -> None:
+    """Exit with the help of `trainer train` without importing timm, unless the arguments may name another task."""
+    from trainer.settings.flags import parse_config, split_recipe
+    from trainer.tasks.vision.settings import ClassifierSettings
+
+    with suppress(TrainerError):  # The command itself reports it.
+        recipe, flags = split_recipe(arguments)
+        if "task" not in recipe and not any(flag.startswith("--fork") for flag in flags):
+            parse_config(ClassifierSettings, recipe, flags, "trainer train")

@@ -7,7 +7,7 @@ from torch.profiler import record_function
 
 from trainer.libraries.torch_internals import is_profiling
 
-Part = Literal["data", "forward", "backward", "sums", "optimizer", "after the step", "save", "evaluation", "log"]
+Part = Literal["data", "forward", "backward", "sums", "optimizer", "after the step", "save", "evaluation"]
 _NO_LABEL = nullcontext()
 
 

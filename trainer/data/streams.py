@@ -38,7 +38,7 @@ class Streams:
         self.held = self.layout.held
         """The numbers of this rank's micro-batches."""
         self.seconds_waited = 0.0
-        """How long the host has waited for batches so far."""
+        """How long the host has waited for batches, since the session last took this."""
 
     @contextmanager
     def batches(self, steps: range) -> Iterator[Iterator[tuple[list[Any], list[int]]]]:

@@ -156,6 +156,7 @@ def _announce_run(session: "Session") -> None:
         task.models,
         {name: len(loader.indices) if loader.source.has_indices else None for name, loader in loaders.items()},
         batches_are_sampled=next(iter(loaders.values())).sampled_batch_size is not None,
+        is_resident=all(loader.is_resident for loader in loaders.values()),
     )
     if start.checkpoint:
         reason = session.witness.why_not_verified

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainer.core import distributed
 from trainer.core.console import safe_printing
 from trainer.core.errors import AnotherRunError, UsageError, explaining_failures
+from trainer.core.labels import labelled
 from trainer.core.progress import Criterion
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
 from trainer.core.spelling import for_caller
@@ -22,6 +23,7 @@ from trainer.fit import checks, scoring, trials
 from trainer.fit.hooks import as_in_evaluation, between_steps
 from trainer.fit.not_finite import NotFinite
 from trainer.fit.plan import Plan
+from trainer.fit.profiled_steps import ProfiledSteps
 from trainer.fit.restarting import Restart
 from trainer.fit.runtime import Runtime, runtime_of
 from trainer.fit.stage import Stage, Step
@@ -29,6 +31,7 @@ from trainer.fit.witness import Witness
 from trainer.models.precision import allowing_tf32, kernel_choice
 from trainer.models.preparing import LayerFlags
 from trainer.reporting.display import Display, announce_end
+from trainer.reporting.history import seconds_after
 from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
@@ -100,6 +103,7 @@ class Session:
     stage: Stage
     """That of the current phase."""
     _display: Display
+    _profiled: ProfiledSteps | None = None
     _first_step_of_stage: int
 
     def __init__(
@@ -123,7 +127,10 @@ class Session:
         self._not_finite = NotFinite(weakref.proxy(self))
         self._layer_flags = LayerFlags(runtime.models.by_name)
         self._criterion: Criterion | None = None
+        self._seconds_waited = 0.0  # for data, since the last line of metrics
         self.witness = Witness(weakref.proxy(self))
+        steps = task.config.profile_steps
+        self._profiled = ProfiledSteps(weakref.proxy(self), steps) if steps else None
         runtime.attributes.note_start()
         runtime.session = self  # The task's hooks are called from here on, and may ask for it.
 
@@ -230,10 +237,14 @@ class Session:
             if start.checkpoint:
                 reason = self.witness.why_not_verified
                 provenance["program"] = f"not verified, as {reason}" if reason else "verified"
+            if run.was_resumed and not start.is_forking and task.accelerator.is_main_process:
+                run.clock.add({"repeated": seconds_after(run.path, start.step)})
             info = RunInfo(run.path, start.settings_as_used, start.step, run.was_resumed, bool(start.changes))
             with task.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
                 yield
                 status = "pruned" if stops.pruning else "stopped" if stops.reason else "finished"
+                if self._profiled:
+                    self._profiled.close(has_finished=status == "finished")
                 if status == "finished":
                     stops.poll()  # A signal that came during the last evaluation must be passed on too.
                 run.close(status)
@@ -270,11 +281,13 @@ class Session:
 
         def until_the_end(steps: Iterator[Step]) -> Iterator[Step]:
             while not (progress.phase_ended or self.stops.reason):
+                if self._profiled:
+                    self._profiled.before_step()
                 yield next(steps)
 
         self._first_step_of_stage = progress.step + 1
         self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
-        with self._display, stage.steps() as steps:
+        with self._display, self.run.clock.counting("steps"), stage.steps() as steps:
             yield until_the_end(steps)
 
     @property
@@ -307,8 +320,12 @@ class Session:
         self._not_finite.report_skips()
         progress.metrics = {"epoch": progress.epoch, **self.stage.take_metrics()} if due.log else {}
         progress.evaluation_due = due.evaluate
+        waited, self.stage.streams.seconds_waited = self.stage.streams.seconds_waited, 0
+        self.run.clock.add({"data": waited, "steps": -waited})
+        self._seconds_waited += waited
         if due.log:
-            self._display.show_training_metrics(self.stage.streams.seconds_waited, due.is_milestone)
+            self._display.show_training_metrics(self._seconds_waited, due.is_milestone)
+            self._seconds_waited = 0
         with self._display.paused():
             yield
 
@@ -316,13 +333,18 @@ class Session:
 
     def save(self) -> None:
         """It takes a copy of everything, which a thread then writes."""
-        self.runtime.models.evaluation_point.eval()
-        checks.check_before_saving(self, self._layer_flags)
-        self.run.save(self.objects_to_save())
+        with labelled("save"), self.run.clock.counting("saves"):
+            self.runtime.models.evaluation_point.eval()
+            checks.check_before_saving(self, self._layer_flags)
+            self.run.save(self.objects_to_save())
         self.witness.watch_next_step()  # That step's losses are added to the checkpoint.
 
     def evaluate(self) -> None:
         """Evaluate, compare with the best so far, and add the outcome to this step's checkpoint."""
+        with labelled("evaluation"), self.run.clock.counting("evaluations"):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
         task, progress, criterion = self.task, self.progress, self._criterion
         # The hooks then draw the same on every rank, and in a resumed run that does this evaluation.
         seed_generators(derive_seed(task.config.seed, "evaluation hooks", progress.step), task.device)
@@ -355,7 +377,7 @@ class Session:
 
     def score_test_set(self) -> None:
         if self.test_set and not self.stops.reason:
-            with self.runtime.best_weights() as saved:
+            with self.run.clock.counting("evaluations"), self.runtime.best_weights() as saved:
                 metrics = self.run.test_metrics = scoring.score_sets(self.runtime, {"test": self.test_set})
             self.task.log.info(f"The test set is scored by the {saved.label} weights of step {saved.info['step']}.")
             self.task.log.record(self.progress.step, metrics)
@@ -383,6 +405,8 @@ class Session:
         return {name: item for name, item in objects.items() if name in ("task.state", "loop.schedulers")}
 
     def _close(self) -> None:
+        if self._profiled:
+            self._profiled.abandon()
         if "stage" in vars(self):
             self.stage.close()
         if self.test_set:

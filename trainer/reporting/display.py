@@ -40,7 +40,7 @@ class Display:
         self._start_step = self._window_step = progress.step
         self._start_time = self._window_time = perf_counter()
         self._window_samples = 0
-        self._seconds_waited = self._drawn_at = 0.0
+        self._drawn_at = 0.0
         self._current_cost = 0.0
         self._loss = ""
         self._live = log.console.is_interactive and not log.console.quiet
@@ -85,15 +85,15 @@ class Display:
         self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
         steps = self._progress.step - self._window_step
         seconds = perf_counter() - self._window_time
-        waiting = (seconds_waited - self._seconds_waited) / seconds
+        waiting = seconds_waited / seconds
         timings = {"speed/samples_per_second": self._window_samples / seconds, "speed/data_wait": 100 * waiting}
+        timings["speed/ms_per_step"] = 1000 * seconds / steps
         self._log.record_timings(self._progress.step, {name: round(value, 2) for name, value in timings.items()})
         cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
             cost += f"  peak {torch.cuda.max_memory_allocated(self._device) / 2**30:.1f} GiB"
         values = format_metrics(metrics).replace("train/", "")
         line = f"step {self._progress.step}/{self._last_step}  {values}  {cost}  {self._rate_and_eta()}"
-        self._seconds_waited = seconds_waited
         if self._live and is_milestone:  # The whole line would wrap in 80 columns.
             self._log.show(f"step {self._progress.step}  {format_metrics(_main_metrics(metrics))}")
         (self._log.note if self._live else self._log.info)(line)
@@ -137,17 +137,19 @@ def announce_run(
     models: Mapping[str, nn.Module],
     set_sizes: Mapping[str, int | None],
     batches_are_sampled: bool,
+    is_resident: bool,
 ) -> None:
     counted = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items() if size is not None)
     streams = [f"{name} is a stream" for name, size in set_sizes.items() if size is None]
     sizes = ", ".join([f"{counted} samples"] * bool(counted) + streams)
     sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
+    loading = "resident on the device" if is_resident else f"{_count(config.workers or 0, 'worker')} a rank"
     log.info(
         f"Run        {run}",
         *([for_caller(f"Changes    {changes}")] if changes else []),
         f"Devices    {_describe_devices(config, device, layout.ranks)}",
         f"Batch      {_describe_batch(config.batch_size, layout)}{sampled}",
-        f"Data       {sizes}; {_count(config.workers or 0, 'worker')} a rank",
+        f"Data       {sizes}; {loading}",
         f"Model      {_describe_models(models, config.model_ema_decay if config.model_ema else None)}",
     )
     if layout.micro_batches % layout.ranks:
@@ -178,6 +180,9 @@ def announce_phase(
 
 
 def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_reason: str | None) -> None:
+    total = sum(summary["seconds"].values())
+    shares = {kind: share for kind, spent in summary["seconds"].items() if (share := spent / total) >= 0.005}
+    log.info(f"Time       {', '.join(f'{kind} {share:.0%}' for kind, share in shares.items())}")
     where = f"at step {summary['step']}, after {timedelta(seconds=round(seconds))}, in {summary['output']}."
     if summary["status"] == "stopped":
         resuming = "The same command with that --output resumes it."

@@ -77,6 +77,16 @@ def rewind_log(files: OwnFiles, name: str, last_step: int) -> int:
     return damaged
 
 
+def seconds_after(folder: Path, step: int) -> float:
+    """How long the logged steps after that one took. A run that resumes there takes them again."""
+    seconds = 0.0
+    for line in read_lines(folder / TIMINGS):
+        if line["step"] > step:
+            seconds += (line["step"] - step) * line.get("speed/ms_per_step", 0) / 1000
+            step = line["step"]
+    return seconds
+
+
 def list_media(folder: Path) -> list[MediaFile]:
     """The files under a run's media/, oldest first."""
     files = (file for file in folder.rglob("step-*.*") if file.stem.removeprefix("step-").isdecimal())

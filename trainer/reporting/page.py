@@ -177,7 +177,11 @@ def curves(records: Sequence[Record]) -> list[Chart]:
     for number, record in enumerate(records):
         for name, points in record.series.items():
             key, label = _chart_and_line(name)
-            if key == "samples" or (key == "skipped" and not points[-1][1]) or ("/" in key and len(records) > 1):
+            if (
+                key in ("samples", "ms_per_step")
+                or (key == "skipped" and not points[-1][1])
+                or ("/" in key and len(records) > 1)
+            ):
                 continue
             chart = charts.setdefault(key, Chart(_TITLES.get(key, key)))
             if len(records) == 1:

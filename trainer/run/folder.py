@@ -43,6 +43,7 @@ from trainer.run.checkpoints import (
     step_name,
     step_number,
 )
+from trainer.run.clock import Clock
 from trainer.run.forks import copy_parent, find_parent, is_fork_of
 from trainer.run.holding import JobToken, RunLock
 from trainer.run.manifest import read_info
@@ -85,6 +86,8 @@ class RunFolder:
         self.status = "running"
         self.test_metrics: dict[str, float] | None = None
         self.test_fingerprint: str | None = None
+        self.clock = Clock()
+        self._seconds: dict[str, float] | None = None
         self._job_has_begun = False
         self._progress = Progress()
         self._last_saved: dict[str, Any] | None = None
@@ -147,6 +150,9 @@ class RunFolder:
     def note_if_finished(self, has_test_set: bool) -> None:
         """A run is not finished until it has scored the very test set that is given."""
         start, summary = self._start, on_main(self._accelerator, lambda: read_summary(self.path))
+        if self.was_resumed:
+            self._seconds = summary.get("seconds")
+            self.clock.add(self._seconds or {})
         has_ended = (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes
         is_scored = self.test_fingerprint is not None and summary.get("test_fingerprint") == self.test_fingerprint
         if has_ended and (is_scored or not has_test_set):
@@ -236,8 +242,11 @@ class RunFolder:
     # ---- Ending ----
 
     def close(self, status: str) -> None:
+        with self.clock.counting("saves"):
+            self.checkpoints.wait()
         self._write_summary_later(status)
         self.checkpoints.wait()
+        self._seconds = on_main(self._accelerator, lambda: self._seconds)
         self.status = status
 
     def wait_for_upload(self) -> None:
@@ -303,6 +312,8 @@ class RunFolder:
             "last": self._last_saved and with_path(self._last_saved),
             "best": next(reversed(best_by_phase.values()), None),
         }
+        if self._seconds:
+            summary["seconds"] = self._seconds
         if len(best_by_phase) > 1:
             summary["phases"] = best_by_phase
         if self.test_metrics:
@@ -368,6 +379,7 @@ class RunFolder:
         self._last_saved = {"step": self._progress.step, "metrics": self._progress.metrics}
 
     def _write_summary_later(self, status: str = "running") -> None:
+        self._seconds = self.clock.totals()
         summary = self.summary(status)
         self.checkpoints.after_writing(lambda: _write_summary(self.path, summary))
         if self._mirror:

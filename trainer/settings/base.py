@@ -186,6 +186,12 @@ def byte_count(size: int | str, what: str) -> int:
     raise UsageError(f"{what} is {size}, but must be a size such as 64MB or 20GB.")
 
 
+def step_range(text: str) -> range:
+    """The steps A:B, with both ends, or the step A. It is empty if the text is neither, or names step 0."""
+    ends = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", text.strip())
+    return range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+
+
 def left_at_default(config: Settings) -> set[str]:
     """Of the settings whose default is a DefaultInt or a DefaultStr, those that were not given."""
     return {name for name, value in vars(config).items() if isinstance(value, DefaultInt | DefaultStr)}

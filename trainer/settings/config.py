@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from timm.optim import get_optimizer_info, list_optimizers
-
 from trainer.core.errors import UsageError, flag
 from trainer.core.files import cache_folder, is_url, local_path
 from trainer.core.stores import check_url
@@ -26,6 +24,7 @@ from trainer.settings.base import (
     Settings,
     byte_count,
     seconds,
+    step_range,
 )
 
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -66,10 +65,13 @@ class RunSettings(Settings):
     """The tracker's project. The default is WANDB_PROJECT, or else accel-trainer."""
     report: bool = field(default=True, metadata=MAY_CHANGE)
     """Keep report.html and curves.png up to date."""
+    profile_steps: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
+    """Profile these steps, given as A:B with both ends, and print where their time went."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("log_every eval_every save_every patience", lambda steps: steps >= 1, "at least 1")
+        self.require("profile_steps", lambda text: bool(step_range(text)), "steps such as 10:15, counted from 1")
         self.require("keep", lambda count: count >= 0, "at least 0")
 
     def warnings_about_unused(self) -> Iterator[str]:
@@ -262,6 +264,8 @@ class OptimizerSettings(Settings):
             raise UsageError(f"--opt-kwargs has {name}, which is the flag {flag(name)}. Use that.")
 
     def warnings_about_unused(self) -> Iterator[str]:
+        from timm.optim import get_optimizer_info, list_optimizers  # `--help` does without timm.
+
         yield from super().warnings_about_unused()
         yield from self.changed_without("model_ema_decay", self.model_ema, "--model-ema")
         yield from self.changed_without("bce_target_thresh", self.bce_loss, "--bce-loss")

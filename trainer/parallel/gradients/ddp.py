@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.core.distributed import gather, gather_objects, reduce
+from trainer.core.labels import labelled
 from trainer.libraries.torch_internals import gradient_hooks
 from trainer.parallel.gradients.local import (
     Forward,
@@ -139,7 +140,14 @@ class _Buckets:
             self._missing = missing_gradients(self.parameters)
             count_as_missing(counts, self._missing)
             self._separate_sum = None if has_carrier else dist.all_reduce(carried, async_op=True)
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+        with labelled("sums"):
+            work = dist.all_reduce(summed := bucket.buffer(), async_op=True)
+            if not (bucket.is_last() and summed.is_cpu):
+                return work.get_future().then(lambda done: done.value()[0])
+            work.wait()  # Nothing is left to overlap with, and a callback would have gloo's thread wait for the GIL.
+        finished: torch.futures.Future[Tensor] = torch.futures.Future()
+        finished.set_result(summed)
+        return finished
 
     def finish(self, ranks: int) -> Tensor:
         """After the backward pass, the statistics of all ranks."""

@@ -39,9 +39,7 @@ from trainer.tasks.vision.loaders import (
 )
 from trainer.tasks.vision.model_building import build_model, size_of_head, warnings_about_models
 from trainer.tasks.vision.models import (
-    FOR_MODEL,
     OTHER_TARGET,
-    ModelSettings,
     create_model,
     is_timm_name,
     pretrained_classes,
@@ -50,7 +48,7 @@ from trainer.tasks.vision.models import (
 )
 from trainer.tasks.vision.onnx import ONNX_FILE, OnnxExport, OnnxModel
 from trainer.tasks.vision.pairs import as_pairs, is_hugging_face
-from trainer.tasks.vision.settings import BalanceSettings, DataSettings, ImageSettings
+from trainer.tasks.vision.settings import FOR_MODEL, ClassifierSettings
 from trainer.tasks.vision.sources.find import loose_images
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.targets import TARGETS, Regression, Target
@@ -69,7 +67,7 @@ class ImageClassifier(Trainer):
     """Any timm model, or your own, on what `--data` names or on your own datasets of (image, label)."""
 
     @dataclass(kw_only=True)
-    class Config(DataSettings, ModelSettings, ImageSettings, BalanceSettings, Trainer.Config):
+    class Config(ClassifierSettings, Trainer.Config):
         pass
 
     config: Config

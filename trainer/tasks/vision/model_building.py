@@ -14,11 +14,11 @@ from trainer.models.preparing import freeze_statistics
 from trainer.settings.references import is_reference
 from trainer.tasks.vision.image_data import image_data_of
 from trainer.tasks.vision.models import (
-    FOR_MODEL,
     create_model,
     input_channels,
     is_timm_name,
 )
+from trainer.tasks.vision.settings import FOR_MODEL
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.targets import TARGETS
 from trainer.trainer import Trainer

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import timm
@@ -12,46 +11,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError, suggestion
-from trainer.settings.base import FOR_OPTIMIZER, NEW_RUN_ONLY, TRAINING_ONLY, setting_types
+from trainer.settings.base import setting_types
 from trainer.settings.references import is_reference, resolve
 from trainer.tasks.vision.networks import NETWORKS
-from trainer.tasks.vision.settings import PreprocessingSettings
+from trainer.tasks.vision.settings import ModelSettings, PreprocessingSettings
 from trainer.tasks.vision.sources.image_set import ImageSet
 from trainer.tasks.vision.sources.names import SYNSET
 
-FOR_MODEL = {"unread_if": "builds its own models"}
 OTHER_TARGET = "It was trained with --target"
-
-
-@dataclass(kw_only=True)
-class ModelSettings(PreprocessingSettings):
-    """Model"""
-
-    model: str | None = field(default=None, metadata=FOR_MODEL)
-    """The name of a timm model; one of fastnet, resnet20, wrn28, qa_repvgg and spiking_cnn; or your own, as
-    file.py:Class. The default is resnet18."""
-    model_kwargs: dict[str, Any] = field(default_factory=dict, metadata=FOR_MODEL | {"belongs_to": "model"})
-    """Further arguments of the model."""
-    pretrained: bool = field(default=False, metadata=FOR_MODEL | TRAINING_ONLY | NEW_RUN_ONLY)
-    """Start from timm's weights, with a new head if the number of classes differs."""
-    freeze_bn: bool = field(default=False, metadata=FOR_MODEL)
-    """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
-    head_lr_scale: float = field(default=1.0, metadata=FOR_OPTIMIZER)
-    """The head's learning rate as a multiple of --lr. A new head needs a far higher one than pretrained layers do."""
-    num_classes: int | None = None
-    """The number of the model's outputs. The default is the number of classes in the data."""
-    drop_path: float | None = field(default=None, metadata=FOR_MODEL)
-    """Rate of stochastic depth."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("drop_path", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
-        self.require("head_lr_scale", lambda factor: factor > 0, "above 0")
-        if self.pretrained and getattr(self, "init_on_meta", False):
-            raise UsageError(
-                "--pretrained reads a whole model. With --init-on-meta, give its file as --initial-checkpoint."
-            )
-        self.require("num_classes", lambda count: count >= 1, "at least 1")
 
 
 def is_timm_name(name: str) -> bool:

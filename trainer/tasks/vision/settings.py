@@ -1,4 +1,7 @@
-"""The settings for where images come from, how they are preprocessed and augmented, and class balance."""
+"""The settings for where images come from, how they are preprocessed and augmented, the model, and class balance.
+
+Importing timm takes as long as importing torch, and `trainer train --help` needs only this.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,14 +9,14 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
-from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
 from trainer.core.errors import UsageError
 from trainer.core.files import local_path
-from trainer.settings.base import FOR_LOSS, MAY_CHANGE, PER_NODE, TRAINING_ONLY, Settings
+from trainer.settings.base import FOR_LOSS, FOR_OPTIMIZER, MAY_CHANGE, NEW_RUN_ONLY, PER_NODE, TRAINING_ONLY, Settings
+from trainer.settings.config import TrainerSettings
 from trainer.tasks.vision.images.decode import MAX_PIXELS
 
 FOR_IMAGES = {"unread_if": "builds its own loaders. Use self.image_loader(dataset, training=) there"}
+FOR_MODEL = {"unread_if": "builds its own models"}
 _TARGETS = "class", "multilabel", "regression", "none"
 _SCALE, _RATIO = [0.08, 1.0], [0.75, 4 / 3]
 _LONGEST_SIDE = math.isqrt(MAX_PIXELS)
@@ -123,6 +126,8 @@ class PreprocessingSettings(Settings):
 
     def fill_preprocessing(self, pretrained_cfg: Mapping[str, Any]) -> None:
         """Give each unset value the one in a timm model's `pretrained_cfg`, else ImageNet's."""
+        from timm.data import DEFAULT_CROP_PCT, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
         self.in_chans = self.in_chans or 3
         self.img_size = self.img_size or pretrained_cfg.get("input_size", [224])[-1]
         self.interpolation = self.interpolation or pretrained_cfg.get("interpolation") or "bicubic"
@@ -247,3 +252,39 @@ class BalanceSettings(Settings):
             self.require("class_weights", lambda weights: all(0 < each < math.inf for each in weights), "above 0")
         if self.balanced_sampling and self.class_weights == "balanced":
             raise UsageError("--balanced-sampling and --class-weights balanced would correct twice. Give one.")
+
+
+@dataclass(kw_only=True)
+class ModelSettings(PreprocessingSettings):
+    """Model"""
+
+    model: str | None = field(default=None, metadata=FOR_MODEL)
+    """The name of a timm model; one of fastnet, resnet20, wrn28, qa_repvgg and spiking_cnn; or your own, as
+    file.py:Class. The default is resnet18."""
+    model_kwargs: dict[str, Any] = field(default_factory=dict, metadata=FOR_MODEL | {"belongs_to": "model"})
+    """Further arguments of the model."""
+    pretrained: bool = field(default=False, metadata=FOR_MODEL | TRAINING_ONLY | NEW_RUN_ONLY)
+    """Start from timm's weights, with a new head if the number of classes differs."""
+    freeze_bn: bool = field(default=False, metadata=FOR_MODEL)
+    """BatchNorm uses and keeps the statistics that it has, while its scale and shift still learn."""
+    head_lr_scale: float = field(default=1.0, metadata=FOR_OPTIMIZER)
+    """The head's learning rate as a multiple of --lr. A new head needs a far higher one than pretrained layers do."""
+    num_classes: int | None = None
+    """The number of the model's outputs. The default is the number of classes in the data."""
+    drop_path: float | None = field(default=None, metadata=FOR_MODEL)
+    """Rate of stochastic depth."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("drop_path", lambda rate: 0 <= rate < 1, "at least 0 and below 1")
+        self.require("head_lr_scale", lambda factor: factor > 0, "above 0")
+        if self.pretrained and getattr(self, "init_on_meta", False):
+            raise UsageError(
+                "--pretrained reads a whole model. With --init-on-meta, give its file as --initial-checkpoint."
+            )
+        self.require("num_classes", lambda count: count >= 1, "at least 1")
+
+
+@dataclass(kw_only=True)
+class ClassifierSettings(DataSettings, ModelSettings, ImageSettings, BalanceSettings, TrainerSettings):
+    pass

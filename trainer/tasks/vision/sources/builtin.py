@@ -119,7 +119,3 @@ def synthetic_images(side: int | None, channels: int | None, classes: int | None
     samples = np.arange(max(200_000, 16 * batch_size))
     names = list(map(str, range(classes)))
     return ImageSet(_SyntheticPixels("synthetic", pixels), samples % classes, names, samples % len(pixels))
-
-
-def is_synthetic(images: object) -> bool:
-    return isinstance(images, ImageSet) and isinstance(images.store, _SyntheticPixels)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from trainer.cli.arguments import resolve_task
-from trainer.cli.check.comparisons import SHORT_RUN, check_task
 from trainer.core.console import emit
 from trainer.core.errors import UsageError
 from trainer.core.files import to_json
 from trainer.run.resuming import DEFAULT_TASK
 from trainer.settings.base import values_to_rebuild
 from trainer.settings.flags import Parser, combine, split_recipe
+from trainer.tools.check.comparisons import SHORT_RUN, check_task
 
 
 def main(arguments: Sequence[str]) -> None:

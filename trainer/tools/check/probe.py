@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.cli.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.core.files import METRICS
 from trainer.core.progress import Phase
 from trainer.core.seeding import CPU, keep_generators
@@ -25,6 +24,7 @@ from trainer.models.buffers import Buffers
 from trainer.reporting.history import read_lines
 from trainer.settings.references import resolve
 from trainer.step.loss import as_loss
+from trainer.tools.check.digests import Digest, attributes, containers, digest, leaves
 from trainer.trainer import Trainer
 
 _MAX_PHASES = 3

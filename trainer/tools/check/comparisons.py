@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trainer.cli.check.digests import GENERATOR, LENGTH, digest
-from trainer.cli.check.probe import UNSTEADY, Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
-from trainer.cli.check.ranks import RanksFailedError, run_ranks
 from trainer.core.errors import TrainerError, UsageError
 from trainer.core.ownership import discard, temporary_folder
+from trainer.tools.check.digests import GENERATOR, LENGTH, digest
+from trainer.tools.check.probe import UNSTEADY, Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
+from trainer.tools.check.ranks import RanksFailedError, run_ranks
 
 TOLERANCE = 1e-9
 

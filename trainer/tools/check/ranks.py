@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from trainer.core.errors import TrainerError, UsageError
 
-_PRELOAD = "trainer.cli.check.probe", "trainer.tasks.vision.classifier", "sklearn.datasets"
+_PRELOAD = "trainer.tools.check.probe", "trainer.tasks.vision.classifier", "sklearn.datasets"
 
 
 class RanksFailedError(TrainerError):

@@ -22,18 +22,15 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_back
 
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
-from trainer.core.files import writing
 from trainer.core.memory import limited_memory
-from trainer.core.ownership import Outputs, temporary_folder
+from trainer.core.ownership import Outputs
 from trainer.fit.loop import do_what_is_due, take_step
-from trainer.fit.runtime import runtime_of
 from trainer.fit.session import Session, open_session
 from trainer.fit.stage import Step
-from trainer.launch.command import release_free_memory, tune_allocator
+from trainer.launch.command import release_free_memory
 from trainer.libraries.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
-from trainer.tasks.vision.classifier import ImageClassifier
-from trainer.tasks.vision.sources.builtin import is_synthetic, synthetic_images
-from trainer.trainer import Trainer
+from trainer.reporting.profiling import Profile
+from trainer.tools.subjects import NO_OUTPUTS, Subject
 
 _ENDLESS = 10**9
 _WARM_UP_STEPS = 2
@@ -42,11 +39,10 @@ _BENCH_SETTINGS: dict[str, Any] = {
     "eval_every": _ENDLESS,
     "max_skips": _ENDLESS,
     "save_interval": 0,
-    "report": False,
-    "tracker": [],
+    **NO_OUTPUTS,
     **dict.fromkeys(("save_every", "time_limit", "patience", "fork")),
 }
-_MAX_WINDOWS, _MIN_WINDOWS = 7, 3
+_MAX_WINDOWS, MIN_WINDOWS = 7, 3
 
 
 class Timing(NamedTuple):
@@ -54,6 +50,9 @@ class Timing(NamedTuple):
     """The median time of one step."""
     spread: float
     """The range of the windows' times, as a share of the median."""
+    windows: int
+    by_rank: list[list[float]]
+    """Each rank's own time for a step, in each window."""
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Trial:
     device: torch.device
     ranks: int
     model: str | None = None
-    synthetic: bool = False
+    is_resident: bool = False
     out_of_memory: bool = False
     was_timed: bool = False
     """Whether the timings are complete. Counting FLOPs comes later, is never compiled, and may need more memory."""
@@ -83,34 +82,29 @@ class Trial:
     flops: int = 0
     """The FLOPs of one step, summed over all ranks."""
     peak_memory: int | None = None
+    device_seconds: float | None = None
+    """How long the device is busy in a step. On a CPU, that is the time inside torch's kernels."""
 
 
-def run_trial(task: type[Trainer], settings: dict[str, Any], plan: Plan) -> Trial:
+def run_trial(subject: Subject, changes: dict[str, Any], plan: Plan) -> Trial:
+    settings = subject.settings | changes
     if sides := settings.get("train_img_size"):  # An endless run would stay at the first size, so time the largest.
-        settings = settings | {"train_img_size": [max(sides)]}
+        changes = changes | {"train_img_size": [max(sides)]}
     if settings.get("compile"):  # An earlier trial's shapes would make these dynamic, or use up the recompilations.
         torch.compiler.reset()
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = task(task.Config(**{**settings, **_BENCH_SETTINGS, "output": folder}))
-        trainer.log.console.quiet = True
-        runtime_of(trainer).is_under_examination = True
-        tune_allocator(trainer.device, trainer.config.memory_is_short)
-        trial = Trial({}, trainer.device, trainer.accelerator.num_processes)
-        if isinstance(trainer, ImageClassifier) and not trainer.config.data and trainer.train_data is None:
-            config = trainer.config
-            trainer.train_data = synthetic_images(
-                config.img_size, config.in_chans, config.num_classes, config.batch_size
-            )
-        with watching_memory(trainer.device) as peak_memory:
+    with tempfile.TemporaryDirectory() as folder, subject.task(changes | _BENCH_SETTINGS | {"output": folder}) as task:
+        task.log.console.quiet = True
+        trial = Trial({}, task.device, task.accelerator.num_processes)
+        with watching_memory(task.device) as peak_memory:
             try:
-                with open_session(trainer) as session, session.running(), suppress(_StoppedError):
+                with open_session(task) as session, session.running(), suppress(_StoppedError):
                     _measure(session, plan, trial, peak_memory)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 trial.out_of_memory = not trial.was_timed
-    trial.out_of_memory = any(gather_objects(trainer.accelerator, trial.out_of_memory))
-    trial.settings = trainer.config.as_dict()
+        trial.out_of_memory = any(gather_objects(task.accelerator, trial.out_of_memory))
+        trial.settings = task.config.as_dict()
     return trial
 
 
@@ -127,8 +121,10 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
     samples: defaultdict[str, list[int]] = defaultdict(list)
     trial.micro_batches = streams.layout.micro_batches
     trial.model = type(trainer.model).__name__
-    trial.synthetic = is_synthetic(getattr(loader.dataset, "images", None))
-    burst = math.ceil(max(1, loader.workers) / (streams.layout.micro_batches // trial.ranks))
+    trial.is_resident = loader.is_resident
+    burst = math.ceil(
+        max(1, 0 if loader.is_resident else loader.workers) / (streams.layout.micro_batches // trial.ranks)
+    )
 
     length, trainer.progress.phase_length = trainer.progress.phase_length, _ENDLESS
     schedulers_at_start = copy.deepcopy(stage.schedulers.state_dict())
@@ -137,7 +133,8 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
         if trainer.progress.phase_step % length == 0:  # OneCycleLR raises past its last step.
             stage.schedulers.load_state_dict(schedulers_at_start)
         take_step(stage, loaded._replace(number=trainer.progress.step))
-        do_what_is_due(session)
+        if stage.updater.reducer.is_synced:  # The ranks would wait for each other in this.
+            do_what_is_due(session)
         if session.stops.reason:
             raise _StoppedError
 
@@ -163,7 +160,10 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
         peak = peak_memory()
         trial.peak_memory = peak and reduce(accelerator, peak, "max")
         if plan.profile:
-            _profile(load_and_step, plan.profile if accelerator.is_main_process else None)
+            profile = _profile(load_and_step, trainer.device)
+            if accelerator.is_main_process:
+                profile.write_trace(Outputs(plan.profile.parent), plan.profile.name)
+        trial.device_seconds = _device_seconds(_profile(step_on_held_batch, trainer.device), trial)
         trial.was_timed = True
         with torch.compiler.set_stance("force_eager"), flop_counter() as counter:
             step_on_held_batch()
@@ -174,15 +174,21 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
                 timings["unsynced"] = clock.time(step_on_held_batch, 1)
 
 
-def _profile(step: Callable[[], None], file: Path | None) -> None:
-    with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
+def _profile(step: Callable[[], None], device: torch.device) -> Profile:
+    profile = Profile(device)
+    try:
         for _ in range(_PROFILED_STEPS):
             with torch.profiler.record_function("training step"):
                 step()
-    if file:
-        with writing(file), temporary_folder(file.parent) as scratch:  # torch compresses by the file's ending.
-            profiler.export_chrome_trace(str(scratch / file.name))
-            Outputs(file.parent).put(file.name, scratch / file.name)
+    finally:
+        profile.stop()
+    return profile
+
+
+def _device_seconds(profile: Profile, trial: Trial) -> float | None:
+    """The profiler slows the host down, but not a GPU's kernels. It sees none of MPS."""
+    step, busy = trial.timings["step"].seconds, profile.seconds_in_kernels()
+    return min(step, step * busy / profile.seconds if trial.device.type == "cpu" else busy / _PROFILED_STEPS) or None
 
 
 class Clock(NamedTuple):
@@ -201,19 +207,22 @@ class Clock(NamedTuple):
             windows = min(_MAX_WINDOWS, self.steps)
             length = math.ceil(self.steps / windows)
         else:
-            estimate = self._window(step, burst)
-            windows = min(_MAX_WINDOWS, max(_MIN_WINDOWS, int(self.seconds / estimate / burst)))
+            estimate = max(self._window(step, burst))
+            windows = min(_MAX_WINDOWS, max(MIN_WINDOWS, int(self.seconds / estimate / burst)))
             length = max(1, int(self.seconds / windows / estimate))
-        times = [self._window(step, burst * math.ceil(length / burst)) for _ in range(windows)]
+        by_window = [self._window(step, burst * math.ceil(length / burst)) for _ in range(windows)]
+        times = list(map(max, by_window))
         median = statistics.median(times)
-        return Timing(median, (max(times) - min(times)) / median)
+        return Timing(
+            median, (max(times) - min(times)) / median, windows, list(map(list, zip(*by_window, strict=True)))
+        )
 
-    def _window(self, step: Callable[[], object], steps: int) -> float:
-        """The slowest rank's seconds for a step."""
+    def _window(self, step: Callable[[], object], steps: int) -> list[float]:
+        """Each rank's seconds for a step."""
         began = self._now()
         for _ in range(steps):
             step()
-        return reduce(self.accelerator, self._now() - began, "max") / steps
+        return gather_objects(self.accelerator, (self._now() - began) / steps)
 
     def _now(self) -> float:
         torch.get_device_module(self.accelerator.device).synchronize()

@@ -1,0 +1,1 @@
+"""Timing a task, and saying what limits it."""

@@ -1,0 +1,1 @@
+"""Testing that a task keeps the promises, such as an exact resume."""
