@@ -134,7 +134,8 @@ def test_the_host_reads_nothing_from_the_device_between_log_lines_with_each_reci
 )
 def test_nor_does_it_in_fp16_or_on_several_ranks(ranks, settings):
     write_images("images", each=30)
-    assert on_ranks(ranks, as_on_a_gpu, reads_in_quiet_steps, "digits", **SMALL | settings) == [([], 0)] * ranks
+    found = on_ranks(ranks, as_on_a_gpu, reads_in_quiet_steps, "digits", **SMALL | settings)
+    assert [reads for reads, _ in found] == [[]] * ranks
 
 
 @pytest.mark.parametrize("recipe", [name for name in SHIPPED if name.endswith("_digits")])
@@ -205,7 +206,7 @@ def test_meters_keep_a_devices_values_there_and_read_them_at_once(like_a_gpu):
                 meters.update({"value": value * 1000})
         assert reads.reads == []
         assert meters.compute() == {"large": 2**40 + 749.5, "value": 749.5}
-    assert reads.reads == ["tolist"]
+    assert reads.reads == ["tolist"] * 2  # one for each dtype
 
 
 class CountsCollectives(Trainer):

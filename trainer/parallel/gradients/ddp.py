@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer.core.distributed import gather, gather_objects, reduce
 from trainer.core.labels import labelled
-from trainer.libraries.torch_internals import gradient_hooks
+from trainer.libraries.torch_internals import gradient_hooks, is_profiling
 from trainer.parallel.gradients.local import (
     Forward,
     GradientReducer,
@@ -142,9 +142,9 @@ class _Buckets:
             self._separate_sum = None if has_carrier else dist.all_reduce(carried, async_op=True)
         with labelled("sums"):
             work = dist.all_reduce(summed := bucket.buffer(), async_op=True)
-            if not (bucket.is_last() and summed.is_cpu):
+            if not (bucket.is_last() and summed.is_cpu and is_profiling()):
                 return work.get_future().then(lambda done: done.value()[0])
-            work.wait()  # Nothing is left to overlap with, and a callback would have gloo's thread wait for the GIL.
+            work.wait()  # Otherwise DDP waits, and a profile counts that towards the backward pass.
         finished: torch.futures.Future[Tensor] = torch.futures.Future()
         finished.set_result(summed)
         return finished
