@@ -45,6 +45,12 @@ from trainer.step.learning_rates import schedule_factor
 from trainer.step.loss import as_loss
 from trainer.step.meters import Meters
 from trainer.step.optimizers import create_optimizer
+from trainer.tools.bench.rows import measure
+from trainer.tools.bench.trial import Plan
+from trainer.tools.check.comparisons import SHORT_RUN, check_task
+from trainer.tools.explain import replay
+from trainer.tools.lr_find import find_rate
+from trainer.tools.subjects import Instance
 
 
 class Trainer:
@@ -154,6 +160,33 @@ class Trainer:
             models = self.models if self.loaded_from.is_export else self.export_models()
             check_names("export_models", models, nn.Module)
             self.log.info(write_export(self.accelerator, folder, *self.export_formats(models)))
+
+    def explain(self, step: int | None = None) -> dict[str, Any]:
+        """Go back to a step of the run, by default its first incident, and rank that step's samples by blame.
+
+        This and the next three give what their commands' --json prints, and leave the Trainer and its run as they are.
+        """
+        return replay.explain(Instance(self, "explain"), self.__runtime.place, step, None, self.log.show)
+
+    def bench(self, seconds: float = 3) -> list[dict[str, Any]]:
+        """Time the loader, the step and both together, each for about so many seconds, and say what limits them."""
+        return measure([Instance(self, "bench")], Plan(seconds))[0]
+
+    def check(self) -> dict[str, Any]:
+        """Train a few steps in several ways, in new processes, and say whether the task keeps the promises."""
+        return check_task(Instance(self, "check"), SHORT_RUN)
+
+    def lr_find(
+        self, start_lr: float = 1e-7, end_lr: float = 10, steps: int = 100, plot: str | os.PathLike[str] | None = None
+    ) -> dict[str, Any]:
+        """Raise the learning rate step by step, and suggest one. `plot` is a PNG file to draw the losses in."""
+        return find_rate(Instance(self, "lr_find"), start_lr, end_lr, steps, Path(plot) if plot else None)
+
+    def samples_at(self, step: int) -> dict[str, list[int]]:
+        """The indices in a step's global batch, by the stream's name. Steps count from 1, as in the log."""
+        runtime = self.__runtime
+        runtime.visits = runtime.visits or replay.visits_of(Instance(self, "samples_at"))
+        return runtime.visits.samples_at(step)
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:

@@ -22,6 +22,8 @@ COMMANDS = {
     "pack": "resize a dataset once, for fast reading",
     "bench": "time a recipe, and say what limits it",
     "check": "test that a task keeps the promises",
+    "explain": "say which samples and which layer are to blame for a step",
+    "diff": "say where two runs part, and why",
     "report": "write a run's HTML report, or compare several runs",
     "recipes": "list the shipped recipes, or print one",
 }

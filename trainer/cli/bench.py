@@ -1,7 +1,6 @@
 """`trainer bench`: which trials to run, and how to show them."""
 
 import itertools
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -10,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cli.arguments import resolve_task
+from trainer.cli.examined import examine_script, names_script, tool_parser
 from trainer.core.console import as_text, emit
-from trainer.core.errors import UsageError
 from trainer.core.files import to_json
-from trainer.core.ownership import Outputs
 from trainer.fit.runtime import overrides
 from trainer.launch.command import tune_allocator
 from trainer.launch.lifetime import is_main_rank
@@ -24,8 +22,8 @@ from trainer.tasks.vision.classifier import ImageClassifier
 from trainer.tasks.vision.sources.builtin import synthetic_images
 from trainer.tools.bench.rows import MODES, measure
 from trainer.tools.bench.trial import Plan
-from trainer.tools.bench.verdict import is_clearly_faster
-from trainer.tools.subjects import Recipe
+from trainer.tools.bench.verdict import Rates, is_clearly_faster
+from trainer.tools.subjects import Recipe, Subject
 from trainer.trainer import Trainer
 
 _ABOUT = (
@@ -37,19 +35,40 @@ _PATH_SETTINGS = ("data", "output", "stage", "initial_checkpoint")  # A comma in
 
 
 def main(arguments: Sequence[str]) -> None:
-    recipe, flags = split_recipe(arguments)
-    task = resolve_task(recipe.get("task", DEFAULT_TASK))
-    parser = Parser("trainer bench", "[RECIPE] [flags]", _ABOUT)
-    parser.add_argument("--json", action="store_true", help="write only JSON, a list of rows, to standard output")
+    parser = tool_parser("bench", _ABOUT)
     parser.add_argument("--seconds", metavar="X", type=float, default=3.0, help="about how long each measurement takes")
     parser.add_argument(
         "--profile", metavar="FILE", type=Path, nargs="?", const=Path("trace.json"), help="write a trace of three steps"
     )
+    swept: dict[str, Any] = {}
+    if names_script(arguments):
+        (rows, rates), flags = examine_script(parser, arguments, _time_script)
+    else:
+        rows, rates, flags, swept = _time_recipe(parser, arguments)
+    if is_main_rank():
+        if flags["json"]:
+            emit(to_json(rows, indent=2))
+        else:
+            emit(_as_table(rows, swept) if swept else _as_detailed_text(rows[0], rates))
+        if profile := flags["profile"]:
+            _print_status(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}.")
+
+
+def _time_script(subject: Subject, flags: dict[str, Any]) -> tuple[list[dict[str, Any]], Rates]:
+    return measure([subject], Plan(flags["seconds"]), (), [flags["profile"]], _print_status)
+
+
+def _time_recipe(
+    parser: Parser, arguments: Sequence[str]
+) -> tuple[list[dict[str, Any]], Rates, dict[str, Any], dict[str, Any]]:
+    """Beside what was measured, the command's own flags, and the settings that have several values."""
+    recipe, words = split_recipe(arguments)
+    reference = recipe.get("task", DEFAULT_TASK)
+    task = resolve_task(reference)
     parser.add_settings(task.Config, several=True)
-    given = parser.parse(flags)
-    as_json, seconds, profile = (given.pop(name) for name in ("json", "seconds", "profile"))
-    if not 0 < seconds < math.inf or (profile and not profile.parent.is_dir()):
-        raise UsageError("--seconds must be above 0, and --profile a file in a folder that exists.")
+    given = parser.parse(words)
+    flags = {name: given.pop(name) for name in ("json", "seconds", "profile")}
+    profile = flags["profile"]
     columns = given.get("label_column")
     if isinstance(columns, list) and given.get("target", recipe.get("target", "class")) == "class":
         given["label_column"] = tuple(columns)  # One class has one column, so these are to be compared.
@@ -60,22 +79,14 @@ def main(arguments: Sequence[str]) -> None:
     traces = [
         profile.with_stem(f"{profile.stem}-{n}") if profile and swept else profile for n in range(1, len(configs) + 1)
     ]
-    for trace in filter(None, traces):
-        Outputs(trace.parent).check(trace.name)
-
     without_data: list[bool] = []
-    subjects = [Recipe(task, values_to_rebuild(config), partial(_prepare, without_data)) for config in configs]
+    subjects = [Recipe(reference, values_to_rebuild(config), partial(_prepare, without_data)) for config in configs]
     with redirect_stdout(sys.stderr):
-        plan = Plan(seconds, configs[0].steps if "steps" in given else None)
+        plan = Plan(flags["seconds"], configs[0].steps if "steps" in given else None)
         rows, rates = measure(subjects, plan, swept, traces, _print_status)
     for row in rows if any(without_data) else ():
         row["data"] = row["data"] or "synthetic"
-    if is_main_rank():
-        if as_json:
-            emit(to_json(rows, indent=2))
-        else:
-            emit(_as_table(rows, swept) if swept else _as_detailed_text(rows[0], rates))
-        _print_status(f"Wrote {profile}{' and so on, numbered by row' if swept else ''}." if profile else "")
+    return rows, rates, flags, swept
 
 
 def _prepare(without_data: list[bool], task: Trainer) -> None:

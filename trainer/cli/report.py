@@ -11,12 +11,12 @@ from trainer.core.files import cache_folder, is_url
 from trainer.core.ownership import RECORD, ForeignFileError, has_receipt, keep_receipt, record_lines, temporary_folder
 from trainer.core.run_files import REPORT, SUMMARY, parse_summary, run_entries, stored_record
 from trainer.core.stores import RemoteFolder
-from trainer.reporting.history import Record, differing_settings, over_folds
+from trainer.reporting.history import Record, differing_parts, differing_settings, over_folds
 from trainer.reporting.page import write_report
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Write a run's HTML report again; or compare several runs, and list the settings that differ."
+    about = "Write a run's HTML report again; or compare several runs, the best first, and list what differs."
     parser = argparse.ArgumentParser("trainer report", description=about)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder or URL")
     parser.add_argument(
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     else:
         records = write_report(folders, Path(page).expanduser(), names)
     if records[1:]:
-        differences = differing_settings(records)
+        differences = differing_settings(records) | differing_parts(records)
         rows = []
         for number, run in enumerate(records):
             best = run.summary["best"] or {}
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
                 "best": best.get("score"),
                 "by": best.get("figure"),
             }
-            rows.append(row | {name: str(values[number]) for name, values in differences.items()})
+            rows.append(row | {name: f"{values[number]!s:.60}" for name, values in differences.items()})
         emit(as_text(rows))
         for folds in over_folds(records):
             emit(f"\nOver {folds.title}:\n{as_text(folds.rows)}")

@@ -17,6 +17,7 @@ from trainer.core.errors import UsageError
 # The files of a run that are written in one layer and read in another.
 METRICS = "metrics.jsonl"
 TIMINGS = "timings.jsonl"
+STEPS = "steps.bin"
 EVALUATION = "evaluation.json"  # in a best checkpoint, with the per-class scores, confusions and mistakes
 
 # The errors that Windows, and SMB, FUSE and object-store mounts, give for a call that they do not support.

@@ -1,26 +1,14 @@
 """A run's phases and progress, the metric that picks its best checkpoint, and the heartbeat for the watchdog."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from trainer.core.errors import AnotherRunError, UsageError, suggestion
+from trainer.core.metric_names import is_lower_better
 from trainer.settings.base import FOR_LENGTH
 from trainer.settings.config import BatchSettings, ScheduleSettings, TrainerSettings
-
-# Whole names only. A part of one says nothing: `incorrect` is no correlation, and `neg_log_loss` no loss.
-_LOWER_IS_BETTER = re.compile(
-    r"loss|log_loss|nll|cross_entropy|perplexity|ppl|bp[bcd]|err|error|error_rate|r?mse|rmsle|mae|s?mape|[wc]er|fid"
-    r"|mean_(squared|absolute)_error|lpips|ece|brier(_score)?|\d+bit_loss"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"(top|acc)_?\d+|acc|(balanced_)?accuracy|precision|recall|((macro|micro|weighted)_)?f1(_score)?|auc|auroc|roc_auc"
-    r"|m?a[pr](_?\d+)?|average_precision|m?iou|mean_iou|dice|r2(_score)?|pearson|spearman|kappa|mcc|nmi|mrr|ndcg|bleu"
-    r"|(kmeans|probe)_accuracy|(\d+bit|knn|neighbour)_top1|rouge_?(\d|l|lsum)"
-    r"|exact_match|psnr|ssim|reward|score"
-)
 
 
 @dataclass(frozen=True)
@@ -193,8 +181,7 @@ class Criterion:
             return cls(metric, settings.lower_is_better, patience)
         if name in higher:
             return cls(metric, not higher[name], patience)
-        is_lower = bool(_LOWER_IS_BETTER.fullmatch(name.lower()))
-        if not (is_lower or _HIGHER_IS_BETTER.fullmatch(name.lower())):
+        if (is_lower := is_lower_better(name)) is None:
             raise UsageError(
                 f"{metric} picks the best checkpoint, and it is not known whether a lower or a higher value is better. "
                 "Give --lower-is-better=True or --lower-is-better=False, or name another metric as --eval-metric."
@@ -221,7 +208,7 @@ class Criterion:
                 best_set = name
                 weights = "ema" if name.endswith("_ema") else "model"
                 record = {"step": progress.step, "weights": weights, "figure": metric, "score": score}
-                progress.best[phase] = record | {"metrics": metrics}
+                progress.best[phase] = record | {"metrics": without_layers(metrics)}
         if candidates:
             progress.evaluations_since_best = 0 if best_set else progress.evaluations_since_best + 1
             if self.plateau_patience is not None and not best_set:
@@ -243,6 +230,11 @@ class Criterion:
         # The loss counts too, because logits that are NaN still have a top-1.
         values = {metric: metrics.get(metric, 0) for metric in (self._on_set(name), f"{name}/loss")}
         return [metric for metric, value in values.items() if value is None or not math.isfinite(value)]
+
+
+def without_layers(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Those of --watch are too many for a summary."""
+    return {name: value for name, value in metrics.items() if not name.startswith("layers/")}
 
 
 _heartbeats = 0

@@ -9,13 +9,14 @@ from typing import Any
 
 import yaml
 
-from trainer.core.files import METRICS
+from trainer.core.files import METRICS, STEPS
 from trainer.core.ownership import RECORD, Record, names_in_record
 from trainer.core.stores import Entry, RemoteFolder
 
 SUMMARY = "summary.json"
 JOB = ".job"
 """It identifies the job that trains the run. In a store it names the machine first."""
+STEPS_MARK = b"accel-trainer steps "
 REPORT, CURVES = "report.html", "curves.png"
 
 # Releases 1.0 and 1.1 kept no record. These are the names that they gave to a log's files, and to a run's others.
@@ -35,12 +36,13 @@ def run_files(folder: Path) -> Record:
         return Record(folder)
     found = (file for pattern in ("*", "wandb/run-id", "media/**/*") for file in folder.glob(pattern))
     names = [file.relative_to(folder).as_posix() for file in found]
+    steps = [STEPS] * (_start_of(folder / STEPS) or b"").startswith(STEPS_MARK)
     if has_summary or (has_token and has_checkpoints(folder)):
-        return Record(folder, written_without_record(names))
+        return Record(folder, written_without_record(names) + steps)
     # The checkpoints and the metrics are all that it takes to go on, so people copy only those.
     has_metrics = has_checkpoints(folder) and bool(_FIRST_METRICS.match(_start_of(folder / METRICS) or b""))
     logs = [name for name in names if _LOG_FILES.fullmatch(name)] if has_log else [METRICS] * has_metrics
-    return Record(folder, logs + [JOB] * has_token)
+    return Record(folder, logs + [JOB] * has_token + steps)
 
 
 def run_entries(store: RemoteFolder) -> dict[str, Entry]:

@@ -29,6 +29,10 @@ def as_command() -> Iterator[None]:
         _running_commands.remove(command)
 
 
+def is_command() -> bool:
+    return bool(_running_commands)
+
+
 def for_caller(message: str) -> str:
     def translate(match: re.Match[str]) -> str:
         name, truth, word = (match[1] or "").replace("-", "_"), match[2], match[3] or ""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +12,14 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker_info
 
 from trainer.core.containers import map_tensors
-from trainer.core.errors import NO_SHARED_MEMORY, TrainerError, UsageError
+from trainer.core.errors import NO_SHARED_MEMORY, TrainerError, UsageError, first_few
 from trainer.core.seeding import seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Fetched, Job
 from trainer.data.placing import Placer, unexpanded
 from trainer.data.resident import Resident
 
+_SAMPLES_NAMED = 64
 Allocate = Callable[[int], Tensor]
 """Gives that many bytes, as a flat uint8 tensor."""
 
@@ -106,15 +108,37 @@ class Fetcher(Dataset):
             seed_own_generators(generators, job.seed)
         if isinstance(self.dataset, BatchDataset):
             return self.dataset.fetch(job, self._allocator())
-        if job.samples:
-            samples = job.samples
-        elif hasattr(self.dataset, "__getitems__"):
-            samples = self.dataset.__getitems__(job.indices)
-        else:
-            samples = [self.dataset[index] for index in job.indices]
+        samples = job.samples or self._samples_at(job.indices)
         if self.prepare_sample:
             samples = list(map(self.prepare_sample, samples))
-        return Fetched((self.collate_fn or default_collate)(samples), len(job.indices))
+        try:
+            return Fetched((self.collate_fn or default_collate)(samples), len(job.indices))
+        except Exception as error:
+            names = [_name_of(self.dataset, index) for index in job.indices]
+            error.add_note(f"This was raised in making a batch of the samples {first_few(names, _SAMPLES_NAMED)}.")
+            raise
+
+    def _samples_at(self, indices: list[int]) -> list[Any]:
+        dataset = self.dataset
+        if hasattr(dataset, "__getitems__"):
+            try:
+                return dataset.__getitems__(indices)
+            except Exception as error:
+                for index in indices:
+                    try:
+                        dataset.__getitems__([index])
+                    except type(error):
+                        name_sample(error, dataset, index)
+                        break
+                raise
+        samples: list[Any] = []
+        try:
+            for index in indices:
+                samples.append(dataset[index])
+        except Exception as error:
+            name_sample(error, dataset, index)
+            raise
+        return samples
 
     def _allocator(self) -> Allocate:
         """New shared memory costs as much as resizing the images, so a worker reuses the memory of its oldest batch.
@@ -133,6 +157,17 @@ class Fetcher(Dataset):
             return memory[:size]
 
         return allocate
+
+
+def name_sample(error: Exception, dataset: Any, index: int) -> None:
+    error.add_note(f"This was raised in loading sample {_name_of(dataset, index)} of {type(dataset).__name__}.")
+
+
+def _name_of(dataset: Any, index: int) -> str:
+    with suppress(Exception):
+        if (name := str(dataset.sample_name(index))) != str(index):
+            return f"{index} ({name})"
+    return str(index)
 
 
 def _share(tensor: Tensor) -> Tensor:

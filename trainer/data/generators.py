@@ -6,7 +6,7 @@ import os
 import random
 import sysconfig
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -50,6 +50,25 @@ def seed_own_generators(generators: OwnGenerators, seed: int) -> None:
             _seed_torch(generator, own_seed)
         else:
             generator.seed(own_seed)
+
+
+def remember_generators(owners: Mapping[str, Any]) -> Callable[[], None]:
+    """The result puts the generators that those objects hold back as they are now."""
+    undo: list[Callable[[], object]] = []
+    for _, each in find_generators(owners):
+        if isinstance(each, np.random.Generator):
+            undo.append(functools.partial(setattr, each.bit_generator, "state", each.bit_generator.state))
+        elif isinstance(each, random.Random):
+            undo.append(functools.partial(each.setstate, each.getstate()))
+        else:
+            state = each.get_state() if isinstance(each, torch.Generator) else each.get_state(legacy=False)
+            undo.append(functools.partial(each.set_state, state))
+
+    def put_back() -> None:
+        for restore in undo:
+            restore()
+
+    return put_back
 
 
 def _seed_torch(generator: torch.Generator, seed: int) -> None:

@@ -63,6 +63,8 @@ def update(stage: Stage, names: list[str], loss_fn: Callable[[Any], Any], batche
     # Forward and backward on each of this rank's micro-batches, each under its own seed and from the same buffers.
     # Afterwards every rank holds the gradient of the weighted mean loss over all ranks' micro-batches.
     gradient = stage.updater.accumulate_gradient(names, loss_fn, micro_batches)
+    if stage.watch:
+        stage.watch.note_gradients(gradient.parameters)
     stage.seed_all_ranks_alike("global gradient")
     stage.after_backward(names)
     # Keep micro-batch 0's buffers, clip and step. If anything is not finite, every rank skips the update.

@@ -68,10 +68,11 @@ class Models:
 def build_models(runtime: "Runtime") -> dict[str, nn.Module]:
     task, config = runtime.task, runtime.task.config
     with runtime.seeded("models"):
-        with explaining_large_models(), torch.device("meta") if config.init_on_meta else nullcontext():
-            built = task.build_models()
-        check_names("build_models", built, nn.Module)
-        task.prepare_models(built)
+        if (built := runtime.built_models) is None:
+            with explaining_large_models(), torch.device("meta") if config.init_on_meta else nullcontext():
+                built = task.build_models()
+            check_names("build_models", built, nn.Module)
+            task.prepare_models(built)
         models = apply_settings(built, task.accelerator, config, runtime.parallel.splits_weights)
     for name, model in models.items():
         if widen_weights(model, runtime.precision.is_mixed):

@@ -45,6 +45,7 @@ class NotFinite:
             return session.stage.streams.sample_names(step - 1 - progress.phase_start)
 
         books_of(session.task.meters)[1].read()
+        session.recorder.flush()
         try:
             self._unreported += self.skipped.collect(progress, self._refuse_samples_of_step, samples_of)
         except DivergedError as error:
@@ -53,12 +54,13 @@ class NotFinite:
         if progress.step not in self._unreported:
             self._note_what_is_meant()
 
-    def report_skips(self) -> None:
-        """After the first, the console has only their count among the metrics."""
+    def note_skips(self) -> None:
+        """The console has their count among the metrics, and names those that are incidents."""
         steps, self._unreported = self._unreported, []
-        line = f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite."
-        if steps and not self._session.runtime.pitfalls.warn_once(line, key="skip"):
-            self._session.task.log.note(line)
+        if steps:
+            self._session.task.log.note(
+                f"skipped step {', '.join(map(str, steps))}: a loss or gradient was not finite."
+            )
 
     def _note_what_is_meant(self) -> None:
         stage = self._session.stage

@@ -15,10 +15,10 @@ from trainer.core.progress import Phase, Progress, check_phases
 from trainer.core.seeding import derive_seed
 from trainer.core.stores import absolute
 from trainer.data.checks import differences_of_data, fingerprints_of_data, fingerprints_of_orders
-from trainer.data.loader import Loader
+from trainer.data.loader import Loader, Loaders
 from trainer.data.order import OrderSettings
 from trainer.data.streams import Streams
-from trainer.fit.runtime import Runtime
+from trainer.fit.runtime import Runtime, runtime_of
 from trainer.run import resuming
 from trainer.run.folder import RunFolder
 from trainer.run.program import describe_environment, describe_layers, first_difference
@@ -93,11 +93,19 @@ class Plan:
         return plan
 
     def streams_of(self, phase: Phase, layout: Layout | None = None) -> Streams:
+        loaders, settings = self.reading_of(phase, layout)
+        streams = Streams(loaders, settings)
+        if not streams.has_epochs:
+            reason = f"{next(iter(loaders))} is an iterable without a length"
+            self._task.config.refuse_epochs(reason, has_steps=settings.steps is not None)
+        return streams
+
+    def reading_of(self, phase: Phase, layout: Layout | None = None) -> tuple[Loaders, OrderSettings]:
         config = self._task.config
         loaders = {name: self._training_sets[name] for name in phase.streams or self._training_sets}
         seed = derive_seed(config.seed, "phase", (self._task.phases()[0] if config.overfit else phase).name)
         steps = None if phase.is_counted_in_epochs(config) else phase.length(config, 0)
-        settings = OrderSettings(
+        return loaders, OrderSettings(
             config.batch_size,
             layout or self.layout,
             seed,
@@ -107,10 +115,6 @@ class Plan:
             as_in_1_1=resuming.reads_shards_as_in_1_1(self.start.identity),
             warn=self._task.log.warning,
         )
-        streams = Streams(loaders, settings)
-        if not streams.has_epochs:
-            config.refuse_epochs(f"{next(iter(loaders))} is an iterable without a length", has_steps=steps is not None)
-        return streams
 
     def length_and_epoch_of(self, phase: Phase) -> tuple[int, int]:
         """Both in steps."""
@@ -122,7 +126,7 @@ class Plan:
         """After a fork or --accept-changes, the current phase may have another length."""
         task = self._task
         task.phase.length(task.config, 1)  # The settings that give the length are in use, also on resuming.
-        if self.start.changes or self.start.is_forking:
+        if (self.start.changes or self.start.is_forking) and not runtime_of(task).is_under_examination:
             epoch = self.length_and_epoch_of(task.phase)[1]
             self.start.replan(progress, task.phase, task.config, epoch, task.phase == task.phases()[-1])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.core import distributed
@@ -34,19 +34,22 @@ from trainer.run.initial_weights import refuse_partial_weights
 from trainer.run.remote.downloads import newest_info_at
 from trainer.run.saved import Saved, find_saved
 from trainer.run.weights import WeightsReport, load_matching_weights
-from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds
+from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds, values_to_rebuild
 from trainer.settings.config import TrainerSettings, cache_root
 from trainer.settings.reads import UnreadSettings
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session
+    from trainer.fit.snapshot import Snapshot
+    from trainer.fit.visits import Visits
     from trainer.trainer import Trainer
 
+RUNTIME = "_Trainer__runtime"
 _SET_UP_TIMEOUT_SECONDS = 24 * 3600  # A rank may be indexing, downloading or staging the data.
 
 
 def runtime_of(task: "Trainer") -> "Runtime":
-    return vars(task)["_Trainer__runtime"]
+    return vars(task)[RUNTIME]
 
 
 def overrides(task: object, base: type, *methods: str) -> bool:
@@ -74,11 +77,11 @@ class Data:
 class Runtime:
     def __init__(self, task: "Trainer", base: type, asked: TrainerSettings, given: GivenParts) -> None:
         self._task = weakref.ref(task)  # A Trainer that nothing refers to frees its models at once.
-        self._base = base
+        self.base = base
         self.given = given
         check_config(asked, task.Config)
         # The Config is copied, because its unset values get filled in.
-        kind = type(asked) if isinstance(asked, task.Config) else task.Config
+        kind = self.config_class = type(asked) if isinstance(asked, task.Config) else task.Config
         values = asked.as_dict() | launcher_sharding()
         config = task.config = kind(**values | launcher_compiling(values))
         self.given_settings = config.as_dict()
@@ -90,6 +93,7 @@ class Runtime:
         self.accelerator = create_accelerator(config.device, config.least_used_gpu, config.precision)
         self.precision = Precision(config.precision, self.accelerator)
         config.precision, config.lr = self.precision.name, config.peak_lr  # type: ignore[assignment]
+        self._as_constructed = config.as_dict()
         self.parallel = choose_parallel(self.accelerator, config)
         self._shared_settings = resuming.shared_settings(config) | self.parallel.arithmetic()
         # A fork inherits the rate that was filled in for its parent.
@@ -97,9 +101,16 @@ class Runtime:
         self.unread = UnreadSettings(config, chosen)
         self.set_by_user = chosen & asked.set_by_user()
         self._asked = asked
+        self._as_asked = values_to_rebuild(asked)  # A script may go on to change its Config for another Trainer.
         self.attributes = Attributes(partial(_referent, self._task))
         self.is_under_examination = False
         """Whether a command runs a task in order to judge or time it. A fault then does not stop the run."""
+
+        self.origin: Snapshot | None = None
+        """The task as its first `fit` found it."""
+        self.visits: Visits | None = None
+        self.built_models: dict[str, nn.Module] | None = None
+        """A tool's copy of a task gets those that the task had built before its `fit`."""
 
         self.session: Session | None = None
         self._last_run: RunFolder | None = None
@@ -134,6 +145,16 @@ class Runtime:
     def pitfalls(self) -> Pitfalls:
         return Pitfalls(self.accelerator, self.task.log.warning, stops=not self.is_under_examination)
 
+    def settings_to_rebuild(self, now: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that were given, with what has been changed in the Config since the task was made."""
+        changes = {name: now[name] for name, value in self._as_constructed.items() if now[name] != value}
+        return self._as_asked | changes
+
+    @property
+    def place(self) -> str | None:
+        """That of the last `fit`, or else the one that the next would use."""
+        return self._last_run.place if self._last_run else self.task.config.output
+
     def use_precision(self, name: str) -> None:
         self.accelerator.use_precision(name)
         self.precision.follow(name, self.accelerator)
@@ -161,7 +182,7 @@ class Runtime:
     # ---- Calling the task ----
 
     def overrides(self, *methods: str) -> bool:
-        return overrides(self.task, self._base, *methods)
+        return overrides(self.task, self.base, *methods)
 
     def is_users(self, method: str) -> bool:
         """Whether the task's version of a method comes from outside this package."""

@@ -8,7 +8,8 @@ are not the stored ones, which the Plan sees, or if a step gives another loss th
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import count, filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainer.core import distributed
@@ -24,9 +25,12 @@ from trainer.fit.hooks import as_in_evaluation, between_steps
 from trainer.fit.not_finite import NotFinite
 from trainer.fit.plan import Plan
 from trainer.fit.profiled_steps import ProfiledSteps
+from trainer.fit.recording import Recorder
 from trainer.fit.restarting import Restart
 from trainer.fit.runtime import Runtime, runtime_of
+from trainer.fit.snapshot import Snapshot
 from trainer.fit.stage import Stage, Step
+from trainer.fit.visits import Visits
 from trainer.fit.witness import Witness
 from trainer.models.precision import allowing_tf32, kernel_choice
 from trainer.models.preparing import LayerFlags
@@ -36,6 +40,7 @@ from trainer.reporting.trackers import RunInfo, Trackers
 from trainer.run import resuming
 from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
+from trainer.run.initial_weights import checksum_of_weights
 from trainer.run.stops import StopRequests
 
 if TYPE_CHECKING:
@@ -59,6 +64,8 @@ def open_session(task: "Trainer") -> Iterator["Session"]:
     runtime = runtime_of(task)
     if runtime.was_loaded:
         raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
+    if not (runtime.origin or runtime.is_under_examination):
+        runtime.origin = Snapshot(runtime, is_kept=True)
     restart = Restart(runtime) if task.config.restart else None
     with ExitStack() as stack:
         try:
@@ -102,6 +109,8 @@ def _opened(runtime: Runtime, restart: Restart | None) -> Iterator["Session"]:
 class Session:
     stage: Stage
     """That of the current phase."""
+    initial_weights: str
+    """In a new run, their checksum."""
     _display: Display
     _profiled: ProfiledSteps | None = None
     _first_step_of_stage: int
@@ -124,6 +133,7 @@ class Session:
         task.meters.reset()
         task.state.update(placed_on(task.device, task.state))
         runtime.pitfalls.note_objects_in_state(task.state)
+        self.recorder = Recorder(weakref.proxy(self))
         self._not_finite = NotFinite(weakref.proxy(self))
         self._layer_flags = LayerFlags(runtime.models.by_name)
         self._criterion: Criterion | None = None
@@ -143,12 +153,14 @@ class Session:
         self.plan.start.identity["used"] = checks.settings_as_used(self)
         run.note_if_finished(has_test_set=bool(self.test_set))
         trials.shorten_evaluation(runtime, self.plan)
+        runtime.visits = Visits(self.plan, task, run.path)
 
     # ---- Beginning and resuming ----
 
     def _begin_run(self) -> None:
         runtime, task = self.runtime, self.task
         runtime.start_from_initial_weights()
+        self.initial_weights = checksum_of_weights(task.models.values())
         runtime.build_ema()
         self._begin_phase()
         runtime.given.refuse_unused_optimizer()
@@ -200,7 +212,7 @@ class Session:
         streams = self.plan.streams_of(self.task.phase)
         self._layer_flags.before_building_optimizers()
         with self.runtime.attributes.rebuilt_at_each_start():
-            return Stage(self.runtime, streams, self._not_finite.skipped, self.stops.flag)
+            return Stage(self.runtime, streams, self._not_finite.skipped, self.recorder, self.stops.flag)
 
     @property
     def has_finished(self) -> bool:
@@ -220,6 +232,8 @@ class Session:
         """Say what is about to run, and try a batch and an evaluation, so that a mistake shows at once."""
         with self.stops.watching_for_hangs():
             self._criterion = checks.check_before_training(self)
+        if self._criterion:
+            self.plan.start.identity["lower_is_better"] = self._criterion.lower_is_better
         self.runtime.attributes.apply_loaded()  # The trial evaluation must not count on a resume.
 
     @contextmanager
@@ -237,11 +251,15 @@ class Session:
             if start.checkpoint:
                 reason = self.witness.why_not_verified
                 provenance["program"] = f"not verified, as {reason}" if reason else "verified"
+            else:
+                provenance["initial_weights"] = self.initial_weights
             if run.was_resumed and not start.is_forking and task.accelerator.is_main_process:
                 run.clock.add({"repeated": seconds_after(run.path, start.step)})
             info = RunInfo(run.path, start.settings_as_used, start.step, run.was_resumed, bool(start.changes))
             with task.log.recording_run(info, provenance, run.check_ownership), run.recording_failure():
-                yield
+                distributed.on_main(task.accelerator, self.recorder.open)
+                with closing(self.recorder):
+                    yield
                 status = "pruned" if stops.pruning else "stopped" if stops.reason else "finished"
                 if self._profiled:
                     self._profiled.close(has_finished=status == "finished")
@@ -285,7 +303,7 @@ class Session:
                     self._profiled.before_step()
                 yield next(steps)
 
-        self._first_step_of_stage = progress.step + 1
+        self._first_step_of_stage = next(filterfalse(stage.is_left_out, count(progress.step + 1)))
         self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
         with self._display, self.run.clock.counting("steps"), stage.steps() as steps:
             yield until_the_end(steps)
@@ -317,7 +335,7 @@ class Session:
         """Put the training metrics into `progress`, which is saved with the step, and stop the steps' clock."""
         progress = self.progress
         self._not_finite.check_steps()
-        self._not_finite.report_skips()
+        self._not_finite.note_skips()
         progress.metrics = {"epoch": progress.epoch, **self.stage.take_metrics()} if due.log else {}
         progress.evaluation_due = due.evaluate
         waited, self.stage.streams.seconds_waited = self.stage.streams.seconds_waited, 0

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, Self
@@ -17,9 +17,12 @@ from trainer.core.narrow_weights import refuse_narrow_weights
 from trainer.core.seeding import derive_seed, seed_generators
 from trainer.data.streams import Positions, Streams
 from trainer.fit.hooks import between_steps
+from trainer.fit.recording import Recorder
 from trainer.fit.runtime import Runtime
+from trainer.fit.watching import LayerWatch
 from trainer.models.compiling import Compiler
 from trainer.run.optimizer_state import NamedOptimizer
+from trainer.settings.base import step_range
 from trainer.settings.reads import UnreadSettings
 from trainer.step.evaluation_point import EvaluationPoint
 from trainer.step.learning_rates import LearningRates, refuse_scheduler
@@ -72,13 +75,17 @@ class Stage:
     step: Step
     """The one that is being taken, or was last."""
 
-    def __init__(self, runtime: Runtime, streams: Streams, skipped: SkippedUpdates, stop_flag: SharedFlag) -> None:
+    def __init__(
+        self, runtime: Runtime, streams: Streams, skipped: SkippedUpdates, recorder: Recorder, stop_flag: SharedFlag
+    ) -> None:
         task, models = runtime.task, runtime.models
         config = task.config
         self._task = task
         self._models = models
         self._seed, self._device, self._progress, self._meters = config.seed, task.device, task.progress, task.meters
         self._skipped = skipped
+        self._recorder = recorder
+        self._left_out = list(map(step_range, config.skip_steps or ()))
         self.streams = streams
         unread = UnreadSettings(config, ("opt", "lr", "weight_decay", "momentum"))
         try:
@@ -114,6 +121,7 @@ class Stage:
         self._around_end_of_epoch = partial(between_steps, runtime, "end_epoch")
         self._has_hooks = self._may_draw = runtime.overrides(*_STEP_HOOKS)
         self.compiler = Compiler(models.by_name.values(), config) if config.compile else None
+        self.watch = LayerWatch(task, self.updater) if config.watch else None
         self.updates_in_step = 0
         self.outcomes: list[Outcome] = []
         self.watcher: Watcher | None = None
@@ -145,7 +153,7 @@ class Stage:
     def for_trial(self) -> Self:
         """A stage for a step that will be undone."""
         trial = copy.copy(self)
-        trial.outcomes = []
+        trial.outcomes, trial.watch = [], None
         trial.rates = {name: LearningRates(name, optimizer) for name, optimizer in self.optimizers.items()}
         return trial
 
@@ -170,13 +178,20 @@ class Stage:
 
     def train_step(self, batches: list[Any]) -> list[Outcome]:
         """On a GPU this only queues kernels, which leave the outcomes there."""
-        if self.compiler:
-            with self.compiler.step():
+        if self.is_left_out(self._progress.step + 1):
+            return []
+        if self.compiler or self.watch:
+            watching = self.watch.watching() if self.watch and self.watch.will_be_logged() else nullcontext()
+            with watching, self.compiler.step() if self.compiler else nullcontext():
                 self._train_step(batches)
         else:
             self._train_step(batches)
         outcomes, self.outcomes = self.outcomes, []
         return outcomes
+
+    def is_left_out(self, step: int) -> bool:
+        """By --skip-steps."""
+        return bool(self._left_out) and any(step in steps for steps in self._left_out)
 
     def note_update(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
@@ -189,7 +204,11 @@ class Stage:
         if self.watcher:
             self.watcher.after_updates(outcomes)
             self.watcher = None
-        self._keep(outcomes)
+        self._keep(outcomes, first=0)
+        if not outcomes:
+            step, phase = self._progress.step, self._progress.phase
+            self._skipped.total += self.is_left_out(step)
+            books_of(self._meters)[1].add([], lambda _: self._recorder.add_step_without_update(step, phase))
 
     def finish(self) -> None:
         progress, ema = self._progress, self._models.ema
@@ -203,7 +222,7 @@ class Stage:
                 with self._around_end_of_epoch():
                     self._end_epoch()
         if self.outcomes:  # One of those hooks has made an update.
-            self._keep(self.outcomes)
+            self._keep(self.outcomes, first=self.updates_in_step - len(self.outcomes))
             self.outcomes = []
 
     def seed_all_ranks_alike(self, purpose: str) -> None:
@@ -218,7 +237,8 @@ class Stage:
         for name, rates in self.rates.items():
             metrics["lr" if len(self.optimizers) == 1 else f"lr_{name}"] = rates.highest
         metrics["skipped"] = self._skipped.total
-        return {f"train/{name}": value for name, value in metrics.items()}
+        layers = self.watch.take_metrics() if self.watch else {}
+        return {f"train/{name}": value for name, value in metrics.items()} | layers
 
     def objects_to_save(self) -> dict[str, Any]:
         """By the names of their files in a checkpoint."""
@@ -230,21 +250,25 @@ class Stage:
             **({"loop.training_point": point} if point.optimizers else {}),
         }
 
-    def _keep(self, outcomes: list[Outcome]) -> None:
+    def _keep(self, outcomes: list[Outcome], first: int) -> None:
         """Their numbers are copied with one kernel, and read at the next log line."""
         terms, readings = books_of(self._meters)
-        for names, losses, _, grad_norm, was_skipped, scale_can_fall in outcomes:
-            numbers: list[Number] = [was_skipped, scale_can_fall, grad_norm]
+        step, phase = self._progress.step, self._progress.phase
+        for update, (names, losses, loss, grad_norm, was_skipped, scale_can_fall) in enumerate(outcomes, first):
+            numbers: list[Number] = [was_skipped, scale_can_fall, loss, grad_norm, self.rates[names[0]].highest]
             for value, logs, weight in losses:
                 check_numbers(logs.items())
                 numbers += weight, value, *logs.values()
             logged = [list(each.logs) for each in losses]
-            readings.add(numbers, partial(self._note, terms, self._progress.step, names, logged))
+            readings.add(numbers, partial(self._note, terms, (step, phase, update), names, logged))
 
-    def _note(self, terms: Terms, step: int, names: list[str], logged: list[list[str]], numbers: list[float]) -> None:
-        was_skipped, scale_can_fall, grad_norm, *rest = numbers
+    def _note(
+        self, terms: Terms, place: tuple[int, int, int], names: list[str], logged: list[list[str]], numbers: list[float]
+    ) -> None:
+        was_skipped, scale_can_fall, loss, grad_norm, rate, *rest = numbers
         label = "+".join(names)
-        self._skipped.note(step, label, not was_skipped, bool(scale_can_fall))
+        self._skipped.note(place[0], label, not was_skipped, bool(scale_can_fall))
+        self._recorder.add(*place, loss, grad_norm, rate, not was_skipped, bool(scale_can_fall))
         if was_skipped:
             return
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
@@ -255,6 +279,9 @@ class Stage:
                 terms[name].append((value, weight))
         if self.streams.layout.rank == 0:
             terms[f"grad_norm{suffix}"].append((grad_norm, 1.0))
+            highest = terms[f"loss{suffix}_max"]  # It has one term, which is so its mean.
+            if not highest or loss > highest[0][0]:
+                highest[:] = [(loss, 1.0)]
 
 
 def _build_optimizers(runtime: Runtime) -> dict[str, Optimizer]:

@@ -23,9 +23,9 @@ _BOOKKEEPING = set(vars(nn.Module()))  # What a checkpoint holds of that is load
 class Memory:
     """What some objects' attributes are now, and what the containers and tensors among them hold."""
 
-    def __init__(self, copied_at_any_size: Collection[Any] = ()) -> None:
+    def __init__(self, copied_at_any_size: Collection[Any] = (), room: int = 4 * MOST_BYTES) -> None:
         self._large = set(map(id, copied_at_any_size))
-        self._room = 4 * MOST_BYTES
+        self._room = room
         self._seen: set[int] = set()
         self._undo: list[Callable[[], object]] = []
 
@@ -45,19 +45,19 @@ class Memory:
         before = {name: value for name, value in vars(owner).items() if is_ours(name)}
         self._undo.append(put_back)
         for value in before.values():
-            self._add_value(value)
+            self.add_value(value)
 
     def add_layers(self, models: Iterable[nn.Module]) -> None:
         """All but their `state_dict`: plain attributes, hooks, and buffers that are not persistent."""
         for layer in (layer for model in models for layer in model.modules()):
             self.add_object(layer, but=_BOOKKEEPING)
-            self._add_value(forward_hooks(layer))
-            self._add_value(forward_pre_hooks(layer))
+            self.add_value(forward_hooks(layer))
+            self.add_value(forward_pre_hooks(layer))
             buffers = {name: own_buffers(layer).get(name) for name in unsaved_buffers(layer)}
             self._undo.append(partial(own_buffers(layer).update, buffers))
-            self._add_value(buffers)
+            self.add_value(buffers)
 
-    def _add_value(self, value: Any) -> None:
+    def add_value(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         self._seen.add(id(value))
@@ -70,7 +70,7 @@ class Memory:
             if not isinstance(value, tuple):
                 self._undo.append(partial(_refill, value, list(value), items))
             for item in items if len(items) <= _MOST_ITEMS else ():
-                self._add_value(item)
+                self.add_value(item)
 
 
 def is_plain_array(value: Any) -> bool:

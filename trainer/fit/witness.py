@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # Where a step repeats bit for bit, a loss that was only written in another way may still round differently.
 _ROUNDING = {"fp64": 1e-9, "other": 1e-5}
 # Elsewhere kernels were chosen by timing them, or sums were made in another order. These are shares of at least 1.
-_KERNELS = {"fp64": 1e-9, "fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
+TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
 _MOST_LOADS, _SECONDS_OF_LOADING = 64, 5
 
 
@@ -214,7 +214,7 @@ class Witness:
         precision = str(self._task.config.precision)
         if is_exact:
             return _ROUNDING.get(precision, _ROUNDING["other"]), 0
-        return _KERNELS["tf32" if precision == "fp32" and self._task.device.type != "cpu" else precision], 1
+        return TOLERANCES["tf32" if precision == "fp32" and self._task.device.type != "cpu" else precision], 1
 
     def _try(self, step: Step, is_whole: bool) -> list[Update]:
         with self._undoing(is_whole):

@@ -29,6 +29,10 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def is_main_rank() -> bool:
     """Whether this is rank 0, for code that has no Accelerator to ask."""
     return os.environ.get("RANK", "0") == "0"

@@ -72,6 +72,11 @@ def indices_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:
 is_profiling = torch.autograd._profiler_enabled
 
 
+def is_in_backward() -> bool:
+    """Whether a forward pass is one that activation checkpointing runs again."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any] | None, dict[int, Any] | None]:
     """torch's own dicts of those from `register_hook`, and of those from `register_post_accumulate_grad_hook`."""
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
@@ -98,6 +103,11 @@ def own_parameters(layer: nn.Module) -> dict[str, Any]:
 def own_buffers(layer: nn.Module) -> dict[str, Any]:
     """The layer's own dict, which is read in every step. `getattr` takes ten times as long."""
     return layer._buffers
+
+
+def own_layers(layer: nn.Module) -> dict[str, Any]:
+    """The layer's own dict. `named_children` leaves out a layer that is there twice."""
+    return layer._modules
 
 
 def unsaved_buffers(layer: nn.Module) -> set[str]:

@@ -79,7 +79,7 @@ class Display:
 
     def show_training_metrics(self, seconds_waited: float, is_milestone: bool) -> None:
         """On a terminal, the bar replaces the line, except at an evaluation or at the end of an epoch or phase."""
-        metrics = dict(self._progress.metrics)
+        metrics = {name: value for name, value in self._progress.metrics.items() if not _is_highest_loss(name)}
         if not metrics["train/skipped"]:
             del metrics["train/skipped"]
         self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
@@ -121,6 +121,10 @@ class Display:
         done, length, shares = self._progress.phase_step, self._progress.phase_length, len(self._step_costs)
         ends = [max(done, math.ceil(length * share / shares)) for share in range(shares + 1)]
         return sum(cost * (end - start) for cost, (start, end) in zip(self._step_costs, pairwise(ends), strict=True))
+
+
+def _is_highest_loss(name: str) -> bool:
+    return name.startswith("train/loss") and name.endswith("_max")
 
 
 def _main_metrics(metrics: dict[str, float]) -> dict[str, float]:

@@ -18,7 +18,10 @@ import yaml
 
 from trainer.core.errors import UsageError
 from trainer.core.files import EVALUATION, METRICS, TIMINGS
+from trainer.core.metric_names import is_lower_better
 from trainer.core.ownership import OwnFiles
+from trainer.reporting.differences import differences_of_runs
+from trainer.reporting.step_record import incidents_in, read_steps
 
 _MAY_DIFFER_BY_FOLD = "fold", "data", "stage", "workers", "device", "validation_batch_size", "time_limit"
 _CHUNK_BYTES = 1 << 20
@@ -115,6 +118,9 @@ class Record:
     """The newest file of each name, with its step."""
     evaluation: dict[str, Any] | None
     """The evaluation.json of the best checkpoint."""
+    incidents: list[dict[str, Any]]
+    info: dict[str, Any]
+    """The state.json of the newest checkpoint."""
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
@@ -129,10 +135,14 @@ class Record:
         evaluation = None
         with suppress(OSError, ValueError):  # The file is damaged, or a better checkpoint is replacing it.
             evaluation = best and json.loads((folder / best["checkpoint"] / EVALUATION).read_bytes())
+        info = {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            info = json.loads((folder / summary["last"]["checkpoint"] / "state.json").read_bytes())
+        incidents = incidents_in(read_steps(folder))
         series = _read_series(folder / METRICS) | _read_series(folder / TIMINGS)
         starts = list(read_lines(folder / "provenance.jsonl"))
         media = {file.name: (file.step, file.path) for file in list_media(folder / "media")}
-        return cls(name, summary, settings, series, starts, dict(sorted(media.items())), evaluation)
+        return cls(name, summary, settings, series, starts, dict(sorted(media.items())), evaluation, incidents, info)
 
 
 def _read_series(file: Path) -> dict[str, np.ndarray]:
@@ -164,7 +174,29 @@ def read_records(folders: Sequence[Path], urls: Mapping[Path, str]) -> list[Reco
         path: Path("/", urls[folder].partition("://")[2]) if folder in urls else path for path, folder in places.items()
     }
     common = os.path.commonpath([each.parent for each in shown.values()])
-    return [Record.read(path, os.path.relpath(each, common)) for path, each in shown.items()]
+    return sorted((Record.read(path, os.path.relpath(each, common)) for path, each in shown.items()), key=_BestFirst())
+
+
+class _BestFirst:
+    """A key for sorting. Runs that are scored by another metric follow, and last those that have no score."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, int] = {}
+
+    def __call__(self, record: Record) -> tuple[float, float]:
+        best = record.summary["best"]
+        if not best or best["score"] is None:
+            return math.inf, 0
+        metric = best["figure"].split("/")[1]
+        is_lower = record.info.get("lower_is_better", record.settings.get("lower_is_better"))
+        is_lower = is_lower_better(metric) if is_lower is None else is_lower
+        return self._metrics.setdefault(metric, len(self._metrics)), best["score"] if is_lower else -best["score"]
+
+
+def differing_parts(records: Sequence[Record]) -> dict[str, list[Any]]:
+    """What differs in the data and in the program."""
+    found = differences_of_runs([record.starts for record in records], [record.info for record in records])
+    return {f"{cause}: {name}": values for cause in ("data", "program") for name, values in found[cause].items()}
 
 
 def differing_settings(records: Sequence[Record]) -> dict[str, list[Any]]:

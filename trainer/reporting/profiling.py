@@ -1,7 +1,7 @@
 """torch's profiler around some steps, and what its events say of where their time went."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Any, get_args
@@ -40,7 +40,7 @@ class Profile:
         return sum(self._seconds_by_kernel().values())
 
     def as_table(self, steps: int) -> str:
-        def rows(heading: str, seconds: dict[str, float]) -> str:
+        def rows(heading: str, seconds: Mapping[str, float]) -> str:
             shown = seconds.items()
             return as_text(
                 [

@@ -91,9 +91,14 @@ class Checkpoints:
         return on_main(self._accelerator, find)
 
     def save(
-        self, step: int, objects: Mapping[str, Any], info: Mapping[str, Any] | None = None, *, flush: Path | None = None
+        self,
+        step: int,
+        objects: Mapping[str, Any],
+        info: Mapping[str, Any] | None = None,
+        *,
+        flush: Path | list[Path] | None = None,
     ) -> Path:
-        """Save the objects, and `info` as JSON. `flush` is a log file to sync first, so it survives if they do."""
+        """Save the objects, and `info` as JSON. `flush` has log files to sync first, to survive if they do."""
         states = _states(objects)
         final = self.path(step)
         draft = self.folder / f"{_UNFINISHED}{final.name}"
@@ -113,7 +118,7 @@ class Checkpoints:
         info_copy = json.loads(to_json({**(info or {}), "step": step, "files": None}))
         self._write_shards(draft, self._snapshots)
         if flush:
-            self.after_writing(lambda: _flush_log(flush))
+            self.after_writing(lambda: list(map(_flush_log, [flush] if isinstance(flush, Path) else flush)))
         self.after_writing(lambda: self._write(draft, final, info_copy))
         return final
 

@@ -7,6 +7,7 @@ import shutil
 import socket
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -19,9 +20,9 @@ from accelerate import Accelerator
 from trainer.core.console import announcing_wait
 from trainer.core.distributed import check_same_on_all_ranks, gather_objects, on_main
 from trainer.core.errors import UsageError, is_pruning
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, is_url, local_path, to_json, writing
+from trainer.core.files import EVALUATION, METRICS, STEPS, TIMINGS, is_url, local_path, to_json, writing
 from trainer.core.ownership import OwnFiles, discard_drafts
-from trainer.core.progress import Progress, heartbeat
+from trainer.core.progress import Progress, heartbeat, without_layers
 from trainer.core.run_files import (
     CURVES,
     JOB,
@@ -56,9 +57,10 @@ from trainer.run.saved import read_progress
 from trainer.settings.base import seconds
 from trainer.settings.config import TrainerSettings, cache_root
 
-_ALWAYS_WRITTEN = "config.yaml", "log.txt", METRICS, TIMINGS, "provenance.jsonl", SUMMARY
+_ALWAYS_WRITTEN = "config.yaml", "log.txt", METRICS, TIMINGS, STEPS, "provenance.jsonl", SUMMARY
 _OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point"  # A checkpoint may lack these.
 _POLL_SECONDS = 1
+_INCIDENTS_LISTED = 20
 
 
 class RunFolder:
@@ -86,11 +88,15 @@ class RunFolder:
         self.status = "running"
         self.test_metrics: dict[str, float] | None = None
         self.test_fingerprint: str | None = None
+        self.incidents: list[dict[str, Any]] = []
+        """Rank 0 knows them. A fork's are those of its own steps."""
+        self._before_incident: int | None = None
         self.clock = Clock()
         self._seconds: dict[str, float] | None = None
         self._job_has_begun = False
         self._progress = Progress()
         self._last_saved: dict[str, Any] | None = None
+        self._steps_saved: deque[int] = deque(maxlen=4)
 
     # ---- Starting ----
 
@@ -153,6 +159,8 @@ class RunFolder:
         if self.was_resumed:
             self._seconds = summary.get("seconds")
             self.clock.add(self._seconds or {})
+            self.incidents = summary.get("incidents", [])
+            self._before_incident = summary.get("before_incident", {}).get("step")
         has_ended = (summary.get("status"), summary.get("step")) == ("finished", start.step) and not start.changes
         is_scored = self.test_fingerprint is not None and summary.get("test_fingerprint") == self.test_fingerprint
         if has_ended and (is_scored or not has_test_set):
@@ -193,13 +201,14 @@ class RunFolder:
             "data": {name: fact for name, fact in start.identity["data"].items() if name != SEEN_IMAGES},
             "changes": start.changes.before_and_now | start.changes.without_values,
             "parent": start.identity["parent"],
+            "micro_batches": start.identity["micro_batches"],
         }
 
     # ---- Saving ----
 
     def save(self, objects: Mapping[str, Any]) -> None:
         info = {**self._start.identity, "progress": dataclasses.asdict(self._progress), "has_details": False}
-        self.checkpoints.save(self._progress.step, objects, info, flush=self.path / METRICS)
+        self.checkpoints.save(self._progress.step, objects, info, flush=[self.path / METRICS, self.path / STEPS])
         self._note_saved()
         self._write_summary_later()
 
@@ -236,7 +245,7 @@ class RunFolder:
     def prune(self) -> None:
         """Point the summary at the newest checkpoints, and only then remove the old ones."""
         self._write_summary_later()
-        best = [record["step"] for record in self._progress.best.values()]
+        best = [record["step"] for record in self._progress.best.values()] + [self._before_incident or 0]
         self.checkpoints.prune(self._config.keep, [*best, *(self._mirror.steps_in_use if self._mirror else ())])
 
     # ---- Ending ----
@@ -246,7 +255,8 @@ class RunFolder:
             self.checkpoints.wait()
         self._write_summary_later(status)
         self.checkpoints.wait()
-        self._seconds = on_main(self._accelerator, lambda: self._seconds)
+        shared = on_main(self._accelerator, lambda: (self._seconds, self.incidents, self._before_incident))
+        self._seconds, self.incidents, self._before_incident = shared
         self.status = status
 
     def wait_for_upload(self) -> None:
@@ -292,11 +302,12 @@ class RunFolder:
         self.checkpoints.abandon()
         status = "stopped" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
         status = "pruned" if is_pruning(error) else status
+        incidents = {"incidents": self.incidents[:_INCIDENTS_LISTED]} if self.incidents else {}
         with suppress(OSError, UsageError):
             self.check_ownership()
             # The summary on disk names only checkpoints that were written.
             if self._job.is_watched and (on_disk := read_summary(self.path)):
-                _write_summary(self.path, on_disk | {"status": status, "step": self._progress.step})
+                _write_summary(self.path, on_disk | {"status": status, "step": self._progress.step} | incidents)
 
     def summary(self, status: str | None = None) -> dict[str, Any]:
         """The content of summary.json."""
@@ -312,6 +323,10 @@ class RunFolder:
             "last": self._last_saved and with_path(self._last_saved),
             "best": next(reversed(best_by_phase.values()), None),
         }
+        if self.incidents:
+            summary["incidents"] = self.incidents[:_INCIDENTS_LISTED]
+        if self._before_incident:
+            summary["before_incident"] = with_path({"step": self._before_incident})
         if self._seconds:
             summary["seconds"] = self._seconds
         if len(best_by_phase) > 1:
@@ -376,10 +391,18 @@ class RunFolder:
         _write_summary(self.path, summary)
 
     def _note_saved(self) -> None:
-        self._last_saved = {"step": self._progress.step, "metrics": self._progress.metrics}
+        self._last_saved = {"step": self._progress.step, "metrics": without_layers(self._progress.metrics)}
+        self._steps_saved.append(self._progress.step)
+
+    def _note_checkpoint_before_incident(self) -> None:
+        """It is kept for `explain`, and for a fork. On a new machine it may be only in the store."""
+        first = self.incidents[0]["step"] if self.incidents else 0
+        known = [*self._steps_saved, self._before_incident or 0]
+        self._before_incident = max((step for step in known if 0 < step < first), default=None)
 
     def _write_summary_later(self, status: str = "running") -> None:
         self._seconds = self.clock.totals()
+        self._note_checkpoint_before_incident()
         summary = self.summary(status)
         self.checkpoints.after_writing(lambda: _write_summary(self.path, summary))
         if self._mirror:

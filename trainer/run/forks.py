@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.core.files import EVALUATION, METRICS, TIMINGS, check_disk_space, is_url
+from trainer.core.files import EVALUATION, METRICS, STEPS, TIMINGS, check_disk_space, is_url
 from trainer.core.ownership import new_folder
 from trainer.core.run_files import run_files
 from trainer.core.stores import absolute
@@ -55,7 +55,7 @@ def copy_parent(checkpoint: Path, info: dict[str, Any], folder: Path) -> None:
     """Copy the parent's logs, then its checkpoints in one rename. Until that rename, a new start forks again."""
     run = checkpoint.parent.parent
     files = run_files(folder)
-    logs = [run / name for name in (METRICS, TIMINGS) if (run / name).exists()]  # A checkpoint may come alone.
+    logs = [run / name for name in (METRICS, TIMINGS, STEPS) if (run / name).exists()]  # They may be missing.
     for file in *logs, *run.glob("media/**/step-*.*"):
         with files.replacing(file.relative_to(run).as_posix()) as copy:
             copy.parent.mkdir(parents=True, exist_ok=True)

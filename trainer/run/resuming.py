@@ -280,7 +280,8 @@ def _settings_after_the_loss(config: type) -> set[str]:
     """Those that decide how long a run is, and what is done with a gradient or a score."""
     roles = [role["unread_if"] for role in (FOR_LENGTH, FOR_OPTIMIZER, FOR_SCHEDULE)]
     names = {name for name, role in settings_with(config, "unread_if").items() if role in roles}
-    return names | {"clip_grad", "model_ema", "model_ema_decay", "patience", "eval_metric", "lower_is_better"}
+    names |= {"clip_grad", "skip_steps", "model_ema", "model_ema_decay"}
+    return names | {"patience", "eval_metric", "lower_is_better"}
 
 
 def settings_that_may_change_a_loss(config: TrainerSettings) -> list[str]:

@@ -65,6 +65,10 @@ class RunSettings(Settings):
     """The tracker's project. The default is WANDB_PROJECT, or else accel-trainer."""
     report: bool = field(default=True, metadata=MAY_CHANGE)
     """Keep report.html and curves.png up to date."""
+    watch: list[Literal["grads", "weights", "activations"]] | None = field(
+        default=None, metadata=MAY_CHANGE | TRAINING_ONLY
+    )
+    """Any of grads, weights and activations. Each layer's norm of those is logged, as layers/KIND/NAME."""
     profile_steps: str | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
     """Profile these steps, given as A:B with both ends, and print where their time went."""
 
@@ -247,6 +251,8 @@ class OptimizerSettings(Settings):
     """Keep an exponential moving average (EMA) of the weights, which is evaluated as val_ema."""
     model_ema_decay: float = field(default=0.9998, metadata=FOR_EMA)
     """The decay that the moving average warms up to."""
+    skip_steps: list[str] | None = field(default=None, metadata=TRAINING_ONLY)
+    """Take no update in these steps, each given as A:B with both ends. With --fork, it steps over a spike."""
     max_skips: int = field(default=10, metadata=MAY_CHANGE)
     """Stop when this many steps in a row are skipped because a loss or gradient is not finite; or when more than this
     many, and over a tenth of the steps, have been skipped in all."""
@@ -254,6 +260,7 @@ class OptimizerSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("lr weight_decay momentum", lambda value: value >= 0, "at least 0")
+        self.require("skip_steps", lambda texts: all(map(step_range, texts)), "steps such as 10:15, counted from 1")
         self.require("clip_grad max_skips", lambda value: value > 0, "above 0")
         self.require(
             "smoothing bce_target_thresh model_ema_decay", lambda value: 0 <= value < 1, "at least 0 and below 1"
@@ -428,6 +435,8 @@ class TrainerSettings(
         self.require("min_lr warmup_lr", lambda rate: rate <= self.peak_lr, f"at most --lr, {self.peak_lr}")
         self.require("micro_batch_size", lambda size: size != "auto" or not self.shard, "a number with --shard")
         self.require("fork", lambda _: not self.quick, "unset with --quick")
+        if self.compile and "activations" in (self.watch or ()):
+            raise UsageError("--watch activations would have the models compiled anew. Remove it, or --compile.")
         if self.restart and is_url(self.output):
             raise UsageError("--restart cannot move a run in a store. Remove it, and give another --output if need be.")
         for name in "output", "fork", "initial_checkpoint":

@@ -34,9 +34,8 @@ class LearningRates:
     @property
     def highest(self) -> float:
         """The highest rate that the last step used."""
-        return float(
-            max(rate or 0 for rate in self._as_used or [group["lr"] for group in self._optimizer.param_groups])
-        )
+        rates = self._as_used or [group["lr"] for group in self._optimizer.param_groups]
+        return float(max(filter(None, rates), default=0))
 
     def set(self, factor: float) -> None:
         """Give every group `factor` times its own peak."""

@@ -155,6 +155,7 @@ def _allowing_skipped_update() -> Iterator[None]:
     """torch warns if the optimizer has not stepped before a scheduler's first step."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+        warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been")  # It is a copy, in a check.
         yield
 
 

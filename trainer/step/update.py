@@ -84,6 +84,8 @@ class Updater:
         self.optimizers = optimizers
         self._parallel = parallel
         self._gathers = gathers
+        self.is_padding = False
+        """Whether the pass that is running only keeps this rank in step with the others."""
         self.label_means: LabelMeans | None = None
         """In a run's first step, it watches the losses."""
         self._accelerator = accelerator
@@ -120,7 +122,7 @@ class Updater:
                 "number of ranks."
             )
         # If the ranks wait for each other inside the loss, a rank must run it even when it has no samples.
-        self._loss_is_collective = layout.ranks > 1 and (has_sync_bn or gathers or parallel.splits_weights)
+        self.loss_is_collective = layout.ranks > 1 and (has_sync_bn or gathers or parallel.splits_weights)
 
     def write_rates(self) -> None:
         """Call it before a step, so that the step itself copies nothing to the device."""
@@ -174,7 +176,7 @@ class Updater:
         reducer = self.reducer
         with labelled("optimizer"):
             gradients = _gradients(parameters)
-            grad_norm = reducer.total_norm(gradients, self._total_norm) if gradients else torch.zeros_like(loss)
+            grad_norm = self.norm(gradients) if gradients else torch.zeros_like(loss)
             # Both values are the same on every rank, so either all ranks take the step or all skip it.
             ranks = self._accelerator if self._layout.ranks > 1 and reducer.is_synced else None
             was_skipped = self._buffers.share_or_roll_back(ranks, self._is_not_finite, [loss, grad_norm])
@@ -191,6 +193,10 @@ class Updater:
                 scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
                 scaler.update()
         return Outcome(names, losses, loss, grad_norm, was_skipped, scale_can_fall)
+
+    def norm(self, tensors: list[Tensor]) -> Tensor:
+        """Of weights or gradients as a whole. If they are sharded, every rank must call it."""
+        return self.reducer.total_norm(tensors, self._total_norm)
 
     def check_collective(self, call: str) -> None:
         """Refuse a call that waits for the other ranks, if they may not make it. In a real update they do."""
@@ -247,10 +253,12 @@ class Updater:
             return value if weight else value * 0, None, None
 
         for _ in range(self.reducer.padding):
+            self.is_padding = True
             seed_generators(micro_batches[0].seed, self._device)
             with self._meters.paused():
                 self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None, None))
             self._buffers.restore()
+            self.is_padding = False
 
         # Each micro-batch starts from the same buffers. They run last to first, so that rank 0 is left with the
         # buffers of micro-batch 0, which all ranks then keep.
@@ -298,7 +306,7 @@ class Updater:
 
     def _loss_of_no_samples(self, loss_fn: Callable[[Any], Any], batch: Any) -> Loss:
         """For a micro-batch that only pads an epoch's last step, or none of whose samples could be read."""
-        if not self._loss_is_collective:
+        if not self.loss_is_collective:
             return Loss(torch.full((), nan, dtype=self._precision.dtype, device=self._device))
         try:
             return as_loss(loss_fn(batch))

@@ -235,7 +235,8 @@ def download_for_report(url: str, cache: Path) -> Path:
         if not run.store.read("summary.json"):
             raise UsageError(f"There is no run at {url}.")
         run.fetch_logs()
-        in_parallel(run.fetch, [name for name in run.store.entries("checkpoints") if name.endswith(EVALUATION)])
+        wanted = EVALUATION, MANIFEST
+        in_parallel(run.fetch, [name for name in run.store.entries("checkpoints") if name.endswith(wanted)])
         return run.folder
 
 

@@ -301,7 +301,8 @@ class Mirror:
         best: list[int] = []
         if local:
             manifest = self._manifest_of(local[-1])
-            best = best_steps(json.loads(manifest))
+            before_incident = parse_summary(summary).get("before_incident", {}).get("step")
+            best = [*best_steps(json.loads(manifest)), *filter(None, [before_incident])]
             self.steps_in_use = [*best, local[-1]]
             for step in (step for step in best if step in local[:-1]):
                 self._upload_checkpoint(step, self._manifest_of(step))

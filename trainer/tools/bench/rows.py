@@ -11,6 +11,7 @@ import torch
 
 from trainer.core.errors import UsageError
 from trainer.core.layout import count_micro_batches
+from trainer.core.ownership import Outputs
 from trainer.run.provenance import describe_machine
 from trainer.tools.bench.trial import MIN_WINDOWS, Plan, Timing, Trial, run_trial
 from trainer.tools.bench.verdict import Rates, describe_bottleneck, fastest_size
@@ -48,6 +49,10 @@ def measure(
     """A row for each subject, which differ in the `swept` settings; and the last one's rates by micro-batch size."""
     if not 0 < plan.seconds < math.inf:
         raise UsageError("The seconds that a measurement takes must be above 0.")
+    for file in filter(None, traces):
+        if not file.parent.is_dir():
+            raise UsageError(f"--profile is {file}, but must be a file in a folder that exists.")
+        Outputs(file.parent).check(file.name)
     results = []
     for number, (subject, trace) in enumerate(zip(subjects, traces, strict=True), 1):
         say(f"Timing {number} of {len(subjects)}")
@@ -88,7 +93,8 @@ def as_row(trial: Trial, swept: Collection[str]) -> dict[str, Any]:
     """Every row has the same keys. What was not measured is None."""
     settings, timings = trial.settings, trial.timings
     machine = describe_machine(trial.device)
-    row = {"model": settings.get("model") or trial.model, "data": settings.get("data"), "resident": trial.is_resident}
+    row: dict[str, Any] = {"model": settings.get("model") or trial.model, "data": settings.get("data")}
+    row["resident"] = trial.is_resident
     row |= {name: settings.get(name) for name in (*_ROW_SETTINGS, *swept) if name not in row}
     if sides := settings.get("train_img_size"):
         row["img_size"] = sides[0]

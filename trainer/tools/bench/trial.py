@@ -38,9 +38,8 @@ _PROFILED_STEPS = 3
 _BENCH_SETTINGS: dict[str, Any] = {
     "eval_every": _ENDLESS,
     "max_skips": _ENDLESS,
-    "save_interval": 0,
     **NO_OUTPUTS,
-    **dict.fromkeys(("save_every", "time_limit", "patience", "fork")),
+    **dict.fromkeys(("save_every", "skip_steps", "patience", "fork")),
 }
 _MAX_WINDOWS, MIN_WINDOWS = 7, 3
 

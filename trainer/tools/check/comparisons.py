@@ -1,11 +1,10 @@
 """The runs that `trainer check` makes, and what it concludes from their differences."""
 
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,9 +13,11 @@ import numpy as np
 
 from trainer.core.errors import TrainerError, UsageError
 from trainer.core.ownership import discard, temporary_folder
+from trainer.launch.lifetime import launched_ranks
 from trainer.tools.check.digests import GENERATOR, LENGTH, digest
 from trainer.tools.check.probe import UNSTEADY, Snapshots, Trace, evaluate_in_other_batches, evaluate_saved, trace_run
-from trainer.tools.check.ranks import RanksFailedError, run_ranks
+from trainer.tools.check.ranks import RanksFailedError, run_ranks, without_main_module
+from trainer.tools.subjects import NO_OUTPUTS, Subject
 
 TOLERANCE = 1e-9
 
@@ -37,12 +38,9 @@ _FORCED_SETTINGS = {
     "save_every": 3,
     "eval_every": 3,
     "keep": 0,
-    "save_interval": 0,
-    "time_limit": None,
     "fork": None,
     "shard_group": None,
-    "report": False,
-    "tracker": [],
+    **NO_OUTPUTS,
 }
 _LAYOUT = "any layout, the same run"
 _RESUME = "resume is exact"
@@ -84,20 +82,23 @@ class _Difference(NamedTuple):
         return CheckResult(check, promise, "failed", detail, self.name, self.step, cause)
 
 
-def check_task(reference: str, settings: dict[str, Any]) -> list[CheckResult]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UsageError("trainer check starts its own ranks. Run it without a launcher.")
+def check_task(subject: Subject, changes: dict[str, Any]) -> dict[str, Any]:
+    if launched_ranks() > 1:
+        raise UsageError("The check starts its own ranks. Run it without a launcher.")
+    settings = subject.settings | changes
     tries_workers = settings["workers"] != 0
     precision = settings["precision"]
     settings = settings | _FORCED_SETTINGS | {"micro_batch_size": math.ceil(settings["batch_size"] / 2)}
     settings["steps"] = settings["steps"] or SHORT_RUN["steps"]
-    with temporary_folder() as folder:
-        return list(_Checker(reference, settings, Path(folder)).results(tries_workers, precision))
+    subject = subject.for_other_processes()
+    with temporary_folder() as folder, without_main_module():
+        results = list(_Checker(subject, settings, Path(folder)).results(tries_workers, precision))
+    return {"passed": all(each.status != "failed" for each in results), "checks": list(map(asdict, results))}
 
 
 class _Checker:
-    def __init__(self, reference: str, settings: dict[str, Any], folder: Path) -> None:
-        self._reference = reference
+    def __init__(self, subject: Subject, settings: dict[str, Any], folder: Path) -> None:
+        self._subject = subject
         self._settings = settings
         self._folder = folder
         self._timeout: float | None = None
@@ -272,7 +273,7 @@ class _Checker:
         step = max(self._first.logged)
         logged = self._first.logged[step]
         for weights, suffix in [("model", "/"), ("ema", "_ema/")][: 1 + self._settings["model_ema"]]:
-            work = partial(evaluate_saved, self._reference, self._settings, self._checkpoints()[-1], weights)
+            work = partial(evaluate_saved, self._subject, self._settings, self._checkpoints()[-1], weights)
             metrics = run_ranks(1, work, self._timeout)[0]
             found = {
                 name.replace("/", suffix, 1): digest(x if math.isfinite(x) else None) for name, x in metrics.items()
@@ -284,7 +285,7 @@ class _Checker:
         return CheckResult(check, promise)
 
     def _check_eval_batch_size(self, check: str, promise: str) -> CheckResult:
-        work = partial(evaluate_in_other_batches, self._reference, self._settings, self._checkpoints()[-1])
+        work = partial(evaluate_in_other_batches, self._subject, self._settings, self._checkpoints()[-1])
         baseline, in_threes, reseeded = run_ranks(1, work, self._timeout)[0]
 
         def differing(one: dict[str, float], other: dict[str, float]) -> list[str]:
@@ -314,7 +315,7 @@ class _Checker:
 
     def _run(self, name: str, ranks: int, cuts: bool = False, **changes: Any) -> list[Trace]:
         settings = self._settings | {"output": str(self._folder / name), **changes}
-        self._traces[name] = run_ranks(ranks, partial(trace_run, self._reference, settings, cuts), self._timeout)
+        self._traces[name] = run_ranks(ranks, partial(trace_run, self._subject, settings, cuts), self._timeout)
         return self._traces[name]
 
     def _checkpoints(self) -> list[Path]:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -22,10 +22,16 @@ from trainer.fit.runtime import runtime_of
 from trainer.fit.session import Session
 from trainer.models.buffers import Buffers
 from trainer.reporting.history import read_lines
-from trainer.settings.references import resolve
+from trainer.settings.base import FOR_LENGTH
 from trainer.step.loss import as_loss
 from trainer.tools.check.digests import Digest, attributes, containers, digest, leaves
-from trainer.trainer import Trainer
+from trainer.tools.explain.passes import has_item_per_sample
+from trainer.tools.subjects import Subject
+
+if TYPE_CHECKING:
+    from trainer.trainer import Trainer
+else:
+    Trainer = object  # The probe is mixed into the task.
 
 _MAX_PHASES = 3
 _SAMPLED_BATCHES = 4  # two steps of two micro-batches
@@ -62,6 +68,7 @@ class _Probe(Trainer):
     _probe_session: Session
 
     def phases(self) -> list[Phase]:
+        self.config.mark_used(FOR_LENGTH)
         first_phases = super().phases()[:_MAX_PHASES]
         return [dataclasses.replace(each, steps=self.config.steps, epochs=None) for each in first_phases]
 
@@ -133,16 +140,14 @@ class _Probe(Trainer):
         trace.unsaved[step] = attributes(self)
 
 
-def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> Trace:
+def trace_run(subject: Subject, settings: dict[str, Any], cuts: bool = False) -> Trace:
     """Train, or resume, in `settings["output"]`."""
-    probed = _with_probe(reference, settings)
-    probed.probe_cuts = cuts
-    task = probed(probed.Config(**settings))
-    runtime_of(task).is_under_examination = True
-    try:
-        task.fit()
-    except _GathersError:
-        return Trace(gathers=True)
+    with subject.task(settings, _new_probe(settings, cuts)) as probed:
+        task = cast(_Probe, probed)
+        try:
+            task.fit()
+        except _GathersError:
+            return Trace(gathers=True)
     task.take_snapshot()
     task.probe_trace.problems = runtime_of(task).pitfalls.problems
     for row in read_lines(Path(settings["output"], METRICS)):
@@ -150,13 +155,13 @@ def trace_run(reference: str, settings: dict[str, Any], cuts: bool = False) -> T
     return task.probe_trace
 
 
-def evaluate_saved(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
-    return _load(reference, settings, checkpoint, weights).evaluate()
+def evaluate_saved(subject: Subject, settings: dict[str, Any], checkpoint: Path, weights: str) -> dict[str, float]:
+    return _load(subject, settings, checkpoint, weights).evaluate()
 
 
-def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoint: Path) -> list[dict[str, float]]:
+def evaluate_in_other_batches(subject: Subject, settings: dict[str, Any], checkpoint: Path) -> list[dict[str, float]]:
     """Evaluate the checkpoint three times: as it is, with batches of 3, and with batches of 3 and another seed."""
-    task = _load(reference, settings, checkpoint, "model")
+    task = _load(subject, settings, checkpoint, "model")
     results = [task.evaluate()]
     for loader in task.loaders.values():
         loader.batch_size = 3
@@ -165,18 +170,14 @@ def evaluate_in_other_batches(reference: str, settings: dict[str, Any], checkpoi
     return [*results, task.evaluate()]
 
 
-def _load(reference: str, settings: dict[str, Any], checkpoint: Path, weights: str) -> _Probe:
-    again = {name: settings[name] for name in ("device", "workers", "model") if settings.get(name) is not None}
-    task = _with_probe(reference, settings).load(checkpoint, weights=weights, **again)
-    runtime_of(task).is_under_examination = True
-    return task
+def _load(subject: Subject, settings: dict[str, Any], checkpoint: Path, weights: str) -> Trainer:
+    return subject.loaded(checkpoint, weights, settings, _new_probe(settings, cuts=False))
 
 
-def _with_probe(reference: str, settings: dict[str, Any]) -> type[_Probe]:
+def _new_probe(settings: dict[str, Any], cuts: bool) -> type:
     if settings["precision"] == "fp64":
         torch.set_default_dtype(torch.float64)  # A task's own constants must match its weights.
-    task = resolve(reference)
-    return type(task.__name__, (_Probe, task), {"__module__": __name__, "probe_trace": Trace()})
+    return type("Probe", (_Probe,), {"__module__": __name__, "probe_trace": Trace(), "probe_cuts": cuts})
 
 
 class _UncuttableError(Exception):
@@ -220,7 +221,7 @@ def _slice_batch(nest: Any, samples: int, start: int, stop: int) -> Any:
     """The rows from `start` to `stop`, counted in halves. A second stream may have several rows for each sample."""
     if isinstance(nest, Mapping):
         return {key: _slice_batch(item, samples, start, stop) for key, item in nest.items()}
-    if _has_item_per_sample(nest, samples) or (isinstance(nest, Tensor) and nest.ndim):
+    if has_item_per_sample(nest, samples) or (isinstance(nest, Tensor) and nest.ndim):
         if len(nest) % samples:
             raise _UncuttableError
         rows = nest[len(nest) * start // 2 : len(nest) * stop // 2]
@@ -231,13 +232,6 @@ def _slice_batch(nest: Any, samples: int, start: int, stop: int) -> Any:
     if nest is None or isinstance(nest, Tensor | int | float | str):
         return nest
     raise _UncuttableError
-
-
-def _has_item_per_sample(nest: Any, samples: int) -> bool:
-    """Whether this is a list of names or of unstacked tensors, rather than a few batched things."""
-    if not isinstance(nest, list | tuple) or len(nest) != samples:
-        return False
-    return not all(isinstance(item, list | tuple) or getattr(item, "shape", [0])[:1] == (samples,) for item in nest)
 
 
 def _generator_states() -> tuple[Any, ...]:

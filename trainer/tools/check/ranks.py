@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -44,6 +46,16 @@ def started_ranks(works: Sequence[Callable[[], None]], preload: Sequence[str]) -
         for process in processes:
             process.kill()
             process.join()
+
+
+@contextmanager
+def without_main_module() -> Iterator[None]:
+    """A new process would import it, and so run a script that has no `if __name__ == "__main__"`."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _become_rank(work: Callable[[], None], rank: int, ranks: int, port: int) -> None:

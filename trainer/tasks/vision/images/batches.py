@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from trainer.data.fetching import Allocate, BatchDataset
+from trainer.data.fetching import Allocate, BatchDataset, name_sample
 from trainer.data.order import Fetched, Job
 from trainer.data.placing import Placer
 from trainer.data.sources.iterated import is_iterable
@@ -128,7 +128,11 @@ class ImageBatches(BatchDataset):
             least_side = None if self._cache else least_side
             pixels = images.store.pixels(int(images.rows[index]), self._channels, least_side)
             return pixels, images.targets_of([index])[0]
-        image, label = images[index]
+        try:
+            image, label = images[index]
+        except Exception as error:
+            name_sample(error, images, index)
+            raise
         return as_pixels(image, self._channels), label
 
 
