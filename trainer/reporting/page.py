@@ -232,7 +232,9 @@ def _layer_map(series: Mapping[str, np.ndarray], incidents: list[dict[str, Any]]
     figure = Figure((6.4, 3.8), layout="constrained")
     axes = figure.subplots()
     scale = LogNorm() if (norms > 0).any() else None
-    figure.colorbar(axes.pcolormesh(edges, np.arange(len(series) + 1) - 0.5, norms, norm=scale), pad=0.02)
+    mesh = axes.pcolormesh(edges, np.arange(len(series) + 1) - 0.5, norms, norm=scale)
+    ticks = np.geomspace(norms[norms > 0].min(), norms[norms > 0].max(), 5) if scale else None
+    figure.colorbar(mesh, pad=0.02, ticks=ticks, format="%.2g").minorticks_off()
     named = range(0, len(series), math.ceil(len(series) / _MOST_LAYER_NAMES))
     axes.set_yticks(named, [list(series)[row][-28:] for row in named], fontsize=7)
     axes.set(xlabel="step", ylim=(len(series) - 0.5, -0.5))

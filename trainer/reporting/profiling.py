@@ -1,5 +1,6 @@
 """torch's profiler around some steps, and what its events say of where their time went."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +23,9 @@ class Profile:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._profiler = torch.profiler.profile(record_shapes=True, acc_events=True)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print a line whenever it starts or stops.
+        activities = [torch.profiler.ProfilerActivity.CPU] if device.type == "cpu" else None
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True)
         self._profiler.start()
         self._began = self._now()
         self.seconds = 0.0

@@ -15,7 +15,7 @@ from trainer.core.distributed import gather_objects
 from trainer.core.layout import MicroBatch
 from trainer.fit.session import Session
 from trainer.fit.stage import Step
-from trainer.reporting.layers import Activations, float_tensors, norms_by_layer
+from trainer.reporting.layers import Activations, float_tensors, named_modules, norms_by_layer
 from trainer.step.update import Gradient
 from trainer.tools.explain.blame import Changes, how_far_out, share
 from trainer.tools.explain.overflows import first_not_finite
@@ -97,6 +97,9 @@ class _Microscope:
     def conclude(self) -> Findings:
         findings, loaders = self._findings, self._session.stage.streams.loaders
         self._note_layers("activations", self._activations.take(self._gather))
+        findings.layers = {
+            name: findings.layers[name] for name in named_modules(self._models) if name in findings.layers
+        }
         worst = sorted(self._blame, key=lambda key: -self._blame[key])[:PICTURES]
         images = {key: self._images[key].float().cpu() for key in worst if key in self._images}
         blame: dict[tuple[str, int], float] = {}
