@@ -300,6 +300,28 @@ def test_diffusion():
     assert [file.stem for file in sorted(Path("run/media/samples").iterdir())] == ["step-00000028", "step-00000056"]
 
 
+def test_the_gpt_learns_on_two_ranks_and_writes_a_sample_at_each_evaluation():
+    Path("shakespeare.txt").write_text(100 * "To be, or not to be, that is the question.\n")
+    flags = "--steps 60 --warmup-steps 5 --eval-every 30 --lr 3e-3 --output run"
+    on_ranks(2, script, EXAMPLES / "gpt.py", EXAMPLES / "gpt.yaml", *flags.split())
+    assert read_metrics()[-1]["val/loss"] < 1 and read_metrics()[-1]["train/tokens"] == 60 * 12 * 64
+    first, last = (file.read_text() for file in sorted(Path("run/media/samples").iterdir()))
+    assert len(first) == 201 and "be" in last
+
+
+def test_the_lstm_learns_and_its_score_is_the_same_on_three_ranks():
+    on_ranks(2, script, EXAMPLES / "lstm.py", "--steps", 100, "--output", "run")
+    score = read_summary()["best"]["score"]
+    ended = command("eval", "run", "--task", EXAMPLES / "lstm.py:Bytes", "--json", ranks=3)
+    assert score < 2.2 and json.loads(ended.out)["loss"] == pytest.approx(score, abs=1e-6), ended.err
+
+
+def test_the_t5_generates_its_targets():
+    on_ranks(2, script, EXAMPLES / "t5.py", "--budget", 128, "--epochs", 6, "--output", "run")
+    assert read_summary()["best"]["score"] > 50
+    assert read_metrics()[-1]["train/tokens"] > 90_000
+
+
 def test_mixin():
     script(EXAMPLES / "mixin.py", "digits", "--max-norm", 0.25, "--steps", 2, "--workers", 0, "--output", "run")
     norms = [weight.flatten(1).norm(dim=1).max().item() for weight in last_weights().values() if weight.ndim > 1]

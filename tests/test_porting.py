@@ -259,11 +259,9 @@ def other_optimizer():
         ({"loss_fn": nn.Bilinear(3, 3, 1)}, "with parameters"),
         ({"optimizer": torch.optim.AdamW}, "optimizer= is <class"),
         ({"optimizer": other_optimizer()}, "a tensor of shape .* that is in no model"),
-        ({"optimizer": lambda model: torch.optim.LBFGS(model.parameters())}, "LBFGS needs a closure"),
         ({"scheduler": StepLR(other_optimizer(), 1)}, "belongs to another optimizer"),
         ({"scheduler": lambda optimizer: OneCycleLR(optimizer, 0.1, total_steps=5)}, "total_steps=5.* 16 steps"),
         ({"train_data": DataLoader(points(), 12, collate_fn=list), "collate_fn": tuple}, "collate_fn= would be ign"),
-        ({"train_data": DataLoader(points(), batch_size=None)}, "batch_size=None"),
     ],
 )
 def test_a_part_that_cannot_be_honoured_is_refused_before_a_step_is_saved(arguments, message):
@@ -312,3 +310,58 @@ def test_check_and_bench_take_a_task_with_a_batch_sampler_and_a_scheduler():
     assert ended.statuses == [0], ended.err
     (row,) = json.loads(ended.out)
     assert row["micro_batch_size"] == 6
+
+
+class ReadyBatches:
+    """Each item is a batch, and the last is shorter."""
+
+    def __init__(self, samples):
+        self.batches = list(zip(*(each.split(8) for each in samples.tensors), strict=True))
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+class ReadyStream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.batches = ReadyBatches(samples).batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def without_batch_size(kind, samples):
+    if kind == "indexed by lists":
+        lists = torch.utils.data.BatchSampler(torch.utils.data.SequentialSampler(samples), 8, drop_last=False)
+        return DataLoader(samples, batch_size=None, sampler=lists)
+    return DataLoader({"items": ReadyBatches, "stream": ReadyStream}[kind](samples), batch_size=None)
+
+
+def train_on_ready_batches(kind):
+    config = Trainer.Config(output="run", steps=3, grad_accum_steps=2, precision="fp64", opt="momentum", lr=0.1)
+    config.sched = "constant"
+    data = {
+        "train_data": without_batch_size(kind, points(16)),
+        "val_data": without_batch_size(kind, points(21, seed=1)),
+    }
+    Trainer(config, model=mlp(), **data).fit()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", ["items", "stream", "indexed by lists"])
+def test_a_loader_without_a_batch_size_gives_its_items_as_micro_batches(kind, ranks):
+    on_ranks(ranks, train_on_ready_batches, kind)
+    model = mlp().double()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(model(points(16).tensors[0].double()), points(16).tensors[1]).backward()
+        optimizer.step()
+    assert_near(last_weights(), model.state_dict())
+    inputs, labels = points(21, seed=1).tensors
+    logged = read_metrics()[-1]
+    assert logged["val/samples"] == 21
+    assert logged["val/loss"] == pytest.approx(F.cross_entropy(model(inputs.double()), labels).item(), abs=1e-12)

@@ -12,7 +12,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, default_collate
 
 from trainer.core import distributed
@@ -21,6 +20,8 @@ from trainer.core.progress import Phase, Progress
 from trainer.core.seeding import derive_seed
 from trainer.data.fetching import BatchDataset
 from trainer.data.loader import Loader, Loaders
+from trainer.data.sources.contiguous import Contiguous
+from trainer.data.sources.drawn import Drawn, is_function
 from trainer.data.sources.sampled import dataset_of, options_of
 from trainer.evaluation.classification import classification_loss, classification_sums, classify, mean_metrics
 from trainer.evaluation.loss_function import LossFunction
@@ -28,10 +29,10 @@ from trainer.evaluation.outputs import as_rows, call_model, joined_outputs
 from trainer.evaluation.predictions import Predictions
 from trainer.fit import loop, scoring
 from trainer.fit.models import Models
-from trainer.fit.runtime import Runtime, overrides, runtime_of
+from trainer.fit.runtime import RUNTIME, Runtime, overrides, runtime_of
 from trainer.launch.accelerator import launcher_block_classes
 from trainer.launch.command import run_command, tune_allocator
-from trainer.models.given import GivenParts
+from trainer.models.given import GivenParts, Scheduler
 from trainer.parallel.fsdp.blocks import find_blocks
 from trainer.reporting.log import RunLog
 from trainer.run.exports import Export, ModelsExport, write_export
@@ -69,6 +70,8 @@ class Trainer:
     """Whether the loss waits for the other ranks, so that a rank must run it even when it has no samples."""
     fixed_shapes = False
     """Whether training's inputs have few shapes, so that it pays to let cuDNN time its kernels for each."""
+    unit: str | None = None
+    """What a `Loss`'s weight counts, such as "tokens". The logs then have their total and their rate."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -87,7 +90,7 @@ class Trainer:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         loss_fn: Callable[[Any, Any], Any] | None = None,
         optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None = None,
-        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
+        scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
     ) -> None:
         given = GivenParts(test_data, collate_fn, loss_fn, optimizer, scheduler)
         runtime = self.__runtime = Runtime(self, Trainer, config or self.Config(), given)
@@ -228,8 +231,8 @@ class Trainer:
         others = {name: m for name, m in learners.items() if name != first and held.isdisjoint(m.parameters())}
         return {first: given} | {name: self.optimizer(model) for name, model in others.items()}
 
-    def build_schedulers(self) -> dict[str, LRScheduler]:
-        """torch's schedulers, by the names in `self.optimizers`. An optimizer without one follows `lr_factor`."""
+    def build_schedulers(self) -> dict[str, Scheduler]:
+        """torch's or timm's, by the names in `self.optimizers`. An optimizer without one follows `lr_factor`."""
         name, optimizer = next(iter(self.optimizers.items()))
         given = self.__runtime.given
         return {} if given.scheduler is None else {name: given.take_scheduler(optimizer)}
@@ -264,6 +267,9 @@ class Trainer:
 
     def start_phase(self, phase: Phase) -> None:
         """Called once before a phase's optimizers are built, and not again on resuming inside it."""
+
+    def start_evaluation(self, name: str) -> None:
+        """Called before each pass of `eval_step` over a set, also before the short trials, in eval mode."""
 
     def eval_step(self, batch: Any) -> Mapping[str, Any]:
         """Sums over one batch, or `Rows`. By default a classifier's, or an overridden `compute_loss`'s."""
@@ -312,11 +318,18 @@ class Trainer:
         """For `evaluate(data)`, `predict` and `test_data`. By default it loads as the first evaluation set does."""
         sets = self.__runtime.data
         like = next(iter(sets.evaluation.values()), None)
-        collate_fn = next((each.collate_fn for each in (like, *sets.training.values()) if each), None)
-        if self.given_collate_fn or getattr(data, "collate_fn", default_collate) is not default_collate:
+        patterns = [each for each in (like, *sets.training.values()) if each][:1]
+        collate_fn = next((each.collate_fn for each in patterns), None)
+        has_own_way = is_function(data) or getattr(data, "collate_fn", default_collate) is not default_collate
+        if self.given_collate_fn or has_own_way or any(each.source.fetcher.batched_by for each in patterns):
             collate_fn = None
         size = None if isinstance(data, DataLoader) or not like else like.batch_size or like.sampled_batch_size
-        return self.loader(data, collate_fn=collate_fn, on_device=like.on_device if like else None, batch_size=size)
+        options: dict[str, Any] = {"on_device": like.on_device if like else None, "batch_size": size}
+        if like and isinstance(like.source, Drawn) and is_function(data):
+            options["batches"] = like.source.batches
+        elif any(isinstance(each.source, Contiguous) for each in patterns) and not is_function(data):
+            options["contiguous"] = True
+        return self.loader(data, collate_fn=collate_fn, **options)
 
     def describe_predictions(self, totals: dict[str, Any], loader: Loader) -> Any:
         """What `predictions` holds for a set, or None. Every rank calls it, and must get the same."""
@@ -364,17 +377,23 @@ class Trainer:
         on_device: Callable[[Any], Any] | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
+        contiguous: bool = False,
+        batches: int | None = None,
     ) -> Loader:
-        """For `build_loaders`, from a dataset, an iterable or a DataLoader. `on_device` transforms a copied batch.
+        """For `build_loaders`, from a dataset, an iterable, a DataLoader or a function of a micro-batch's size.
 
         Training draws samples by `weights` or a sampler. A DataLoader's or batch sampler's batch is one micro-batch.
+        With `contiguous`, each row of a batch continues that row of the batch before. An evaluation draws `batches`
+        from a function, by default 100. `on_device` transforms a copied batch.
         """
         options: dict[str, Any] = {"collate_fn": collate_fn, "batch_sampler": batch_sampler}
         workers = self.config.workers or 0
         if isinstance(dataset, DataLoader):
             options = options_of(dataset, options)
             workers = dataset.num_workers if self.__runtime.given_settings["workers"] is None else workers
-        if options["collate_fn"] is None and not isinstance(dataset_of(dataset), BatchDataset):
+        if options["collate_fn"] is None and not (
+            is_function(dataset) or isinstance(dataset_of(dataset), BatchDataset)
+        ):
             options["collate_fn"] = self.given_collate_fn
         loader = Loader(
             dataset_of(dataset),
@@ -387,9 +406,12 @@ class Trainer:
             repeats=repeats,
             batch_size=batch_size,
             sampler=sampler,
+            contiguous=contiguous,
+            batches=batches,
             may_reside=not self.config.memory_is_short,
             **options,
         )
+        self.__runtime.connect(loader)
         if self.accelerator.is_main_process:
             loader.warn = self.log.warning
         return loader
@@ -458,6 +480,22 @@ class Trainer:
     def rng(self) -> torch.Generator:
         """A new generator that depends on the seed and step alone: equal for all ranks and micro-batches."""
         return torch.Generator().manual_seed(derive_seed(self.config.seed, "rng", self.progress.step))
+
+    @property
+    @torch.compiler.disable
+    def carry(self) -> dict[str, Any]:
+        """The current micro-batch's own, which it finds again in its next step, detached. It is empty at the start of
+        an epoch and of an evaluation set, and is saved."""
+        carries = self.__runtime.carries
+        return vars(self)["carry"] if "carry" in vars(self) and not carries.is_declared else carries.current
+
+    @carry.setter
+    @torch.compiler.disable
+    def carry(self, value: Any) -> None:
+        if RUNTIME in vars(self) and self.__runtime.carries.is_declared:
+            self.__runtime.carries.replace(value)
+        else:  # The task has an attribute of its own by this name.
+            vars(self)["carry"] = value
 
     @property
     def models(self) -> dict[str, nn.Module]:

@@ -5,12 +5,22 @@ from pathlib import Path
 
 import pytest
 import schedulefree
+import timm.scheduler
 import torch
 import torch.nn.functional as F
 from processes import on_ranks
 from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, TensorDataset
-from toys import assert_near, assert_same_run, last_checkpoint, last_weights, mlp, points, read_metrics
+from toys import (
+    assert_near,
+    assert_same_run,
+    copy_as_if_killed,
+    last_checkpoint,
+    last_weights,
+    mlp,
+    points,
+    read_metrics,
+)
 
 from trainer import Trainer, UsageError
 
@@ -226,3 +236,30 @@ def test_torch_does_not_warn_of_a_scheduler_that_steps_after_a_skipped_first_upd
     Skips(config, model=mlp(), train_data=points(), optimizer=sgd, scheduler=schedulers.LinearLR).fit()
     assert read_metrics()[-1]["train/skipped"] == 1
     assert not [each for each in recwarn if "lr_scheduler.step" in str(each.message)]
+
+
+@pytest.mark.parametrize("in_epochs", [True, False])
+def test_a_scheduler_of_timms_gives_the_rates_of_timms_own_loop_also_after_a_resume(in_epochs):
+    def build(optimizer):
+        scale = 1 if in_epochs else 8
+        sizes = {"t_initial": 3 * scale, "warmup_t": scale, "t_in_epochs": in_epochs}
+        return timm.scheduler.CosineLRScheduler(optimizer, lr_min=0.001, warmup_lr_init=0.01, **sizes)
+
+    def train(output):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        config = Trainer.Config(output=output, epochs=3, batch_size=12, log_every=1, save_every=11, keep=0)
+        Trainer(config, model=model, train_data=points(), optimizer=optimizer, scheduler=build(optimizer)).fit()
+
+    optimizer = torch.optim.SGD(mlp().parameters(), 0.1)
+    scheduler, rates = build(optimizer), []
+    for epoch in range(3):
+        for step in range(8):
+            rates.append(optimizer.param_groups[0]["lr"])
+            scheduler.step_update(8 * epoch + step + 1)
+        scheduler.step(epoch + 1)
+    train("run")
+    assert [row["train/lr"] for row in read_metrics()] == pytest.approx(rates)
+    copy_as_if_killed("run", "resumed", 11)
+    train("resumed")
+    assert_same_run("run", "resumed")

@@ -120,6 +120,8 @@ def _as_detailed_text(row: dict[str, Any], rates: dict[int, float | None]) -> st
             for mode, words in MODES.items()
         ]
         lines += [as_text(modes), ""]
+        if rate := row.get(f"{row['unit']}_per_second"):
+            lines.append(f"Together       {rate:,.0f} {row['unit']}/s")
         if row["peak_memory_bytes"]:
             lines.append(f"Peak memory    {row['peak_memory_bytes'] / 2**30:.2f} GiB a rank")
         if row["device_ms"]:
@@ -147,6 +149,7 @@ def _as_detailed_text(row: dict[str, Any], rates: dict[int, float | None]) -> st
 def _as_table(rows: list[dict[str, Any]], swept: dict[str, Any]) -> str:
     def brief(row: dict[str, Any]) -> dict[str, Any]:
         columns = {mode: row[f"{mode}_samples_per_second"] for mode in MODES}
+        columns |= {f"{row['unit']}/s": row[f"{row['unit']}_per_second"]} if row["unit"] else {}
         columns["spread %"] = row["together_spread"] and round(100 * row["together_spread"])
         columns["GiB"] = row["peak_memory_bytes"] and row["peak_memory_bytes"] / 2**30
         columns["GFLOP/s"] = row["flops_per_second"] and row["flops_per_second"] / 1e9

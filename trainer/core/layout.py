@@ -18,6 +18,8 @@ class MicroBatch(NamedTuple):
     batch: Any
     indices: Sequence[int] = ()
     """The dataset indices of its samples."""
+    continues: bool = False
+    """In an evaluation, whether each row continues that row of the batch before."""
 
 
 @dataclass(frozen=True)

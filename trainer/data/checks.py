@@ -20,9 +20,13 @@ def check_loaders(built: Any) -> tuple[Loaders, Loaders]:
                 "self.loader(data)."
             )
         loader.source.check(name, is_evaluated=loader in built[1].values())
-    for name in built[1].keys() & {"train", *built[0]}:
-        raise UsageError(f"An evaluation set is named {name!r}, which training uses. Give it another name.")
-    return built
+    # A part of the training data is logged apart from the training metrics, and does not pick the best checkpoint.
+    training, evaluation = built
+    own = {name: loader for name, loader in evaluation.items() if name not in ("train", *training)}
+    parts = {f"{name}_eval": loader for name, loader in evaluation.items() if name not in own}
+    for name in parts.keys() & own.keys():
+        raise UsageError(f"Two evaluation sets would be logged as {name!r}. Give one of them another name.")
+    return training, own | parts
 
 
 def fingerprints_of_orders(training: Loaders, evaluation: Loaders) -> dict[str, Any]:

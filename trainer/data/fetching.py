@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import NO_SHARED_MEMORY, TrainerError, UsageError, first_few
+from trainer.core.rows import lengths_in
 from trainer.core.seeding import seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Fetched, Job
@@ -20,6 +21,8 @@ from trainer.data.placing import Placer, unexpanded
 from trainer.data.resident import Resident
 
 _SAMPLES_NAMED = 64
+BatchedBy = Literal["item", "indices"]
+"""How a dataset makes its own batches: each item is one, or it is indexed by a list."""
 Allocate = Callable[[int], Tensor]
 """Gives that many bytes, as a flat uint8 tensor."""
 
@@ -48,6 +51,7 @@ class Fetcher(Dataset):
         self.dataset = dataset
         self.collate_fn: Callable[[list[Any]], Any] | None = None
         self.prepare_sample: Callable[[Any], Any] | None = None
+        self.batched_by: BatchedBy | None = None
         self.prefetched = 2
         """How many batches each worker prepares beside the one in use."""
         self._random_dataset = dataset  # the one whose generators are seeded for each batch
@@ -108,6 +112,8 @@ class Fetcher(Dataset):
             seed_own_generators(generators, job.seed)
         if isinstance(self.dataset, BatchDataset):
             return self.dataset.fetch(job, self._allocator())
+        if self.batched_by:
+            return self._own_batch(job)
         samples = job.samples or self._samples_at(job.indices)
         if self.prepare_sample:
             samples = list(map(self.prepare_sample, samples))
@@ -117,6 +123,14 @@ class Fetcher(Dataset):
             names = [_name_of(self.dataset, index) for index in job.indices]
             error.add_note(f"This was raised in making a batch of the samples {first_few(names, _SAMPLES_NAMED)}.")
             raise
+
+    def _own_batch(self, job: Job) -> Fetched:
+        assert self.collate_fn
+        if self.batched_by == "indices":
+            return Fetched(self.collate_fn(self.dataset[job.indices]), len(job.indices))
+        batch = self.collate_fn((job.samples or self._samples_at(job.indices[:1]))[0])
+        rows = next(iter(lengths_in(batch)), 1)
+        return Fetched(batch, rows, kept=job.indices[:1] * rows)
 
     def _samples_at(self, indices: list[int]) -> list[Any]:
         dataset = self.dataset

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from itertools import tee
 from typing import Any, Self
 
@@ -15,11 +16,11 @@ from torch.utils.data import TensorDataset
 
 from trainer.core.console import emit
 from trainer.core.devices import torch_threads
-from trainer.core.errors import TrainerError, explaining_size_errors
+from trainer.core.errors import TrainerError, UsageError, explaining_size_errors
 from trainer.core.layout import Layout, MicroBatch, check_micro_batch_count
 from trainer.core.progress import heartbeat
 from trainer.core.seeding import derive_seed, keep_generators, seed_generators
-from trainer.data.fetching import BatchDataset
+from trainer.data.fetching import BatchDataset, BatchedBy
 from trainer.data.fingerprints import SAMPLES_COMPARED, Contents, Fingerprint, SampleProbe
 from trainer.data.generators import find_generators, search, seed_own_generators
 from trainer.data.order import Fetched, FixedBatches, Job, Order, OrderSettings, trial_job
@@ -56,11 +57,19 @@ class Loader:
         batch_sampler: Any = None,
         worker_init_fn: Callable[[int], None] | None = None,
         may_reside: bool = True,
+        contiguous: bool = False,
+        batches: int | None = None,
+        batched_by: BatchedBy | None = None,
     ) -> None:
-        self.source = choose_source(dataset, sampler, batch_sampler, weights, repeats, batch_size)
+        kind: dict[str, Any] = {"contiguous": contiguous, "batches": batches, "is_batched": batched_by == "item"}
+        self.source = choose_source(dataset, sampler, batch_sampler, weights, repeats, batch_size, **kind)
+        if self.source.is_drawn and collate_fn is not None:
+            raise UsageError("A function gives whole micro-batches, so collate_fn= would be ignored. Remove it.")
+        self.source.fetcher.batched_by = batched_by
+        self._items_are_batches = batched_by == "item"
         self.dataset = dataset
         self.device = device
-        self.workers = 0 if self.source.is_one_shot else workers
+        self.workers = 0 if self.source.is_one_shot or self.source.is_drawn else workers
         self.batch_size = batch_size
         self.collate_fn = self.source.fetcher.collate_fn = collate_fn
         self.on_device = on_device
@@ -142,7 +151,11 @@ class Loader:
                 yield Fetched(self._transform(self._placer.to_device(fetched.batch), seed), *fetched[1:])
 
     def order(self, settings: OrderSettings) -> Order:
-        size = self.batch_size or settings.layout.micro_batches * (self.sampled_batch_size or 0) or settings.batch_size
+        size = (
+            self.batch_size
+            or settings.layout.micro_batches * (self.source.sampled_batch_size or 0)
+            or settings.batch_size
+        )
         check_micro_batch_count(size, settings.layout.micro_batches, f"A {settings.name} batch")
         order = self.source.order(settings._replace(batch_size=size))
         return FixedBatches(order, settings.fixed_steps) if settings.fixed_steps else order
@@ -157,7 +170,21 @@ class Loader:
 
     @property
     def sampled_batch_size(self) -> int | None:
-        return self.source.sampled_batch_size
+        size = self.source.sampled_batch_size
+        return size and size * self.samples_in_item
+
+    @cached_property
+    def samples_in_item(self) -> int:
+        """For a dataset whose items are batches, the size of the first. Its source counts in items."""
+        if not self._items_are_batches:
+            return 1
+        with keep_generators(self.device), closing(self.load([Job(0, [0])], trial=True)) as loaded:
+            return next(loaded).samples
+
+    @property
+    def makes_own_batches(self) -> bool:
+        """Whether a batch cannot be put together from chosen samples."""
+        return self._items_are_batches or self.source.is_drawn
 
     def whole_pass(
         self, accelerator: Accelerator, batch_size: int, seed: int, consecutive: bool = False
@@ -167,7 +194,8 @@ class Loader:
         if self._only_jobs:
             held = Layout(len(self._only_jobs), ranks, rank, consecutive).held
             return self.micro_batches([self._only_jobs[number] for number in held])
-        return self.micro_batches(self.source.whole_pass(batch_size, seed, ranks, rank, consecutive))
+        size = 1 if self._items_are_batches else batch_size
+        return self.micro_batches(self.source.whole_pass(size, seed, ranks, rank, consecutive))
 
     def with_only(self, jobs: Sequence[Job]) -> Self:
         """A loader whose whole pass is those batches."""
@@ -176,7 +204,7 @@ class Loader:
         return loader
 
     def shortened(self, batches: int, batch_size: int, seed: int) -> "Loader":
-        parts = self.source.few_batches(batches, batch_size)
+        parts = self.source.few_batches(batches, 1 if self._items_are_batches else batch_size)
         return self.with_only([Job(derive_seed(seed, number), part) for number, part in enumerate(parts)])
 
     def micro_batches(self, jobs: Iterable[Job], *, trial: bool = False) -> Generator[MicroBatch, None, None]:
@@ -188,7 +216,7 @@ class Loader:
             for job, fetched in zip(returned, batches, strict=True):
                 if fetched.samples:
                     indices = fetched.kept or job.indices[: fetched.samples]
-                    yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices)
+                    yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices, job.continues)
                 elif not fetched.dropped:  # An iterable has ended.
                     return
 
@@ -203,8 +231,8 @@ class Loader:
 
     @property
     def _user_dataset(self) -> Any:
-        """None for data that we have read, which its task describes, and for an iterable that need not repeat."""
-        if not (self.holds_user_data and self.source.is_same_everywhere):
+        """None for data that we have read, which its task describes, for a function, and for an unrepeatable stream."""
+        if self.source.is_drawn or not (self.holds_user_data and self.source.is_same_everywhere):
             return None
         return self.dataset.images if isinstance(self.dataset, BatchDataset) else self.dataset
 
@@ -217,6 +245,7 @@ class Loader:
         if self._fingerprint is None:
             dataset = self._user_dataset
             has_samples = dataset is not None and self.source.has_random_access
+            has_samples &= self.source.fetcher.batched_by != "indices"
             # Samples that come from a model which is being trained are not the same at each start.
             layers = {id(layer) for model in models for layer in model.modules()}
             if has_samples and not any(id(each) in layers for _, each in search({"dataset": dataset}, nn.Module)):

@@ -19,7 +19,7 @@ class Job(NamedTuple):
     position: tuple[int, int] | None = None
     """In training, the step and the length of its phase."""
     number: int = 0
-    """In a pass over a dataset, the batch's place in it."""
+    """The batch's place in its pass over a dataset, or in its step."""
     is_padding: bool = False
     """Whether it only fills a step for which a batch sampler has too few batches left, and must not count."""
     samples_in_step: int | None = None
@@ -30,6 +30,8 @@ class Job(NamedTuple):
     """For an iterable, what to read from it. Without one, `indices` are among its first samples."""
     samples: list[Any] | None = None
     """What has been read from an iterable, when the job is given to a `BatchDataset`."""
+    continues: bool = False
+    """In a pass over a contiguous dataset, whether each row continues that row of the batch before."""
 
 
 class Fetched(NamedTuple):
@@ -38,7 +40,7 @@ class Fetched(NamedTuple):
     dropped: Sequence[TrainerError] = ()
     """Why each sample that could not be read was left out."""
     kept: Sequence[int] = ()
-    """If any was dropped, the indices of the others."""
+    """If they are not the job's, as when some were dropped, the index of each sample."""
     samples_in_step: int | None = None
     position: dict[str, Any] | None = None
     """For an iterable, that of the reader which gave the batch."""
@@ -82,6 +84,7 @@ class Order(Protocol):
     has_epochs: bool = True
     may_pad: bool = False
     """Whether a micro-batch may only fill its step."""
+    is_contiguous: bool = False
     readers: int = 1
     """How many readers of an iterable the jobs go to in turn."""
     positions: dict[int, dict[str, Any]] | None = None
@@ -108,11 +111,28 @@ class Order(Protocol):
         return ()
 
 
+class CutOrder(Order):
+    """Each step has a list of `indices`, which is cut into its micro-batches."""
+
+    def __init__(self, settings: OrderSettings) -> None:
+        self.batch_size = settings.batch_size
+        self._spans = {number: settings.layout.span(self.batch_size, number) for number in settings.layout.held}
+        self._seed = settings.seed
+
+    def jobs(self, steps: range) -> Iterator[Job]:
+        for step in steps:
+            indices = self.indices(step)
+            for number, span in self._spans.items():
+                seed = derive_seed(self._seed, step, number)
+                yield Job(seed, indices[span.start : span.stop], (step, steps.stop), number)
+
+
 class FixedBatches(Order):
     """For --overfit: a stream's first steps again and again, each with the same seeds and so the same augmentation."""
 
     def __init__(self, stream: Order, steps: int) -> None:
         self.batch_size = stream.batch_size
+        self.is_contiguous = stream.is_contiguous
         self.steps_per_epoch = min(steps, stream.steps_per_epoch)
         self._indices = [stream.indices(step) for step in range(self.steps_per_epoch)]
         self._jobs = [list(stream.jobs(range(step, step + 1))) for step in range(self.steps_per_epoch)]

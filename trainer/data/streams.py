@@ -1,7 +1,7 @@
 """The training data of one phase: each step's micro-batches, from one set or several."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ from trainer.core.errors import explaining_size_errors
 from trainer.core.labels import labelled
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Fetched, Job, Order, OrderSettings
+from trainer.data.sources.drawn import Drawn
 from trainer.data.sources.source import Gather
 
 
@@ -26,8 +27,12 @@ class Streams:
         first = next(iter(self.orders.values()))
         self.steps_per_epoch = first.steps_per_epoch
         self.has_epochs = first.has_epochs
-        self.has_indices = all(loader.source.has_indices for loader in loaders.values())
-        self.batch_size = first.batch_size
+        self.can_go_back = all(loader.source.can_go_back for loader in loaders.values())
+        drawn = [loader.source for loader in loaders.values() if isinstance(loader.source, Drawn)]
+        self.is_drawn = bool(drawn)
+        self._around_step = drawn[0].draws.in_step if drawn else nullcontext
+        self._samples_in_item = next(iter(loaders.values())).samples_in_item
+        self.batch_size = first.batch_size * self._samples_in_item
         self.samples_in_step = self.batch_size
         """Of the first stream on all ranks, in the step that was loaded last."""
         self.step_costs = next(iter(loaders.values())).step_costs
@@ -61,10 +66,10 @@ class Streams:
 
     def _next_step(self, source: Iterator[Fetched]) -> tuple[list[Any], list[int]]:
         began = perf_counter()
-        with labelled("data"):
+        with labelled("data"), self._around_step():
             fetched = list(islice(source, len(self.held)))
         self.seconds_waited += perf_counter() - began
-        self.samples_in_step = fetched[0].samples_in_step or self.batch_size
+        self.samples_in_step = (fetched[0].samples_in_step or 0) * self._samples_in_item or self.batch_size
         return [each.batch for each in fetched], [each.samples for each in fetched]
 
     def first_jobs(self, steps: range) -> dict[str, Job]:

@@ -26,6 +26,7 @@ from trainer.models.precision import Precision, kernel_choice
 from trainer.models.preparing import sync_batchnorm_layers
 from trainer.parallel.kinds import Parallel
 from trainer.parallel.tree_sum import TreeSum
+from trainer.step.carries import Carries, Carry
 from trainer.step.label_means import LabelMeans
 from trainer.step.loss import Loss
 from trainer.step.meters import Meters
@@ -74,7 +75,13 @@ def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
 
 class Evaluator:
     def __init__(
-        self, parallel: Parallel, precision: Precision, models: Iterable[nn.Module], meters: Meters, is_autotuned: bool
+        self,
+        parallel: Parallel,
+        precision: Precision,
+        models: Iterable[nn.Module],
+        meters: Meters,
+        carries: Carries,
+        is_autotuned: bool,
     ) -> None:
         """`is_autotuned` says whether the Trainer has cuDNN time its kernels in training."""
         self._autotune = False if is_autotuned else None
@@ -84,6 +91,7 @@ class Evaluator:
         self._precision = precision
         self._models = list(models)
         self._meters = meters
+        self._carries = carries
         self._current: MicroBatch | None = None
         self.metric_objects = MetricObjects(accelerator)
         self.label_means: LabelMeans | None = None
@@ -168,8 +176,8 @@ class Evaluator:
         """`mean` over one step's batches. Every rank holds one, so the sums stay on the device and nothing waits."""
         weigh = partial(self._weigh_result, function)
         if self._parallel.keeps_order:  # The fixed order is kept on the host.
-            return self._as_returned(means(self._pool(weigh, micro_batches)))
-        sums = self._local_totals(weigh, micro_batches)[0].total()
+            return self._as_returned(means(self._pool(weigh, micro_batches, is_in_step=True)))
+        sums = self._local_totals(weigh, micro_batches, is_in_step=True)[0].total()
         del sums["samples"]
         totals = reduce(self._accelerator, sums, "sum")
         weight = totals.pop("weight")
@@ -208,14 +216,17 @@ class Evaluator:
         return {name: torch.where(count != 0, value * count, 0) for name, value in widened.items()} | {"weight": count}
 
     def _pool(
-        self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
+        self,
+        function: Callable[[Any], Mapping[str, Any]],
+        micro_batches: Iterable[MicroBatch],
+        is_in_step: bool = False,
     ) -> dict[str, Any]:
         """The sums of `function` over all ranks' batches, with the number of "samples".
 
         Rank 0 also gets the joined rows. The others get only a classifier's predictions, which are small.
         """
         accelerator = self._accelerator
-        sums, pieces = self._local_totals(function, micro_batches)
+        sums, pieces = self._local_totals(function, micro_batches, is_in_step)
         own_sums = {subtree: _off_device(values) for subtree, values in sums.sums.items()}
         by_rank = gather_objects(accelerator, (own_sums, bool(pieces)))
         all_sums = TreeSum(_add_by_name)
@@ -235,7 +246,10 @@ class Evaluator:
         return totals | predictions
 
     def _local_totals(
-        self, function: Callable[[Any], Mapping[str, Any]], micro_batches: Iterable[MicroBatch]
+        self,
+        function: Callable[[Any], Mapping[str, Any]],
+        micro_batches: Iterable[MicroBatch],
+        is_in_step: bool = False,
     ) -> tuple[TreeSum[dict[str, Any]], list[_BatchRows]]:
         """With --bitwise each batch is a term of the tree. Otherwise each rank's batches together are one."""
         sums = TreeSum(_add_by_name)
@@ -245,8 +259,12 @@ class Evaluator:
         gathering = self._parallel.inference()
         with eager, gathering, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
+            carry: Carry = {}
             for micro_batch in micro_batches:
-                results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
+                if not micro_batch.continues:
+                    carry = self._carries.copy_of(micro_batch.number) if is_in_step else {}
+                with self._carries.using(carry):
+                    results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):
                     results.setdefault("indices", Rows(list(micro_batch.indices)))
                     results[_PLACES] = Rows(torch.tensor(micro_batch.indices))
@@ -363,7 +381,7 @@ def _in_dataset_order(rows: dict[str, Any]) -> dict[str, Any]:
     places = np.asarray(rows.pop(_PLACES, ()))
     if (places[1:] >= places[:-1]).all():
         return rows
-    order = places.argsort().tolist()
+    order = places.argsort(kind="stable").tolist()
 
     def reordered(values: Any) -> Any:
         return values[order] if isinstance(values, Tensor) else [values[place] for place in order]

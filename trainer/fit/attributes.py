@@ -112,6 +112,7 @@ class Attributes:
         for owner in (*reversed(type(task).__mro__), task):
             found |= {name: value for name, value in vars(owner).items() if owner is task or _is_saved(value)}
         ours = {name for owner in type(task).__mro__ if owner.__module__.startswith("trainer.") for name in vars(owner)}
+        ours -= {"carry", "unit"}  # A task that has no use for ours may keep a number under such a name.
         buffers = {id(buffer) for model in task.models.values() for buffer in model.buffers()}
         return {
             name: value

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError, flag
 from trainer.core.progress import Criterion
 from trainer.core.spelling import for_caller
+from trainer.data.loader import Loader
 from trainer.data.order import trial_job
 from trainer.fit import scoring
 from trainer.fit.runtime import Runtime
@@ -80,6 +82,11 @@ def check_first_step(session: "Session", flags: LayerFlags) -> None:
     _check_that_it_could_resume(session, flags)
     if progress.step == 1 and task.given_loss and not task.given_loss.was_called:
         raise UsageError("loss_fn= would be ignored, as the task overrides compute_loss. Give only one of them.")
+    if session.units and not any(gather_objects(task.accelerator, updater.has_seen_weight)):
+        unit = session.units.name
+        runtime.pitfalls.warn_once(
+            f"no {unit} are counted, as the loss has no weight. Return Loss(loss, weight={unit})."
+        )
     watched, updater.label_means = updater.label_means, None
     if watched and session.plan.layout.micro_batches > 1:
         scoring.refuse_label_means(runtime, watched)
@@ -154,7 +161,7 @@ def _announce_run(session: "Session") -> None:
         start.layout,
         task.device,
         task.models,
-        {name: len(loader.indices) if loader.source.has_indices else None for name, loader in loaders.items()},
+        {name: _size_of(loader) for name, loader in loaders.items()},
         batches_are_sampled=next(iter(loaders.values())).sampled_batch_size is not None,
         is_resident=all(loader.is_resident for loader in loaders.values()),
     )
@@ -167,6 +174,15 @@ def _announce_run(session: "Session") -> None:
         task.log.info(for_caller(f"Repeat     {'; '.join(needs)}"))
     if task.config.shard and not session.runtime.parallel.splits_weights:
         task.log.info("--shard has nothing to split over a single rank.")
+
+
+def _size_of(loader: Loader) -> int | str:
+    """Its samples, or else what it is."""
+    if loader.source.is_drawn:
+        return "drawn by a function"
+    if not loader.source.has_indices:
+        return "a stream"
+    return f"{len(loader.indices):,} batches" if loader.makes_own_batches else len(loader.indices)
 
 
 def _needs_for_repeating(session: "Session") -> Iterator[str]:

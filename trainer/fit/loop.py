@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.fit.session import Session, open_session
 from trainer.fit.stage import Stage, Step
+from trainer.step.update import Gradient
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -60,14 +61,19 @@ def update(stage: Stage, names: list[str], loss_fn: Callable[[Any], Any], batche
     """Step the named optimizers on the gradient of the whole global batch."""
     micro_batches = stage.step.micro_batches(batches, "update", stage.updates_in_step)
     loss_fn = stage.compiler.loss(loss_fn) if stage.compiler else loss_fn
-    # Forward and backward on each of this rank's micro-batches, each under its own seed and from the same buffers.
-    # Afterwards every rank holds the gradient of the weighted mean loss over all ranks' micro-batches.
-    gradient = stage.updater.accumulate_gradient(names, loss_fn, micro_batches)
-    if stage.watch:
-        stage.watch.note_gradients(gradient.parameters)
-    stage.seed_all_ranks_alike("global gradient")
-    stage.after_backward(names)
+
+    def compute_gradient(names: list[str]) -> Gradient:
+        # Forward and backward on each of this rank's micro-batches, each under its own seed and from the same buffers.
+        # Afterwards every rank holds the gradient of the weighted mean loss over all ranks' micro-batches.
+        gradient = stage.updater.accumulate_gradient(names, loss_fn, micro_batches)
+        if stage.watch:
+            stage.watch.note_gradients(gradient.parameters)
+        stage.seed_all_ranks_alike("global gradient")
+        stage.after_backward(names)
+        return gradient
+
+    gradient = compute_gradient(names)
     # Keep micro-batch 0's buffers, clip and step. If anything is not finite, every rank skips the update.
-    stage.note_update(stage.updater.step_optimizers(gradient))
+    stage.note_update(stage.updater.step_optimizers(gradient, again=compute_gradient))
     stage.seed_all_ranks_alike("task")
     return gradient.loss

@@ -1,6 +1,7 @@
 """A task's models, from when they are built or loaded, with their EMA and their evaluator."""
 
 from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +11,7 @@ from trainer.core.errors import check_names
 from trainer.core.narrow_weights import widen_weights
 from trainer.core.stateful import stateful_objects
 from trainer.evaluation.evaluator import Evaluator
-from trainer.models.buffers import share_state
+from trainer.models.buffers import Buffers, share_state
 from trainer.models.ema import Ema
 from trainer.models.meta_device import is_on_meta
 from trainer.models.preparing import apply_settings, explaining_large_models, group_sync_batchnorm
@@ -30,7 +31,7 @@ class Models:
         if not runtime.parallel.splits_weights and any(map(is_on_meta, by_name.values())):
             self.placement.fill(by_name, task.blocks_to_shard, runtime.was_loaded)
         self.evaluator = Evaluator(
-            runtime.parallel, runtime.precision, by_name.values(), task.meters, task.fixed_shapes
+            runtime.parallel, runtime.precision, by_name.values(), task.meters, runtime.carries, task.fixed_shapes
         )
         self.ema: Ema | None = None
         self.evaluation_point = EvaluationPoint(())
@@ -39,6 +40,10 @@ class Models:
     @property
     def first(self) -> nn.Module:
         return next(iter(self.by_name.values()))
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        return Buffers(self.by_name.values())
 
     @property
     def named_ema(self) -> dict[str, Any]:

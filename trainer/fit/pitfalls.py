@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
 from trainer.core.shards import is_sharded
 from trainer.core.stateful import as_states, stateful_objects
+from trainer.data.loader import Loader
+from trainer.data.order import Job
 from trainer.evaluation.batch_means import MeansCheck
 from trainer.evaluation.metric_objects import is_metric_object
 from trainer.models.preparing import LayerFlags
@@ -34,7 +37,7 @@ class Pitfalls:
         self._warned: set[str] = set()
         self.problems: list[str] = []
         """What has been found wrong with the task. `trainer check` fails on them."""
-        self._checked_loaders: set[str] = set()
+        self._checked_loaders: WeakSet[Loader] = WeakSet()
         self._trials_for_means: Counter[str] = Counter()
         self._objects_in_state: set[str] = set()
 
@@ -76,10 +79,11 @@ class Pitfalls:
                     "__init__ or build_models."
                 )
 
-    def check_repeatable(self, name: str, same_batch_twice: Iterable[Any], is_evaluated: bool) -> None:
-        if name in self._checked_loaders:
+    def check_repeatable(self, name: str, loader: Loader, job: Job, is_evaluated: bool) -> None:
+        if loader in self._checked_loaders:
             return
-        self._checked_loaders.add(name)
+        self._checked_loaders.add(loader)
+        same_batch_twice = loader.load_twice(job)
         first, second = (
             {path: _digest(leaf) for path, leaf in named_leaves(batch, "batch")} for batch in same_batch_twice
         )
@@ -90,7 +94,7 @@ class Pitfalls:
                 "from the clock, a counter or a new generator."
             )
             if is_evaluated:
-                self._checked_loaders.remove(name)
+                self._checked_loaders.remove(loader)
                 self.refuse(f"The {finding} The saved weights would not give the figure that is logged. {remedy}")
             else:
                 effect = "So the run depends on its workers and ranks, and will not resume bit for bit."

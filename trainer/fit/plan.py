@@ -96,7 +96,8 @@ class Plan:
         loaders, settings = self.reading_of(phase, layout)
         streams = Streams(loaders, settings)
         if not streams.has_epochs:
-            reason = f"{next(iter(loaders))} is an iterable without a length"
+            name, first = next(iter(loaders.items()))
+            reason = f"{name} is {'drawn by a function' if first.source.is_drawn else 'an iterable without a length'}"
             self._task.config.refuse_epochs(reason, has_steps=settings.steps is not None)
         return streams
 

@@ -19,6 +19,8 @@ from trainer.core.files import is_url
 from trainer.core.seeding import derive_seed, seeded
 from trainer.data.checks import check_loaders
 from trainer.data.loader import Loader, Loaders
+from trainer.data.sources.contiguous import Contiguous
+from trainer.data.sources.drawn import Drawn
 from trainer.fit.attributes import Attributes
 from trainer.fit.models import Models, build_models
 from trainer.fit.pitfalls import Pitfalls
@@ -37,6 +39,7 @@ from trainer.run.weights import WeightsReport, load_matching_weights
 from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds, values_to_rebuild
 from trainer.settings.config import TrainerSettings, cache_root
 from trainer.settings.reads import UnreadSettings
+from trainer.step.carries import Carries
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session
@@ -106,6 +109,7 @@ class Runtime:
         self.is_under_examination = False
         """Whether a command runs a task in order to judge or time it. A fault then does not stop the run."""
 
+        self.carries = Carries()
         self.origin: Snapshot | None = None
         """The task as its first `fit` found it."""
         self.visits: Visits | None = None
@@ -154,6 +158,13 @@ class Runtime:
     def place(self) -> str | None:
         """That of the last `fit`, or else the one that the next would use."""
         return self._last_run.place if self._last_run else self.task.config.output
+
+    @property
+    def unit(self) -> str | None:
+        """The class declares it. An attribute of the same name that a task has set is its own."""
+        declared = getattr(type(self.task), "unit", None)
+        unit = self.task.unit if hasattr(declared, "__get__") else declared
+        return unit if isinstance(unit, str) and unit != "samples" else None
 
     def use_precision(self, name: str) -> None:
         self.accelerator.use_precision(name)
@@ -206,9 +217,27 @@ class Runtime:
         original = task.state
         task.state = copy.deepcopy(map_tensors(Tensor.detach, original))
         try:
-            yield
+            with self.carries.lent():
+                yield
         finally:
             task.state = original
+
+    def connect(self, loader: Loader) -> None:
+        """Let a function that draws data use the models, and let it and contiguous data use `self.carry`."""
+        self.carries.is_declared |= isinstance(loader.source, Contiguous | Drawn)
+        if isinstance(loader.source, Drawn):
+            draws = loader.source.draws
+            draws.device, draws.in_step = self.accelerator.device, self.parallel.inference
+            draws.in_training = partial(Runtime._drawing, weakref.proxy(self))
+
+    @contextmanager
+    def _drawing(self, number: int) -> Iterator[None]:
+        """For a function that draws that micro-batch. It finds the models as the step will, and leaves them so."""
+        models = self.models
+        models.evaluation_point.train()
+        with models.buffers.preserved(), self.carries.of_training(number):
+            yield
+        self.carries.keep()
 
     # ---- Building ----
 

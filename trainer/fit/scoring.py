@@ -3,17 +3,19 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain, takewhile
 from typing import Any
 
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
-from trainer.core.layout import count_micro_batches
-from trainer.core.seeding import derive_seed
+from trainer.core.layout import MicroBatch, count_micro_batches
+from trainer.core.rows import lengths_in, with_rows
+from trainer.core.seeding import derive_seed, seeded
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
+from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import Runtime
 from trainer.step.label_means import LabelMeans, problem_with_means
 
@@ -73,6 +75,10 @@ def scoring(runtime: Runtime, name: str, is_trial: bool) -> Iterator[None]:
     attributes = ChainMap(task.models, *(dict(vars(owner)) for owner in type(task).__mro__), vars(task))
     keeps_results = not is_trial and not name.endswith("_ema") and runtime.is_users("eval_step")
     with runtime.models.evaluator.metric_objects.emptied(attributes, keeps_results):
+        if name != "predict" and runtime.overrides("start_evaluation"):
+            seed = derive_seed(task.config.seed, "start_evaluation", name, task.progress.step)
+            with eval_mode(task.models.values()), runtime.precision.autocast(), seeded(seed, task.device):
+                runtime.hook("start_evaluation")(name)
         yield
 
 
@@ -81,7 +87,10 @@ def check_sums(runtime: Runtime, name: str, loader: Loader) -> None:
     task = runtime.task
     size, seed = size_and_seed(runtime, name, loader)
     if size > 1 and runtime.is_users("eval_step"):
-        batches = loader.micro_batches(jobs_that_reveal_means(loader.trial_indices, size, seed), trial=True)
+        jobs = jobs_that_reveal_means(loader.trial_indices, size, seed)
+        batches = (
+            _one_batch_doubled(loader, jobs[0]) if loader.makes_own_batches else loader.micro_batches(jobs, trial=True)
+        )
         with runtime.trial_state(), scoring(runtime, name, is_trial=True):
             outcome = runtime.models.evaluator.look_for_means(
                 task.eval_step, task.compute_metrics, batches, seed, is_trained=task.progress.step > 0
@@ -89,10 +98,35 @@ def check_sums(runtime: Runtime, name: str, loader: Loader) -> None:
         runtime.pitfalls.report_means(name, outcome)
 
 
+def _one_batch_doubled(loader: Loader, job: Job) -> Iterator[MicroBatch]:
+    """The three batches of `jobs_that_reveal_means`, from one that is made already, if its samples can be told."""
+    for one in loader.micro_batches([job], trial=True):
+        if set(lengths_in(one.batch)) == {one.samples}:
+            rows = list(range(one.samples))
+            for seed, chosen in (one.seed, rows), (one.seed + 1, rows), (one.seed, rows * 2):
+                indices = [one.indices[row] for row in chosen]
+                yield MicroBatch(0, seed, len(chosen), with_rows(one.batch, one.samples, chosen), indices)
+
+
 def check_repeatable(runtime: Runtime, name: str, loader: Loader, job: Job, is_evaluated: bool) -> None:
     if loader.runs_user_code:
-        with runtime.trial_state():
-            runtime.pitfalls.check_repeatable(name, loader.load_twice(job), is_evaluated)
+        with runtime.trial_state(), runtime.task.meters.paused(), _as_drawn_for(runtime, loader, is_evaluated):
+            runtime.pitfalls.check_repeatable(name, loader, job, is_evaluated)
+
+
+@contextmanager
+def _as_drawn_for(runtime: Runtime, loader: Loader, is_evaluated: bool) -> Iterator[None]:
+    """A function may use the models, and keep things in the task."""
+    if not loader.source.is_drawn:
+        yield
+        return
+    put_back, models = runtime.attributes.remember(), runtime.models
+    with runtime.parallel.inference(), runtime.carries.lent(held=True), ExitStack() as stack:
+        if is_evaluated:
+            stack.enter_context(eval_mode(models.by_name.values()))
+            stack.enter_context(runtime.carries.using({}))
+        yield
+    put_back()
 
 
 def check_label_means(runtime: Runtime, name: str, loader: Loader) -> None:
@@ -100,7 +134,11 @@ def check_label_means(runtime: Runtime, name: str, loader: Loader) -> None:
     task, evaluator = runtime.task, runtime.models.evaluator
     size, seed = size_and_seed(runtime, name, loader)
     is_by_hand = runtime.is_users("compute_loss") or (task.given_loss and not task.given_loss.is_over_labels)
-    if not is_by_hand or runtime.is_users("eval_step") or (loader.source.has_indices and len(loader.indices) <= size):
+    if (
+        not is_by_hand
+        or runtime.is_users("eval_step")
+        or (loader.source.has_indices and len(loader.indices) * loader.samples_in_item <= size)
+    ):
         return
     watched = LabelMeans()
     jobs = [Job(seed, part, None, number) for number, part in enumerate(loader.source.few_batches(3, size))]

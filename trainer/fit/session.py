@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from itertools import count, filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,6 +43,7 @@ from trainer.run.checkpoints import check_savable
 from trainer.run.folder import RunFolder
 from trainer.run.initial_weights import checksum_of_weights
 from trainer.run.stops import StopRequests
+from trainer.step.units import Units
 
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
@@ -134,6 +136,9 @@ class Session:
         task.state.update(placed_on(task.device, task.state))
         runtime.pitfalls.note_objects_in_state(task.state)
         self.recorder = Recorder(weakref.proxy(self))
+        unit = runtime.unit
+        gather = partial(distributed.gather_objects, task.accelerator)
+        self.units = Units(unit, gather, is_new_run=not self.plan.start.checkpoint) if unit else None
         self._not_finite = NotFinite(weakref.proxy(self))
         self._layer_flags = LayerFlags(runtime.models.by_name)
         self._criterion: Criterion | None = None
@@ -195,7 +200,7 @@ class Session:
     def reload(self, state: dict[str, Any] | None, with_optimizers: bool) -> None:
         """For the witness, to undo a step that was only tried."""
         objects = self._objects_of_run(self.runtime.models.by_name, state) | self.stage.objects_to_save()
-        unchanged = ["loop.meters", "loop.skips", "loop.streams", *["task.state"] * (state is None)]
+        unchanged = ["loop.meters", "loop.skips", "loop.streams", "loop.units", *["task.state"] * (state is None)]
         unchanged += [] if with_optimizers else [*self.stage.named_optimizers, "loop.schedulers"]
         self.run.restore({name: item for name, item in objects.items() if name not in unchanged})
         self._layer_flags.restore_later_changes()
@@ -212,7 +217,7 @@ class Session:
         streams = self.plan.streams_of(self.task.phase)
         self._layer_flags.before_building_optimizers()
         with self.runtime.attributes.rebuilt_at_each_start():
-            return Stage(self.runtime, streams, self._not_finite.skipped, self.recorder, self.stops.flag)
+            return Stage(self.runtime, streams, self._not_finite.skipped, self.recorder, self.units, self.stops.flag)
 
     @property
     def has_finished(self) -> bool:
@@ -305,6 +310,7 @@ class Session:
 
         self._first_step_of_stage = next(filterfalse(stage.is_left_out, count(progress.step + 1)))
         self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
+        self._display.units_counted = self.units.take_total() if self.units else 0
         with self._display, self.run.clock.counting("steps"), stage.steps() as steps:
             yield until_the_end(steps)
 
@@ -342,10 +348,21 @@ class Session:
         self.run.clock.add({"data": waited, "steps": -waited})
         self._seconds_waited += waited
         if due.log:
-            self._display.show_training_metrics(self._seconds_waited, due.is_milestone)
+            counted = self._count_units()
+            self._display.show_training_metrics(self._seconds_waited, due.is_milestone, counted)
             self._seconds_waited = 0
         with self._display.paused():
             yield
+
+    def _count_units(self) -> dict[str, float]:
+        """Add the total to the metrics, and return it. A loss without a weight counts samples, and so gives none."""
+        units = self.units
+        if not (units and any(distributed.gather_objects(self.task.accelerator, self.stage.updater.has_seen_weight))):
+            return {}
+        total = units.take_total()
+        if units.is_whole:
+            self.progress.metrics[f"train/{units.name}"] = total
+        return {units.name: total}
 
     # ---- Saving, evaluating and logging ----
 
@@ -366,7 +383,7 @@ class Session:
         task, progress, criterion = self.task, self.progress, self._criterion
         # The hooks then draw the same on every rank, and in a resumed run that does this evaluation.
         seed_generators(derive_seed(task.config.seed, "evaluation hooks", progress.step), task.device)
-        with between_steps(self.runtime, "evaluate", "compute_metrics"):
+        with between_steps(self.runtime, "evaluate", "start_evaluation", "compute_metrics"):
             metrics = task.evaluate() if self.runtime.data.evaluation else {}
         progress.metrics = progress.metrics | metrics
         for name in criterion.not_finite(progress.metrics)[:1] if criterion else ():
@@ -413,12 +430,15 @@ class Session:
             "loop.skips": self._not_finite.skipped,
             "loop.scaler": self.runtime.precision,
             "loop.layers": self._layer_flags,
+            **({"loop.units": self.units} if self.units else {}),
         }
 
     def _objects_that_evaluation_may_change(self) -> dict[str, Any]:
         """Comparing the weights takes as long as saving them, so they are left out where no hook could change them."""
         objects = self.objects_to_save()
-        if self.runtime.overrides("evaluate", "end_evaluation") or self.runtime.is_users("compute_metrics"):
+        if self.runtime.overrides("evaluate", "start_evaluation", "end_evaluation") or self.runtime.is_users(
+            "compute_metrics"
+        ):
             return objects
         return {name: item for name, item in objects.items() if name in ("task.state", "loop.schedulers")}
 

@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.core.containers import map_tensors
+from trainer.core.optimizer_parts import remember_optimizer
 from trainer.core.shards import is_sharded
 from trainer.core.stateful import stateful_objects
 from trainer.data.generators import remember_generators
 from trainer.fit.runtime import Runtime
 from trainer.fit.undoing import MOST_BYTES, Memory
 from trainer.libraries.torch_internals import own_buffers, own_layers, own_parameters
+from trainer.models.given import SCHEDULERS
 
 _DATA = "train_data", "val_data"
 _MADE_BY_CONSTRUCTOR = "accelerator", "config", "device", "dtype", "given_loss", "log", "meters", "progress"
@@ -50,7 +51,9 @@ class Snapshot:
             self._undo += (_remember_tensor(each) for each in tensors if not (is_sharded(each) or each.is_meta))
         in_state = [each for _, each in stateful_objects(task.state, "")]
         for each in (each for each in objects if not isinstance(each, nn.Module)):
-            if isinstance(each, Optimizer | LRScheduler) or any(each is other for other in in_state):
+            if isinstance(each, Optimizer):
+                self._undo.append(remember_optimizer(each))
+            elif isinstance(each, SCHEDULERS) or any(each is other for other in in_state):
                 self._undo.append(partial(_load, each, copy.deepcopy(map_tensors(Tensor.detach, each.state_dict()))))
 
     def put_back(self) -> None:
@@ -98,6 +101,4 @@ def _remember_tensor(tensor: Tensor) -> Callable[[], None]:
 
 
 def _load(item: Any, state: dict[str, Any]) -> None:
-    if isinstance(item, Optimizer):
-        del item.param_groups[len(state["param_groups"]) :]
     item.load_state_dict(copy.deepcopy(state))

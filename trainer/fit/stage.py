@@ -24,6 +24,7 @@ from trainer.models.compiling import Compiler
 from trainer.run.optimizer_state import NamedOptimizer
 from trainer.settings.base import step_range
 from trainer.settings.reads import UnreadSettings
+from trainer.step.carries import SavedCarries
 from trainer.step.evaluation_point import EvaluationPoint
 from trainer.step.learning_rates import LearningRates, refuse_scheduler
 from trainer.step.meters import Terms, books_of, check_numbers
@@ -32,6 +33,7 @@ from trainer.step.readings import Number
 from trainer.step.schedulers import Schedulers
 from trainer.step.skips import SkippedUpdates
 from trainer.step.stepping import draws_nothing
+from trainer.step.units import Units
 from trainer.step.update import Outcome, Updater
 
 _STEP_HOOKS = "train_step", "update", "after_backward", "after_step", "lr_factor", "schedule", "end_epoch"
@@ -76,7 +78,13 @@ class Stage:
     """The one that is being taken, or was last."""
 
     def __init__(
-        self, runtime: Runtime, streams: Streams, skipped: SkippedUpdates, recorder: Recorder, stop_flag: SharedFlag
+        self,
+        runtime: Runtime,
+        streams: Streams,
+        skipped: SkippedUpdates,
+        recorder: Recorder,
+        units: Units | None,
+        stop_flag: SharedFlag,
     ) -> None:
         task, models = runtime.task, runtime.models
         config = task.config
@@ -85,6 +93,10 @@ class Stage:
         self._seed, self._device, self._progress, self._meters = config.seed, task.device, task.progress, task.meters
         self._skipped = skipped
         self._recorder = recorder
+        self._units = units
+        self._carries = runtime.carries
+        self._carries.kept = {}
+        self._epochs_of_carry = [order.steps_per_epoch for order in streams.orders.values() if order.is_contiguous][:1]
         self._left_out = list(map(step_range, config.skip_steps or ()))
         self.streams = streams
         unread = UnreadSettings(config, ("opt", "lr", "weight_decay", "momentum"))
@@ -93,7 +105,7 @@ class Stage:
         finally:
             self.settings_left_unread = list(unread.end())
             """Those of the Config's optimizer that the task has built its own without."""
-        self.schedulers = _build_schedulers(runtime)
+        self.schedulers = _build_schedulers(runtime, streams.has_epochs)
         self.rates = {name: LearningRates(name, optimizer) for name, optimizer in self.optimizers.items()}
         self._follow_lr_factor = [name for name in self.optimizers if name not in self.schedulers.by_name]
         self.updater = Updater(
@@ -106,13 +118,16 @@ class Stage:
             streams.batch_size,
             stop_flag,
             task.gathers,
+            runtime.carries if runtime.carries.is_declared else None,
         )
         models.evaluation_point = EvaluationPoint(self.optimizers.values())
         # These note each group's options, so they come after `LearningRates` has added the peak rate to those.
         self.named_optimizers = {
             f"optimizer.{name}": NamedOptimizer(each, models.by_name) for name, each in self.optimizers.items()
         }
-        self._positions = Positions(streams.orders, partial(gather_objects, task.accelerator))
+        gather = partial(gather_objects, task.accelerator)
+        self._positions = Positions(streams.orders, gather)
+        self._saved_carries = SavedCarries(runtime.carries, streams.layout, streams.batch_size, task.device, gather)
 
         self._train_step = runtime.hook("train_step", also="update")
         self.after_backward = runtime.hook("after_backward")
@@ -171,6 +186,9 @@ class Stage:
         for name in self._follow_lr_factor:
             self.rates[name].set(self._task.lr_factor(name))
         self.updater.write_rates()
+        for length in self._epochs_of_carry:
+            if self._progress.phase_step % length == 0:
+                self._carries.kept = {}
         if self._models.evaluation_point.optimizers:  # Schedule-free ones train at other weights than they save.
             self._models.evaluation_point.train()
         if self.watcher:
@@ -247,6 +265,7 @@ class Stage:
             **self.named_optimizers,
             **({"loop.streams": self._positions} if self._positions.orders else {}),
             **({"loop.schedulers": self.schedulers} if self.schedulers.by_name else {}),
+            **({"loop.carry": self._saved_carries} if self._carries.is_declared else {}),
             **({"loop.training_point": point} if point.optimizers else {}),
         }
 
@@ -269,15 +288,15 @@ class Stage:
         label = "+".join(names)
         self._skipped.note(place[0], label, not was_skipped, bool(scale_can_fall))
         self._recorder.add(*place, loss, grad_norm, rate, not was_skipped, bool(scale_can_fall))
-        if was_skipped:
-            return
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
         values = iter(rest)
         for logs in logged:
-            weight = next(values)
-            for name, value in dict(zip([f"loss{suffix}", *logs], values, strict=False)).items():
+            weight, named = next(values), dict(zip([f"loss{suffix}", *logs], values, strict=False))
+            if self._units and place[2] == 0:  # A step's further updates see the same ones.
+                self._units.own += weight
+            for name, value in () if was_skipped else named.items():
                 terms[name].append((value, weight))
-        if self.streams.layout.rank == 0:
+        if self.streams.layout.rank == 0 and not was_skipped:
             terms[f"grad_norm{suffix}"].append((grad_norm, 1.0))
             highest = terms[f"loss{suffix}_max"]  # It has one term, which is so its mean.
             if not highest or loss > highest[0][0]:
@@ -292,12 +311,13 @@ def _build_optimizers(runtime: Runtime) -> dict[str, Optimizer]:
     return dict(optimizers)
 
 
-def _build_schedulers(runtime: Runtime) -> Schedulers:
+def _build_schedulers(runtime: Runtime, has_epochs: bool) -> Schedulers:
     task, optimizers = runtime.task, runtime.optimizers
     with runtime.seeded("schedulers"):
         built = task.build_schedulers()
     interval = task.progress.steps_per_epoch if task.config.scheduler_interval == "epoch" else 1
-    schedulers = Schedulers(built, optimizers, bool(task.config.eval_metric), interval)
+    epoch = task.progress.steps_per_epoch if has_epochs else None
+    schedulers = Schedulers(built, optimizers, bool(task.config.eval_metric), interval, epoch)
     if not runtime.overrides("lr_factor"):  # which may be how the task reads a scheduler of its own
         for name in optimizers.keys() - schedulers.by_name.keys():
             refuse_scheduler(name, optimizers[name])

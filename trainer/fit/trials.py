@@ -32,13 +32,14 @@ def plan_that_fits_in_memory(session: "Session") -> Plan:
 
     def load(accumulation: int) -> Step:
         count = ranks * accumulation
-        with session.plan.streams_of(task.phase, Layout(count, count, 0)).batches(range(1)) as loaded:
+        streams = session.plan.streams_of(task.phase, Layout(count, count, 0))
+        with runtime.trial_state(), streams.batches(range(1)) as loaded:
             batches, sizes = next(loaded)
         return Step(0, config.seed, [0], batches, sizes, config.batch_size)
 
     def run(step: Step) -> None:
         trial.step = step
-        with runtime.trial_state(), task.meters.paused():
+        with runtime.trial_state(), task.meters.paused(), runtime.carries.using({}):
             task.train_step(step.batches)
 
     session.stage = trial
@@ -74,7 +75,7 @@ class UpdatesThatDoNotStep:
         loss.backward()
         return Gradient(names, [], [], loss.detach(), was_scaled=False)
 
-    def step_optimizers(self, gradient: Gradient) -> None:
+    def step_optimizers(self, gradient: Gradient, again: object) -> None:
         pass
 
     def check_collective(self, call: str) -> None:

@@ -46,7 +46,8 @@ class LayerWatch:
     def note_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
         """Those of the global batch, before they are clipped."""
         if self._is_watching and "grads" in self._kinds:
-            self._gradients |= norms_by_layer(self._task.models, self._norm, gradients_of=set(parameters))
+            # A closure may compute them again, at other weights.
+            self._gradients = norms_by_layer(self._task.models, self._norm, set(parameters)) | self._gradients
 
     def take_metrics(self) -> dict[str, float]:
         """Every rank must call it."""

@@ -6,7 +6,7 @@ A run that is ending takes such a step and undoes it. A later start does the sam
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import chain, cycle, islice
 from time import monotonic
@@ -73,14 +73,14 @@ class Witness:
         if self._checkpoint != progress.step or not all(map(_is_saved_whole, self._task.models.values())):
             return
         self._session.run.checkpoints.wait()
-        number, step = progress.step - progress.phase_ended, None
+        number, load = progress.step - progress.phase_ended, None
         with suppress(Exception):  # A later start meets the error, and this run has done what was asked of it.
-            step = self._load(number, progress.phase_length, has_changes=False)
+            load = self._load(number, progress.phase_length, has_changes=False)
         updates = None
-        if all(gather_objects(self._task.accelerator, step is not None)):
-            assert step
+        if all(gather_objects(self._task.accelerator, load is not None)):
+            assert load
             with self._keeping_layers(), self._undoing(is_whole=True), suppress(Exception):
-                updates = self._take(step, is_whole=True)
+                updates = self._take(number, load, is_whole=True)
         if updates is not None:
             self._record(number, updates)
 
@@ -135,7 +135,7 @@ class Witness:
         if stage.schedulers.differ_from_saved:
             changes.without_values["the scheduler"] = "or its optimizer's learning rate is not the one that was saved"
             stage.schedulers.catch_up(progress.phase_step)
-        if not (stage.streams.has_indices or progress.phase_ended):
+        if not (stage.streams.can_go_back or progress.phase_ended):
             stage.look_ahead()  # An iterable's reader has then read the checkpoint's step again.
             own = [name for name, order in stage.streams.orders.items() if order.has_other_samples]
             for name in chain(*gather_objects(self._task.accelerator, own)):
@@ -153,7 +153,8 @@ class Witness:
         obstacle = start.changes.obstacle or first_difference(witness["conditions"], self._conditions())
         for reason in filter(None, gather_objects(accelerator, obstacle)):
             return {}, reason
-        step = self._load(witness["step"] - 1, start.stored["progress"]["phase_length"], bool(start.changes))
+        number = witness["step"] - 1
+        load = self._load(number, start.stored["progress"]["phase_length"], bool(start.changes))
 
         # What follows the first loss is compared only where it is known to repeat bit for bit.
         is_exact = self._has_fixed_kernels and witness["ranks"] == accelerator.num_processes
@@ -162,7 +163,7 @@ class Witness:
         recorded = recorded if is_whole else [Update(*recorded[0][:2])]
 
         def attempt() -> list[tuple[str, list[Any]]]:
-            found = list(differences_of_steps(recorded, self._try(step, is_whole), *self._tolerance(is_exact)))
+            found = list(differences_of_steps(recorded, self._try(number, load, is_whole), *self._tolerance(is_exact)))
             pairs = {name: [witness["options"].get(name, value), value] for name, value in self._options.items()}
             found += [(name, pair) for name, pair in pairs.items() if pair[0] != pair[1] and not start.changes]
             return on_main(accelerator, lambda: found)
@@ -173,13 +174,15 @@ class Witness:
                 return {}, None
             if attempt() != found:
                 return {}, "a step does not give the same loss twice"
-        if not all(gather_objects(accelerator, self._loads_alike(step))):
+        with self._session.runtime.trial_state():
+            loads_alike = self._loads_alike(number)
+        if not all(gather_objects(accelerator, loads_alike)):
             return {}, "the training data does not load the same twice"
         return {f"{found[0][0]} in step {witness['step']}": found[0][1]}, None
 
-    def _loads_alike(self, step: Step) -> bool:
+    def _loads_alike(self, number: int) -> bool:
         """A transform that is random beyond our seeds may apply only now and then, so this tries many times."""
-        streams, place = self._session.stage.streams, step.number - self._task.progress.phase_start
+        streams, place = self._session.stage.streams, number - self._task.progress.phase_start
         for name, order in streams.orders.items():
             loader, steps = streams.loaders[name], range(place, place + 1)
             if loader.runs_user_code:
@@ -216,43 +219,52 @@ class Witness:
             return _ROUNDING.get(precision, _ROUNDING["other"]), 0
         return TOLERANCES["tf32" if precision == "fp32" and self._task.device.type != "cpu" else precision], 1
 
-    def _try(self, step: Step, is_whole: bool) -> list[Update]:
+    def _try(self, number: int, load: Callable[[], Step], is_whole: bool) -> list[Update]:
         with self._undoing(is_whole):
             # Accepted changes may have given the phase another length, which a loss may read.
             vars(self._task.progress).update(vars(read_progress(self._session.plan.start.stored)))
-            return self._take(step, is_whole)
+            return self._take(number, load, is_whole)
 
     # ---- Taking a step, and undoing it ----
 
-    def _load(self, number: int, phase_length: int, has_changes: bool) -> Step:
+    def _load(self, number: int, phase_length: int, has_changes: bool) -> Callable[[], Step]:
+        """The result gives batches of its own each time, as a loss may change them."""
         session, progress = self._session, self._task.progress
         stage = session.stage
-        if number == progress.step and not (has_changes and stage.streams.has_indices):
-            return stage.look_ahead()
-        if stage.streams.has_indices:
-            streams, first = stage.streams, number - progress.phase_start
-        else:  # Going back in an iterable may mean reading all of it again, so its first batch stands in.
-            streams, first = session.plan.streams_of(self._task.phase), 0
-        with streams.batches(range(first, phase_length)) as loaded:
-            return Step(number, self._task.config.seed, streams.held, *next(loaded), streams.samples_in_step)
+        streams, first = stage.streams, number - progress.phase_start
 
-    def _take(self, step: Step, is_whole: bool) -> list[Update]:
+        def load() -> Step:
+            with streams.batches(range(first, phase_length)) as loaded:
+                return Step(number, self._task.config.seed, streams.held, *next(loaded), streams.samples_in_step)
+
+        if streams.is_drawn and streams.can_go_back:  # A function may use and change the task, so that is undone too.
+            return load
+        if number == progress.step and not (has_changes and streams.can_go_back):
+            step = stage.look_ahead()
+        else:
+            if not streams.can_go_back:  # That may mean reading all of an iterable again, so its first batch stands in.
+                streams, first = session.plan.streams_of(self._task.phase), 0
+            step = load()
+        return lambda: step._replace(batches=copy.deepcopy(step.batches))
+
+    def _take(self, number: int, load: Callable[[], Step], is_whole: bool) -> list[Update]:
         """Only the task's `train_step` runs, and none of the hooks that follow it."""
         trial = self._session.stage
         gradients: list[Gradient] = []
 
-        def stop(gradient: Gradient) -> Outcome:
+        def stop(gradient: Gradient, again: object) -> Outcome:
             gradients.append(gradient)
             raise _FirstGradient
 
         if not is_whole:
             trial.updater = copy.copy(trial.updater)
             trial.updater.step_optimizers = stop  # type: ignore[method-assign]
-        self._task.progress.step = step.number
+        self._task.progress.step = number
+        step = load()
         trial.watcher = self
         trial.prepare(step)
         with suppress(_FirstGradient):
-            return self._updates(trial.train_step(copy.deepcopy(step.batches)))  # A loss may change its batch.
+            return self._updates(trial.train_step(step.batches))
         names, _, losses, loss, was_scaled = gradients[0]
         if was_scaled:
             self._session.runtime.precision.scaler.update()  # It is told that its gradients are done with.

@@ -212,7 +212,8 @@ class _Flat(NamedTuple):
 class _FlatCopies:
     """Room for the buffers as they were before an update, and as they are after it.
 
-    They are copied as bytes, through views that are kept for as long as a buffer stays where it is.
+    They are copied as bytes, through views that are kept for as long as a buffer stays where it is. Autograd does not
+    see those copies, so a pass of BatchNorm can still go backward when its statistics have been put back.
     """
 
     def __init__(self, live: list[Tensor]) -> None:
@@ -246,7 +247,7 @@ class _FlatCopies:
         if addresses != self._addresses:
             for slot, place in enumerate(self._order):
                 if addresses[place] != self._addresses[place]:
-                    dense = self._dense[place] = self._as_dense(live[place].detach(), self._dtypes[place])
+                    dense = self._dense[place] = self._as_dense(live[place].data, self._dtypes[place])
                     self._bytes[slot] = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
                     self._addresses[place] = dense.data_ptr()
         self.has_stand_ins = addresses != self._addresses

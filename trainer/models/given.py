@@ -3,15 +3,20 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from timm.scheduler.scheduler import Scheduler as TimmScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.core.errors import UsageError
+from trainer.core.optimizer_parts import inner_optimizers, remember_optimizer
 from trainer.libraries.torch_internals import own_buffers
 
+Scheduler = LRScheduler | TimmScheduler
+SCHEDULERS = LRScheduler, TimmScheduler
 _KERNEL_OPTIONS = "fused", "foreach", "capturable"
 
 
@@ -21,7 +26,7 @@ class GivenParts:
     collate_fn: Callable[[list[Any]], Any] | None
     loss_fn: Callable[[Any, Any], Any] | None
     optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None
-    scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None
+    scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None
 
     def __post_init__(self) -> None:
         self._taken: set[str] = set()
@@ -30,12 +35,12 @@ class GivenParts:
             ("collate_fn", "a function from a list of samples to a batch"),
             ("loss_fn", "a function of (output, target), such as nn.CrossEntropyLoss()"),
             ("optimizer", "an optimizer, or a function such as lambda model: AdamW(model.parameters())"),
-            ("scheduler", "one of torch.optim.lr_scheduler, or a function from the optimizer to one"),
+            ("scheduler", "one of torch's or timm's schedulers, or a function from the optimizer to one"),
         ):
             value = getattr(self, name)
             if type(value).__module__.startswith("accelerate."):
                 raise UsageError(f"The {name} has been through accelerator.prepare. Pass it as it was before that.")
-            is_usable = isinstance(value, Optimizer | LRScheduler) or callable(value)
+            is_usable = isinstance(value, (Optimizer, *SCHEDULERS)) or callable(value)
             is_bare_class = isinstance(value, type) and issubclass(value, Optimizer | nn.Module)
             if value is not None and (is_bare_class or not is_usable):
                 raise UsageError(f"{name}= is {value!r:.80}. Give {example}.")
@@ -43,7 +48,7 @@ class GivenParts:
     def check(self, collate_fns: Iterable[Any], phases: int) -> None:
         if self.collate_fn is not None and self.collate_fn not in collate_fns:
             raise UsageError("collate_fn= would be ignored, as each loader has its own way to make a batch. Remove it.")
-        if phases > 1 and (isinstance(self.optimizer, Optimizer) or isinstance(self.scheduler, LRScheduler)):
+        if phases > 1 and (isinstance(self.optimizer, Optimizer) or isinstance(self.scheduler, SCHEDULERS)):
             raise UsageError(
                 "Each phase needs a new optimizer and scheduler, so give them as functions that build one."
             )
@@ -69,7 +74,8 @@ class GivenParts:
                     f"The function given as optimizer= returned a {type(built).__name__}, not an optimizer."
                 )
             return built
-        if self.optimizer.state:  # Adagrad's exists from the start. This moves it to where the model is now.
+        if self.optimizer.state and not inner_optimizers(self.optimizer):
+            # Adagrad's exists from the start. This moves it to where the model is now.
             self.optimizer.load_state_dict(self.optimizer.state_dict())
         return self.optimizer
 
@@ -83,21 +89,20 @@ class GivenParts:
             for group in self.optimizer.param_groups:
                 group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
-    def take_scheduler(self, optimizer: Optimizer) -> LRScheduler:
+    def take_scheduler(self, optimizer: Optimizer) -> Scheduler:
         assert self.scheduler is not None
         self._taken.add("scheduler")
-        return self.scheduler if isinstance(self.scheduler, LRScheduler) else self.scheduler(optimizer)
+        return self.scheduler if isinstance(self.scheduler, SCHEDULERS) else self.scheduler(optimizer)
 
     def remember(self) -> Callable[[], None]:
         """The result puts an optimizer and a scheduler that were passed in back as they are now."""
-        parts = [each for each in (self.optimizer, self.scheduler) if isinstance(each, Optimizer | LRScheduler)]
-        states = [copy.deepcopy(part.state_dict()) for part in parts]
+        undo = [remember_optimizer(self.optimizer)] if isinstance(self.optimizer, Optimizer) else []
+        if isinstance(scheduler := self.scheduler, SCHEDULERS):
+            undo.append(partial(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict())))
 
         def put_back() -> None:
-            for part, state in zip(parts, states, strict=True):
-                if isinstance(part, Optimizer):
-                    del part.param_groups[len(state["param_groups"]) :]
-                part.load_state_dict(state)
+            for restore in undo:
+                restore()
 
         return put_back
 

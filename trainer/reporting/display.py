@@ -42,7 +42,9 @@ class Display:
         self._window_samples = 0
         self._drawn_at = 0.0
         self._current_cost = 0.0
-        self._loss = ""
+        self._loss = self._unit_rate = ""
+        self.units_counted = 0.0
+        """Of the task's `unit`, up to the last line of metrics."""
         self._live = log.console.is_interactive and not log.console.quiet
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("step {task.completed:.0f}/{task.total:.0f}"),
@@ -77,7 +79,7 @@ class Display:
             self._drawn_at = now
             self._bar.update(self._task, completed=step, description=self._loss + self._rate_and_eta(), refresh=True)
 
-    def show_training_metrics(self, seconds_waited: float, is_milestone: bool) -> None:
+    def show_training_metrics(self, seconds_waited: float, is_milestone: bool, units: Mapping[str, float]) -> None:
         """On a terminal, the bar replaces the line, except at an evaluation or at the end of an epoch or phase."""
         metrics = {name: value for name, value in self._progress.metrics.items() if not _is_highest_loss(name)}
         if not metrics["train/skipped"]:
@@ -88,6 +90,10 @@ class Display:
         waiting = seconds_waited / seconds
         timings = {"speed/samples_per_second": self._window_samples / seconds, "speed/data_wait": 100 * waiting}
         timings["speed/ms_per_step"] = 1000 * seconds / steps
+        self._unit_rate = ""
+        for unit, total in units.items():
+            rate = timings[f"speed/{unit}_per_second"] = (total - self.units_counted) / seconds
+            self.units_counted, self._unit_rate = total, f"{rate:,.0f} {unit}/s"
         self._log.record_timings(self._progress.step, {name: round(value, 2) for name, value in timings.items()})
         cost = f"{1000 * seconds / steps:,.1f} ms/step (data {waiting:.0%})"
         if self._device.type == "cuda":
@@ -111,11 +117,11 @@ class Display:
     def _rate_and_eta(self) -> str:
         step = self._progress.step
         now = perf_counter()
-        rate = self._window_samples / (now - self._window_time)
+        rate = self._unit_rate or f"{self._window_samples / (now - self._window_time):,.0f} samples/s"
         if step == self._start_step:
-            return f"{rate:,.0f} samples/s"
+            return rate
         left = self._cost_left() / self._current_cost * (now - self._start_time) / (step - self._start_step)
-        return f"{rate:,.0f} samples/s  ETA {timedelta(seconds=round(left))}"
+        return f"{rate}  ETA {timedelta(seconds=round(left))}"
 
     def _cost_left(self) -> float:
         done, length, shares = self._progress.phase_step, self._progress.phase_length, len(self._step_costs)
@@ -139,12 +145,12 @@ def announce_run(
     layout: Layout,
     device: torch.device,
     models: Mapping[str, nn.Module],
-    set_sizes: Mapping[str, int | None],
+    set_sizes: Mapping[str, int | str],
     batches_are_sampled: bool,
     is_resident: bool,
 ) -> None:
-    counted = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items() if size is not None)
-    streams = [f"{name} is a stream" for name, size in set_sizes.items() if size is None]
+    counted = ", ".join(f"{name} {size:,}" for name, size in set_sizes.items() if isinstance(size, int))
+    streams = [f"{name} is {size}" for name, size in set_sizes.items() if isinstance(size, str)]
     sizes = ", ".join([f"{counted} samples"] * bool(counted) + streams)
     sampled = " at most; each micro-batch is one of the loader's batches" if batches_are_sampled else ""
     loading = "resident on the device" if is_resident else f"{_count(config.workers or 0, 'worker')} a rank"

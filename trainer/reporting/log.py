@@ -248,6 +248,11 @@ class Media:
         if rows:
             self._write(name, step, "csv", as_csv(rows))
 
+    def text(self, name: str, step: int, text: str) -> None:
+        if not isinstance(text, str):
+            raise UsageError(f"media.text takes a str, not a {type(text).__name__}. Join several with newlines.")
+        self._write(name, step, "txt", text)
+
     def histogram(self, name: str, step: int, values: Tensor, bins: int = 20) -> None:
         """Write JSON with the "counts" and "edges" of the finite values."""
         if self.files:
@@ -274,7 +279,7 @@ class Media:
     def _write(self, name: str, step: int, extension: str, text: str) -> None:
         if self.files:
             with self._replacing(name, step, extension) as draft:
-                draft.write_text(text, encoding="utf-8")
+                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     @contextmanager
     def _replacing(self, name: str, step: int, extension: str) -> Iterator[Path]:

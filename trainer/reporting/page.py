@@ -39,7 +39,6 @@ _TITLES = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "skipped": "Steps skipped so far",
-    "samples_per_second": "Samples a second",
     "data_wait": "Time spent waiting for data, %",
 }
 _SHOWN_LAST = ("lr", "grad_norm", "skipped", "samples_per_second", "data_wait")
@@ -98,7 +97,7 @@ def _scatter_plots(run: Record) -> list["Chart"]:
 
 
 def _media(run: Record) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {"pictures": [], "tables": [], "plots": []}
+    found: dict[str, list[Any]] = {"pictures": [], "tables": [], "plots": [], "texts": []}
     for name, (step, file) in run.media.items():
         title = f"{name}, at step {step:,}" if step else name
         with suppress(OSError, ValueError, KeyError, TypeError, csv.Error):  # A damaged file is left out.
@@ -106,6 +105,8 @@ def _media(run: Record) -> dict[str, list[Any]]:
                 found["pictures"].append((title, base64.b64encode(file.read_bytes()).decode()))
             elif file.suffix == ".csv":
                 found["tables"].append((title, list(csv.reader(file.read_text("utf-8").splitlines(keepends=True)))))
+            elif file.suffix == ".txt":
+                found["texts"].append((title, file.read_text("utf-8")))
             elif file.suffix == ".json":
                 found["plots"].append(task_chart(title, json.loads(file.read_bytes())))
     return found
@@ -163,7 +164,7 @@ class Chart:
             axes.minorticks_off()
         if self.x == "step":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if self.title in (_TITLES["samples_per_second"], _TITLES["data_wait"]):
+        if self.title.endswith(" a second") or self.title == _TITLES["data_wait"]:
             axes.set_ylim(0, 1.1 * max(1, axes.dataLim.y1))
 
 
@@ -181,7 +182,9 @@ def curves(records: Sequence[Record]) -> list[Chart]:
                 continue
             if name.startswith("layers/"):
                 continue
-            chart = charts.setdefault(key, Chart(_TITLES.get(key, key)))
+            is_rate = label == "speed" and key.endswith("_per_second")
+            title = f"{key.removesuffix('_per_second').capitalize()} a second" if is_rate else _TITLES.get(key, key)
+            chart = charts.setdefault(key, Chart(title))
             if name.startswith(("train/loss", "train/grad_norm")):
                 colour = colour_of(number) if records[1:] else _INCIDENT_COLOUR
                 chart.incidents += [

@@ -5,11 +5,13 @@ step once, however the run was killed and whenever the tracker was added.
 """
 
 import csv
+import html
 import json
 import os
 import shlex
 import subprocess
 import sys
+import textwrap
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -140,6 +142,8 @@ class _TensorBoardMirror(Mirror):
         for _, name, path in media:
             if path.suffix == ".png":
                 self.tracker.log_images({name: np.array(Image.open(path))}, step, dataformats="HWC")
+            elif path.suffix == ".txt":  # It is shown as Markdown, in which indented lines stay as they are.
+                self.tracker.log({name: textwrap.indent(path.read_text(encoding="utf-8"), "    ")}, step=step)
             elif path.suffix == ".json" and "counts" in (stored := json.loads(path.read_bytes())):
                 edges = np.array(stored["edges"])
                 if len(values := np.repeat((edges[:-1] + edges[1:]) / 2, stored["counts"])):
@@ -222,6 +226,8 @@ class WandbMirror(Mirror):
         if file.path.suffix == ".png":
             return wandb.Image(file.path)
         text = file.path.read_text(encoding="utf-8")
+        if file.path.suffix == ".txt":
+            return wandb.Html(f"<pre>{html.escape(text)}</pre>")
         if file.path.suffix == ".csv":
             columns, *rows = csv.reader(text.splitlines(keepends=True))
             return wandb.Table(columns, rows)

@@ -58,7 +58,8 @@ from trainer.settings.base import seconds
 from trainer.settings.config import TrainerSettings, cache_root
 
 _ALWAYS_WRITTEN = "config.yaml", "log.txt", METRICS, TIMINGS, STEPS, "provenance.jsonl", SUMMARY
-_OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point"  # A checkpoint may lack these.
+_OPTIONAL = "loop.layers", "loop.schedulers", "loop.streams", "loop.training_point", "loop.carry", "loop.units"
+"""A checkpoint may lack these."""
 _POLL_SECONDS = 1
 _INCIDENTS_LISTED = 20
 

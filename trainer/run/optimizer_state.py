@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.narrow_weights import dtypes_as_built, widened_tensor
+from trainer.core.optimizer_parts import has_same_groups, inner_optimizers
 from trainer.libraries.timm_internals import without_lookahead
 
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
@@ -52,17 +53,26 @@ class NamedOptimizer:
         }
         if widened := [f"{model}.{key}" for model in models for key in dtypes_as_built(models[model])]:
             self._built["widened"] = widened
+        # A wrapper such as SAM leaves the state of the optimizer that it holds out of its own `state_dict`.
+        inner = inner_optimizers(optimizer) if type(optimizer).state_dict is Optimizer.state_dict else {}
+        self._inner = {name: NamedOptimizer(each, models) for name, each in inner.items()}
         self.started_afresh = False
         """Whether the saved state was discarded because it came from another algorithm."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._optimizer.state_dict(), "built": self._built | {"parameters": self._parameter_names()}}
+        inner = {"inner": {name: each.state_dict() for name, each in self._inner.items()}} if self._inner else {}
+        return {**self._optimizer.state_dict(), "built": self._built | {"parameters": self._parameter_names()}} | inner
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         previous = saved.pop("built")
         self.started_afresh = previous["algorithm"] != self._built["algorithm"]
         if self.started_afresh:
             return
+        wrapper = self._optimizer
+        with_same_groups = [each for each in inner_optimizers(wrapper).values() if has_same_groups(each, wrapper)]
+        for name, state in saved.pop("inner", {}).items():
+            if name in self._inner:
+                self._inner[name].load_state_dict(state)
         self._add_groups(saved["param_groups"][len(previous["options"]) :], previous["parameters"])
         fresh = self._optimizer.state_dict()
         numbers = {name: number for number, name in enumerate(self._parameter_names())}
@@ -91,6 +101,8 @@ class NamedOptimizer:
                 group = saved["param_groups"][saved_index] | {key: group[key] for key in ("params", *changed)}
             groups.append(group)
         restore_optimizer(self._optimizer, saved | {"state": fresh["state"] | state, "param_groups": groups})
+        for each in with_same_groups:  # Loading has made new ones, and a schedule would no longer reach the inner.
+            each.param_groups = wrapper.param_groups
 
     def _parameter_names(self) -> list[str]:
         names = {id(parameter): name for name, parameter in self.parameters_by_name.items()}

@@ -101,7 +101,7 @@ class Update(NamedTuple):
     gradient_norm: float | None = None
 
 
-def describe_optimizers(optimizers: Mapping[str, Optimizer], schedulers: Mapping[str, LRScheduler]) -> dict[str, float]:
+def describe_optimizers(optimizers: Mapping[str, Optimizer], schedulers: Mapping[str, object]) -> dict[str, float]:
     """The options with which a step begins, and some values that a schedule's function has had until then."""
     facts = {}
     for name, optimizer in optimizers.items():
@@ -111,7 +111,7 @@ def describe_optimizers(optimizers: Mapping[str, Optimizer], schedulers: Mapping
                     option = path.replace("['", "").replace("']", "")
                     facts[f"the {option} of group {number} of the optimizer {name!r}"] = float(value)
     for name, scheduler in schedulers.items():
-        for place, part in enumerate(parts_of_scheduler(scheduler)):
+        for place, part in enumerate(parts_of_scheduler(scheduler) if isinstance(scheduler, LRScheduler) else ()):
             steps = sorted({max(0, part.last_epoch) * share // 8 for share in range(1, 9)})
             for (number, function), step in product(enumerate(getattr(part, "lr_lambdas", ())), steps):
                 with suppress(Exception):  # MultiplicativeLR's may have no value for step 0.

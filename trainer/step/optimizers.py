@@ -8,7 +8,7 @@ from typing import Any
 import timm.optim
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError, check_names, suggestion
@@ -121,12 +121,13 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 def prepare_optimizer(optimizer: Optimizer) -> None:
     """Prepare any optimizer, ours or a task's own, for schedules and skipped steps."""
+    may_view = isinstance(optimizer, LBFGS) or not type(optimizer).__module__.startswith("torch.optim")
     for group in optimizer.param_groups:
         group.setdefault("initial_lr", copy.copy(group["lr"]))
         for parameter in group["params"]:
-            # Optimizers from outside torch may `view` a weight, which fails on a channels-last one.
+            # L-BFGS and optimizers from outside torch may `view` a weight, which fails on a channels-last one.
             # The convolutions still follow their channels-last inputs.
-            if not type(optimizer).__module__.startswith("torch.optim") and not parameter.is_contiguous():
+            if may_view and not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
             # Fused SGD would allocate this uninitialised, and then read it if its first step were skipped.
             if type(optimizer) is SGD and is_fused(optimizer) and group["momentum"]:

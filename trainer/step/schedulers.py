@@ -1,4 +1,4 @@
-"""torch's learning-rate schedulers: stepping them, saving them, and giving a plateau its metric."""
+"""torch's and timm's learning-rate schedulers: stepping them, saving them, and giving a plateau its metric."""
 
 import copy
 import inspect
@@ -9,14 +9,18 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from timm.scheduler import PlateauLRScheduler
+from timm.scheduler.scheduler import Scheduler as TimmScheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LRScheduler, MultiStepLR, ReduceLROnPlateau, StepLR
 
 from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError, suggestion
+from trainer.core.optimizer_parts import inner_optimizers
 from trainer.core.progress import Criterion
 from trainer.core.stateful import as_states, with_objects
 from trainer.libraries.torch_internals import parts_of_scheduler
+from trainer.models.given import SCHEDULERS, Scheduler
 
 _SCHEDULED = "lr", "momentum", "betas"
 _NAME_THE_INTERVAL = (
@@ -25,22 +29,32 @@ _NAME_THE_INTERVAL = (
 _STEEP_DECAY = 0.6
 _TINY_SHARE = 0.0101  # Two decays by a tenth count too.
 # A scheduler that was passed in is the same one when `fit` is called again, though it has been stepped since.
-_AS_FIRST_SEEN: WeakKeyDictionary[LRScheduler, str] = WeakKeyDictionary()
+_AS_FIRST_SEEN: WeakKeyDictionary[Scheduler, str] = WeakKeyDictionary()
 
 
 class Schedulers:
     """A phase's schedulers, by the names of their optimizers. Those optimizers do not follow --sched."""
 
     def __init__(
-        self, schedulers: Any, optimizers: Mapping[str, Optimizer], metric_is_named: bool, interval: int = 1
+        self,
+        schedulers: Any,
+        optimizers: Mapping[str, Optimizer],
+        metric_is_named: bool,
+        interval: int,
+        epoch: int | None,
     ) -> None:
-        """They are stepped once in every `interval` training steps."""
+        """torch's are stepped once in every `interval` training steps. `epoch` is its length, if the run has any."""
         _check(schedulers, optimizers)
         self._interval = interval
-        self.by_name: dict[str, LRScheduler] = dict(schedulers)
+        self.by_name: dict[str, Scheduler] = dict(schedulers)
         self._metric_is_named = metric_is_named
         self._plateaus = [each for each in schedulers.values() if isinstance(each, ReduceLROnPlateau)]
-        self._stepped = [each for each in schedulers.values() if each not in self._plateaus]
+        self._stepped = [each for each in schedulers.values() if isinstance(each, LRScheduler)]
+        self._stepped = [each for each in self._stepped if each not in self._plateaus]
+        self._of_timm = [each for each in schedulers.values() if isinstance(each, TimmScheduler)]
+        self._epoch = epoch
+        for each in self._of_timm:
+            _check_timms(each, epoch, interval)
         self._first_values = self._values()
         self._built = {}
         for name, scheduler in schedulers.items():
@@ -52,6 +66,10 @@ class Schedulers:
     def step(self, steps_done: int) -> None:
         """After each training step, also one that was skipped."""
         self._refuse_other_steps()
+        for each in self._of_timm:  # as timm's train.py does. Each follows only the call that `t_in_epochs` names.
+            each.step_update(steps_done)
+            if self._epoch and steps_done % self._epoch == 0:
+                each.step(steps_done // self._epoch)
         if steps_done % self._interval:
             return
         with _allowing_skipped_update() if steps_done == self._interval else nullcontext():
@@ -87,6 +105,11 @@ class Schedulers:
         """Refuse a schedule that is written in epochs. Yields a warning for one that is sized for another length."""
         count, unit = math.ceil(steps / self._interval), "epochs" if self._interval > 1 else "steps"
         stepped = f"but is stepped once for each of the run's {count} {unit}"
+        for each in self._of_timm:
+            length, counted = (math.ceil(steps / steps_per_epoch), "epochs") if each.t_in_epochs else (steps, "steps")
+            sized = getattr(each, "get_cycle_length", lambda: None)()
+            if sized and not length / 2 <= sized <= length:  # Some cool down at the lowest rate.
+                yield f"{type(each).__name__} is sized for {sized} {counted}, by t_in_epochs, and the run has {length}."
         for whole in self._stepped:
             kind, total = type(whole).__name__, getattr(whole, "total_steps", None)
             if isinstance(total, int) and total < count:
@@ -202,17 +225,28 @@ def _check(schedulers: Any, optimizers: Mapping[str, Optimizer]) -> None:
             raise UsageError(
                 f"build_schedulers has {name!r}, but the optimizers are {known}.{suggestion(name, optimizers)}"
             )
-        if not isinstance(scheduler, LRScheduler):
+        if not isinstance(scheduler, SCHEDULERS):
             raise UsageError(
-                f"The scheduler is a {type(scheduler).__name__}, not one of torch.optim.lr_scheduler. For timm's "
-                "schedules use --sched, and for any other function of the step use LambdaLR or override lr_factor."
+                f"The scheduler is a {type(scheduler).__name__}, not one of torch's or timm's. For any other function "
+                "of the step, use LambdaLR or override lr_factor."
             )
-        if scheduler.optimizer is not optimizers[name]:
+        if scheduler.optimizer not in (optimizers[name], *inner_optimizers(optimizers[name]).values()):
             raise UsageError(
                 f"The {type(scheduler).__name__} belongs to another optimizer than the one named {name!r}. Pass its "
                 "optimizer as optimizer=, or give a function that builds the scheduler from the optimizer."
             )
-        if any(group.get("lr_scale", 1) != 1 for group in scheduler.optimizer.param_groups):
+        is_scaled = any(group.get("lr_scale", 1) != 1 for group in scheduler.optimizer.param_groups)
+        if is_scaled and isinstance(scheduler, LRScheduler):
             raise UsageError(
                 "A torch scheduler would ignore --layer-decay and --head-lr-scale. Use --sched with those."
             )
+
+
+def _check_timms(scheduler: TimmScheduler, epoch: int | None, interval: int) -> None:
+    kind = type(scheduler).__name__
+    if isinstance(scheduler, PlateauLRScheduler):
+        raise UsageError(f"{kind} cannot save its state, so a run could not resume. Use torch's ReduceLROnPlateau.")
+    if scheduler.t_in_epochs and not epoch:
+        raise UsageError(f"{kind} counts epochs, and the run has none. Size it in steps, with t_in_epochs=False.")
+    if interval > 1 and not scheduler.t_in_epochs:
+        raise UsageError(f"{kind} has t_in_epochs=False, and --scheduler-interval is epoch. Remove one of them.")

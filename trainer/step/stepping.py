@@ -1,6 +1,5 @@
 """Stepping an optimizer, or skipping its step without waiting for the device."""
 
-import inspect
 from math import isfinite
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
 
 from trainer.core.devices import is_asynchronous
-from trainer.core.errors import UsageError
 from trainer.libraries.torch_internals import count_step_hooks, flag_if_not_finite
+from trainer.step.closures import takes_closure
 from trainer.step.fused import step_fused
 from trainer.step.optimizers import FUSABLE, is_fused
 from trainer.step.rollback import Rollback, can_roll_back
@@ -40,7 +39,7 @@ class SkippableStep:
     """
 
     def __init__(self, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> None:
-        _refuse_closure(optimizer)
+        self.takes_closure = takes_closure(optimizer)
         self._optimizer = optimizer
         self._device = device
         self._rollback = Rollback(optimizer) if is_asynchronous(device) and can_roll_back(optimizer) else None
@@ -97,12 +96,3 @@ def takes_sparse_gradients(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 def draws_nothing(optimizer: Optimizer) -> bool:
     """Whether a step is known to use no random numbers. Kron's does, and so may a hook that adds noise."""
     return type(optimizer) in FUSABLE and not count_step_hooks(optimizer)
-
-
-def _refuse_closure(optimizer: Optimizer) -> None:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if (closure and closure.default is closure.empty) or hasattr(optimizer, "second_step"):
-        raise UsageError(
-            f"{type(optimizer).__name__} needs a closure, to compute the loss several times in a step, and the Trainer "
-            "computes it once. Choose another optimizer."
-        )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from math import nan
+from functools import partial
+from math import inf, nan
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -24,12 +25,15 @@ from trainer.models.precision import Precision
 from trainer.models.preparing import sync_batchnorm_layers
 from trainer.parallel.gradients.local import ReducerSetup
 from trainer.parallel.kinds import Parallel
+from trainer.step.carries import Carries
+from trainer.step.closures import Closure
 from trainer.step.label_means import LabelMeans
 from trainer.step.loss import Loss, as_loss
 from trainer.step.meters import Meters
 from trainer.step.stepping import FiniteCheck, SkippableStep, takes_sparse_gradients
 from trainer.step.weighting import Statistics, divide_by_total_weight, pack_statistics, unpack_statistics
 
+_NOTHING = nullcontext()
 _GRADIENT = attrgetter("grad")
 _IS_SPARSE = attrgetter("is_sparse")
 
@@ -79,11 +83,15 @@ class Updater:
         batch_size: int,
         flag: SharedFlag,
         gathers: bool,
+        carries: Carries | None,
     ) -> None:
         accelerator, settings = parallel.accelerator, parallel.settings
         self.optimizers = optimizers
         self._parallel = parallel
         self._gathers = gathers
+        self._carries = carries
+        self.has_seen_weight = False
+        """Whether a loss has come with one."""
         self.is_padding = False
         """Whether the pass that is running only keeps this rank in step with the others."""
         self.label_means: LabelMeans | None = None
@@ -101,6 +109,7 @@ class Updater:
         self._batch_size = batch_size
         self._clip_grad = settings.clip_grad
         self._buffers = Buffers(models)
+        self._buffers_after = Buffers(models)
         self._uses_cuda_graphs = uses_cuda_graphs(settings)
         setup = ReducerSetup(
             accelerator,
@@ -170,8 +179,11 @@ class Updater:
                 self._precision.last_total_weights["+".join(names)] = torch.where(weight > 0, weight, expected)
         return Gradient(names, parameters, losses, loss, was_scaled)
 
-    def step_optimizers(self, gradient: Gradient) -> Outcome:
-        """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes."""
+    def step_optimizers(self, gradient: Gradient, again: Callable[[list[str]], Gradient]) -> Outcome:
+        """Clip the gradient and step. If the loss, the gradient or a buffer is not finite, nothing changes.
+
+        `again` computes the gradient anew, for an optimizer that asks for that through its closure.
+        """
         names, parameters, losses, loss, was_scaled = gradient
         reducer = self.reducer
         with labelled("optimizer"):
@@ -181,11 +193,20 @@ class Updater:
             ranks = self._accelerator if self._layout.ranks > 1 and reducer.is_synced else None
             was_skipped = self._buffers.share_or_roll_back(ranks, self._is_not_finite, [loss, grad_norm])
             if self._clip_grad is not None and gradients:
-                factor = (self._clip_grad / (grad_norm + 1e-6)).clamp_(max=1.0)
-                foreach_mul_(reducer.own_parts(gradients), factor)
+                self._clip(gradients, grad_norm, self._clip_grad)
+            others = []
+            for name in names:  # Those with a closure come first, while the other weights are as they were.
+                if not self._steps[name].takes_closure:
+                    others.append(self._steps[name])
+                elif not was_skipped:
+                    closure = Closure(self.optimizers[name], loss, partial(self._compute_again, name, again))
+                    with reducer.stepping():
+                        self.optimizers[name].step(closure=closure)  # type: ignore[arg-type]
             with reducer.stepping():
-                for name in names:
-                    self._steps[name](was_skipped)
+                for step in others:
+                    step(was_skipped)
+            if self._carries:
+                self._carries.keep(was_skipped)
 
             scale_can_fall: Tensor | bool = False
             if was_scaled:
@@ -193,6 +214,32 @@ class Updater:
                 scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
                 scaler.update()
         return Outcome(names, losses, loss, grad_norm, was_skipped, scale_can_fall)
+
+    def _clip(self, gradients: list[Tensor], norm: Tensor, most: float) -> None:
+        foreach_mul_(self.reducer.own_parts(gradients), (most / (norm + 1e-6)).clamp_(max=1.0))
+
+    def _compute_again(self, name: str, again: Callable[[list[str]], Gradient]) -> Tensor:
+        """With the same draws and from the same buffers. The buffers and the logs keep what the first pass gave.
+
+        What is not finite becomes an infinite loss with no gradient, from which a line search turns back.
+        """
+        if self._precision.scaler.is_enabled():
+            raise UsageError(
+                f"{type(self.optimizers[name]).__name__} computes the loss again within its step, which fp16's scaler "
+                "does not allow. Use --precision bf16 or fp32."
+            )
+        with self._buffers_after.preserved(), self._meters.paused():
+            self._buffers.restore()
+            _, parameters, _, loss, _ = again([name])
+        if gradients := _gradients(parameters):
+            norm = self.norm(gradients)
+            if self._is_not_finite([loss, norm]):
+                for gradient in gradients:
+                    gradient.zero_()
+                return torch.full_like(loss, inf)
+            if self._clip_grad is not None:
+                self._clip(gradients, norm, self._clip_grad)
+        return loss.clone()
 
     def norm(self, tensors: list[Tensor]) -> Tensor:
         """Of weights or gradients as a whole. If they are sharded, every rank must call it."""
@@ -223,7 +270,7 @@ class Updater:
                 raise UsageError(
                     f"update takes names of optimizers ({known}), not {name!r}.{suggestion(str(name), self.optimizers)}"
                 )
-            if name not in self._steps:  # A task may step another optimizer itself, such as one with a closure.
+            if name not in self._steps:  # A task may step another optimizer itself.
                 self._steps[name] = SkippableStep(self.optimizers[name], self._device, self._precision.dtype)
             for group in self.optimizers[name].param_groups:
                 for parameter in group["params"]:
@@ -242,7 +289,8 @@ class Updater:
         losses: list[WeightedLoss] = []
 
         def forward() -> tuple[Tensor, Tensor | None, Tensor | None]:
-            value, logs, weight = self._compute_loss(loss_fn, micro_batch)
+            with self._carries.of_training(micro_batch.number) if self._carries else _NOTHING:
+                value, logs, weight = self._compute_loss(loss_fn, micro_batch)
             losses.append(WeightedLoss(detached := value.detach(), logs, weight))
             if self._layout.micro_batches > 1:
                 dtype = self._precision.dtype
@@ -255,7 +303,11 @@ class Updater:
         for _ in range(self.reducer.padding):
             self.is_padding = True
             seed_generators(micro_batches[0].seed, self._device)
-            with self._meters.paused():
+            carries = self._carries
+            with (
+                self._meters.paused(),
+                carries.using(carries.copy_of(micro_batches[0].number)) if carries else _NOTHING,
+            ):
                 self.reducer.backward(-1, lambda: (0 * self._compute_loss(loss_fn, micro_batches[0])[0], None, None))
             self._buffers.restore()
             self.is_padding = False
@@ -279,7 +331,7 @@ class Updater:
         """The loss as a scalar of at least float32, the values to log, and its weight."""
         # Entering a disabled autocast takes time, and is needed only to switch off one that the caller has entered.
         needs_autocast = self._precision.is_mixed or torch.is_autocast_enabled(self._device_type)
-        with self._precision.autocast() if needs_autocast else nullcontext():
+        with self._precision.autocast() if needs_autocast else _NOTHING:
             if not micro_batch.samples:
                 value, logs, weight = self._loss_of_no_samples(loss_fn, micro_batch.batch)
             elif self.label_means is None:
@@ -290,6 +342,7 @@ class Updater:
                 self.label_means.note_loss(loss, micro_batch.samples)
         if value.ndim or value.dtype.itemsize < 4:
             value = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+        self.has_seen_weight |= weight is not None
         if weight is None or not micro_batch.samples:
             weight = micro_batch.samples
         elif isinstance(weight, Tensor):

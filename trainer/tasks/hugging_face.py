@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 from trainer.core.errors import UsageError
 from trainer.core.shards import is_sharded, whole
 from trainer.data.loader import Loader
+from trainer.data.sources.drawn import is_function
 from trainer.evaluation.classification import classification_sums
 from trainer.evaluation.predictions import IGNORED
 from trainer.fit.runtime import overrides
@@ -44,6 +45,12 @@ class TransformersTrainer(Trainer):
     """Whether the model's loss drops the first label, as most decoders' do. By default its `model_type` decides."""
     _latest_inputs: dict[str, Any] | None = None
     """An export is checked on these."""
+
+    @cached_property
+    def unit(self) -> str | None:  # type: ignore[override]
+        """A language model's own loss is a mean over the tokens that it predicts."""
+        has_own_loss = self.given_loss or overrides(self, TransformersTrainer, "compute_loss")
+        return None if has_own_loss or not self._predicts_tokens else "tokens"
 
     def compute_loss(self, batch: Any) -> Any:
         return self._loss_and_outputs(batch)[0]
@@ -82,6 +89,8 @@ class TransformersTrainer(Trainer):
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """The collators of `transformers` fail on columns such as the text, so they are not given those."""
+        if is_function(dataset):
+            return super().loader(dataset, **options)
         has_own_way = getattr(dataset, "collate_fn", default_collate) is not default_collate
         if not (
             options.get("collate_fn") or self.given_collate_fn or (isinstance(dataset, DataLoader) and has_own_way)

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from torch.utils.data import SequentialSampler
+
 from trainer.core.errors import UsageError
 from trainer.data.fetching import BatchDataset
 from trainer.data.shards import shards_of
+from trainer.data.sources.contiguous import Contiguous
+from trainer.data.sources.drawn import Drawn, is_function
 from trainer.data.sources.indexed import Indexed
 from trainer.data.sources.iterated import Iterated, is_iterable, is_map_style
 from trainer.data.sources.lanes import Lanes
@@ -14,9 +18,35 @@ from trainer.libraries.torch_internals import is_sampler_of_iterable
 
 
 def choose_source(
-    dataset: Any, sampler: Any, batch_sampler: Any, weights: Any, repeats: int, batch_size: int | None
+    dataset: Any,
+    sampler: Any,
+    batch_sampler: Any,
+    weights: Any,
+    repeats: int,
+    batch_size: int | None,
+    *,
+    contiguous: bool = False,
+    batches: int | None = None,
+    is_batched: bool = False,
 ) -> Source:
+    """With `is_batched`, each of the dataset's items is a whole batch."""
+    chooses_samples = sampler is not None or weights is not None or repeats != 1
+    if is_function(dataset):
+        if chooses_samples or contiguous or batch_sampler is not None:
+            raise UsageError("A function draws its own samples, and takes no sampler, weights, repeats or contiguous=.")
+        return Drawn(dataset, batches)
     check_dataset(dataset)
+    if batches is not None:
+        raise UsageError("batches= is for a function. To evaluate on a part of a dataset, give a Subset of it.")
+    if contiguous:
+        in_order = batch_sampler is None or type(getattr(batch_sampler, "sampler", None)) is SequentialSampler
+        has_indices = is_map_style(dataset) and not (is_iterable(dataset) or shards_of(dataset))
+        if chooses_samples or not (in_order and has_indices):
+            raise UsageError(
+                "contiguous=True reads a dataset with indices in its order. Give no iterable, shuffle, sampler, "
+                "weights or repeats. A list will do."
+            )
+        return Contiguous(dataset, getattr(batch_sampler, "batch_size", None))
     if repeats < 1:
         raise UsageError(f"repeats is {repeats}, but must be at least 1.")
     given = {"sampler=": sampler, "a DataLoader or batch_sampler=": batch_sampler}
@@ -29,7 +59,7 @@ def choose_source(
             raise UsageError(
                 "An iterable gives its samples in its own order, and cannot take a sampler, weights or repeats."
             )
-        return Iterated(dataset, iterable, batch_sampler.batch_size if is_in_data_loader else None)
+        return Iterated(dataset, iterable, batch_sampler.batch_size if is_in_data_loader else None, is_batched)
     if shards := shards_of(dataset):
         if samplers or weights is not None:
             raise UsageError(

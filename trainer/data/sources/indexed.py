@@ -1,6 +1,6 @@
 """A dataset with indices, which is shuffled anew each epoch or drawn from by weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.core.seeding import derive_seed
-from trainer.data.order import Job, Order, OrderSettings
+from trainer.data.order import CutOrder, Order, OrderSettings
 from trainer.data.sources.source import Source
 
 _WINDOW = 1 << 16
@@ -38,15 +38,13 @@ class Indexed(Source):
             self.cumulative_weights = None if weights is None else _cumulative(weights[self.kept], samples)
 
 
-class IndexedOrder(Order):
+class IndexedOrder(CutOrder):
     """An epoch's remainder is dropped."""
 
     def __init__(self, source: Indexed, settings: OrderSettings) -> None:
         self.samples = len(source.indices)
-        self.batch_size = settings.batch_size
+        super().__init__(settings)
         self.steps_per_epoch = settings.steps_in(self.samples)
-        self._spans = {number: settings.layout.span(self.batch_size, number) for number in settings.layout.held}
-        self._seed = settings.seed
         self._kept, self._cumulative_weights, self._repeats = source.kept, source.cumulative_weights, source.repeats
         self._epoch = -1
         self._order = np.empty(0)
@@ -93,12 +91,6 @@ class IndexedOrder(Order):
             self._window_start += len(self._window) - len(kept)
             self._window = np.concatenate([kept, self._random.random_sample(min(self.samples, _WINDOW))])
         return self._window[start - self._window_start : stop - self._window_start]
-
-    def jobs(self, steps: range) -> Iterator[Job]:
-        for step in steps:
-            indices = self.indices(step)
-            for number, span in self._spans.items():
-                yield Job(derive_seed(self._seed, step, number), indices[span.start : span.stop], (step, steps.stop))
 
 
 def _cumulative(weights: Sequence[float] | Tensor | np.ndarray, samples: int) -> np.ndarray:

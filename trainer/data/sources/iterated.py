@@ -48,13 +48,13 @@ def first_samples(iterable: Any, size: int, lane: Lane | None = None) -> list[An
 class Iterated(Source):
     has_indices = has_random_access = False
 
-    def __init__(self, dataset: Any, iterable: Any, batch_size: int | None) -> None:
+    def __init__(self, dataset: Any, iterable: Any, batch_size: int | None, is_batched: bool) -> None:
         """`batch_size` is that of the DataLoader which it came in, if any."""
         holders = {name: value for name, value in attributes_of(iterable).items() if not callable(value)}
-        if any(search(holders, DataLoader)):
+        if not is_batched and any(search(holders, DataLoader)):
             raise UsageError(
                 f"{type(iterable).__name__} holds a DataLoader, whose batches would be taken for samples and batched "
-                "again. Give the dataset inside it, with no batching of its own."
+                "again. Give the dataset inside it; or, to keep its batches, give DataLoader(data, batch_size=None)."
             )
         self.is_one_shot = is_one_shot(iterable)
         self.iterable: Any = OneShot(iterable) if self.is_one_shot else iterable

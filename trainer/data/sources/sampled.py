@@ -24,6 +24,7 @@ from trainer.core.progress import heartbeat
 from trainer.core.seeding import CPU, derive_seed, seeded
 from trainer.data.generators import find_generators, seed_own_generators
 from trainer.data.order import Job, Order, OrderSettings
+from trainer.data.sources.iterated import is_iterable
 from trainer.data.sources.source import Source
 
 _STATELESS = (
@@ -44,16 +45,23 @@ def options_of(loader: DataLoader, given: dict[str, Any]) -> dict[str, Any]:
             f"{type(loader).__name__} overrides __iter__, which the Trainer would never call. Move what it does to a "
             "batch into collate_fn, or into on_device= of self.loader."
         )
-    if loader.batch_sampler is None:
-        raise UsageError(
-            "The DataLoader has batch_size=None. Give it a batch_size or a batch_sampler, and have the dataset give "
-            "single samples."
-        )
     own: dict[str, Any] = {"batch_sampler": loader.batch_sampler, "worker_init_fn": loader.worker_init_fn}
     own |= {} if loader.collate_fn is default_collate else {"collate_fn": loader.collate_fn}
+    if loader.batch_sampler is None:  # With batch_size=None, the dataset makes the batches.
+        if not is_iterable(loader.dataset) and _gives_lists(loader):
+            own |= {"batch_sampler": loader.sampler, "batched_by": "indices"}
+        else:
+            own |= {"batch_sampler": BatchSampler(loader.sampler, 1, drop_last=False), "batched_by": "item"}
     for name in (name for name in own if given.get(name) is not None):
         raise UsageError(f"self.loader was given {name}=, and a DataLoader that has its own. Give only one of them.")
     return given | own
+
+
+def _gives_lists(loader: DataLoader) -> bool:
+    """Whether its sampler does, so that the dataset is indexed by a whole batch's indices."""
+    with seeded(0, CPU):
+        first = next(iter(copy.deepcopy(loader.sampler, {id(loader.dataset): loader.dataset})), None)
+    return isinstance(first, Sequence) or bool(getattr(first, "ndim", 0))
 
 
 def dataset_of(source: Any) -> Any:

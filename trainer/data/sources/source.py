@@ -23,6 +23,8 @@ class Source(ABC):
     """Whether any sample can be read at once, with nothing to fetch first."""
     is_same_everywhere = True
     """Whether every rank and every start must find the same samples."""
+    is_drawn = False
+    """Whether a function makes each batch, in this process, from the models as they then are."""
     is_one_shot = False
     """Whether it can be read only once, and only in this process."""
 
@@ -64,6 +66,11 @@ class Source(ABC):
 
     def shorten_epochs(self, samples: int, batches: int) -> None:  # noqa: B027
         """If it can, keep only that many samples, or of a batch sampler's batches. Call it before any is read."""
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether any step's batches can be loaded without those before it."""
+        return self.has_indices or self.is_drawn
 
     def fetching(
         self, jobs: Iterable[Job], fetch: Fetch, warn: Callable[[str], None]

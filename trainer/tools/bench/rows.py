@@ -109,6 +109,9 @@ def as_row(trial: Trial, swept: Collection[str]) -> dict[str, Any]:
         row[f"{mode}_samples_per_second"] = timing and trial.samples.get(mode, batch_size) / timing.seconds
         row[f"{mode}_ms"] = timing and 1000 * timing.seconds
         row[f"{mode}_spread"] = timing and timing.spread
+    row["unit"] = trial.unit
+    if trial.unit:
+        row[f"{trial.unit}_per_second"] = trial.units_in_step and trial.units_in_step / timings["together"].seconds
     row["peak_memory_bytes"] = trial.peak_memory
     flops = row["flops_per_second"] = trial.flops / timings["together"].seconds if trial.flops else None
     peak = peak_flops(machine["device"], settings["precision"])

@@ -20,6 +20,7 @@ import torch
 from accelerate import Accelerator
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count, sdpa_backward_flop_count, sdpa_flop_count
 
+from trainer.core.containers import map_tensors
 from trainer.core.distributed import gather_objects, reduce
 from trainer.core.errors import is_out_of_memory
 from trainer.core.memory import limited_memory
@@ -30,6 +31,7 @@ from trainer.fit.stage import Step
 from trainer.launch.command import release_free_memory
 from trainer.libraries.torch_internals import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from trainer.reporting.profiling import Profile
+from trainer.step.meters import books_of
 from trainer.tools.subjects import NO_OUTPUTS, Subject
 
 _ENDLESS = 10**9
@@ -77,6 +79,8 @@ class Trial:
     timings: dict[str, Timing] = field(default_factory=dict)
     samples: dict[str, float] = field(default_factory=dict)
     """The mean number of samples in a timed step, by the timing's name. A batch sampler's steps may differ in it."""
+    unit: str | None = None
+    units_in_step: float | None = None
     micro_batches: int | None = None
     flops: int = 0
     """The FLOPs of one step, summed over all ranks."""
@@ -120,6 +124,7 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
     samples: defaultdict[str, list[int]] = defaultdict(list)
     trial.micro_batches = streams.layout.micro_batches
     trial.model = type(trainer.model).__name__
+    trial.unit = session.runtime.unit
     trial.is_resident = loader.is_resident
     burst = math.ceil(
         max(1, 0 if loader.is_resident else loader.workers) / (streams.layout.micro_batches // trial.ranks)
@@ -146,7 +151,10 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
         step(load("together"))
 
     with session.steps_of(stage) as source:
-        step_on_held_batch = partial(step, load("step"))
+        held = load("step")
+        if streams.is_drawn:  # It may have been drawn with gradients, whose graph serves one step only.
+            held = held._replace(batches=map_tensors(_as_leaf, held.batches))
+        step_on_held_batch = partial(step, held)
         timings["step"] = clock.time(step_on_held_batch, _WARM_UP_STEPS)
         if plan.step_only:
             return
@@ -154,7 +162,9 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
         timings["loader"] = clock.time(partial(load, "loader"), 3 * burst, burst)
         if timings["loader"].seconds <= timings["step"].seconds / 2:
             burst = 1
+        counted = _count_units(session)
         timings["together"] = clock.time(load_and_step, burst, burst)
+        trial.units_in_step = (_count_units(session) - counted) / len(samples["together"]) or None
         trial.samples = {timing: statistics.fmean(sizes) for timing, sizes in samples.items()}
         peak = peak_memory()
         trial.peak_memory = peak and reduce(accelerator, peak, "max")
@@ -171,6 +181,15 @@ def _measure(session: Session, plan: Plan, trial: Trial, peak_memory: Callable[[
         if trial.ranks > 1 and stage.updater.reducer.can_be_unsynced:
             with stage.updater.reducer.unsynced():
                 timings["unsynced"] = clock.time(step_on_held_batch, 1)
+
+
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _count_units(session: Session) -> float:
+    books_of(session.task.meters)[1].read()
+    return session.units.take_total() * session.stage.updater.has_seen_weight if session.units else 0
 
 
 def _profile(step: Callable[[], None], device: torch.device) -> Profile:

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 
 from trainer.core.files import METRICS
 from trainer.core.progress import Phase
+from trainer.core.rows import has_item_per_sample
 from trainer.core.seeding import CPU, keep_generators
 from trainer.core.stateful import as_states
 from trainer.data.loader import Loader
+from trainer.data.sources.contiguous import Contiguous
+from trainer.data.sources.drawn import Drawn
 from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import runtime_of
 from trainer.fit.session import Session
@@ -25,7 +28,6 @@ from trainer.reporting.history import read_lines
 from trainer.settings.base import FOR_LENGTH
 from trainer.step.loss import as_loss
 from trainer.tools.check.digests import Digest, attributes, containers, digest, leaves
-from trainer.tools.explain.passes import has_item_per_sample
 from trainer.tools.subjects import Subject
 
 if TYPE_CHECKING:
@@ -102,8 +104,12 @@ class _Probe(Trainer):
         super().train_step(batches)
 
     def update(self, optimizers: str | Sequence[str], loss_fn: Callable[[Any], Any], batches: list[Any]) -> Tensor:
+        def with_empty_carry(batch: Any) -> Any:
+            with runtime_of(self).carries.using({}):
+                return loss_fn(batch)
+
         for micro_batch in self._probe_session.stage.step.micro_batches(batches) if self.probe_cuts else ():
-            result = whole_and_halves(loss_fn, micro_batch.batch, micro_batch.samples, self.models.values())
+            result = whole_and_halves(with_empty_carry, micro_batch.batch, micro_batch.samples, self.models.values())
             names = optimizers if isinstance(optimizers, str) else "+".join(optimizers)
             self.probe_trace.cuts.append((self.progress.step + 1, names, result))
         return super().update(optimizers, loss_fn, batches)
@@ -164,7 +170,8 @@ def evaluate_in_other_batches(subject: Subject, settings: dict[str, Any], checkp
     task = _load(subject, settings, checkpoint, "model")
     results = [task.evaluate()]
     for loader in task.loaders.values():
-        loader.batch_size = 3
+        if not isinstance(loader.source, Contiguous | Drawn):  # Their batch size decides what is scored.
+            loader.batch_size = 3
     results.append(task.evaluate())
     task.config.seed += 1
     return [*results, task.evaluate()]

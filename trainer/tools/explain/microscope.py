@@ -13,13 +13,14 @@ from torch import Tensor
 
 from trainer.core.distributed import gather_objects
 from trainer.core.layout import MicroBatch
+from trainer.core.rows import with_rows
 from trainer.fit.session import Session
 from trainer.fit.stage import Step
 from trainer.reporting.layers import Activations, float_tensors, named_modules, norms_by_layer
 from trainer.step.update import Gradient
 from trainer.tools.explain.blame import Changes, how_far_out, share
 from trainer.tools.explain.overflows import first_not_finite
-from trainer.tools.explain.passes import Passes, with_rows
+from trainer.tools.explain.passes import Passes
 
 PICTURES = 16
 _BLAME_OF_FATAL = 3
@@ -81,6 +82,8 @@ class _Microscope:
         self, real: Callable[..., Gradient], names: list[str], loss_fn: Callable[[Any], Any], batches: list[MicroBatch]
     ) -> Gradient:
         session = self._session
+        if session.stage.updates_in_step < self._updates:  # An optimizer's closure computes it again.
+            return real(names, loss_fn, batches)
         groups = (group for name in names if name in session.stage.optimizers for group in self._groups_of(name))
         parameters = [weight for group in groups for weight in group["params"] if weight.requires_grad]
         put_back = session.runtime.attributes.remember()
@@ -122,7 +125,7 @@ class _Microscope:
         far_out = self._far_out(parts)
         changes = []
         for micro_batch in (each for each in micro_batches if each.samples):
-            run = partial(passes.run, micro_batch.batch, micro_batch.seed, micro_batch.samples)
+            run = partial(passes.run, micro_batch)
             own = [(part, far) for part, far in zip(parts, far_out, strict=True) if part.micro_batch is micro_batch]
             if is_collective:  # Every rank would have to make as many passes.
                 self._findings.notes.append(
@@ -149,7 +152,7 @@ class _Microscope:
         if layout.ranks > 1 and layout.micro_batches == layout.ranks and not updater.loss_is_collective:
             updater.check_gather = calls.append  # type: ignore[assignment, method-assign]
             for each in (each for each in micro_batches if each.samples):
-                passes.run(each.batch, each.seed, each.samples)
+                passes.run(each)
         return updater.loss_is_collective or any(self._gather(bool(calls)))
 
     def _add_blame(self, changes: list[tuple[_Part, list[float], Changes]]) -> None:
@@ -167,9 +170,9 @@ class _Microscope:
                     self._images.setdefault((part.stream, index), each[place].detach().clone())
 
     def _run_with_rows(self, passes: Passes, part: _Part, rows: list[int]) -> Any:
-        whole, changed = part.micro_batch, with_rows(part.batch, rows)
+        whole, changed = part.micro_batch, with_rows(part.batch, len(rows), rows)
         batch = changed if part.batch is whole.batch else {**whole.batch, part.stream: changed}
-        return passes.run(batch, whole.seed, whole.samples)
+        return passes.run(whole._replace(batch=batch))
 
     def _parts(self, micro_batches: list[MicroBatch]) -> Iterator[_Part]:
         """A task may give an update one stream's batches, or what it has made of them. The size then tells which."""

@@ -1,13 +1,13 @@
 """Passes of a loss over one micro-batch with some samples replaced, which leave the task as it is."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import map_tensors
+from trainer.core.layout import MicroBatch
 from trainer.core.seeding import seed_generators
 from trainer.fit.runtime import Runtime
 from trainer.models.buffers import Buffers
@@ -30,16 +30,17 @@ class Passes:
         self._models = list(runtime.models.by_name.values())
         self._buffers = Buffers(self._models)
 
-    def run(self, batch: Any, seed: int, samples: int) -> Pass:
+    def run(self, micro_batch: MicroBatch) -> Pass:
+        number, seed, samples, batch, *_ = micro_batch
         runtime, task = self._runtime, self._runtime.task
         were_finite = self.finite_buffers()
         seed_generators(seed, task.device)
         with self._buffers.preserved(), runtime.trial_state(), task.meters.paused():
-            with runtime.precision.autocast():
+            with runtime.precision.autocast(), runtime.carries.of_training(number):
                 value, _, weight = as_loss(self._loss_fn(map_tensors(torch.clone, batch)))  # A loss may change it.
             if value.requires_grad:
                 with Buffers(self._models).preserved():
-                    value.backward()
+                    value.backward(retain_graph=True)  # A function may have drawn the batch with gradients.
             is_finite = self.finite_buffers() >= were_finite
         gradients = [each.grad.to_dense() if each.grad is not None else None for each in self.parameters]
         for model in self._models:
@@ -60,30 +61,3 @@ def distance(gradients: Sequence[Tensor | None], others: Sequence[Tensor | None]
     parts = [a if b is None else b if a is None else a - b for a, b in pairs]
     norms = [torch.linalg.vector_norm(part).float() for part in parts if part is not None]
     return torch.linalg.vector_norm(torch.stack(norms)).item() if norms else 0.0
-
-
-def with_rows(batch: Any, rows: list[int]) -> Any:
-    """The batch with those of its samples in their places. What has no item for each sample stays as it is."""
-    if isinstance(batch, Mapping) and hasattr(batch, "__setitem__"):
-        changed: Any = copy.copy(batch)
-        changed.update({key: with_rows(item, rows) for key, item in batch.items()})
-        return changed
-    if has_item_per_sample(batch, len(rows)):
-        return type(batch)(batch[row] for row in rows)
-    if isinstance(batch, list | tuple):
-        items = [with_rows(item, rows) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return map_tensors(lambda tensor: _rows_of(tensor, rows), batch)
-
-
-def _rows_of(tensor: Tensor, rows: list[int]) -> Tensor:
-    if tensor.layout != torch.strided or tensor.shape[:1] != (len(rows),):
-        return tensor
-    return torch.empty_like(tensor).copy_(tensor[rows])  # It keeps the memory format.
-
-
-def has_item_per_sample(nest: Any, samples: int) -> bool:
-    """Whether this is a list of names or of unstacked tensors, rather than a few batched things."""
-    if not isinstance(nest, list | tuple) or len(nest) != samples or hasattr(nest, "_fields"):
-        return False
-    return not all(isinstance(item, list | tuple) or getattr(item, "shape", [0])[:1] == (samples,) for item in nest)

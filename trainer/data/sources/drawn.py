@@ -1,0 +1,107 @@
+"""A function as the data. It is called for each micro-batch, under that micro-batch's seed."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from trainer.core.errors import UsageError
+from trainer.core.layout import Layout
+from trainer.core.seeding import CPU, derive_seed, seed_generators
+from trainer.data.fetching import Fetcher
+from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
+from trainer.data.order import CutOrder, Fetched, Job, Order, OrderSettings
+from trainer.data.sources.iterated import is_iterable, is_map_style
+from trainer.data.sources.source import Source
+
+BATCHES = 100
+"""How many an evaluation draws by default."""
+
+
+def is_function(data: Any) -> bool:
+    return callable(data) and not (isinstance(data, type) or is_map_style(data) or is_iterable(data))
+
+
+def _takes_size(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(1)
+    except TypeError:
+        return False
+    except ValueError:  # It is built in, as torch.randn is, and has no signature.
+        pass
+    return True
+
+
+class Drawn(Source):
+    has_indices = has_random_access = False
+    is_drawn = True
+
+    def __init__(self, function: Callable[[int], Any], batches: int | None) -> None:
+        if batches is not None and batches < 1:
+            raise UsageError(f"batches is {batches}, but must be at least 1.")
+        if not _takes_size(function):
+            raise UsageError(
+                "A function that is given as data is called with one argument, the size of the micro-batch to return. "
+                'For one such as get_batch(split), give lambda size: get_batch("train", size).'
+            )
+        self.draws = _Draws(function)
+        super().__init__(function, self.draws)
+        self.batches = batches
+
+    def order(self, settings: OrderSettings) -> Order:
+        return DrawnOrder(settings)
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return range(1 << 30)
+
+    def whole_pass(self, batch_size: int, seed: int, ranks: int, rank: int, consecutive: bool) -> Iterable[Job]:
+        for number in Layout(self.batches or BATCHES, ranks, rank, consecutive).held:
+            indices = range(number * batch_size, (number + 1) * batch_size)
+            yield Job(derive_seed(seed, number), list(indices), None, number)
+
+    def check(self, name: str, is_evaluated: bool) -> None:
+        if self.batches and not is_evaluated:
+            raise UsageError(f"batches= is for an evaluation, and {name} is trained on. Remove it, and give --steps.")
+
+
+class _Draws(Fetcher):
+    def __init__(self, function: Callable[[int], Any]) -> None:
+        super().__init__(function)
+        self.device: torch.device = CPU
+        self.in_step: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Surrounds a step's calls. All ranks enter it equally often, though their numbers of calls may differ."""
+        self.in_training: Callable[[int], AbstractContextManager[object]] = lambda number: nullcontext()
+        """Surrounds the call for the micro-batch of that number."""
+        self._own: OwnGenerators | None = None
+
+    def fetch(self, job: Job) -> Fetched:
+        if self._own is None:
+            self._own = find_generators({"function": self.dataset})
+        # An evaluation draws the same batches in every run, so that runs with other seeds can be compared.
+        seed = job.seed if job.position else derive_seed("evaluation batch", job.indices[0])
+        with self.in_training(job.number) if job.position else nullcontext():
+            seed_generators(seed, self.device)
+            seed_own_generators(self._own, seed)
+            batch = self.dataset(len(job.indices))
+        if batch is None or isinstance(batch, Iterator):
+            raise UsageError(
+                f"A function that is given as data must return one micro-batch of the size that it is given, but gave "
+                f"{'None' if batch is None else 'a generator. For one that yields samples, give an IterableDataset'}."
+            )
+        return Fetched(batch, len(job.indices))
+
+
+class DrawnOrder(CutOrder):
+    """The whole phase is one epoch. Samples have no indices, and are counted as they come."""
+
+    has_epochs = False
+
+    def __init__(self, settings: OrderSettings) -> None:
+        super().__init__(settings)
+        self.steps_per_epoch = settings.steps or 0
+
+    def indices(self, step: int) -> list[int]:
+        return list(range(step * self.batch_size, (step + 1) * self.batch_size))
