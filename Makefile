@@ -6,7 +6,7 @@ PARALLEL := -n 2 --dist worksteal
 # These hold the five promises, and the losses and public names of the release.
 QUICK := test_contract test_exactness step/test_update evaluation/test_evaluation run/test_faults test_pinned test_surface
 
-.PHONY: demo demo-2-ranks same-bits test test-quick test-wheel test-oldest test-gpu gpu-check bench lint
+.PHONY: demo demo-2-ranks same-bits test test-quick test-wheel test-oldest test-gpu gpu-check bench lint docs reference
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file launch_configs/cpu.yaml train.py digits
@@ -24,7 +24,7 @@ test-quick: .venv/installed-dev
 	$(BIN)/pytest $(PARALLEL) $(QUICK:%=tests/%.py) -k "not every_timm_optimizer"
 
 test-wheel: .venv/installed-dev
-	PYTHON=$(PYTHON) tests/wheel.sh
+	PYTHON=$(PYTHON) OLDEST=$(OLDEST) tests/wheel.sh
 
 test-oldest: | $(UV)
 	$(PYTHON) -m venv .venv-oldest
@@ -41,15 +41,22 @@ gpu-check:
 		$(if $(PART),--part $(PART)) $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--output $(OUT))
 
 bench: .venv/installed-dev
-	$(if $(and $(PHOTOS),$(CIFAR)),,$(error Name the images: make bench PHOTOS=FOLDER CIFAR=FOLDER))
+	$(if $(and $(PHOTOS),$(CIFAR),$(TEXT)),,$(error Name the data: make bench PHOTOS=FOLDER CIFAR=FOLDER TEXT=FILE))
 	$(INSTALL) --python .venv -e ".[bench]"
-	$(BIN)/python benchmarks/everything.py --photos $(PHOTOS) --cifar $(CIFAR) $(if $(ONLY),--only $(ONLY))
+	$(BIN)/python benchmarks/everything.py --photos $(PHOTOS) --cifar $(CIFAR) --text $(TEXT) $(if $(ONLY),--only $(ONLY))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
+
+reference: .venv/installed-dev
+	$(BIN)/python tests/reference_pages.py
 
 # uv installs in half a minute what takes pip several.
 $(UV):

@@ -3,7 +3,7 @@
 python benchmarks/gpu_check.py [--part 1|2|3|4 | --stages NAME ...] [--output FOLDER] [--rehearse]
 
 The stages come in the order of their value, in parts that each end within ten minutes. After each stage it adds the
-result to gpu-check.json, and writes the table for docs/benchmarks.md as gpu-check.md. A stage that outlasts its time is
+result to gpu-check.json, and writes them all as a table to gpu-check.md. A stage that outlasts its time is
 ended, and fails. `--rehearse` runs every stage on a CPU at a tiny size, through the branches that a GPU takes. A new
 stage is a function in STAGES that returns its result in words, or raises.
 """

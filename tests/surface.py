@@ -1,11 +1,12 @@
-"""Everything public, a line each. After adding to it: python tests/surface.py > tests/surface.txt"""
+"""Everything public, a line each. `make reference` writes them to surface.txt."""
 
 import contextlib
 import dataclasses
 import importlib
 import inspect
-import io
 import re
+from argparse import ArgumentParser
+from unittest import mock
 
 import trainer
 from trainer import ImageClassifier, Trainer, cli
@@ -35,7 +36,7 @@ MEMBERS = {
     Loader: "dataset",
     ImageLoader: "set_epoch classes",
     ImageSet: "classes labels subset",
-    Media: "images table histogram plot",
+    Media: "images table histogram plot text",
     Predictions: "per_class rows",
     Progress: "step epoch phase phase_step phase_length steps_per_epoch metrics best",
     WeightsReport: "loaded missing unexpected misshapen",
@@ -99,11 +100,15 @@ def settings_lines():
             yield f"{task.__name__} --{field.name.replace('_', '-')} = {default_of(field)!r}"
 
 
-def flags_of(command):
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+def parser_of(command):
+    """A command builds its parser when it runs, so this takes the one that is asked for its help."""
+    with mock.patch.object(ArgumentParser, "print_help", autospec=True) as asked, contextlib.suppress(SystemExit):
         importlib.import_module(f"trainer.cli.{command.replace('-', '_')}").main(["--help"])
-    headings = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
-    return {*re.findall(r"--[\w-]+", " ".join(headings))}
+    return asked.call_args.args[0]
+
+
+def flags_of(command):
+    return {each for action in parser_of(command)._actions for each in action.option_strings} - {"-h", "--help"}
 
 
 def command_lines():
@@ -118,7 +123,3 @@ def command_lines():
 
 def surface():
     return [*python_lines(), *settings_lines(), *command_lines()]
-
-
-if __name__ == "__main__":
-    print(*surface(), sep="\n")

@@ -6,11 +6,10 @@ import re
 
 import pytest
 from processes import ROOT
-from settings_page import page
+from reference_pages import FILES
 from surface import EXPORTS, TASKS, surface
 
 from trainer import ImageClassifier, Trainer
-from trainer.settings.flags import TIMM_FLAGS
 
 PINNED = (ROOT / "tests/surface.txt").read_text().splitlines()
 METHODS = [task for task in TASKS if ".methods." in task.__module__]
@@ -25,23 +24,16 @@ def test_each_export_has_the_name_that_it_is_exported_under():
     assert [export.__name__ for export in EXPORTS.values()] == list(EXPORTS)
 
 
-def test_the_reference_has_every_public_name():
-    words = {
-        word
-        for name in ("reference", "settings")
-        for word in re.findall(r"[\w-]+", (ROOT / f"docs/{name}.md").read_text())
-    }
+def test_the_references_have_every_public_name():
+    words = {*re.findall(r"[\w-]+", (ROOT / "docs/api.md").read_text() + (ROOT / "docs/settings.md").read_text())}
     names = {re.split(r"[ .]", re.split(r"\(| =", line)[0])[-1] for line in PINNED}
     assert names - words == set()
 
 
-def test_the_page_of_settings_is_that_of_the_configs():
-    """Make it again with: python tests/settings_page.py > docs/settings.md"""
-    assert (ROOT / "docs/settings.md").read_text() == page()
-
-
-def test_the_timm_page_has_every_flag_that_is_refused():
-    assert TIMM_FLAGS.keys() - {*re.findall(r"-[\w-]+", (ROOT / "docs/timm.md").read_text())} == set()
+@pytest.mark.parametrize("file", ["docs/settings.md", "docs/api.md"])
+def test_a_generated_page_is_up_to_date(file):
+    """`make reference` writes it again."""
+    assert (ROOT / file).read_text() == FILES[file]()
 
 
 @pytest.mark.parametrize("method", METHODS)

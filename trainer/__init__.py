@@ -1,4 +1,4 @@
-"""A small PyTorch trainer on Accelerate: the same run on any number of ranks, resumed bit for bit.
+"""A PyTorch trainer on Accelerate whose runs are exact, and which can explain any step.
 
 Import only from here. The modules inside are private.
 """

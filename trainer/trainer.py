@@ -57,12 +57,16 @@ from trainer.tools.subjects import Instance
 class Trainer:
     """Trains a classifier on (input, label) pairs as it is. Any other task overrides a few methods.
 
+    The data may be datasets, iterables, DataLoaders, or functions from a size to a micro-batch. `test_data` is scored
+    once, at the end, with the best weights. `loss_fn(output, target)` gives a mean. `optimizer` may be a function of
+    the model, and `scheduler` a function of the optimizer. An argument that the task would ignore is refused.
+
     >>> Trainer(Trainer.Config(epochs=5), model=net, train_data=train_set, val_data=val_set).fit()
     """
 
     @dataclasses.dataclass(kw_only=True)
     class Config(TrainerSettings):
-        pass
+        """A task's settings, as a dataclass. Each field is also a flag and a key of a recipe."""
 
     config: Config
     """The Trainer's own copy, with the unset values filled in. From the first step on, it takes no writes."""
@@ -95,20 +99,29 @@ class Trainer:
         given = GivenParts(test_data, collate_fn, loss_fn, optimizer, scheduler)
         runtime = self.__runtime = Runtime(self, Trainer, config or self.Config(), given)
         self.accelerator = runtime.accelerator
+        """Accelerate's own, with the run's precision and trackers. Leave `prepare` and `backward` to the Trainer."""
         self.device: torch.device = self.accelerator.device
+        """This rank's device."""
         self.dtype = runtime.precision.dtype
         """The dtype of the weights: float64 under fp64, and float32 otherwise."""
         self.given_model = model
+        """What was passed as `model=`."""
         self.given_collate_fn = collate_fn
+        """What was passed as `collate_fn=`."""
         self.given_loss = None if loss_fn is None else LossFunction(loss_fn, self.device, self.dtype)
+        """None without `loss_fn=`."""
         self.train_data = train_data
+        """What was passed as `train_data=`."""
         self.val_data = val_data
+        """What was passed as `val_data=`."""
         self.log = RunLog(self.accelerator)
+        """A `RunLog`, for lines of text, and through `media` for pictures, tables and samples."""
         self.meters = Meters(self.accelerator)
         """Whatever is added here is logged under train/."""
         self.state: dict[str, Any] = {}
         """The task's own tensors, plain values and objects with a `state_dict`. They are saved and restored."""
         self.progress = Progress()
+        """A `Progress`: the step, the epoch, the metrics and the best so far."""
         self.trained_on: dict[str, Any] | None = None
         """After `load`, what `describe_data` gave when the run was trained. Otherwise None."""
         self.loaded_from: Saved | None = None
@@ -118,7 +131,11 @@ class Trainer:
 
     @explaining_arguments(advice_for_fit)
     def fit(self) -> dict[str, Any]:
-        """Train, resuming from the newest checkpoint if `output` has one. Returns the content of summary.json."""
+        """Train, resuming from the newest checkpoint if `output` has one. Returns the content of summary.json.
+
+        It raises `UsageError` for a setting or an input that cannot be used, and `DivergedError` if steps keep being
+        skipped. After a stop signal it saves, and then raises `KeyboardInterrupt` or `SystemExit`.
+        """
         return loop.fit(self)
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
@@ -142,7 +159,7 @@ class Trainer:
 
         `weights` is "model" or "ema", and by default whichever scored best. `settings` override the stored
         ones. A model that was passed as `model=`, or named as file.py:Class, must be given again, and so must a
-        `collate_fn=` and a `loss_fn=`.
+        `collate_fn=` and a `loss_fn=`. It raises `UsageError` if the source is missing, is damaged or does not fit.
         """
         saved = find_saved(source, weights, download_folder(settings))
         model = settings.pop("model") if isinstance(settings.get("model"), nn.Module) else None
@@ -384,7 +401,8 @@ class Trainer:
 
         Training draws samples by `weights` or a sampler. A DataLoader's or batch sampler's batch is one micro-batch.
         With `contiguous`, each row of a batch continues that row of the batch before. An evaluation draws `batches`
-        from a function, by default 100. `on_device` transforms a copied batch.
+        from a function, by default 100. `repeats` uses each drawn sample so many times in a step. `batch_size` takes
+        the place of the Config's, and `on_device` transforms a batch once it is on the device.
         """
         options: dict[str, Any] = {"collate_fn": collate_fn, "batch_sampler": batch_sampler}
         workers = self.config.workers or 0
@@ -484,8 +502,10 @@ class Trainer:
     @property
     @torch.compiler.disable
     def carry(self) -> dict[str, Any]:
-        """The current micro-batch's own, which it finds again in its next step, detached. It is empty at the start of
-        an epoch and of an evaluation set, and is saved."""
+        """What the current micro-batch hands on to itself in the next step, such as a recurrent model's state.
+
+        Its tensors come back detached. It is saved, and is empty at the start of an epoch and of an evaluation set.
+        """
         carries = self.__runtime.carries
         return vars(self)["carry"] if "carry" in vars(self) and not carries.is_declared else carries.current
 
@@ -508,6 +528,7 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
+        """The first of `models`."""
         return next(iter(self.models.values()))
 
     @property
@@ -518,14 +539,17 @@ class Trainer:
 
     @property
     def loaders(self) -> Loaders:
+        """The training streams and the evaluation sets, by name."""
         return self.__runtime.data.training | self.__runtime.data.evaluation
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
+        """Those of the current phase, by name."""
         return self.__runtime.optimizers
 
     @property
     def phase(self) -> Phase:
+        """The current one of `phases()`."""
         return self.phases()[self.progress.phase]
 
     @property

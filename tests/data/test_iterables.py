@@ -226,7 +226,7 @@ def write_shards(count):
 
 def the_manuals_webdataset():
     variables = {"webdataset": webdataset}
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/streaming.md").read_text(), re.DOTALL)[-1]
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/large-data.md").read_text(), re.DOTALL)[-1]
     exec(code.replace("099", f"{len(list(Path().glob('*.tar'))) - 1:03d}"), variables)
     return variables["train_data"]
 

@@ -1,4 +1,4 @@
-"""Memory grows no faster than the job. `benchmarks/scale.py` measures the same at full size, with times."""
+"""Memory grows no faster than the job."""
 
 import ctypes
 import json

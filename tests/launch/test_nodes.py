@@ -125,7 +125,7 @@ def test_two_nodes_of_two_ranks_lose_one_and_go_on_as_the_same_run():
 
 
 def test_an_elastic_run_loses_a_node_and_gets_it_back_and_ends_with_the_unbroken_runs_bits(monkeypatch):
-    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/bitwise.md explains
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/scaling.md explains
     flags = [*FLAGS, "--bitwise", "--precision", "bf16", "--steps", 12, "--output"]
     flags[0] = "test_nodes:Elastic"
     elastic = "-m torch.distributed.run --nnodes 1:2 --nproc-per-node 1 --max-restarts 9 --local-addr 127.0.0.1"
@@ -271,7 +271,7 @@ def test_the_slurm_script_refuses_a_job_whose_end_is_too_near_or_unknown(end_tim
     assert ended.returncode == 2 and named in ended.stderr
 
 
-@pytest.mark.parametrize("page", ["launch_configs/slurm.sbatch", "docs/launching.md"])
+@pytest.mark.parametrize("page", ["launch_configs/slurm.sbatch", "docs/scaling.md"])
 def test_the_slurm_example_has_a_micro_batch_for_each_of_the_scripts_ranks(page):
     script = (ROOT / "launch_configs/slurm.sbatch").read_text()
     nodes, gpus = (re.search(rf"#SBATCH --{name}=(\d+)", script)[1] for name in ("nodes", "gpus-per-node"))

@@ -13,7 +13,7 @@ from trainer.recipes import SHIPPED, describe
 def main(arguments: Sequence[str]) -> None:
     about = "List the shipped recipes, or print one to edit: trainer recipes finetune > mine.yaml"
     parser = argparse.ArgumentParser("trainer recipes", description=about)
-    parser.add_argument("name", metavar="NAME", nargs="?")
+    parser.add_argument("name", metavar="NAME", nargs="?", help="the recipe to print")
     name = parser.parse_args(arguments).name
     if name in SHIPPED:
         emit(SHIPPED[name].read_text(encoding="utf-8"))

@@ -16,9 +16,11 @@ class Phase:
     """A round or stage of a run, with its own optimizers, schedule and best checkpoint."""
 
     name: str
+    """It must differ from the other phases' names."""
     epochs: int | None = None
+    """Its length in epochs."""
     steps: int | None = None
-    """If neither `epochs` nor `steps` is set, the phase takes its length from the Config."""
+    """Its length in steps. If neither this nor `epochs` is set, the Config gives the length."""
     streams: Sequence[str] | None = None
     """The training streams that the phase reads; all if unset. The first one decides the length of an epoch."""
 
@@ -57,6 +59,7 @@ class Progress:
     step: int = 0
     """Steps done, over all phases."""
     phase: int = 0
+    """The current phase's place in `phases()`, from 0."""
     phase_names: list[str] = field(default_factory=list)
     """The names of the phases that have begun."""
     phase_start: int = 0
@@ -64,6 +67,7 @@ class Progress:
     """The planned length of the phase, in steps."""
     ended_early: bool = False
     steps_per_epoch: int = 1
+    """In this phase. Data without a length has one epoch, which is the whole phase."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """This step's line of metrics.jsonl, if it has one."""
     evaluation_due: bool = False
@@ -86,6 +90,7 @@ class Progress:
 
     @property
     def phase_step(self) -> int:
+        """Steps done in this phase."""
         return self.step - self.phase_start
 
     @property

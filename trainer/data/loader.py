@@ -68,6 +68,7 @@ class Loader:
         self.source.fetcher.batched_by = batched_by
         self._items_are_batches = batched_by == "item"
         self.dataset = dataset
+        """What it loads from."""
         self.device = device
         self.workers = 0 if self.source.is_one_shot or self.source.is_drawn else workers
         self.batch_size = batch_size

@@ -57,6 +57,7 @@ class Rows:
     """Marks a result of `eval_step` as rows to be joined in the dataset's order, rather than summed."""
 
     values: Tensor | list[Any]
+    """An item for each sample of the batch."""
 
 
 @contextmanager

@@ -40,6 +40,7 @@ class RunLog:
         stream: Any = SafeStream()
         self.console = Console(file=stream, quiet=not accelerator.is_main_process, force_jupyter=False)
         self.media = Media()
+        """A `Media`, which writes for the report and the trackers."""
         self.trackers = Trackers((), self.warning)
         self.attachments: dict[str, Path] = {}
         """Files that are copied into a run's folder when it is opened, by their names there."""
@@ -126,6 +127,7 @@ class RunLog:
             self.console.print(line, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def warning(self, line: str) -> None:
+        """Print a warning, and add it to log.txt."""
         self.info(f"warning: {for_caller(line)}", style="yellow")
 
     def note(self, *lines: str) -> None:
@@ -245,10 +247,12 @@ class Media:
                 save_image(pixels, draft, "png", nrow=per_row, normalize=bool(pixels.min() < 0 or pixels.max() > 1))
 
     def table(self, name: str, step: int, rows: Table) -> None:
+        """Write a CSV file from a list of dicts, one for each row."""
         if rows:
             self._write(name, step, "csv", as_csv(rows))
 
     def text(self, name: str, step: int, text: str) -> None:
+        """Write text, such as what a language model has generated."""
         if not isinstance(text, str):
             raise UsageError(f"media.text takes a str, not a {type(text).__name__}. Join several with newlines.")
         self._write(name, step, "txt", text)

@@ -48,8 +48,11 @@ _FILE_SUFFIXES = ".safetensors", ".pth", ".pt", ".tar", ".ckpt", ".bin", ".h5", 
 
 @dataclass
 class WeightsReport:
+    """What `load_weights` has done, by the tensors' keys."""
+
     source: str
     loaded: list[str]
+    """Filled from the file."""
     missing: list[str]
     """In the model, and not in the file."""
     unexpected: list[str]

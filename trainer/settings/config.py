@@ -381,8 +381,8 @@ class DeviceSettings(Settings):
     """The same bits on any number of ranks, for the same --micro-batch-size, kind of device and versions. It implies
     --deterministic, and each rank uses one CPU thread."""
     shard: bool = field(default=False, metadata=MAY_CHANGE | TRAINING_ONLY)
-    """Use FSDP2 to split the weights, the gradients, the optimizer's state and the EMA over the ranks. The run stays
-    the same."""
+    """Use FSDP2 to split the weights, the gradients, the optimizer's state and the EMA over the ranks. The run is the
+    same up to rounding."""
     shard_group: int | Literal["node"] | None = field(default=None, metadata=MAY_CHANGE | TRAINING_ONLY)
     """With --shard, split within groups of this many consecutive ranks, or within each node. Groups are replicas."""
     init_on_meta: bool = False

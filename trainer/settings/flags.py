@@ -263,7 +263,7 @@ _TIMM_ADVICE = {
 TIMM_FLAGS = {name: advice for names, advice in _TIMM_ADVICE.items() for name in names.split()}
 _TIMM_DEFAULTS_WARNING = (
     "Defaults differ from timm's too: --opt is adamw, not sgd, and there is no weight decay, smoothing, colour jitter "
-    "or warm-up unless you ask. See docs/timm.md."
+    "or warm-up unless you ask. See docs/migrating.md."
 )
 
 

@@ -53,6 +53,7 @@ class Meters:
         return {name: measure(terms) for name, terms in self.state_dict().items()}
 
     def reset(self) -> None:
+        """Forget all values."""
         self._terms = defaultdict(list)
 
     def state_dict(self) -> dict[str, list[tuple[float, float]]]:
@@ -65,6 +66,7 @@ class Meters:
         return {name: sorted(terms) for name, terms in sorted(pooled.items()) if terms}
 
     def load_state_dict(self, state: Mapping[str, list[tuple[float, float]]]) -> None:
+        """Go on from what `state_dict` gave, on any number of ranks."""
         self.reset()
         if self._accelerator.is_main_process:
             self._terms.update({name: list(terms) for name, terms in state.items()})

@@ -58,9 +58,14 @@ from trainer.trainer import Trainer
 
 
 class Datasets(NamedTuple):
+    """An `ImageClassifier`'s data, as (image, label) pairs."""
+
     train: Any
+    """None in a run that was loaded."""
     val: Any
+    """The validation split or the hold-out. It picks the best checkpoint."""
     test: Any = None
+    """A further labelled split, if the data has one."""
 
 
 class ImageClassifier(Trainer):
@@ -68,7 +73,7 @@ class ImageClassifier(Trainer):
 
     @dataclass(kw_only=True)
     class Config(ClassifierSettings, Trainer.Config):
-        pass
+        """The Trainer's settings, and those for the data, the model, preprocessing and augmentation."""
 
     config: Config
     fixed_shapes = True
@@ -258,6 +263,7 @@ class ImageClassifier(Trainer):
 
     @property
     def num_classes(self) -> int | None:
+        """The number of the model's outputs."""
         named = len(self.classes or ())
         target = self.config.target
         if target in ("multilabel", "regression"):

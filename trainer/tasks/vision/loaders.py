@@ -63,6 +63,7 @@ class ImageLoader:
         """`jobs` gives those of a range of steps, of which an epoch has `length`."""
         self.dataset = loader.dataset
         self.classes = classes
+        """The names of the classes, in the order of their numbers."""
         self._loader = loader
         self._length = length
         self._jobs = jobs

@@ -201,6 +201,7 @@ class ImageSet(Dataset):
         return self.store.name(int(self.rows[index]))
 
     def subset(self, indices: np.ndarray | list[int]) -> Self:
+        """Those images, with the same classes."""
         groups = None if self.groups is None else self.groups[indices]
         labels = self.compact_labels[indices]
         return dataclasses.replace(self, rows=self.rows[indices], compact_labels=labels, groups=groups)

@@ -1,4 +1,4 @@
-"""Reading a pack in shards, from a folder or a URL. docs/packs.md describes its files."""
+"""Reading a pack in shards, from a folder or a URL. docs/formats.md describes its files."""
 
 import os
 import time
