@@ -1,9 +1,9 @@
-"""Every CPU figure of docs/benchmarks.md, one script after another. It takes two or three hours on two cores.
+"""Every figure of docs/performance.md, one script after another. It takes about two hours on two cores.
 
-python benchmarks/everything.py --photos FOLDER --cifar FOLDER [--only SCRIPT ...] [--output bench.md]
+python benchmarks/everything.py --photos FOLDER --cifar FOLDER --text FILE [--only SCRIPT ...] [--output bench.md]
 
---photos holds ImageNet JPEGs in synset folders, and --cifar holds CIFAR-10 as train/ and test/ class folders. The
-results are written to --output, under the machine and the commit. A script that fails is noted, and the rest still run.
+--photos holds ImageNet JPEGs in synset folders, --cifar holds CIFAR-10 as train/ and test/ class folders, and --text is
+tiny-shakespeare. The results are written to --output. A script that fails is noted, and the rest still run.
 """
 
 import argparse
@@ -21,21 +21,16 @@ FOLDER = Path(__file__).resolve().parent
 ARGUMENTS = {
     "peers": "--photos {photos} --cifar {cifar}",
     "step_cost": "",
-    "cifar10_fast": "{cifar}",
+    "gpt": "race {text}",
     "lora": "",
     "loaders": "{photos}",
     "streaming_rate": "{photos}",
-    "streaming": "{cifar}",
     "sorted_shards": "",
-    "save_stall": "",
-    "same_run": "",
     "bitwise": "{cifar}",
     "sharding": "",
-    "index": "{scratch}/files",
-    "tables": "{scratch}/table",
-    "scale": "",
+    "incidents": "{cifar}",
+    "cifar10_fast": "{cifar}",
     "accuracy": "--photos {photos} --cifar {cifar}",
-    "methods": "--output {scratch}",
 }
 
 
@@ -49,6 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=os.path.abspath, required=True)
     parser.add_argument("--cifar", type=os.path.abspath, required=True)
+    parser.add_argument("--text", type=os.path.abspath, required=True)
     parser.add_argument("--only", nargs="+", choices=ARGUMENTS, default=list(ARGUMENTS), metavar="SCRIPT")
     parser.add_argument("--output", type=Path, default=Path("bench.md"))
     args = parser.parse_args()

@@ -66,7 +66,7 @@ def train_and_count_calls():
         def phases(self):
             return [Phase("first", steps=2), Phase("second", steps=3)]
 
-    task = fit(TwoPhases, steps=None, grad_accum_steps=3, precision="bf16")
+    task = fit(TwoPhases, steps=None, grad_accum_steps=3, precision="fp16")
     return calls, sum(type(each) is DistributedDataParallel for each in gc.get_objects()), type(task.model)
 
 

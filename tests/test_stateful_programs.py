@@ -5,6 +5,7 @@ Each is compared with the plain float64 loop that its author would write, on 1, 
 
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from accelerate import PartialState
 from processes import on_ranks, start
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import Killable, assert_near, assert_same_run, last_weights, mlp, points, read_metrics
+from toys import Killable, assert_near, assert_same_run, copy_as_if_killed, last_weights, mlp, points, read_metrics
 
 from trainer import Loss, Trainer, UsageError
 
@@ -310,6 +311,67 @@ def test_an_evaluation_draws_the_same_batches_each_time_and_after_loading():
     assert loaded.evaluate(loaded.loader(draw, batches=3))["eval/samples"] == 3 * 8
 
 
+def test_a_function_may_give_arrays_and_more_rows_than_it_was_asked_for():
+    def episodes(size):
+        return tuple(each.numpy() for each in draw(3 * size))
+
+    config = Trainer.Config(output="run", steps=100, batch_size=8, lr=0.05)
+    Trainer(config, model=mlp(), train_data=episodes, val_data=episodes).fit()
+    assert read_metrics()[-1]["val/samples"] == 100 * 24 and 90 < read_metrics()[-1]["val/top1"] <= 100
+
+
+def reinforce_with_the_rollouts_graph(output):
+    model = mlp()
+
+    def rollout(size):
+        position = torch.randn(size, 4, dtype=torch.float64)
+        policy = torch.distributions.Categorical(logits=model(position))
+        action = policy.sample()
+        return policy.log_prob(action), (action == position[:, :3].argmax(1)).double()
+
+    class Reinforce(Trainer):
+        def compute_loss(self, batch):
+            return -(batch[0] * batch[1]).mean()
+
+    Reinforce(Reinforce.Config(output=output, **SETTINGS), model=model, train_data=rollout).fit()
+
+
+def test_a_batch_may_come_with_its_graph_on_any_ranks():
+    for ranks in 1, 2:
+        on_ranks(ranks, reinforce_with_the_rollouts_graph, f"{ranks}")
+    assert_near(last_weights("2"), last_weights("1"))
+    assert not torch.equal(last_weights("1")["0.weight"], mlp().double()[0].weight)
+
+
+class Physics(Trainer):
+    """Its loss is on the derivative of the model, at points that are no leaves."""
+
+    def __init__(self, config, **more):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1))
+        optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+        super().__init__(config, model=model, train_data=collocation_points, optimizer=optimizer, **more)
+
+    def compute_loss(self, x):
+        (slope,) = torch.autograd.grad(self.model(x).sum(), x, create_graph=True)
+        return F.mse_loss(slope, x.cos())
+
+
+def collocation_points(size):
+    return torch.rand(size, 1, requires_grad=True) * 6 - 3
+
+
+def test_a_physics_informed_network_trains_by_lbfgs_and_can_be_timed_and_checked():
+    trainer = Physics(Physics.Config(output="run", steps=4, batch_size=64, log_every=1))
+    assert trainer.bench(seconds=0.05)[0]["flops_per_second"] > 0
+    statuses = {each["check"]: each["status"] for each in trainer.check()["checks"]}
+    assert statuses["the same run twice"] == statuses["stopped and resumed"] == "passed"
+    trainer.fit()
+    assert read_metrics()[-1]["train/loss"] < 0.01
+    with pytest.raises(RuntimeError, match="enable_grad"):
+        Physics(Physics.Config(output="scored", steps=1), val_data=collocation_points).fit()
+
+
 def yields(size):
     yield draw(size)
 
@@ -321,6 +383,7 @@ def yields(size):
         (yields, {"steps": 2}, "IterableDataset"),
         (lambda size: None, {"steps": 2}, "gave None"),
         (lambda: draw(8), {"steps": 2}, "the size of the micro-batch"),
+        (lambda split: draw(8), {"steps": 2, "batch_size": 8}, "whatever its argument"),
     ],
 )
 def test_a_function_that_cannot_be_the_data_is_refused(data, settings, message):
@@ -344,6 +407,30 @@ def test_a_carry_without_contiguous_data_is_refused_with_the_line_to_write():
 
     with pytest.raises(UsageError, match="contiguous=True"):
         train(Shuffled, "run")
+
+
+def test_an_array_in_the_carry_that_is_changed_in_place_resumes_bit_for_bit():
+    class Walk(Rollouts):
+        def play(self, size):
+            position = self.carry.setdefault("position", np.zeros((size, 4)))
+            position += np.random.randn(size, 4)
+            return play(self.model, torch.tensor(position), size)[1]
+
+    train(Walk, "run")
+    copy_as_if_killed("run", "resumed", 5)
+    train(Walk, "resumed")
+    assert_same_run("run", "resumed")
+
+
+class ByDefault(Truncated):
+    def build_loaders(self):
+        return {"train": self.loader(PIECES, contiguous=True)}, {"val": self.loader(PIECES, contiguous=True)}
+
+
+def test_the_ranks_do_not_decide_the_stretches_of_an_evaluation():
+    for ranks in 1, 2:
+        on_ranks(ranks, train, ByDefault, f"{ranks}", micro_batch_size=None)
+    assert read_metrics("2")[-1]["val/loss"] == pytest.approx(read_metrics("1")[-1]["val/loss"], abs=1e-9)
 
 
 def test_a_task_may_have_an_attribute_of_its_own_named_carry():
@@ -374,6 +461,20 @@ def test_each_call_of_a_closure_has_the_same_dropout_and_batch_norm_counts_the_s
     config = Trainer.Config(output="run", steps=1, batch_size=12, micro_batch_size=4)
     Trainer(config, model=model, train_data=POINTS, optimizer=Twice(model.parameters(), 0.1)).fit()
     assert losses[0] == losses[1] == losses[2] and model[1].num_batches_tracked == 1
+
+
+def test_a_loss_that_changes_its_batch_in_place_finds_it_unchanged_in_each_call_of_a_closure():
+    class InPlace(WithLbfgs):
+        def compute_loss(self, batch):
+            return penalized(self.model, batch[0].mul_(0.5), batch[1])
+
+    class Copying(WithLbfgs):
+        def compute_loss(self, batch):
+            return penalized(self.model, batch[0] * 0.5, batch[1])
+
+    train(InPlace, "in place")
+    train(Copying, "copying")
+    assert_near(last_weights("in place"), last_weights("copying"), 0)
 
 
 def test_a_closure_is_refused_with_fp16():

@@ -151,3 +151,12 @@ def test_a_batch_with_an_odd_or_unreadable_image_is_loaded_in_the_ordinary_way(m
         assert task.loaders["train"].is_resident == (output == "resident")
         monkeypatch.setattr(resident, "_MOST_BYTES_ON_CPU", 0)
     assert_same_run("resident", "read")
+
+
+def test_a_subset_whose_dataset_is_replaced_or_whose_indices_are_a_column_gives_what_torch_gives():
+    first, second = (TensorDataset(torch.arange(8.0) + offset) for offset in (0, 100))
+    for subset in Subset(first, [1, 3]), Subset(first, torch.tensor([[1], [3]])):
+        loader = Trainer(Trainer.Config()).loader(subset)
+        for subset.dataset in first, second:
+            (fetched,) = loader.load([Job(0, [1, 0])])
+            assert torch.equal(fetched.batch[0], torch.stack([subset[1][0], subset[0][0]]))

@@ -1,7 +1,7 @@
 import pytest
 import timm.scheduler
 import torch
-from toys import fit, read_metrics
+from toys import fit, points, read_metrics, read_summary
 
 from trainer import Trainer, UsageError
 
@@ -58,3 +58,11 @@ def test_a_groups_lr_scale_is_applied():
 def test_a_schedule_setting_is_never_ignored(settings, message):
     with pytest.raises(UsageError, match=message):
         Trainer.Config(**settings)
+
+
+def test_the_lower_loss_breaks_a_tie_for_the_best_but_is_no_progress_for_patience():
+    fit(val_data=points(3), steps=400, eval_every=20, patience=3, sched="constant")
+    rows = [row for row in read_metrics() if "val/top1" in row]
+    tied = [row for row in rows if row["val/top1"] == 100]
+    assert len(tied) == 4 and tied[-1] is rows[-1]
+    assert read_summary()["best"]["step"] == min(tied, key=lambda row: row["val/loss"])["step"] != tied[0]["step"]

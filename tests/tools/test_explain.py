@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -381,3 +382,12 @@ def test_watch_logs_each_layers_norms_of_the_global_batch_and_keeps_the_bits():
     task = fit(model=mlp(), output="one step", steps=1, watch=["activations"])
     inputs = points().tensors[0][task.samples_at(1)["train"]]
     assert read_metrics("one step")[0]["layers/activations/0"] == pytest.approx(mlp()[0](inputs).norm().item())
+
+
+def test_a_task_that_declares_a_setting_again_with_a_narrower_type_can_be_explained():
+    class Saving(Trainer):
+        @dataclass
+        class Config(Trainer.Config):
+            save_every: int = 4
+
+    assert fit(Saving).explain(6)["reproduced"]

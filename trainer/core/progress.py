@@ -204,19 +204,21 @@ class Criterion:
         if self.metric not in metrics and phase not in progress.best and not metrics["train/skipped"]:
             raise UsageError(f"--eval-metric is {self.metric}, which is not logged.{suggestion(self.metric, metrics)}")
         candidates = [name for name in self._sets(metrics) if not self._not_finite(metrics, name)]
-        best_set = None
+        best_set, is_better = None, False
         for name in candidates:
             metric = self._on_set(name)
             score = metrics[metric]
             best = progress.best.get(phase)
-            if best is None or (score < best["score"] if self.lower_is_better else score > best["score"]):
+            wins = best is None or (score < best["score"] if self.lower_is_better else score > best["score"])
+            is_better |= wins
+            if wins or (best and score == best["score"] and _has_lower_loss(metrics, name, best)):
                 best_set = name
                 weights = "ema" if name.endswith("_ema") else "model"
                 record = {"step": progress.step, "weights": weights, "figure": metric, "score": score}
                 progress.best[phase] = record | {"metrics": without_layers(metrics)}
         if candidates:
-            progress.evaluations_since_best = 0 if best_set else progress.evaluations_since_best + 1
-            if self.plateau_patience is not None and not best_set:
+            progress.evaluations_since_best = 0 if is_better else progress.evaluations_since_best + 1
+            if self.plateau_patience is not None and not is_better:
                 progress.plateaus += progress.evaluations_since_best % (self.plateau_patience + 1) == 0
         return best_set
 
@@ -235,6 +237,12 @@ class Criterion:
         # The loss counts too, because logits that are NaN still have a top-1.
         values = {metric: metrics.get(metric, 0) for metric in (self._on_set(name), f"{name}/loss")}
         return [metric for metric, value in values.items() if value is None or not math.isfinite(value)]
+
+
+def _has_lower_loss(metrics: Mapping[str, Any], name: str, best: Mapping[str, Any]) -> bool:
+    """It breaks a tie. On a few images, the least trained model would otherwise keep the best accuracy for ever."""
+    loss, of_best = metrics.get(f"{name}/loss"), best["metrics"].get(best["figure"].partition("/")[0] + "/loss")
+    return loss is not None and of_best is not None and loss < of_best
 
 
 def without_layers(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class ResidentTensors(Resident):
     """A TensorDataset, or a Subset of one. A tensor that a hook changes or replaces is copied again."""
 
     def __init__(self, subsets: list[Subset], dataset: TensorDataset, placer: Placer) -> None:
-        self._subsets = subsets
+        self._subsets = [(subset, subset.dataset) for subset in subsets]
         self._dataset = dataset
         self._placer = placer
         self._needs_copies = is_asynchronous(placer.device)
@@ -62,10 +62,14 @@ class ResidentTensors(Resident):
 
     def batch(self, job: Job) -> list[Tensor] | None:
         tensors, rows = self._dataset.tensors, job.indices
-        for subset in self._subsets:
+        for subset, inner in self._subsets:
+            if subset.dataset is not inner:  # A hook has replaced it.
+                return None
             chosen = subset.indices
             rows = np.asarray(chosen)[rows] if isinstance(chosen, Tensor | np.ndarray) else [chosen[n] for n in rows]
         array = np.asarray(rows, np.int64)
+        if array.ndim != 1:
+            return None
         if (self._subsets or self._needs_copies) and not 0 <= array.min() <= array.max() < len(tensors[0]):
             return None  # On a GPU, such an index would fail an assertion, and the device would be lost.
         index = torch.from_numpy(array)

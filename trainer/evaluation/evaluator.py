@@ -290,6 +290,8 @@ class Evaluator:
         except (MemoryError, RuntimeError, ValueError) as error:
             flags = "--validation-batch-size or --micro-batch-size"
             explain_size_error(error, "an evaluation batch", micro_batch.samples, flags)
+            if "does not require grad" in str(error):
+                error.add_note("Evaluation runs without gradients. Put @torch.enable_grad() on a loss that needs them.")
             raise
         finally:
             self._current = None

@@ -196,7 +196,7 @@ def _needs_for_repeating(session: "Session") -> Iterator[str]:
     if task.device.type != "cpu" and not config.deterministic:
         yield "for the same bits after a resume, give --deterministic"
     if task.given_model is not None and not config.initial_checkpoint:
-        yield "for the same initial weights, seed torch before you build the model"
+        yield "the initial weights repeat only if torch was seeded before the model was built"
 
 
 def _warnings_about_run(session: "Session") -> Iterator[str]:

@@ -16,10 +16,12 @@ from torch.optim import Optimizer
 from trainer.core.containers import named_leaves, sums_of_bits
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
+from trainer.core.seeding import keep_generators
 from trainer.core.shards import is_sharded
 from trainer.core.stateful import as_states, stateful_objects
 from trainer.data.loader import Loader
 from trainer.data.order import Job
+from trainer.data.sources.drawn import TAKES_A_SIZE
 from trainer.evaluation.batch_means import MeansCheck
 from trainer.evaluation.metric_objects import is_metric_object
 from trainer.models.preparing import LayerFlags
@@ -83,6 +85,9 @@ class Pitfalls:
         if loader in self._checked_loaders:
             return
         self._checked_loaders.add(loader)
+        if loader.source.is_drawn and _ignores_size(loader, job):
+            self._checked_loaders.remove(loader)
+            raise UsageError(f"The {name} function gives a batch of one shape, whatever its argument. {TAKES_A_SIZE}")
         same_batch_twice = loader.load_twice(job)
         first, second = (
             {path: _digest(leaf) for path, leaf in named_leaves(batch, "batch")} for batch in same_batch_twice
@@ -93,6 +98,8 @@ class Pitfalls:
                 "Draw from the global generators of torch, numpy or random, or from one that the dataset keeps; not "
                 "from the clock, a counter or a new generator."
             )
+            if loader.source.is_drawn:
+                remedy += " A function may keep its position in self.carry."
             if is_evaluated:
                 self._checked_loaders.remove(loader)
                 self.refuse(f"The {finding} The saved weights would not give the figure that is logged. {remedy}")
@@ -226,3 +233,19 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tobytes()
     return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+
+
+def _ignores_size(loader: Loader, job: Job) -> bool:
+    """nanoGPT's get_batch(split) would take the size for the name of a split, and give the validation data."""
+
+    def shapes_for(indices: list[int]) -> dict[str, Any]:
+        with keep_generators(loader.device):
+            (fetched,) = loader.load([job._replace(indices=indices)], trial=True)
+        return {path: getattr(leaf, "shape", None) for path, leaf in named_leaves(fetched.batch, "")}
+
+    asked = shapes_for(job.indices)
+    try:
+        doubled = shapes_for(2 * job.indices)
+    except Exception:  # It depends on the size, then.
+        return False
+    return any(asked.values()) and asked == doubled

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any
 
+import torch
+
 from trainer.core.distributed import gather_objects
 from trainer.core.errors import UsageError
 from trainer.core.layout import MicroBatch, count_micro_batches
@@ -15,6 +17,7 @@ from trainer.core.rows import lengths_in, with_rows
 from trainer.core.seeding import derive_seed, seeded
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
+from trainer.data.sources.contiguous import Contiguous
 from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import Runtime
 from trainer.step.label_means import LabelMeans, problem_with_means
@@ -78,7 +81,7 @@ def scoring(runtime: Runtime, name: str, is_trial: bool) -> Iterator[None]:
         if name != "predict" and runtime.overrides("start_evaluation"):
             seed = derive_seed(task.config.seed, "start_evaluation", name, task.progress.step)
             with eval_mode(task.models.values()), runtime.precision.autocast(), seeded(seed, task.device):
-                runtime.hook("start_evaluation")(name)
+                torch.no_grad()(runtime.hook("start_evaluation"))(name)
         yield
 
 
@@ -170,7 +173,7 @@ def measure(runtime: Runtime, function: Callable[[Any], Any], loader: Loader) ->
     task = runtime.task
     runtime.share_models()
     runtime.examine_sources({"measured": loader}, is_evaluated=True)
-    size = _evaluation_batch_size(runtime)
+    size = _evaluation_batch_size(runtime, loader)
     if runtime.session:  # Models in training mode must see micro-batches of the size that they train on.
         size = runtime.session.plan.layout.largest(task.config.batch_size)
     size = loader.sampled_batch_size or size
@@ -188,13 +191,15 @@ def details_for_report(runtime: Runtime, best_set: str) -> dict[str, Any] | None
 
 
 def size_and_seed(runtime: Runtime, eval_set: str, loader: Loader) -> tuple[int, int]:
-    size = loader.batch_size or loader.sampled_batch_size or _evaluation_batch_size(runtime)
+    size = loader.batch_size or loader.sampled_batch_size or _evaluation_batch_size(runtime, loader)
     return size, derive_seed(runtime.task.config.seed, "evaluate", eval_set)
 
 
-def _evaluation_batch_size(runtime: Runtime) -> int:
+def _evaluation_batch_size(runtime: Runtime, loader: Loader) -> int:
     config, ranks = runtime.task.config, runtime.accelerator.num_processes
     if config.validation_batch_size:
         return config.validation_batch_size
+    if isinstance(loader.source, Contiguous):  # The size decides where its stretches begin, so the ranks must not.
+        return config.batch_size
     count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
     return math.ceil(config.batch_size / count)

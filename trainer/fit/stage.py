@@ -197,6 +197,8 @@ class Stage:
     def train_step(self, batches: list[Any]) -> list[Outcome]:
         """On a GPU this only queues kernels, which leave the outcomes there."""
         if self.is_left_out(self._progress.step + 1):
+            if self._epochs_of_carry:  # The next batch does not continue the one that it came from.
+                self._carries.kept = {}
             return []
         if self.compiler or self.watch:
             watching = self.watch.watching() if self.watch and self.watch.will_be_logged() else nullcontext()

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ _UNSUPPORTED_LAUNCHER_SETTINGS = {
 }
 
 
+@dataclass
+class _DDPKwargs(DistributedDataParallelKwargs):
+    init_sync: bool = True
+    """The ranks share their weights already. Writing them again would spoil a graph that came with the first batch."""
+
+
 class OwnAccelerator(Accelerator):
     """Accelerate keeps one precision for the whole process. This one has its own, beside a user's or another task's."""
 
@@ -47,7 +54,7 @@ class OwnAccelerator(Accelerator):
         """Call it before anything has been prepared, and outside `as_current`."""
         mixed = precision if precision in ("bf16", "fp16") else "no"
         # A weight that was first cast under `no_grad` would stay in autocast's cache, and get no gradient.
-        handlers = [AutocastKwargs(cache_enabled=False), DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
+        handlers = [AutocastKwargs(cache_enabled=False)]
         # The Trainer shards, also on a CPU, where Accelerate does not. With a dynamo backend, Accelerate would turn
         # TF32 on, and compile outside DDP.
         with _as_process_state({}) as state, patch_environment(accelerate_use_fsdp="false"):
@@ -55,6 +62,7 @@ class OwnAccelerator(Accelerator):
                 super().__init__(
                     mixed_precision=mixed, cpu=self._is_on_cpu, dynamo_backend="no", kwargs_handlers=handlers
                 )
+                self.ddp_handler = _DDPKwargs(gradient_as_bucket_view=True, init_sync=False)
             except ValueError as error:
                 raise UsageError(f"Accelerate cannot run in {precision} here: {error}") from error
             self.state.__dict__ = dict(state)

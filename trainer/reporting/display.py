@@ -201,7 +201,7 @@ def announce_end(log: RunLog, summary: Mapping[str, Any], seconds: float, stop_r
     log.info(f"{summary['status'].capitalize()} {where}")
     if best := summary["best"]:
         weights = "EMA" if best["weights"] == "ema" else "model"
-        log.info(f"Best: {best['score']:.4g}, by the {weights} of step {best['step']}.")
+        log.info(f"Best: {best['figure']} {best['score']:.4g}, by the {weights} of step {best['step']}.")
 
 
 def _schedule_warnings(config: TrainerSettings, progress: Progress) -> Iterator[str]:

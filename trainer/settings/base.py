@@ -237,6 +237,8 @@ def setting_types(cls: type) -> dict[str, Any]:
                     f"{cls.__qualname__} declares {name} as {_describe_type(hints[name])}, but {flag(name)} is one of "
                     f"the Trainer's settings, and is {_describe_type(ours)}. Give yours another name."
                 )
+            if name in hints and type(None) in alternatives(ours):  # The tools and paired flags unset it.
+                hints[name] |= None
     types_by_name = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
     for name, hint in types_by_name.items():
         add_setting(name, bool in kinds(hint), choices_of(hint))

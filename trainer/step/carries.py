@@ -1,5 +1,6 @@
 """`self.carry`: what each micro-batch hands on to itself in the next step, such as a recurrent model's state."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.core.containers import map_tensors
+from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
 from trainer.core.stateful import placed_on
@@ -24,7 +25,7 @@ class Carries:
         self.is_declared = False
         """Whether a loader is contiguous, or draws from a function."""
         self.kept: dict[int, Carry] = {}
-        """By the number of the micro-batch. No tensor in them is changed in place."""
+        """By the number of the micro-batch. Nothing in them is changed in place."""
         self._pending: dict[int, Carry] = {}
         self._current: Carry | None = None
         self._is_held = False
@@ -62,7 +63,10 @@ class Carries:
             self._current = before
 
     def copy_of(self, number: int) -> Carry:
-        return dict(map_tensors(torch.clone, self.kept.get(number, {})))
+        """Arrays and lists are copied too. A tensor is cloned, as a deep copy would take all that it is a view of."""
+        carry = self.kept.get(number, {})
+        tensors = (leaf for _, leaf in named_leaves(carry, "") if isinstance(leaf, Tensor))
+        return copy.deepcopy(carry, {id(tensor): tensor.clone() for tensor in tensors})
 
     @contextmanager
     def of_training(self, number: int) -> Iterator[None]:

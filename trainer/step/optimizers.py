@@ -37,7 +37,8 @@ def create_optimizer(
     base = name.removeprefix("lookahead_")
     known = timm.optim.list_optimizers()
     if base not in known:
-        raise UsageError(f"--opt is {name}, which timm does not have.{suggestion(base, map(str, known))}")
+        hint = suggestion(base, map(str, known)) or " In Python, any other can be passed as optimizer=."
+        raise UsageError(f"--opt is {name}, which timm does not have.{hint}")
     if timm.optim.get_optimizer_info(base).second_order:
         raise UsageError(f"--opt {name} needs second derivatives, which cannot be accumulated or shared by ranks.")
     try:

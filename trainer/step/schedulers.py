@@ -228,7 +228,7 @@ def _check(schedulers: Any, optimizers: Mapping[str, Optimizer]) -> None:
         if not isinstance(scheduler, SCHEDULERS):
             raise UsageError(
                 f"The scheduler is a {type(scheduler).__name__}, not one of torch's or timm's. For any other function "
-                "of the step, use LambdaLR or override lr_factor."
+                "of the step, use LambdaLR or override lr_factor. Of what timm's create_scheduler_v2 gives, take [0]."
             )
         if scheduler.optimizer not in (optimizers[name], *inner_optimizers(optimizers[name]).values()):
             raise UsageError(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.containers import map_tensors, named_leaves
 from trainer.core.devices import is_asynchronous
 from trainer.core.distributed import SharedFlag
 from trainer.core.errors import TrainerError, UsageError, explain_size_error, suggestion
@@ -143,6 +144,11 @@ class Updater:
     ) -> Gradient:
         """Give the named optimizers' parameters the gradient of the weighted mean loss of the global batch."""
         parameters = self._reset_gradients(names)
+        self.reducer.keeps_graph = False
+        if any(self._steps[name].takes_closure for name in names):  # Each pass must find the batch as it came.
+            tensors = (leaf for each in micro_batches for _, leaf in named_leaves(each.batch, ""))
+            self.reducer.keeps_graph = any(getattr(tensor, "grad_fn", None) for tensor in tensors)
+            micro_batches = [each._replace(batch=map_tensors(_copy_for_a_pass, each.batch)) for each in micro_batches]
         self._buffers.remember()
         if self.label_means:
             self.label_means.updates += 1
@@ -389,6 +395,10 @@ def _prepare_sparse_gradients(optimizers: Sequence[Optimizer]) -> None:
             for parameter in (each for each in group["params"] if each.grad is not None and each.grad.is_sparse):
                 gradient = parameter.grad.coalesce()
                 parameter.grad = gradient if takes_sparse_gradients(optimizer, group) else gradient.to_dense()
+
+
+def _copy_for_a_pass(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.grad_fn else tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:

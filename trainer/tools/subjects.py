@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError
 from trainer.data.sources.sampled import dataset_of
@@ -100,9 +102,17 @@ class Instance(Subject):
     def for_other_processes(self) -> Subject:
         import cloudpickle  # Unlike pickle, it takes the classes and functions of a script or a notebook.
 
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                """An optimizer would leave out its own attributes. A scheduler has wrapped its `step`."""
+                if not isinstance(value, Optimizer):
+                    return super().reducer_override(value)
+                return object.__new__, (type(value),), {key: vars(value)[key] for key in vars(value).keys() - {"step"}}
+
+        module: Any = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
         with self._lent(is_sharded=False) as parts:
             try:
-                torch.save((self._task, parts), content := io.BytesIO(), pickle_module=cloudpickle)
+                torch.save((self._task, parts), content := io.BytesIO(), pickle_module=module)
             except Exception as error:
                 raise UsageError(
                     f"{self._call} sends the task to other processes, and it holds something that cannot be sent: "

@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import default_convert
 
+from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
 from trainer.core.seeding import CPU, derive_seed, seed_generators
@@ -18,6 +22,10 @@ from trainer.data.sources.source import Source
 
 BATCHES = 100
 """How many an evaluation draws by default."""
+TAKES_A_SIZE = (
+    "A function that is given as data is called with one argument, the size of the micro-batch to return. For one "
+    'such as get_batch(split), add that argument, and give lambda size: get_batch("train", size).'
+)
 
 
 def is_function(data: Any) -> bool:
@@ -42,10 +50,7 @@ class Drawn(Source):
         if batches is not None and batches < 1:
             raise UsageError(f"batches is {batches}, but must be at least 1.")
         if not _takes_size(function):
-            raise UsageError(
-                "A function that is given as data is called with one argument, the size of the micro-batch to return. "
-                'For one such as get_batch(split), give lambda size: get_batch("train", size).'
-            )
+            raise UsageError(TAKES_A_SIZE)
         self.draws = _Draws(function)
         super().__init__(function, self.draws)
         self.batches = batches
@@ -91,7 +96,20 @@ class _Draws(Fetcher):
                 f"A function that is given as data must return one micro-batch of the size that it is given, but gave "
                 f"{'None' if batch is None else 'a generator. For one that yields samples, give an IterableDataset'}."
             )
-        return Fetched(batch, len(job.indices))
+        return _with_its_size(batch, job.indices)
+
+
+def _with_its_size(batch: Any, indices: list[int]) -> Fetched:
+    """A function may give another number of rows than it was asked for, as when it lays episodes end to end."""
+    leaves = [leaf for _, leaf in named_leaves(batch, "")]
+    shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim]
+    if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        batch = default_convert(batch)  # as a DataLoader does
+    size, rows = len(indices), {shape[0] for shape in shapes}
+    if len(rows) != 1 or any(size in shape for shape in shapes):
+        return Fetched(batch, size)
+    (count,) = rows
+    return Fetched(batch, count, kept=[indices[row * size // count] for row in range(count)])
 
 
 class DrawnOrder(CutOrder):

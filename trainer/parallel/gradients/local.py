@@ -73,6 +73,8 @@ class GradientReducer(Generic[Workspace]):
         self._statistics: list[Tensor] = []
         self._protected: set[int] = set()
         self.is_synced = True
+        self.keeps_graph = False
+        """Whether the batch has come with a graph, which a closure will go through again."""
 
     def begin(self, parameters: list[nn.Parameter]) -> None:
         """Start a sum for these parameters, whose gradients are None."""
@@ -146,7 +148,7 @@ class GradientReducer(Generic[Workspace]):
 
     def _backward(self, loss: Tensor, inputs: list[Tensor] | None = None) -> None:
         with labelled("backward"):  # Under fp16, Accelerate scales the loss.
-            self._setup.accelerator.backward(loss, gradient=self._factor, inputs=inputs)
+            self._setup.accelerator.backward(loss, gradient=self._factor, inputs=inputs, retain_graph=self.keeps_graph)
 
     def _own_statistics(self) -> Tensor:
         return torch.stack(self._statistics).sum(0) if len(self._statistics) > 1 else self._statistics[0]

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -259,7 +259,15 @@ def flop_counter() -> FlopCounterMode:
         CPU_ATTENTION: lambda *shapes, **_: sdpa_flop_count(*shapes[:3]),
         CPU_ATTENTION_BACKWARD: lambda *shapes, **_: sdpa_backward_flop_count(*shapes[:4]),
     }
-    return FlopCounterMode(display=False, custom_mapping=formulas)
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    vars(counter)["mod_tracker"] = _NoModules()
+    return counter
+
+
+class _NoModules(nullcontext[None]):
+    """Only the total is needed. torch's hooks for each module's share fail on a loss that calls `autograd.grad`."""
+
+    parents = ("Global",)
 
 
 @contextmanager
