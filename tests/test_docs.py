@@ -157,7 +157,7 @@ def test_the_shell_examples_that_use_a_run_or_make_a_pack(bucket):
     for folder in "photos", "other_photos", "new_photos", "more_photos":
         write_images(folder, each=4)
     shutil.copyfile("photos/red/0.png", "cat.jpg")
-    small = "--data photos --model resnet20 --img-size 8 --batch-size 4 --steps 2 --model-ema --workers 0"
+    small = "--data photos --model resnet20 --img-size 8 --batch-size 4 --steps 3 --save-every 1 --model-ema"
     cli.main(["train", *small.split(), "--output", "runs/photos"])
     for name in "abc":
         shutil.copytree("runs/photos", f"runs/{name}")

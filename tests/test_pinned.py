@@ -47,7 +47,7 @@ def train(case):
         f"{name} at step {line['step']}": value
         for line in read_metrics()
         for name, value in line.items()
-        if "loss" in name
+        if "loss" in name and not name.endswith("_max")
     }
     weights = {}
     for file in sorted(last_checkpoint().glob("*.safetensors")):

@@ -513,7 +513,7 @@ class Trainer:
     @torch.compiler.disable
     def carry(self, value: Any) -> None:
         if RUNTIME in vars(self) and self.__runtime.carries.is_declared:
-            self.__runtime.carries.replace(value)
+            self.__runtime.carries.assign(value)
         else:  # The task has an attribute of its own by this name.
             vars(self)["carry"] = value
 

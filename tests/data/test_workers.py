@@ -16,7 +16,7 @@ def train_with_little_shared_memory(stacked):
     # A file-size limit fails the same call that a full /dev/shm does.
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     data = torch.utils.data.TensorDataset(torch.zeros(24, 50_000), torch.zeros(24, dtype=torch.long))
-    fit(train_data=list(data) if stacked else data, workers=1)
+    fit(train_data=list(data) if stacked else torch.utils.data.ConcatDataset([data]), workers=1)
 
 
 @pytest.mark.parametrize("stacked", [True, False])
@@ -27,7 +27,7 @@ def test_too_little_shared_memory_names_dev_shm_and_workers(stacked):
 
 def train_unpicklable():
     multiprocessing.set_start_method("spawn", force=True)
-    data = points()
+    data = torch.utils.data.ConcatDataset([points()])
     data.transform = lambda sample: sample
     fit(train_data=data, workers=1)
 

@@ -161,6 +161,7 @@ def join_after_an_nccl_timeout():
 
     dist.init_process_group = look_first
     create_accelerator("cpu")
+    dist.barrier()  # A rank that left at once would break the connections that the others are still making.
     return found
 
 

@@ -49,6 +49,10 @@ def assert_alike(run, other, *names):
     for name in names or ("model",):
         assert_near(stored(run, name), stored(other, name))
     for row, expected in zip(read_metrics(run), read_metrics(other), strict=True):
+        is_of_release_1_1 = not any(name.endswith("_max") for name in row)
+        expected = {
+            name: value for name, value in expected.items() if not (is_of_release_1_1 and name.endswith("_max"))
+        }
         assert row == pytest.approx(expected, rel=1e-7, abs=1e-9)
 
 

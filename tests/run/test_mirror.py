@@ -257,7 +257,8 @@ def test_an_old_copy_neither_replaces_newer_files_nor_brings_deleted_ones_back(b
     assert (working_folder() / "todo.txt").read_text() == "first"
     if not has_record:
         bucket.remove("run/.accel-trainer-files")
-        for file in list(Path("cache").rglob(".accel-trainer-*")):
+        bucket.remove("run/steps.bin")
+        for file in [*Path("cache").rglob(".accel-trainer-*"), *Path("cache").rglob("steps.bin")]:
             file.unlink()
     bucket.write("run/notes.txt", b"the user's newer")
     bucket.write("run/export/model.safetensors", b"newer")

@@ -56,6 +56,7 @@ def test_ten_steps_equal_a_plain_loop(opt, accumulation):
         norm = nn.utils.clip_grad_norm_(model.parameters(), 0.3)
         optimizer.step()
         expected = {"train/loss": loss.item(), "train/grad_norm": norm.item(), "train/lr": lr, "train/skipped": 0}
+        expected["train/loss_max"] = loss.item()
         assert logged == pytest.approx({"step": step + 1, "epoch": (step + 1) / 4, **expected}, abs=1e-12)
     assert_near(last_weights(), model.state_dict(), 1e-12)
 

@@ -17,6 +17,7 @@ from trainer.core.stores import absolute
 from trainer.data.checks import differences_of_data, fingerprints_of_data, fingerprints_of_orders
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import OrderSettings
+from trainer.data.sources.contiguous import Contiguous
 from trainer.data.streams import Streams
 from trainer.fit.runtime import Runtime, runtime_of
 from trainer.run import resuming
@@ -157,7 +158,10 @@ class Plan:
         config.workers = config.workers or next(iter(self._training_sets.values())).workers
         if "optimizer" in given_parts and given_settings["lr"] is None:  # --min-lr and --warmup-lr refer to it.
             config.lr = max(given_parts["optimizer's lr"])
-        config.validation_batch_size = config.validation_batch_size or self.layout.largest(config.batch_size)
+        # The size decides where a contiguous set's stretches begin, so there the ranks must not decide it.
+        is_whole = any(isinstance(loader.source, Contiguous) for loader in self._task.loaders.values())
+        size = config.batch_size if is_whole else self.layout.largest(config.batch_size)
+        config.validation_batch_size = config.validation_batch_size or size
         config.fork = config.fork and absolute(config.fork, "--fork")
 
     def _has_dropped_last_batches(self, stored: Mapping[str, Any]) -> bool:

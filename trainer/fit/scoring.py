@@ -199,7 +199,7 @@ def _evaluation_batch_size(runtime: Runtime, loader: Loader) -> int:
     config, ranks = runtime.task.config, runtime.accelerator.num_processes
     if config.validation_batch_size:
         return config.validation_batch_size
-    if isinstance(loader.source, Contiguous):  # The size decides where its stretches begin, so the ranks must not.
+    if isinstance(loader.source, Contiguous):  # as a run's plan has it
         return config.batch_size
     count = count_micro_batches(config.batch_size, config.micro_batch_limit, config.grad_accum_steps, ranks)
     return math.ceil(config.batch_size / count)

@@ -44,7 +44,7 @@ class Carries:
             )
         return self._current
 
-    def replace(self, carry: Any) -> None:
+    def assign(self, carry: Any) -> None:
         if not isinstance(carry, Mapping):
             raise UsageError(f'self.carry is a dict, not a {type(carry).__name__}. Write self.carry["state"] = ...')
         if self._current is None and not carry:
