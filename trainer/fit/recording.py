@@ -3,6 +3,7 @@
 import math
 import shlex
 import sys
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -48,16 +49,17 @@ class Recorder:
         """Cut the record back to the starting step."""
         run, progress = self._session.run, self._session.progress
         rows = read_steps(run.path)
-        rows = rows[rows["step"] <= progress.step]
+        rows = rows[: bisect_right(rows["step"], progress.step)]
         self._writer = StepWriter(run_files(run.path), rows, self._session.task.log.warning)
         found = incidents_in(rows)
         self._last_incident = found[-1]["step"] if found else self._last_incident
         parent = self._session.plan.start.identity["parent"]
         run.incidents = [each for each in found if not parent or each["step"] > parent["step"]]
-        taken = rows[(rows["phase"] == progress.phase) & (rows["flags"] & TAKEN > 0)]
-        for update in np.unique(taken["update"]).tolist():
-            values = taken[taken["update"] == update][["loss", "grad_norm"]]
-            for loss, norm in (*values[:FIRST].tolist(), *values[FIRST:][-RECENT:].tolist()):
+        rows = rows[bisect_left(rows["phase"], progress.phase) :]
+        was_taken = rows["flags"] & TAKEN > 0
+        for update in range(int(rows["update"].max(initial=0)) + 1):
+            places = np.flatnonzero(was_taken & (rows["update"] == update))
+            for loss, norm in rows[np.r_[places[:FIRST], places[FIRST:][-RECENT:]]][["loss", "grad_norm"]].tolist():
                 self._ranges[progress.phase, update].add(loss, norm)
 
     def add(

@@ -53,8 +53,8 @@ class StepWriter:
     """It keeps the file open, so that it never writes to the record of a job that has taken the folder over."""
 
     def __init__(self, files: OwnFiles, kept: np.ndarray, warn: Callable[[str], None]) -> None:
-        with files.replacing(STEPS) as draft:
-            draft.write_bytes(_HEADER + kept.tobytes())
+        with files.replacing(STEPS) as draft, draft.open("wb") as file:
+            file.writelines([_HEADER, kept.view(np.uint8).data])
         self._path = files.folder / STEPS
         self._file = FileIO(self._path, "a")
         self._warn = warn
