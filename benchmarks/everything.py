@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md, one script after another. It takes about two hours on two cores.
+"""The scripts of docs/performance.md, one after another. It takes about two hours on two cores.
 
 python benchmarks/everything.py --photos FOLDER --cifar FOLDER --text FILE [--only SCRIPT ...] [--output bench.md]
 

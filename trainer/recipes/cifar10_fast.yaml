@@ -1,5 +1,5 @@
 # CIFAR-10 from scratch in minutes on a CPU: a small network, Muon and a linear decay. For your own copy, add --data.
-# Expected: just under 90% top-1 on a JPEG copy, scoring each image with its mirror image; 13 minutes on two bf16 cores.
+# Expected: about 90% top-1 on a JPEG copy, scoring each image with its mirror image.
 data: cifar10
 model: fastnet
 model_kwargs: {widths: [64, 192, 256], mirror: true}
