@@ -187,11 +187,11 @@ def test_a_run_with_no_whole_checkpoint_is_refused_rather_than_begun_again():
 
 
 def test_keep_spares_the_best_and_the_only_whole_checkpoint():
-    task = train(keep=0, lower_is_better=True, eval_metric="samples")
+    task = train(keep=0, lower_is_better=False, eval_metric="loss")
     change_a_byte(Path("run/checkpoints/step-00000012/model.safetensors"))
     Checkpoints(task.accelerator, "run/checkpoints").prune(1)
     assert steps_saved() == [8, 12]
-    train("other", keep=1, lower_is_better=True, eval_metric="samples")
+    train("other", keep=1, lower_is_better=False, eval_metric="loss")
     assert steps_saved("other") == [4, 12]
 
 

@@ -87,14 +87,14 @@ def test_with_another_batch_size_a_run_keeps_its_place_in_epochs():
 
 
 def test_a_fork_stands_alone_and_scores_on_other_data_start_again():
-    train("parent", eval_metric="samples", lower_is_better=False)
+    train("parent", eval_metric="loss", lower_is_better=False)
     last = "parent/checkpoints/step-00000008"
-    train("fork", fork=last, steps=12, eval_metric="samples", lower_is_better=False)
+    train("fork", fork=last, steps=12, eval_metric="loss", lower_is_better=False)
     fit(
         output="other",
         fork=last,
         steps=12,
-        eval_metric="samples",
+        eval_metric="loss",
         lower_is_better=False,
         val_data=points(9),
         eval_every=4,

@@ -163,9 +163,11 @@ def test_each_phase_has_patience_of_its_own():
 )
 def test_any_logged_figure_picks_the_best(asked, figures, pick):
     fit(val_data=points(40, seed=1), eval_metric=asked, eval_every=1, model_ema=True, lr=0.5, keep=1)
-    scores = [(line[name], line["step"], name) for line in read_metrics() for name in figures]
+    scores = [(line, name) for line in read_metrics() for name in figures]
+    score = pick(line[name] for line, name in scores)
+    tied = [(line[name.split("/")[0] + "/loss"], line["step"], name) for line, name in scores if line[name] == score]
     best = read_summary()["best"]
-    assert (best["score"], best["step"], best["figure"]) == pick(scores, key=lambda each: each[0])
+    assert (best["score"], best["step"], best["figure"]) == (score, *min(tied)[1:])
     assert (best["weights"] == "ema") == ("_ema" in best["figure"]) and Path("run", best["checkpoint"]).exists()
 
 
