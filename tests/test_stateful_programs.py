@@ -3,6 +3,7 @@
 Each is compared with the plain float64 loop that its author would write, on 1, 2 and 3 ranks, and after a kill.
 """
 
+import itertools
 import os
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from toys import Killable, assert_near, assert_same_run, copy_as_if_killed, last_weights, mlp, points, read_metrics
 
-from trainer import Loss, Trainer, UsageError
+from trainer import Loss, Rows, Trainer, UsageError
 
 STEPS, KILLED_AFTER = 9, 6
 SETTINGS = {"steps": STEPS, "save_every": 5, "log_every": 3, "eval_every": STEPS, "keep": 0, "report": False}
@@ -372,6 +373,68 @@ def test_a_physics_informed_network_trains_by_lbfgs_and_can_be_timed_and_checked
         Physics(Physics.Config(output="scored", steps=1), val_data=collocation_points).fit()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+def test_it_is_evaluated_on_points_that_need_gradients(precision):
+    class Scored(Physics):
+        compute_loss = torch.enable_grad()(Physics.compute_loss)
+
+    config = Scored.Config(output="run", steps=4, batch_size=64, precision=precision, report=False)
+    assert Scored(config, val_data=collocation_points).fit()["best"]["score"] < 0.01
+
+
+def test_a_closure_is_refused_if_the_batch_holds_the_models_outputs():
+    class Scores(Trainer):
+        def compute_loss(self, outputs):
+            return outputs.square().mean()
+
+    model = nn.Linear(4, 1)
+    parts = {"train_data": lambda size: model(torch.randn(size, 4)), "optimizer": torch.optim.LBFGS(model.parameters())}
+    with pytest.raises(UsageError, match="in compute_loss"):
+        Scores(Scores.Config(output="run", steps=2), model=model, **parts).fit()
+
+
+def test_an_evaluation_stays_in_eval_mode_and_each_drawn_batch_has_a_carry_of_its_own():
+    class Walks(Trainer):
+        def build_loaders(self):
+            return {"train": self.loader(self.walk)}, {"val": self.loader(self.walk, batches=3)}
+
+        def walk(self, size):
+            self.carry["calls"] = self.carry.get("calls", 0) + 1
+            self.model.train()
+            return draw(size)
+
+        def eval_step(self, batch):
+            sums = {"calls": self.carry["calls"] * len(batch[0]), "training": self.model.training * len(batch[0])}
+            self.model.train()
+            return sums
+
+    config = Walks.Config(output="run", eval_metric="calls", lower_is_better=True, **SETTINGS)
+    metrics = Walks(config, model=mlp()).fit()["last"]["metrics"]
+    assert (metrics["val/calls"], metrics["val/training"]) == (1, 0)
+
+
+def test_a_function_that_draws_another_evaluation_set_is_another_run_unless_the_model_draws_it():
+    def train(output, draw_for):
+        model = nn.Linear(4, 3)
+        config = Trainer.Config(output=output, steps=2, batch_size=8, report=False)
+        return Trainer(config, model=model, train_data=draw, val_data=draw_for(model)).fit()
+
+    for _ in range(2):
+        train("plain", lambda model: draw)
+        train("played", lambda model: lambda size: (inputs := draw(size)[0], model(inputs).argmax(1)))
+    with pytest.raises(UsageError, match="the val set gives other samples"):
+        train("plain", lambda model: lambda size: (2 * draw(size)[0], draw(size)[1]))
+
+
+def rows_of_the_labels():
+    task = Trainer(Trainer.Config(batch_size=8), model=mlp())
+    return task.totals_of(lambda batch: {"labels": Rows(batch[1])}, points(20))["labels"].tolist()
+
+
+def test_every_rank_gets_the_rows_of_a_pass():
+    assert on_ranks(2, rows_of_the_labels) == [points(20).tensors[1].tolist()] * 2
+
+
 def yields(size):
     yield draw(size)
 
@@ -389,6 +452,26 @@ def yields(size):
 def test_a_function_that_cannot_be_the_data_is_refused(data, settings, message):
     with pytest.raises(UsageError, match=message):
         Trainer(Trainer.Config(output="run", **settings), model=mlp(), train_data=data).fit()
+
+
+def train_on_a_cursor(stride):
+    inputs, labels = points().tensors
+    starts = itertools.cycle(range(stride * int(os.environ["RANK"]), 80, 8))
+
+    def next_batch(size):
+        start = next(starts)
+        return inputs[start : start + size], labels[start : start + size]
+
+    config = Trainer.Config(output=f"run{stride}", steps=2, batch_size=8, report=False)
+    Trainer(config, model=mlp(), train_data=next_batch).fit()
+
+
+def test_a_function_with_a_position_of_its_own_may_not_give_every_rank_the_same_batches():
+    ended = start(2, train_on_a_cursor, 0)
+    assert all(ended.statuses) and "gives every rank the same batches" in ended.err
+    ended = start(2, train_on_a_cursor, 4)
+    assert ended.statuses == [0, 0] and "is not repeatable" in ended.out
+    assert "step 2/2  loss" in ended.out and "epoch" not in ended.out
 
 
 def test_a_function_that_draws_other_data_is_another_run():

@@ -148,7 +148,8 @@ class Trainer:
 
     def predict(self, data: Any) -> Any:
         """What `predict_step` gives for each sample of a dataset or DataLoader, in the dataset's order, on the CPU."""
-        totals = self.totals_of(lambda batch: as_rows(self.predict_step(batch)), data)
+        with self.__runtime.accelerator.as_current():
+            totals = scoring.totals(self.__runtime, lambda batch: as_rows(self.predict_step(batch)), data)
         return distributed.on_main(self.accelerator, partial(joined_outputs, totals))
 
     @classmethod
@@ -454,9 +455,10 @@ class Trainer:
         return runtime.models.evaluator.step_mean(function, stage.step.micro_batches(batches, "measure"))
 
     def totals_of(self, function: Callable[[Any], Any], data: Any) -> dict[str, Any]:
-        """The sums and `Rows` that a function like `eval_step` gives over a dataset, a DataLoader or a loader."""
+        """The sums and `Rows` that a function like `eval_step` gives over a dataset or a loader, on every rank."""
         with self.__runtime.accelerator.as_current():
-            return scoring.totals(self.__runtime, function, data)
+            totals = scoring.totals(self.__runtime, function, data)
+            return distributed.on_main(self.accelerator, lambda: totals)
 
     def loss_sums(self, loss: Any) -> dict[str, Any]:
         """In `eval_step`, a batch's mean loss in any of the forms of `compute_loss`, as sums."""

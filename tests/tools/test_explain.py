@@ -15,7 +15,17 @@ import torch.nn.functional as F
 from processes import command, on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
-from toys import assert_same_run, fit, last_weights, mlp, points, read_metrics, read_summary, write_images
+from toys import (
+    assert_same_run,
+    copy_as_if_killed,
+    fit,
+    last_weights,
+    mlp,
+    points,
+    read_metrics,
+    read_summary,
+    write_images,
+)
 
 from trainer import Phase, Trainer, UsageError
 from trainer.core import devices
@@ -117,7 +127,7 @@ def test_a_phase_has_its_own_range_and_samples_at_follows_one_that_ended_early()
 
     seen, data = {}, points(100)
     task = new(Seen, data=data, clip_grad=1)
-    assert task.samples_at(1) and "incidents" not in task.fit() and task.progress.step == 62
+    assert task.samples_at(1) and not task.fit()["incidents"] and task.progress.step == 62
     for asked in task, new(Seen, data=data, clip_grad=1):
         for step in 1, 27, 28, 57, 58, 62:
             assert torch.equal(data.tensors[0][asked.samples_at(step)["train"]], seen[step])
@@ -283,6 +293,56 @@ def test_it_works_for_a_stream_and_for_several_updates_and_sets():
     assert "grads" in found["layers"]["generator"] and "grads" in found["layers"]["critic"]
 
 
+@pytest.mark.parametrize("like_a_gpu", [False, True])
+def test_an_input_that_batch_norm_hides_from_the_loss_is_an_incident_also_right_after_a_resume(like_a_gpu, monkeypatch):
+    monkeypatch.setattr(devices, "SYNCHRONOUS_DEVICES", set() if like_a_gpu else {"cpu"})
+    task = new(model=mlp(norm=True), data=spoiled(1e4), save_every=1, keep=0)
+    expected = [{"step": (step := step_of(task)), "kind": "running variance"}]
+    assert task.fit()["incidents"] == expected and task.explain()["samples"][0]["index"] == BAD
+    copy_as_if_killed("run", "resumed", step - 1)
+    resumed = new(model=mlp(norm=True), data=spoiled(1e4), output="resumed", save_every=1, keep=0)
+    assert resumed.fit()["incidents"] == expected
+
+
+@pytest.mark.parametrize("row", [0, 3, 7])
+def test_a_wrong_label_alone_is_blamed_and_a_subset_keeps_its_datasets_names(row):
+    class Named(TensorDataset):
+        def sample_name(self, index):
+            return f"point {index}"
+
+    inputs = points(500).tensors[0]
+    labels = (inputs[:, 0] > 0).long()
+    inputs[:, 0] += 4 * labels - 2
+    data = Subset(Named(inputs, labels), range(20, 500))
+    index = new(data=data).samples_at(55)["train"][row] + 20
+    labels[index] ^= 1
+    (task := new(data=data, lr=0.1)).fit()
+    worst, second, *_ = task.explain(55)["samples"]
+    assert worst["name"] == f"point {index}" and worst["blame"] > 10 * second["blame"]
+
+
+def test_a_changed_setting_is_named_before_the_first_checkpoint_and_steps_that_are_not_left_get_a_warning(capsys):
+    new(steps=20, skip_steps=["30:40"]).fit()
+    assert "--skip-steps 30:40 has no effect" in capsys.readouterr().out
+    (note,) = new(steps=20, skip_steps=["30:40"], lr=0.5).explain(10)["notes"]
+    assert note.endswith("Since the run, --lr was 0.01 and is now 0.5.")
+
+
+def test_one_bad_sample_does_not_end_the_search_for_a_rate():
+    clean, bad = (new(data=data, opt="adamw").lr_find()["suggestion"] for data in (spoiled(1), spoiled()))
+    assert step_of(new()) > 10 and clean / 10 < bad < clean * 10
+
+
+def test_without_an_incident_the_sharpest_peak_of_the_loss_is_named():
+    class Bumped(Trainer):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) + 0.1 * (self.progress.step == 26)
+
+    task = fit(Bumped, train_data=points(12), steps=40, lr=0.01)
+    with pytest.raises(UsageError, match=r"no incident.* step 27\."):
+        task.explain()
+
+
 def test_the_command_explains_a_recipes_run_with_file_names_and_refuses_what_it_cannot():
     flags = "--data", write_images("images", each=20), "--model", "test_resnet", "--img-size", 16, "--batch-size", 8
     assert command("train", *flags, "--epochs", 3, "--mixup", 0.2, "--output", "run").statuses == [0]
@@ -304,7 +364,7 @@ def test_a_fork_from_before_a_spike_steps_over_it():
     summary, step = task.fit(), step_of(task)
     settings = {"fork": f"run/{summary['before_incident']['checkpoint']}", "skip_steps": [f"{step}:{step + 1}"]}
     forked = new(output="fork", save_every=1, keep=0, **settings).fit()
-    assert "incidents" not in forked and forked["last"]["metrics"]["train/skipped"] == 2
+    assert not forked["incidents"] and forked["last"]["metrics"]["train/skipped"] == 2
     weights = [Path(f"fork/checkpoints/step-{n:08d}/model.safetensors").read_bytes() for n in range(step, step + 3)]
     assert weights[0] == weights[1] != weights[2] and last_weights("fork")["0.weight"].abs().max() < 10
     assert read_steps(Path("fork"))["step"].tolist() == list(range(1, 61))
@@ -338,7 +398,7 @@ class Broken(torch.utils.data.Dataset):
     ("wrap", "named"),
     [
         (lambda data: data, r"41 \(row-41\) of Broken"),
-        (lambda data: DataLoader(Subset(data, range(1, 96)), 4), "40 of"),
+        (lambda data: DataLoader(Subset(data, range(1, 96)), 4), r"40 \(row-41\) of"),
     ],
     ids=["dataset", "subset"],
 )

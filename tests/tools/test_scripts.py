@@ -154,3 +154,20 @@ def test_data_that_can_be_read_only_once_is_not_used_up():
     task = Trainer(Trainer.Config(steps=3), model=mlp(), train_data=iter(points()))
     with pytest.raises(UsageError, match="iterator"):
         task.lr_find()
+
+
+def test_the_command_that_an_incident_names_explains_the_scripts_second_fit():
+    folds = """
+for factor in 1, -1e5:
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 4)
+    data = TensorDataset(inputs, inputs[:, :3].clone())
+    inputs[123] *= factor
+    config = Trainer.Config(output=f"run{factor}", epochs=1, batch_size=8, report=False)
+    Trainer(config, model=nn.Linear(4, 3), train_data=data, loss_fn=F.mse_loss).fit()
+"""
+    Path("folds.py").write_text(SCRIPT.partition("parser =")[0] + folds)
+    words = launch("folds.py").stdout.split("`")[1].split()
+    found = json.loads(command(*words[1:], "--json").out)
+    assert found["reproduced"] and found["samples"][0]["index"] == 123
+    assert "only 2 time(s)" in command("explain", "folds.py", "--fit-number", 3).err

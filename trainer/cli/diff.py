@@ -55,6 +55,6 @@ def _lines(result: dict[str, Any]) -> list[str]:
             "They are the same run" + (f", up to step {shorter}, where one ends." if shorter < longer else "."),
         ]
     is_unseen = "program" in result["causes"] and "program" not in result["differences"]
-    hint = " Nothing else explains it, so look at the loss, the hooks and the transforms." * is_unseen
+    hint = " Nothing else explains it, so look at the loss, the hooks, and the code that makes the batches." * is_unseen
     alike = "" if step or tensor else f" The {shorter} steps that both have taken are the same."
     return [*lines, f"They differ in: {', '.join(result['causes'])}.{hint}{alike}"]

@@ -4,8 +4,9 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from trainer.cli.arguments import resolve_task
 from trainer.core.errors import UsageError
@@ -19,7 +20,10 @@ from trainer.trainer import Trainer
 T = TypeVar("T")
 Tool = Callable[[Subject, dict[str, Any]], T]
 
-_SCRIPTS = " A script is run up to its fit(), with the arguments that are not among the options below, or follow --."
+_SCRIPTS = (
+    " A script is run up to its fit(), with the arguments that are not among the options below, or follow --. With "
+    "--fit-number N, it runs on to its Nth fit()."
+)
 
 
 class _Examined(BaseException):
@@ -60,10 +64,14 @@ def examine_script(parser: Parser, arguments: Sequence[str], tool: Tool[T]) -> t
     if not Path(script).is_file():
         raise UsageError(f"There is no file {script}.")
     end = words.index("--") if "--" in words else len(words)
+    parser.add_argument("--fit-number", metavar="N", type=int, default=1, help="which of its calls of fit() to take")
     known, others = parser.parse_known_args(words[:end])
     results: list[T] = []
+    numbers = count(1)
 
-    def in_place_of_fit(task: Trainer) -> NoReturn:
+    def in_place_of_fit(task: Trainer) -> dict[str, Any]:
+        if next(numbers) < known.fit_number:
+            return fit(task)
         loop.fit = fit
         results.append(tool(Instance(task, parser.prog), vars(known)))
         raise _Examined
@@ -81,4 +89,6 @@ def examine_script(parser: Parser, arguments: Sequence[str], tool: Tool[T]) -> t
             raise
     finally:
         loop.fit, sys.argv = fit, command_line
+    if calls := next(numbers) - 1:
+        raise UsageError(f"--fit-number is {known.fit_number}, but {script} calls fit() only {calls} time(s).")
     raise UsageError(f"{script} ended without calling a Trainer's fit(). To name a task in it, write {script}:Class.")

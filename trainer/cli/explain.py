@@ -24,7 +24,7 @@ from trainer.tools.subjects import Recipe, Subject
 
 _ABOUT = (
     "Train from the checkpoint before a step up to that step, in a scratch folder, and rank its samples by blame. The "
-    "run is not changed."
+    "run is not changed. For a script that names no output, give --run RUN."
 )
 _SETTINGS = {"data", "model", "device", "workers", "cache_dir"}
 

@@ -1,4 +1,4 @@
-"""The samples of a batch that has been made already, which lie along the first dimension of its tensors."""
+"""Single samples: their names, and their rows along the first dimension of a batch that has been made already."""
 
 import copy
 from collections.abc import Mapping
@@ -6,8 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from trainer.core.containers import map_tensors, named_leaves
+
+
+def name_of_sample(dataset: Any, index: int) -> str:
+    """By the dataset's `sample_name`, also through a Subset; or else its index."""
+    inner: Any = dataset
+    place = index
+    while isinstance(inner, Subset) and not hasattr(inner, "sample_name"):
+        place, inner = int(inner.indices[place]), inner.dataset
+    return str(inner.sample_name(place) if hasattr(inner, "sample_name") else index)
 
 
 def lengths_in(batch: Any) -> list[int]:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, TensorDataset, default_collate, get_worker
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import NO_SHARED_MEMORY, TrainerError, UsageError, first_few
-from trainer.core.rows import lengths_in
+from trainer.core.rows import lengths_in, name_of_sample
 from trainer.core.seeding import seed_generators
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import Fetched, Job
@@ -179,7 +179,7 @@ def name_sample(error: Exception, dataset: Any, index: int) -> None:
 
 def _name_of(dataset: Any, index: int) -> str:
     with suppress(Exception):
-        if (name := str(dataset.sample_name(index))) != str(index):
+        if (name := name_of_sample(dataset, index)) != str(index):
             return f"{index} ({name})"
     return str(index)
 

@@ -23,6 +23,9 @@ class Placer:
         return map_tensors(self._place, batch, self.device)
 
     def _place(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and not torch.is_grad_enabled():  # An evaluation may differentiate by its inputs.
+            with torch.enable_grad():
+                return self._place(tensor)
         tensor = unexpanded(tensor)
         if self._copy_stream is not None and tensor.is_cpu and tensor.layout == torch.strided:
             # The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step.

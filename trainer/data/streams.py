@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.core.errors import explaining_size_errors
 from trainer.core.labels import labelled
+from trainer.core.rows import name_of_sample
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Fetched, Job, Order, OrderSettings
 from trainer.data.sources.drawn import Drawn
@@ -106,7 +107,7 @@ class Streams:
     def sample_names(self, step: int) -> dict[str, list[str]]:
         """The same by file name, if a dataset has a `sample_name`."""
         return {
-            name: list(map(getattr(self.loaders[name].dataset, "sample_name", str), indices))
+            name: [name_of_sample(self.loaders[name].dataset, index) for index in indices]
             for name, indices in self.indices(step).items()
         }
 

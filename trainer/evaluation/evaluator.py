@@ -60,18 +60,28 @@ class Rows:
     """An item for each sample of the batch."""
 
 
+def remember_modes(models: Iterable[nn.Module]) -> Callable[[], None]:
+    """The result gives each layer its own mode back: `model.train()` would also switch layers that a task froze."""
+    modes = [(layer, layer.training) for model in models for layer in model.modules()]
+
+    def put_back() -> None:
+        for layer, training in modes:
+            if layer.training != training:
+                layer.training = training
+
+    return put_back
+
+
 @contextmanager
 def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards each layer gets its own mode back: `model.train()` would also switch layers that a task froze."""
     models = list(models)
-    modes = [(layer, layer.training) for model in models for layer in model.modules()]
+    put_back = remember_modes(models)
     for model in models:
         model.eval()
     try:
         yield
     finally:
-        for layer, training in modes:
-            layer.training = training
+        put_back()
 
 
 class Evaluator:
@@ -260,10 +270,13 @@ class Evaluator:
         gathering = self._parallel.inference()
         with eager, gathering, torch.no_grad(), keep_generators(self._accelerator.device), self._meters.paused():
             self._buffers.remember()
+            # A helper that ends in `model.train()` must not change the next batch's result.
+            restore_modes = remember_modes(() if is_in_step else self._models)
             carry: Carry = {}
+            self._carries.drawn = {}
             for micro_batch in micro_batches:
                 if not micro_batch.continues:
-                    carry = self._carries.copy_of(micro_batch.number) if is_in_step else {}
+                    carry = self._carries.copy_of(micro_batch.number) if is_in_step else self._carries.take_drawn()
                 with self._carries.using(carry):
                     results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):
@@ -279,6 +292,7 @@ class Evaluator:
                     micro_batch.number if self._parallel.keeps_order else self._accelerator.process_index, term
                 )
                 self._buffers.restore()
+                restore_modes()
         return sums, pieces
 
     def _call(self, function: Callable[[Any], Mapping[str, Any]], micro_batch: MicroBatch) -> Mapping[str, Any]:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.core.rows import name_of_sample
+
 IGNORED = -100  # cross_entropy's label for "leave this one out"
 MOST_GUESSES = 5
 _MOST_CLASSES_IN_MATRIX = 20
@@ -108,7 +110,7 @@ class Predictions:
         return self.classes[number] if 0 <= number < len(self.classes) else str(number)
 
     def file(self, place: int) -> str:
-        return getattr(self.dataset, "sample_name", str)(int(self.indices[place]))
+        return name_of_sample(self.dataset, int(self.indices[place]))
 
     def _row(self, place: int) -> dict[str, Any]:
         names = {"true_label": self.name(self.labels[place]), "label": self.name(self.guesses[place, 0])}

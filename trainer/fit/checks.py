@@ -1,5 +1,6 @@
 """What a session says and tries before it trains, after the first step, and at each save."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from trainer.fit.runtime import Runtime
 from trainer.models.compiling import uses_cuda_graphs
 from trainer.models.preparing import LayerFlags, check_finite
 from trainer.reporting.display import announce_phase, announce_run
-from trainer.settings.base import FOR_EMA, FOR_LOSS, FOR_OPTIMIZER, Contradiction, settings_with
+from trainer.settings.base import FOR_EMA, FOR_LOSS, FOR_OPTIMIZER, Contradiction, settings_with, step_range
 from trainer.step.label_means import LabelMeans
 from trainer.step.optimizers import settings_in_use, settings_of
 
@@ -57,8 +58,9 @@ def check_before_training(session: "Session") -> Criterion | None:
 
 def check_stage(session: "Session") -> None:
     runtime, task, stage, progress = session.runtime, session.task, session.stage, session.progress
+    parts = stage.optimizers, stage.schedulers.by_name, stage.streams.has_epochs
     with runtime.unread.paused():
-        announce_phase(task.log, task.config, progress, task.phases(), stage.optimizers, stage.schedulers.by_name)
+        announce_phase(task.log, task.config, progress, task.phases(), *parts)
     for line, warning in stage.streams.describe():
         task.log.info(f"Stream     {line}")
         if warning:
@@ -211,6 +213,7 @@ def _warnings_about_run(session: "Session") -> Iterator[str]:
     may_have_scheduler = session.stage.schedulers.by_name or len(task.phases()) > 1
     if config.scheduler_interval == "epoch":
         yield from config.changed_without("scheduler_interval", may_have_scheduler, "a torch scheduler")
+    yield from _unused_skips(session)
     if uses_cuda_graphs(config) and task.device.type != "cuda":
         yield f"--compile {config.compile} records CUDA graphs on a GPU only, and here gives none."
     asked = runtime.given_settings["validation_batch_size"]
@@ -222,6 +225,16 @@ def _warnings_about_run(session: "Session") -> Iterator[str]:
             "compute_loss is overridden, so evaluation reports that loss and no top-1. For top-1, override "
             "eval_step to return classification_sums(self.model(batch[0]), batch[1])."
         )
+
+
+def _unused_skips(session: "Session") -> Iterator[str]:
+    """A run or a fork keeps those that it has passed."""
+    task, start, progress = session.task, session.plan.start, session.progress
+    last = progress.phase_start + progress.phase_length if progress.phase + 1 == len(task.phases()) else math.inf
+    stored = start.stored.get("settings", {}).get("skip_steps") or ()
+    for text in (text for text in task.config.skip_steps or () if text not in stored):
+        if not (step_range(text)[-1] > start.step and step_range(text)[0] <= last):
+            yield f"--skip-steps {text} has no effect, as the run has no such steps left."
 
 
 def _smoothing_in_use(runtime: Runtime, watched: LabelMeans | None) -> set[str]:

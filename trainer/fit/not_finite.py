@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from trainer.core.containers import named_leaves
 from trainer.core.distributed import gather_objects, on_main
 from trainer.core.errors import DivergedError, first_few
+from trainer.core.rows import name_of_sample
 from trainer.data.loader import Loader
 from trainer.fit import scoring
 from trainer.step.meters import books_of
@@ -100,9 +102,9 @@ class NotFinite:
         )
 
     def _refuse(self, name: str, loader: Loader, batches: Iterable[tuple[Any, Sequence[int]]], effect: str) -> None:
-        name_of = getattr(loader.dataset, "sample_name", str) if loader.source.has_indices else str
+        name_of = partial(name_of_sample, loader.dataset) if loader.source.has_indices else str
         own = [
-            (index, str(name_of(index)), path)
+            (index, name_of(index), path)
             for batch, indices in batches
             for path, is_bad in _parts_not_finite(batch)
             for index in _owners(is_bad, indices)

@@ -92,7 +92,16 @@ class Pitfalls:
         first, second = (
             {path: _digest(leaf) for path, leaf in named_leaves(batch, "batch")} for batch in same_batch_twice
         )
-        if path := next((path for path in first | second if first.get(path) != second.get(path)), None):
+        path = next((path for path in first | second if first.get(path) != second.get(path)), None)
+        if loader.source.is_drawn and not is_evaluated:
+            own, *others = gather_objects(self._accelerator, path and first)
+            if own and own in others:
+                self._checked_loaders.remove(loader)
+                raise UsageError(
+                    f"The {name} function goes through its data by itself, and gives every rank the same batches. "
+                    "Draw the samples at random, or give the data as a dataset, which the ranks share out."
+                )
+        if path:
             finding = f"{name} data is not repeatable: {path} differs between two loads of the same batch."
             remedy = (
                 "Draw from the global generators of torch, numpy or random, or from one that the dataset keeps; not "

@@ -20,6 +20,7 @@ from trainer.data.order import OrderSettings
 from trainer.data.sources.contiguous import Contiguous
 from trainer.data.streams import Streams
 from trainer.fit.runtime import Runtime, runtime_of
+from trainer.fit.scoring import fingerprints_of_functions
 from trainer.run import resuming
 from trainer.run.folder import RunFolder
 from trainer.run.program import describe_environment, describe_layers, first_difference
@@ -73,9 +74,10 @@ class Plan:
         phases = task.phases()
         check_phases(phases, sets.training)
         _refuse_unusable_data(runtime, phases, test_set)
-        loaders = sets.training | sets.evaluation | ({"test": test_set} if test_set else {})
+        scored = sets.evaluation | ({"test": test_set} if test_set else {})
         with runtime.allowing_long_wait():
-            fingerprints = fingerprints_of_data(loaders, task.models.values())
+            fingerprints = fingerprints_of_data(sets.training | scored, task.models.values())
+            fingerprints |= fingerprints_of_functions(runtime, scored)
         data = DataFacts(task.describe_data() | fingerprints_of_orders(sets.training, sets.evaluation), fingerprints)
         with runtime.allowing_long_wait(is_url(task.config.fork)):
             checkpoint, stored = run.find_checkpoint(data.described)

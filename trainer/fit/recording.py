@@ -12,6 +12,7 @@ import numpy as np
 from trainer.core.run_files import run_files
 from trainer.core.spelling import is_command
 from trainer.core.stores import without_credentials
+from trainer.models.buffers import largest_variance
 from trainer.reporting.step_record import (
     INCIDENTS,
     LOSS_SPIKE,
@@ -19,6 +20,7 @@ from trainer.reporting.step_record import (
     NORM_SPIKE,
     NOT_FINITE,
     TAKEN,
+    VARIANCE_SPIKE,
     StepWriter,
     incidents_in,
     read_steps,
@@ -34,7 +36,7 @@ _INCIDENTS_SHOWN = 3
 
 
 class Recorder:
-    """All that it knows follows from the record, so a resumed run finds the incidents that an unbroken one does."""
+    """It knows only the record and the models, so a resumed run finds the incidents that an unbroken one does."""
 
     def __init__(self, session: "Session") -> None:
         self._session = session
@@ -44,6 +46,7 @@ class Recorder:
         self._last_incident = -_QUIET_STEPS
         self._unreported: list[tuple[int, int, str]] = []
         self._reported = 0
+        self._variance = 0.0
 
     def open(self) -> None:
         """Cut the record back to the starting step."""
@@ -51,6 +54,7 @@ class Recorder:
         rows = read_steps(run.path)
         rows = rows[: bisect_right(rows["step"], progress.step)]
         self._writer = StepWriter(run_files(run.path), rows, self._session.task.log.warning)
+        self._variance = largest_variance(self._session.task.models.values())
         found = incidents_in(rows)
         self._last_incident = found[-1]["step"] if found else self._last_incident
         parent = self._session.plan.start.identity["parent"]
@@ -63,7 +67,16 @@ class Recorder:
                 self._ranges[progress.phase, update].add(loss, norm)
 
     def add(
-        self, step: int, phase: int, update: int, loss: float, norm: float, lr: float, was_taken: bool, is_meant: bool
+        self,
+        step: int,
+        phase: int,
+        update: int,
+        loss: float,
+        norm: float,
+        variance: float,
+        lr: float,
+        was_taken: bool,
+        is_meant: bool,
     ) -> None:
         """A skip `is_meant` while fp16 is finding its scale."""
         if not self._writer:
@@ -75,7 +88,11 @@ class Recorder:
             elif recent.is_spike_of_norm(norm):
                 finding = f"its gradient's norm is {norm:.4g}, after at most {max(recent.norms):.4g}"
                 flags |= self._flag(step, NORM_SPIKE, finding)
+            elif recent.is_spike_of_variance(variance, self._variance):
+                finding = f"a norm layer's running variance is {variance:.4g}, after at most {self._variance:.4g}"
+                flags |= self._flag(step, VARIANCE_SPIKE, finding)
             recent.add(loss, norm)
+            self._variance = variance
         else:
             flags = (
                 0 if is_meant else self._flag(step, NOT_FINITE, "a loss or gradient was not finite, so it was skipped")
@@ -121,6 +138,7 @@ class Recorder:
         elif script := getattr(sys.modules["__main__"], "__file__", None):
             words = [sys.argv[0] if sys.argv[0].endswith(".py") else script, *map(without_credentials, sys.argv[1:])]
             words += ["--run", session.run.place] * (not session.runtime.given_settings["output"])
+            words += ["--fit-number", str(number)] if (number := session.runtime.fit_number) > 1 else []
         else:
             return f"trainer.explain({step})"
         return shlex.join(["trainer", "explain", *words, "--step", str(step)])

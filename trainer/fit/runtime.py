@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,6 +22,7 @@ from trainer.data.checks import check_loaders
 from trainer.data.loader import Loader, Loaders
 from trainer.data.sources.contiguous import Contiguous
 from trainer.data.sources.drawn import Drawn
+from trainer.evaluation.evaluator import remember_modes
 from trainer.fit.attributes import Attributes
 from trainer.fit.models import Models, build_models
 from trainer.fit.pitfalls import Pitfalls
@@ -109,6 +111,8 @@ class Runtime:
         self.is_under_examination = False
         """Whether a command runs a task in order to judge or time it. A fault then does not stop the run."""
 
+        self.fit_number = 0
+        """Its last `fit`'s place among those of the process, from 1."""
         self.carries = Carries()
         self.origin: Snapshot | None = None
         """The task as its first `fit` found it."""
@@ -229,6 +233,7 @@ class Runtime:
             draws = loader.source.draws
             draws.device, draws.in_step = self.accelerator.device, self.parallel.inference
             draws.in_training = partial(Runtime._drawing, weakref.proxy(self))
+            draws.in_evaluation = partial(Runtime._drawing_for_evaluation, weakref.proxy(self))
 
     @contextmanager
     def _drawing(self, number: int) -> Iterator[None]:
@@ -238,6 +243,15 @@ class Runtime:
         with models.buffers.preserved(), self.carries.of_training(number):
             yield
         self.carries.keep()
+
+    @contextmanager
+    def _drawing_for_evaluation(self) -> Iterator[None]:
+        """As in training, the function may give tensors that need gradients, and may leave things for the loss."""
+        put_back = remember_modes(self.models.by_name.values())
+        self.carries.drawn = {}
+        with torch.set_grad_enabled(not self.parallel.splits_weights), self.carries.using(self.carries.drawn):
+            yield
+        put_back()
 
     # ---- Building ----
 

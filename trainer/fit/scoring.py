@@ -15,9 +15,11 @@ from trainer.core.errors import UsageError
 from trainer.core.layout import MicroBatch, count_micro_batches
 from trainer.core.rows import lengths_in, with_rows
 from trainer.core.seeding import derive_seed, seeded
+from trainer.data.fingerprints import Fingerprint
 from trainer.data.loader import Loader, Loaders
 from trainer.data.order import Job, jobs_that_reveal_means, trial_job
 from trainer.data.sources.contiguous import Contiguous
+from trainer.data.sources.drawn import Drawn
 from trainer.evaluation.evaluator import eval_mode
 from trainer.fit.runtime import Runtime
 from trainer.step.label_means import LabelMeans, problem_with_means
@@ -127,9 +129,21 @@ def _as_drawn_for(runtime: Runtime, loader: Loader, is_evaluated: bool) -> Itera
     with runtime.parallel.inference(), runtime.carries.lent(held=True), ExitStack() as stack:
         if is_evaluated:
             stack.enter_context(eval_mode(models.by_name.values()))
-            stack.enter_context(runtime.carries.using({}))
         yield
     put_back()
+
+
+def fingerprints_of_functions(runtime: Runtime, sets: Loaders) -> dict[str, dict[str, Any]]:
+    """Of the evaluation sets that a function draws without a model. A training function has the witness."""
+    found = {}
+    for name, loader in sets.items():
+        if isinstance(source := loader.source, Drawn):
+            if source.checksums is None:
+                with runtime.trial_state(), runtime.task.meters.paused(), _as_drawn_for(runtime, loader, True):
+                    source.checksums = source.draws.checksums()
+            if source.checksums:
+                found[name] = Fingerprint([], source.checksums)._asdict()
+    return found
 
 
 def check_label_means(runtime: Runtime, name: str, loader: Loader) -> None:

@@ -48,6 +48,8 @@ from trainer.step.units import Units
 if TYPE_CHECKING:
     from trainer.trainer import Trainer
 
+_fit_numbers = count(1)
+
 
 class Due(NamedTuple):
     """What follows a step."""
@@ -68,6 +70,7 @@ def open_session(task: "Trainer") -> Iterator["Session"]:
         raise UsageError("This Trainer was loaded to evaluate. To resume a run, fit a new one with its output.")
     if not (runtime.origin or runtime.is_under_examination):
         runtime.origin = Snapshot(runtime, is_kept=True)
+    runtime.fit_number = 0 if runtime.is_under_examination else next(_fit_numbers)
     restart = Restart(runtime) if task.config.restart else None
     with ExitStack() as stack:
         try:
@@ -309,7 +312,9 @@ class Session:
                 yield next(steps)
 
         self._first_step_of_stage = next(filterfalse(stage.is_left_out, count(progress.step + 1)))
-        self._display = Display(self.task.log, progress, self.task.device, stage.streams.step_costs)
+        streams = stage.streams
+        streams.seconds_waited = 0  # A resume has loaded a step before the clock began.
+        self._display = Display(self.task.log, progress, self.task.device, streams.step_costs, streams.has_epochs)
         self._display.units_counted = self.units.take_total() if self.units else 0
         with self._display, self.run.clock.counting("steps"), stage.steps() as steps:
             yield until_the_end(steps)

@@ -275,8 +275,10 @@ class Stage:
         """Their numbers are copied with one kernel, and read at the next log line."""
         terms, readings = books_of(self._meters)
         step, phase = self._progress.step, self._progress.phase
-        for update, (names, losses, loss, grad_norm, was_skipped, scale_can_fall) in enumerate(outcomes, first):
-            numbers: list[Number] = [was_skipped, scale_can_fall, loss, grad_norm, self.rates[names[0]].highest]
+        for update, outcome in enumerate(outcomes, first):
+            names, losses, loss, grad_norm, was_skipped, scale_can_fall, variance = outcome
+            rate = self.rates[names[0]].highest
+            numbers: list[Number] = [was_skipped, scale_can_fall, loss, grad_norm, variance, rate]
             for value, logs, weight in losses:
                 check_numbers(logs.items())
                 numbers += weight, value, *logs.values()
@@ -286,10 +288,10 @@ class Stage:
     def _note(
         self, terms: Terms, place: tuple[int, int, int], names: list[str], logged: list[list[str]], numbers: list[float]
     ) -> None:
-        was_skipped, scale_can_fall, loss, grad_norm, rate, *rest = numbers
+        was_skipped, scale_can_fall, loss, grad_norm, variance, rate, *rest = numbers
         label = "+".join(names)
         self._skipped.note(place[0], label, not was_skipped, bool(scale_can_fall))
-        self._recorder.add(*place, loss, grad_norm, rate, not was_skipped, bool(scale_can_fall))
+        self._recorder.add(*place, loss, grad_norm, variance, rate, not was_skipped, bool(scale_can_fall))
         suffix = "" if len(names) == len(self.optimizers) else f"_{label}"
         values = iter(rest)
         for logs in logged:

@@ -24,6 +24,7 @@ Check = Callable[[list[Tensor]], Tensor | bool]
 
 _SHAPE = attrgetter("shape")
 _DTYPE = attrgetter("dtype")
+_VARIANCE = "running_var"
 _CANNOT_BE_RESTORED = (
     "it cannot be shared or restored. Run one batch through the model when you build it; or, if it is a cache, "
     "register it with persistent=False."
@@ -39,6 +40,13 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         if leaf not in unsaved_buffers(owner) and buffer.layout == torch.strided:
             slots[name] = owner, leaf
     return slots
+
+
+def largest_variance(models: Iterable[nn.Module]) -> float:
+    """Among the running variances as they are now. It waits for the device."""
+    slots = (slot for model in models for slot in buffer_slots(model).values())
+    variances = [getattr(layer, name) for layer, name in slots if name == _VARIANCE]
+    return max((float(each.max()) for each in variances if each.is_floating_point() and each.numel()), default=0)
 
 
 def layers_with_extra_state(models: Iterable[nn.Module]) -> list[nn.Module]:
@@ -97,7 +105,7 @@ class Buffers:
     def __init__(self, models: Iterable[nn.Module]) -> None:
         self._models = list(models)
         self._note_slots()
-        self._copies = _FlatCopies([])
+        self._copies = _FlatCopies([], [])
         self._extra_layers = layers_with_extra_state(self._models)
         self._extra_states: list[Any] = []
         self._is_first_pass = True
@@ -110,7 +118,7 @@ class Buffers:
         if self._slots:
             live = self._current_buffers()
             if not self._copies.fits(live):
-                self._copies = _FlatCopies(live)
+                self._copies = _FlatCopies(live, self._keys)
             self._copies.copy_in(live, self._copies.old)
 
     def restore(self) -> None:
@@ -136,6 +144,11 @@ class Buffers:
         if accelerator:
             _share_extra_state(accelerator, self._extra_layers)
         return failed
+
+    def largest_variance(self) -> Tensor | float:
+        """Among the running variances, after `share_or_roll_back`. It is 0 without any."""
+        variances = self._copies.new.variances
+        return 0.0 if variances is None else variances.max()
 
     def _share_or_roll_back_tensors(
         self, accelerator: Accelerator | None, live: list[Tensor], check: Check, results: list[Tensor]
@@ -207,6 +220,8 @@ class _Flat(NamedTuple):
     """The bytes of each buffer."""
     floats: list[Tensor]
     """A view for each dtype that can overflow."""
+    variances: Tensor | None
+    """A view of the running variances of one dtype."""
 
 
 class _FlatCopies:
@@ -216,17 +231,19 @@ class _FlatCopies:
     see those copies, so a pass of BatchNorm can still go backward when its statistics have been put back.
     """
 
-    def __init__(self, live: list[Tensor]) -> None:
+    def __init__(self, live: list[Tensor], names: list[str]) -> None:
         self.shapes = list(map(_SHAPE, live))
         self._dtypes = list(map(_DTYPE, live))
         self._device = live[0].device if live else None
-        self._order = sorted(range(len(live)), key=lambda place: (-live[place].itemsize, str(live[place].dtype)))
+        ranks = [(-each.itemsize, str(each.dtype), name != _VARIANCE) for each, name in zip(live, names, strict=True)]
+        self._order = sorted(range(len(live)), key=ranks.__getitem__)
+        variances = [each for each, name in zip(live, names, strict=True) if name == _VARIANCE]
         self._addresses = [-1] * len(live)
         self._dense = list(live)
         self._bytes = list(live)
         self.has_stand_ins = False
         """Whether a buffer cannot be viewed as bytes, and so goes through a copy."""
-        self.old, self.new = (self._allocate([live[place] for place in self._order]) for _ in range(2))
+        self.old, self.new = (self._allocate([live[place] for place in self._order], variances) for _ in range(2))
         self.zeros = [each.new_zeros(()) for each in self.old.floats]
 
     def fits(self, live: list[Tensor]) -> bool:
@@ -259,13 +276,17 @@ class _FlatCopies:
             return buffer
         return torch.empty(buffer.shape, dtype=dtype, device=self._device).copy_(buffer)
 
-    def _allocate(self, ordered: list[Tensor]) -> _Flat:
-        """The widest dtype comes first, so that all are aligned."""
+    def _allocate(self, ordered: list[Tensor], variances: list[Tensor]) -> _Flat:
+        """The widest dtype comes first, so that all are aligned, and within a dtype the `variances`."""
         sizes = [buffer.numel() * buffer.itemsize for buffer in ordered]
         block = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
         by_dtype: Counter[torch.dtype] = Counter()
         for buffer, size in zip(ordered, sizes, strict=True):
             by_dtype[buffer.dtype] += size
         pieces = zip(by_dtype, block.split_with_sizes(list(by_dtype.values())), strict=True)
-        floats = [piece.view(dtype.to_real()) for dtype, piece in pieces if dtype.is_floating_point or dtype.is_complex]
-        return _Flat(block, list(block.split_with_sizes(sizes)), floats)
+        floats = {
+            kind: piece.view(kind.to_real()) for kind, piece in pieces if kind.is_floating_point or kind.is_complex
+        }
+        counts = ((kind, sum(each.numel() for each in variances if each.dtype == kind)) for kind in floats)
+        first = next((floats[kind][:count] for kind, count in counts if count), None)
+        return _Flat(block, list(block.split_with_sizes(sizes)), list(floats.values()), first)

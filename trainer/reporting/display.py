@@ -28,11 +28,12 @@ class Display:
     """Times the steps of one phase, and shows their progress and metrics."""
 
     def __init__(
-        self, log: RunLog, progress: Progress, device: torch.device, step_costs: Sequence[float] = (1,)
+        self, log: RunLog, progress: Progress, device: torch.device, step_costs: Sequence[float], has_epochs: bool
     ) -> None:
         """`step_costs` has the relative cost of a step in each equal share of the phase."""
         self._log = log
         self._step_costs = step_costs
+        self._has_epochs = has_epochs
         self._progress = progress
         self._device = device
         self._last_step = progress.phase_start + progress.phase_length
@@ -84,6 +85,8 @@ class Display:
         metrics = {name: value for name, value in self._progress.metrics.items() if not _is_highest_loss(name)}
         if not metrics["train/skipped"]:
             del metrics["train/skipped"]
+        if not self._has_epochs:
+            del metrics["epoch"]
         self._loss = f"loss {metrics['train/loss']:.4g}  " if "train/loss" in metrics else ""
         steps = self._progress.step - self._window_step
         seconds = perf_counter() - self._window_time
@@ -175,6 +178,7 @@ def announce_phase(
     phases: list[Phase],
     optimizers: Mapping[str, Optimizer],
     schedulers: Mapping[str, object],
+    has_epochs: bool,
 ) -> None:
     if len(phases) > 1:
         log.info(f"Phase      {progress.phase + 1} of {len(phases)}: {phases[progress.phase].name}")
@@ -182,7 +186,7 @@ def announce_phase(
     shapes = [type(scheduler).__name__ for scheduler in schedulers.values()]
     shapes += [_describe_schedule(config, progress)] if follows_config else []
     steps, per_epoch = progress.phase_length, progress.steps_per_epoch
-    length = f"{_count(steps, 'step')} = {_count(steps / per_epoch, 'epoch')} of {per_epoch}"
+    length = _count(steps, "step") + (f" = {_count(steps / per_epoch, 'epoch')} of {per_epoch}" if has_epochs else "")
     log.info(f"Optimizer  {_describe_optimizers(optimizers)}", f"Schedule   {length}; {', '.join(shapes)}")
     if progress.phase == 0 and follows_config:
         for warning in _schedule_warnings(config, progress):

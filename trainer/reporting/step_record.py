@@ -25,9 +25,9 @@ ROW = np.dtype(
 _HEADER = (STEPS_MARK + b"1").ljust(ROW.itemsize - 1) + b"\n"
 
 TAKEN, NO_UPDATE = 1, 2
-INCIDENTS = {4: "not finite", 8: "loss", 16: "gradient norm"}
+INCIDENTS = {4: "not finite", 8: "loss", 16: "gradient norm", 32: "running variance"}
 """The flag of the row with which an incident begins, and its kind."""
-NOT_FINITE, LOSS_SPIKE, NORM_SPIKE = INCIDENTS
+NOT_FINITE, LOSS_SPIKE, NORM_SPIKE, VARIANCE_SPIKE = INCIDENTS
 
 
 def read_steps(folder: Path) -> np.ndarray:

@@ -32,9 +32,14 @@ def step_fused(optimizer: Optimizer, rates: list[Any], skip: Tensor | None) -> b
             calls.append((group, rate, weights, [[each[key] for each in states] for key in keys]))
         except KeyError:
             return False
+    steps = [] if is_sgd else [step for *_, moments in calls for step in moments[2]]
     with torch.no_grad():
+        if steps:
+            foreach_add_(steps, 1)
         for group, rate, weights, moments in calls:
             (_sgd if is_sgd else _adam)(group, rate, weights, moments, skip)
+        if steps and skip is not None:
+            foreach_sub_(steps, [skip] * len(steps))
     return True
 
 
@@ -56,7 +61,6 @@ def _sgd(group: dict[str, Any], rate: Any, weights: list[Tensor], moments: list[
 
 def _adam(group: dict[str, Any], rate: Any, weights: list[Tensor], moments: list[Any], skip: Tensor | None) -> None:
     averages, squares, steps = moments
-    foreach_add_(steps, 1)
     (_FUSED_ADAMW if group["decoupled_weight_decay"] else _FUSED_ADAM)(
         weights,
         list(map(_GRADIENT, weights)),
@@ -73,5 +77,3 @@ def _adam(group: dict[str, Any], rate: Any, weights: list[Tensor], moments: list
         maximize=group["maximize"],
         found_inf=skip,
     )
-    if skip is not None:
-        foreach_sub_(steps, [skip] * len(steps))

@@ -1,4 +1,4 @@
-"""Telling whether an update's loss or gradient norm lies far outside its recent range."""
+"""Telling whether an update's loss, gradient norm or running variance lies far outside its recent range."""
 
 from collections import deque
 from statistics import median
@@ -11,6 +11,7 @@ _ENORMOUS = 100
 _WIDTHS_OF_RANGE = 3
 _SHARE_OF_FIRST_LOSSES = 0.5
 _TIMES_THE_NORM = 10
+_TIMES_THE_VARIANCE = 100
 
 
 class Range:
@@ -40,6 +41,10 @@ class Range:
         return loss - losses[-1] > self._least_jump and loss - max(losses) > max(
             self._least_jump, _WIDTHS_OF_RANGE * (max(losses) - min(losses))
         )
+
+    def is_spike_of_variance(self, variance: float, before: float) -> bool:
+        """BatchNorm hides a huge input from the loss, and then spoils evaluations. The first update sets its scale."""
+        return bool(self.losses) and 0 < _TIMES_THE_VARIANCE * before < variance
 
     def is_spike_of_norm(self, norm: float) -> bool:
         norms = self.norms

@@ -24,7 +24,7 @@ from trainer.models.compiling import uses_cuda_graphs
 from trainer.models.convolutions import CpuConvolutions
 from trainer.models.precision import Precision
 from trainer.models.preparing import sync_batchnorm_layers
-from trainer.parallel.gradients.local import ReducerSetup
+from trainer.parallel.gradients.local import ReducerSetup, nodes_behind
 from trainer.parallel.kinds import Parallel
 from trainer.step.carries import Carries
 from trainer.step.closures import Closure
@@ -68,6 +68,8 @@ class Outcome(NamedTuple):
     grad_norm: Tensor
     was_skipped: Tensor | bool
     scale_can_fall: Tensor | bool
+    variance: Tensor | float = 0.0
+    """The largest running variance of any norm layer."""
 
 
 class Updater:
@@ -91,6 +93,7 @@ class Updater:
         self._parallel = parallel
         self._gathers = gathers
         self._carries = carries
+        self._batch_needs_weights = False
         self.has_seen_weight = False
         """Whether a loss has come with one."""
         self.is_padding = False
@@ -147,7 +150,9 @@ class Updater:
         self.reducer.keeps_graph = False
         if any(self._steps[name].takes_closure for name in names):  # Each pass must find the batch as it came.
             tensors = (leaf for each in micro_batches for _, leaf in named_leaves(each.batch, ""))
-            self.reducer.keeps_graph = any(getattr(tensor, "grad_fn", None) for tensor in tensors)
+            nodes = list(nodes_behind(each for each in tensors if isinstance(each, Tensor)))
+            self.reducer.keeps_graph = bool(nodes)
+            self._batch_needs_weights = not set(parameters).isdisjoint(getattr(n, "variable", None) for n in nodes)
             micro_batches = [each._replace(batch=map_tensors(_copy_for_a_pass, each.batch)) for each in micro_batches]
         self._buffers.remember()
         if self.label_means:
@@ -219,7 +224,7 @@ class Updater:
                 scaler = self._precision.scaler
                 scale_can_fall = loss.isfinite() & (scaler.scale(torch.ones_like(loss)) > 1)
                 scaler.update()
-        return Outcome(names, losses, loss, grad_norm, was_skipped, scale_can_fall)
+        return Outcome(names, losses, loss, grad_norm, was_skipped, scale_can_fall, self._buffers.largest_variance())
 
     def _clip(self, gradients: list[Tensor], norm: Tensor, most: float) -> None:
         foreach_mul_(self.reducer.own_parts(gradients), (most / (norm + 1e-6)).clamp_(max=1.0))
@@ -233,6 +238,12 @@ class Updater:
             raise UsageError(
                 f"{type(self.optimizers[name]).__name__} computes the loss again within its step, which fp16's scaler "
                 "does not allow. Use --precision bf16 or fp32."
+            )
+        if self._batch_needs_weights:
+            raise UsageError(
+                f"{type(self.optimizers[name]).__name__} computes the loss again at other weights, and the batch holds "
+                "the model's outputs with their gradients, which would stay as they are. Draw the batch under "
+                "torch.no_grad(), and compute outputs such as log-probabilities in compute_loss."
             )
         with self._buffers_after.preserved(), self._meters.paused():
             self._buffers.restore()

@@ -42,6 +42,7 @@ def diff(runs: list[StoredRun], without_effect: set[str], cache: Path) -> dict[s
     elif not set(causes) - {"arithmetic"}:
         # Nothing stored shows an edit to a loss or a hook. Rounding alone begins with a small difference.
         is_small = not step or step["share"] <= TOLERANCES[runs[0].settings.get("precision") or "fp32"]
+        is_small |= "compile" in differences["arithmetic"]  # The compiler draws other random numbers.
         if not causes and is_small and any(_is_unrepeatable(run) for run in runs):
             differences["arithmetic"]["kernels"] = ["not deterministic"] * 2
             causes = ["arithmetic"]
@@ -80,8 +81,8 @@ def _first_step(runs: list[StoredRun]) -> dict[str, Any] | None:
     one, other = (run.rows[run.rows["step"] >= first] for run in runs)
     one, other = one[: len(other)], other[: len(one)]
     columns = {
-        **{words: [rows[name] for rows in (one, other)] for name, words in _QUANTITIES.items()},
         "skipping": [rows["flags"] & (TAKEN | NO_UPDATE) for rows in (one, other)],
+        **{words: [rows[name] for rows in (one, other)] for name, words in _QUANTITIES.items()},
         "number of updates": [rows["step"] for rows in (one, other)],
     }
     unequal = {words: (a != b) & ((a == a) | (b == b)) for words, (a, b) in columns.items()}

@@ -45,7 +45,8 @@ def find_rate(subject: Subject, start: float, end: float, steps: int, plot: Path
         raise UsageError("No step had a finite loss. Lower the first rate, or look for NaN in the data.")
     first = max(2, len(rates) // 10)  # The average of the first few losses is too noisy to be the lowest.
     place = first + int(np.nan_to_num(smoothed[first:], nan=math.inf).argmin())
-    has_fallen = smoothed[place] < np.nanmean(losses[: 2 * first]) - np.nanstd(losses[: 2 * first]) / 2
+    early = _without_spikes(losses)[: 2 * first]
+    has_fallen = smoothed[place] < np.nanmean(early) - np.nanstd(early) / 2
     suggestion = float(f"{rates[place] / 10:.2g}") if has_fallen else None
     if plot and is_main_rank():
         _draw(rates, losses, place, suggestion, plot)
@@ -80,11 +81,18 @@ def _losses(subject: Subject, rates: list[float]) -> Generator[float, None, None
                     yield loss if name.startswith("train/loss") else math.nan
 
 
+def _without_spikes(losses: list[float]) -> np.ndarray:
+    """One bad batch is no divergence, so no loss counts as higher than both of its neighbours."""
+    padded = np.pad(np.nan_to_num(losses, nan=math.inf, posinf=math.inf), 1, "reflect")
+    capped = np.minimum(padded[1:-1], np.maximum(padded[:-2], padded[2:]))
+    return np.where(np.isfinite(capped), capped, math.nan)
+
+
 def _smoothed(losses: list[float]) -> np.ndarray:
     """An exponential moving average that is corrected for its start. A skipped step is NaN, and is left out of it."""
     total = weight = 0.0
     averages = []
-    for loss in losses:
+    for loss in _without_spikes(losses):
         if math.isfinite(loss):
             total, weight = _SMOOTHING * total + loss, _SMOOTHING * weight + 1
         averages.append(total / weight if math.isfinite(loss) else math.nan)
@@ -94,7 +102,7 @@ def _smoothed(losses: list[float]) -> np.ndarray:
 def _draw(rates: list[float], losses: list[float], lowest: int, suggestion: float | None, plot: Path) -> None:
     from trainer.reporting.page import Chart, Line, colour_of, save_png  # matplotlib takes a while to import.
 
-    bottom, top = float(np.nanmin(losses)), float(np.nanmax(losses[: lowest + 1]))
+    bottom, top = float(np.nanmin(losses)), float(np.nanmax(_without_spikes(losses)[: lowest + 1]))
     chart = Chart("Loss against the learning rate", x="--lr", y="loss", is_logarithmic=True)
     chart.y_limits = bottom - 0.1 * (top - bottom), top + 0.5 * (top - bottom) + 1e-6
     chart.lines.append(Line("each step", np.stack([rates, losses], axis=1), "#bbbbbb"))

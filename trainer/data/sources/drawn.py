@@ -2,24 +2,28 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_convert
 
+from trainer.core.checksums import checksum_of_sample
 from trainer.core.containers import named_leaves
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
-from trainer.core.seeding import CPU, derive_seed, seed_generators
+from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
 from trainer.data.fetching import Fetcher
 from trainer.data.generators import OwnGenerators, find_generators, seed_own_generators
 from trainer.data.order import CutOrder, Fetched, Job, Order, OrderSettings
 from trainer.data.sources.iterated import is_iterable, is_map_style
 from trainer.data.sources.source import Source
 
+_SAMPLES_COMPARED = 16
 BATCHES = 100
 """How many an evaluation draws by default."""
 TAKES_A_SIZE = (
@@ -54,6 +58,8 @@ class Drawn(Source):
         self.draws = _Draws(function)
         super().__init__(function, self.draws)
         self.batches = batches
+        self.checksums: list[int | None] | None = None
+        """Of what it draws for an evaluation, if that has been looked at. Empty if it says nothing of the data."""
 
     def order(self, settings: OrderSettings) -> Order:
         return DrawnOrder(settings)
@@ -80,6 +86,7 @@ class _Draws(Fetcher):
         """Surrounds a step's calls. All ranks enter it equally often, though their numbers of calls may differ."""
         self.in_training: Callable[[int], AbstractContextManager[object]] = lambda number: nullcontext()
         """Surrounds the call for the micro-batch of that number."""
+        self.in_evaluation: Callable[[], AbstractContextManager[object]] = nullcontext
         self._own: OwnGenerators | None = None
 
     def fetch(self, job: Job) -> Fetched:
@@ -87,7 +94,7 @@ class _Draws(Fetcher):
             self._own = find_generators({"function": self.dataset})
         # An evaluation draws the same batches in every run, so that runs with other seeds can be compared.
         seed = job.seed if job.position else derive_seed("evaluation batch", job.indices[0])
-        with self.in_training(job.number) if job.position else nullcontext():
+        with self.in_training(job.number) if job.position else self.in_evaluation():
             seed_generators(seed, self.device)
             seed_own_generators(self._own, seed)
             batch = self.dataset(len(job.indices))
@@ -97,6 +104,27 @@ class _Draws(Fetcher):
                 f"{'None' if batch is None else 'a generator. For one that yields samples, give an IterableDataset'}."
             )
         return _with_its_size(batch, job.indices)
+
+    def checksums(self) -> list[int | None]:
+        """Of a small evaluation batch. There are none if it depends on a model, or is not the same twice."""
+        job, watcher = Job(0, list(range(_SAMPLES_COMPARED))), _ModelsInUse()
+        # It may take only some sizes, or need what a later hook sets up.
+        with keep_generators(self.device), suppress(Exception):
+            with watcher, register_module_forward_pre_hook(watcher.note_call):
+                first, again = (checksum_of_sample(self.fetch(job).batch) for _ in range(2))
+            return [first] if first == again and not watcher.has_seen_one else []
+        return []
+
+
+class _ModelsInUse(TorchFunctionMode):
+    has_seen_one = False
+
+    def note_call(self, *_: Any) -> None:
+        self.has_seen_one = True
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_one |= any(isinstance(leaf, nn.Parameter) for _, leaf in named_leaves((args, kwargs), ""))
+        return function(*args, **kwargs or {})
 
 
 def _with_its_size(batch: Any, indices: list[int]) -> Fetched:

@@ -1,7 +1,7 @@
 """Backward passes and their sum within one process, on which each way of summing over ranks builds."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from trainer.core.errors import UsageError
 from trainer.core.labels import labelled
@@ -222,15 +223,18 @@ def frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad = True
 
 
-def _is_unusual(loss: Tensor) -> bool:
+def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
+    """Those of the graphs that have made the tensors."""
     seen = set()
-    waiting = [loss.grad_fn]
+    waiting = [tensor.grad_fn for tensor in tensors]
     while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if re.search("Checkpoint|Reversible", node.name()) or gives_sparse_gradient(node):
-            return True
-        waiting += [parent for parent, _ in node.next_functions]
-    return False
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [parent for parent, _ in node.next_functions]
+
+
+def _is_unusual(loss: Tensor) -> bool:
+    return any(
+        re.search("Checkpoint|Reversible", node.name()) or gives_sparse_gradient(node) for node in nodes_behind([loss])
+    )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from trainer.core.rows import name_of_sample
 from trainer.evaluation.predictions import Thumbnails, no_thumbnails
 
 ROWS = "outputs and targets"
@@ -77,7 +78,7 @@ class VectorPredictions:
         return {"scores": self.per_class(), "mistakes": mistakes}
 
     def file(self, place: int) -> str:
-        return getattr(self.dataset, "sample_name", str)(int(self.indices[place]))
+        return name_of_sample(self.dataset, int(self.indices[place]))
 
     @staticmethod
     def _decoded(outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -59,13 +59,15 @@ class Changes:
         found = self._without([*self.fatal, *group])
         if not found.is_finite:
             return 0
-        of_loss = whole.weight * abs(whole.loss - found.loss)
-        of_gradient = whole.weight * distance(whole.gradients, found.gradients)
+        # A rise is no blame. It shows that the culprit has stood in.
+        of_loss = whole.weight * max(0, whole.loss - found.loss)
+        has_fallen = whole.weight * distance(found.gradients) < self.norm
+        of_gradient = whole.weight * distance(whole.gradients, found.gradients) if has_fallen else 0
         self.of_loss[group], self.of_gradient[group] = of_loss / len(group), of_gradient / len(group)
         return share(of_loss, self.loss) + share(of_gradient, self.norm)
 
     def _without(self, absent: Collection[int]) -> Pass:
-        """Each absent sample has its own stand-in, so that a culprit which stands in casts blame on one other only."""
+        """The stand-ins are ordinary samples, and differ from one absent sample to the next."""
         present = [place for place in self._by_ordinariness if place not in absent]
         ordinary = present[: max(1, len(present) - len(present) // 4)]
         return self._run([ordinary[place % len(ordinary)] if place in absent else place for place in range(self._size)])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.core.distributed import gather_objects
 from trainer.core.layout import MicroBatch
-from trainer.core.rows import with_rows
+from trainer.core.rows import name_of_sample, with_rows
 from trainer.fit.session import Session
 from trainer.fit.stage import Step
 from trainer.reporting.layers import Activations, float_tensors, named_modules, norms_by_layer
@@ -73,6 +73,7 @@ class _Microscope:
         self._findings = Findings()
         self._blame: dict[tuple[str, int], float] = {}
         self._images: dict[tuple[str, int], Tensor] = {}
+        self._places: dict[tuple[str, int], str] = {}
         self._overflows: list[tuple[int, int, dict[str, str]]] = []
         self._activations = Activations(self._models)
         self._updates = 0
@@ -106,13 +107,15 @@ class _Microscope:
         worst = sorted(self._blame, key=lambda key: -self._blame[key])[:PICTURES]
         images = {key: self._images[key].float().cpu() for key in worst if key in self._images}
         blame: dict[tuple[str, int], float] = {}
-        for theirs, pictures in self._gather((self._blame, images)):
+        places: dict[tuple[str, int], str] = {}
+        for theirs, pictures, their_places in self._gather((self._blame, images, self._places)):
+            places |= their_places
             blame |= {key: max(value, blame.get(key, 0)) for key, value in theirs.items()}
             findings.pictures |= pictures
         for stream, index in sorted(blame, key=lambda key: (-blame[key], key)):
             loader = loaders[stream]
-            name_of = getattr(loader.dataset, "sample_name", str) if loader.source.has_indices else str
-            sample = {"index": index, "name": str(name_of(index)), "blame": round(blame[stream, index], 4)}
+            name = name_of_sample(loader.dataset, index) if loader.source.has_indices else places[stream, index]
+            sample = {"index": index, "name": name, "blame": round(blame[stream, index], 4)}
             findings.samples.append(sample | {"stream": stream})
         overflows = sorted(chain(*self._gather(self._overflows)), key=lambda each: each[:2])
         findings.not_finite = overflows[0][2] if overflows else None
@@ -166,6 +169,7 @@ class _Microscope:
                 blame = share(found.of_loss[place], loss) + share(found.of_gradient[place], norm)
                 blame = float(_BLAME_OF_FATAL if place in found.fatal else blame) + far_out[place]
                 self._blame[part.stream, index] = max(blame, self._blame.get((part.stream, index), 0))
+                self._places[part.stream, index] = f"in row {place} of micro-batch {part.micro_batch.number}"
                 for each in [each for each in images if len(each) == len(part.indices)][:1]:
                     self._images.setdefault((part.stream, index), each[place].detach().clone())
 

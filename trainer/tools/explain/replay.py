@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core.distributed import gather_objects
-from trainer.core.errors import UsageError
+from trainer.core.errors import UsageError, flag
 from trainer.core.files import to_json
 from trainer.core.ownership import temporary_folder
 from trainer.fit.loop import do_what_is_due, take_step
@@ -21,6 +21,8 @@ from trainer.fit.witness import TOLERANCES
 from trainer.launch.lifetime import launched_ranks
 from trainer.reporting.step_record import NO_UPDATE, TAKEN, incidents_in
 from trainer.run.remote.downloads import newest_info_at
+from trainer.run.resuming import Changes
+from trainer.settings.base import settings_with
 from trainer.settings.config import download_folder
 from trainer.tools.explain.microscope import Findings, examine_step
 from trainer.tools.explain.page import with_page
@@ -36,7 +38,10 @@ def explain(
 ) -> dict[str, Any]:
     """`place` is the run's, and by default the task's output."""
     if not (place := place or subject.settings.get("output")):
-        raise UsageError("The task has no --output, so it is not known which run to explain. Give it that run's.")
+        raise UsageError(
+            "The task has no --output, so it is not known which run to explain. Give it that run's, or for a script "
+            "add `--run RUN`."
+        )
     run = StoredRun(place, download_folder(subject.settings))
     return with_page(*_examine(subject, run, _choose_step(run, step), say), run.place, page)
 
@@ -92,7 +97,7 @@ def _choose_step(run: StoredRun, step: int | None) -> int:
     if step is None:
         found = run.summary.get("incidents") or incidents_in(run.rows)
         if not found:
-            raise UsageError(f"{run.place} has had no incident. Name a step to explain.")
+            raise UsageError(f"{run.place} has had no incident. Name a step to explain.{_sharpest_peak(run.rows)}")
         return found[0]["step"]
     last = max(run.summary["step"], int(run.rows["step"].max(initial=0)))
     last += run.summary["status"] != "finished"  # The next may be the one that has raised an error.
@@ -101,6 +106,16 @@ def _choose_step(run: StoredRun, step: int | None) -> int:
     if (run.rows[run.rows["step"] == step]["flags"] & NO_UPDATE).any():
         raise UsageError(f"Step {step} made no update, so there is nothing to explain.")
     return step
+
+
+def _sharpest_peak(rows: np.ndarray) -> str:
+    rows = rows[(rows["flags"] & TAKEN > 0) & (rows["update"] == 0)]
+    losses = rows["loss"]
+    before = np.concatenate([2 * abs(losses[1:2]), losses[:-2]])  # The first step's is expected to be high.
+    heights = losses[:-1] - np.maximum(before, losses[1:])
+    if not heights.max(initial=0):
+        return ""
+    return f" The loss stands furthest above its neighbours' in step {rows['step'][heights.argmax()]}."
 
 
 def _train_up_to(session: Session, number: int) -> Findings:
@@ -140,6 +155,18 @@ def _gather_alone_if_need_be(session: Session) -> None:
         session.stage.updater.check_gather = lambda may_be_empty: None  # type: ignore[method-assign]
 
 
+def _changes_since(session: Session, run: StoredRun) -> str:
+    """Before the first checkpoint, there are only the settings to compare."""
+    start = session.plan.start
+    if start.checkpoint:
+        return str(start.changes)
+    ours = {*_REPLAY, "fork", "micro_batch_size", "grad_accum_steps"}
+    ours |= settings_with(type(session.task.config), "may_change_on_resume").keys()
+    now = json.loads(to_json({name: value for name, value in start.settings_as_used.items() if name not in ours}))
+    pairs = {flag(name): [run.settings.get(name, value), value] for name, value in now.items()}
+    return str(Changes({name: pair for name, pair in pairs.items() if pair[0] != pair[1]}))
+
+
 def _result(
     session: Session, run: StoredRun, step: int, findings: Findings, notes: list[str]
 ) -> tuple[dict[str, Any], Findings]:
@@ -159,7 +186,7 @@ def _result(
         notes.append(f"The run has no record of step {step} to compare with.")
     elif not (is_reproduced or notes):
         ranks = sum(machine["ranks"] for machine in run.last_fact("hardware") or ())
-        changes = f" Since the run, {changes}." if (changes := str(session.plan.start.changes)) else ""
+        changes = f" Since the run, {changes}." if (changes := _changes_since(session, run)) else ""
         other_ranks = f" The run had {ranks} rank(s)." if ranks != session.plan.layout.ranks else ""
         notes.append(f"The program, the data or the rounding is not the run's.{changes}{other_ranks}")
     result = {

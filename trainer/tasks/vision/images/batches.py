@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
+from trainer.core.rows import name_of_sample
 from trainer.data.fetching import Allocate, BatchDataset, name_sample
 from trainer.data.order import Fetched, Job
 from trainer.data.placing import Placer
@@ -44,7 +46,7 @@ class ImageBatches(BatchDataset):
         skip_bad: bool,
     ) -> None:
         self.images = images
-        self.sample_name = getattr(images, "sample_name", str)
+        self.sample_name = partial(name_of_sample, images)
         self.shards = images.shards if isinstance(images, ShardedImages) else None
         self.iterable = images if is_iterable(images) else None
         self._has_views = isinstance(settings, list)
