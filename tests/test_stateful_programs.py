@@ -416,14 +416,36 @@ def test_an_evaluation_stays_in_eval_mode_and_each_drawn_batch_has_a_carry_of_it
 def test_a_function_that_draws_another_evaluation_set_is_another_run_unless_the_model_draws_it():
     def train(output, draw_for):
         model = nn.Linear(4, 3)
+        model.register_buffer("shift", torch.randn(4))
         config = Trainer.Config(output=output, steps=2, batch_size=8, report=False)
         return Trainer(config, model=model, train_data=draw, val_data=draw_for(model)).fit()
 
     for _ in range(2):
         train("plain", lambda model: draw)
+        train("shifted", lambda model: lambda size: (draw(size)[0] + model.shift, draw(size)[1]))
         train("played", lambda model: lambda size: (inputs := draw(size)[0], model(inputs).argmax(1)))
     with pytest.raises(UsageError, match="the val set gives other samples"):
         train("plain", lambda model: lambda size: (2 * draw(size)[0], draw(size)[1]))
+
+
+def test_a_test_function_with_a_position_of_its_own_and_a_mean_that_reads_the_carry_are_refused():
+    class Means(Trainer):
+        def build_loaders(self):
+            return {"train": self.loader(draw)}, {"val": self.loader(self.scaled)}
+
+        def scaled(self, size):
+            self.carry["scale"] = torch.ones(size)
+            return draw(size)
+
+        def eval_step(self, batch):
+            return {"loss": (self.carry["scale"] * F.cross_entropy(self.model(batch[0]), batch[1])).mean()}
+
+    with pytest.raises(UsageError, match="as a mean does"):
+        Means(Means.Config(steps=2, batch_size=8), model=mlp()).fit()
+    calls = itertools.count()
+    parts = {"train_data": draw, "test_data": lambda size: (draw(size)[0] + next(calls), draw(size)[1])}
+    with pytest.raises(UsageError, match="test data is not repeatable"):
+        Trainer(Trainer.Config(steps=2, batch_size=8), model=mlp(), **parts).fit()
 
 
 def rows_of_the_labels():

@@ -56,5 +56,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         ]
     is_unseen = "program" in result["causes"] and "program" not in result["differences"]
     hint = " Nothing else explains it, so look at the loss, the hooks, and the code that makes the batches." * is_unseen
+    if step and "compile" in result["differences"].get("arithmetic", ()):
+        hint += " The compiler draws other random numbers, so an edit to the program would not show."
     alike = "" if step or tensor else f" The {shorter} steps that both have taken are the same."
     return [*lines, f"They differ in: {', '.join(result['causes'])}.{hint}{alike}"]

@@ -22,7 +22,7 @@ Tool = Callable[[Subject, dict[str, Any]], T]
 
 _SCRIPTS = (
     " A script is run up to its fit(), with the arguments that are not among the options below, or follow --. With "
-    "--fit-number N, it runs on to its Nth fit()."
+    "--fit-number N, it runs on to its Nth fit(), and the earlier ones train unless their runs have finished."
 )
 
 

@@ -20,6 +20,8 @@ class MicroBatch(NamedTuple):
     """The dataset indices of its samples."""
     continues: bool = False
     """In an evaluation, whether each row continues that row of the batch before."""
+    carry: dict[str, Any] | None = None
+    """In an evaluation, what the function that drew it has left in `self.carry`."""
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,15 @@ from trainer.core.containers import map_tensors, named_leaves
 
 def name_of_sample(dataset: Any, index: int) -> str:
     """By the dataset's `sample_name`, also through a Subset; or else its index."""
-    inner: Any = dataset
-    place = index
-    while isinstance(inner, Subset) and not hasattr(inner, "sample_name"):
-        place, inner = int(inner.indices[place]), inner.dataset
-    return str(inner.sample_name(place) if hasattr(inner, "sample_name") else index)
+    subsets = []
+    while isinstance(dataset, Subset) and not hasattr(dataset, "sample_name"):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    if not hasattr(dataset, "sample_name"):
+        return str(index)
+    for subset in subsets:
+        index = int(subset.indices[index])
+    return str(dataset.sample_name(index))
 
 
 def lengths_in(batch: Any) -> list[int]:

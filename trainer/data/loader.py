@@ -217,7 +217,9 @@ class Loader:
             for job, fetched in zip(returned, batches, strict=True):
                 if fetched.samples:
                     indices = fetched.kept or job.indices[: fetched.samples]
-                    yield MicroBatch(job.number, job.seed, fetched.samples, fetched.batch, indices, job.continues)
+                    yield MicroBatch(
+                        job.number, job.seed, fetched.samples, fetched.batch, indices, job.continues, fetched.carry
+                    )
                 elif not fetched.dropped:  # An iterable has ended.
                     return
 

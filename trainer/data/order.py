@@ -44,6 +44,8 @@ class Fetched(NamedTuple):
     samples_in_step: int | None = None
     position: dict[str, Any] | None = None
     """For an iterable, that of the reader which gave the batch."""
+    carry: dict[str, Any] | None = None
+    """In an evaluation, what the function that drew it has left in `self.carry`."""
 
 
 class OrderSettings(NamedTuple):

@@ -273,10 +273,9 @@ class Evaluator:
             # A helper that ends in `model.train()` must not change the next batch's result.
             restore_modes = remember_modes(() if is_in_step else self._models)
             carry: Carry = {}
-            self._carries.drawn = {}
             for micro_batch in micro_batches:
                 if not micro_batch.continues:
-                    carry = self._carries.copy_of(micro_batch.number) if is_in_step else self._carries.take_drawn()
+                    carry = self._carries.copy_of(micro_batch.number) if is_in_step else dict(micro_batch.carry or {})
                 with self._carries.using(carry):
                     results = {**self._call(function, micro_batch), "samples": micro_batch.samples}
                 if any(isinstance(value, Rows) for value in results.values()):

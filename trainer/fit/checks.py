@@ -38,6 +38,9 @@ def check_before_training(session: "Session") -> Criterion | None:
             scoring.check_repeatable(runtime, name, loader, job, is_evaluated=True)
             scoring.check_label_means(runtime, name, loader)
             scoring.check_sums(runtime, name, loader)
+        if (test_set := session.test_set) and test_set.source.is_drawn:  # Its fingerprint has called the function.
+            job = trial_job(test_set.trial_indices, *scoring.size_and_seed(runtime, "test", test_set))
+            scoring.check_repeatable(runtime, "test", test_set, job, is_evaluated=True)
         with runtime.trial_state():
             metrics = scoring.score_sets(runtime, sets, is_trial=True)
         criterion = Criterion.choose(metrics, runtime.models.ema is not None, task.config, objects.directions)

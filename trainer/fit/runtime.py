@@ -41,7 +41,7 @@ from trainer.run.weights import WeightsReport, load_matching_weights
 from trainer.settings.base import changed_from_default, check_config, left_at_default, seconds, values_to_rebuild
 from trainer.settings.config import TrainerSettings, cache_root
 from trainer.settings.reads import UnreadSettings
-from trainer.step.carries import Carries
+from trainer.step.carries import Carries, Carry
 
 if TYPE_CHECKING:
     from trainer.fit.session import Session
@@ -245,12 +245,12 @@ class Runtime:
         self.carries.keep()
 
     @contextmanager
-    def _drawing_for_evaluation(self) -> Iterator[None]:
+    def _drawing_for_evaluation(self) -> Iterator[Carry]:
         """As in training, the function may give tensors that need gradients, and may leave things for the loss."""
         put_back = remember_modes(self.models.by_name.values())
-        self.carries.drawn = {}
-        with torch.set_grad_enabled(not self.parallel.splits_weights), self.carries.using(self.carries.drawn):
-            yield
+        carry: Carry = {}
+        with torch.set_grad_enabled(not self.parallel.splits_weights), self.carries.using(carry):
+            yield carry
         put_back()
 
     # ---- Building ----

@@ -110,7 +110,8 @@ def _one_batch_doubled(loader: Loader, job: Job) -> Iterator[MicroBatch]:
             rows = list(range(one.samples))
             for seed, chosen in (one.seed, rows), (one.seed + 1, rows), (one.seed, rows * 2):
                 indices = [one.indices[row] for row in chosen]
-                yield MicroBatch(0, seed, len(chosen), with_rows(one.batch, one.samples, chosen), indices)
+                batch, carry = (with_rows(each, one.samples, chosen) for each in (one.batch, one.carry))
+                yield MicroBatch(0, seed, len(chosen), batch, indices, carry=carry)
 
 
 def check_repeatable(runtime: Runtime, name: str, loader: Loader, job: Job, is_evaluated: bool) -> None:
@@ -140,7 +141,7 @@ def fingerprints_of_functions(runtime: Runtime, sets: Loaders) -> dict[str, dict
         if isinstance(source := loader.source, Drawn):
             if source.checksums is None:
                 with runtime.trial_state(), runtime.task.meters.paused(), _as_drawn_for(runtime, loader, True):
-                    source.checksums = source.draws.checksums()
+                    source.checksums = source.draws.checksums(runtime.task.models.values())
             if source.checksums:
                 found[name] = Fingerprint([], source.checksums)._asdict()
     return found

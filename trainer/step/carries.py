@@ -26,8 +26,6 @@ class Carries:
         """Whether a loader is contiguous, or draws from a function."""
         self.kept: dict[int, Carry] = {}
         """By the number of the micro-batch. Nothing in them is changed in place."""
-        self.drawn: Carry = {}
-        """What a function has left for the evaluation batch that it has just drawn."""
         self._pending: dict[int, Carry] = {}
         self._current: Carry | None = None
         self._is_held = False
@@ -63,10 +61,6 @@ class Carries:
             yield
         finally:
             self._current = before
-
-    def take_drawn(self) -> Carry:
-        drawn, self.drawn = self.drawn, {}
-        return drawn
 
     def copy_of(self, number: int) -> Carry:
         """Arrays and lists are copied too. A tensor is cloned, as a deep copy would take all that it is a view of."""

@@ -14,6 +14,7 @@ from torch.utils.data import default_convert
 
 from trainer.core.checksums import checksum_of_sample
 from trainer.core.containers import named_leaves
+from trainer.core.devices import torch_threads
 from trainer.core.errors import UsageError
 from trainer.core.layout import Layout
 from trainer.core.seeding import CPU, derive_seed, keep_generators, seed_generators
@@ -84,9 +85,10 @@ class _Draws(Fetcher):
         self.device: torch.device = CPU
         self.in_step: Callable[[], AbstractContextManager[object]] = nullcontext
         """Surrounds a step's calls. All ranks enter it equally often, though their numbers of calls may differ."""
-        self.in_training: Callable[[int], AbstractContextManager[object]] = lambda number: nullcontext()
+        self.in_training: Callable[[int], AbstractContextManager[None]] = lambda number: nullcontext()
         """Surrounds the call for the micro-batch of that number."""
-        self.in_evaluation: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.in_evaluation: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Surrounds a call for an evaluation, and gives its carry."""
         self._own: OwnGenerators | None = None
 
     def fetch(self, job: Job) -> Fetched:
@@ -94,7 +96,7 @@ class _Draws(Fetcher):
             self._own = find_generators({"function": self.dataset})
         # An evaluation draws the same batches in every run, so that runs with other seeds can be compared.
         seed = job.seed if job.position else derive_seed("evaluation batch", job.indices[0])
-        with self.in_training(job.number) if job.position else self.in_evaluation():
+        with self.in_training(job.number) if job.position else self.in_evaluation() as carry:
             seed_generators(seed, self.device)
             seed_own_generators(self._own, seed)
             batch = self.dataset(len(job.indices))
@@ -103,13 +105,13 @@ class _Draws(Fetcher):
                 f"A function that is given as data must return one micro-batch of the size that it is given, but gave "
                 f"{'None' if batch is None else 'a generator. For one that yields samples, give an IterableDataset'}."
             )
-        return _with_its_size(batch, job.indices)
+        return _with_its_size(batch, job.indices)._replace(carry=carry)
 
-    def checksums(self) -> list[int | None]:
+    def checksums(self, models: Iterable[nn.Module]) -> list[int | None]:
         """Of a small evaluation batch. There are none if it depends on a model, or is not the same twice."""
-        job, watcher = Job(0, list(range(_SAMPLES_COMPARED))), _ModelsInUse()
+        job, watcher = Job(0, list(range(_SAMPLES_COMPARED))), _ModelsInUse(models)
         # It may take only some sizes, or need what a later hook sets up.
-        with keep_generators(self.device), suppress(Exception):
+        with keep_generators(self.device), torch_threads(1), suppress(Exception):
             with watcher, register_module_forward_pre_hook(watcher.note_call):
                 first, again = (checksum_of_sample(self.fetch(job).batch) for _ in range(2))
             return [first] if first == again and not watcher.has_seen_one else []
@@ -117,13 +119,17 @@ class _Draws(Fetcher):
 
 
 class _ModelsInUse(TorchFunctionMode):
-    has_seen_one = False
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.has_seen_one = False
+        self._buffers = {id(buffer) for model in models for buffer in model.buffers()}
 
     def note_call(self, *_: Any) -> None:
         self.has_seen_one = True
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_seen_one |= any(isinstance(leaf, nn.Parameter) for _, leaf in named_leaves((args, kwargs), ""))
+        leaves = (leaf for _, leaf in named_leaves((args, kwargs), ""))
+        self.has_seen_one |= any(isinstance(leaf, nn.Parameter) or id(leaf) in self._buffers for leaf in leaves)
         return function(*args, **kwargs or {})
 
 
