@@ -271,6 +271,7 @@ def test_a_validation_loaders_own_batches_are_kept_and_rows_of_several_widths_ar
 
 def test_the_start_names_what_repeats_the_run(capsys):
     fit(grad_accum_steps=3)
-    printed = capsys.readouterr().out
-    assert "on another number of ranks, give --batch-size 12 --micro-batch-size 4" in printed
-    assert "only if torch was seeded" in printed
+    assert (
+        "on another number of ranks, give --batch-size 12 --micro-batch-size 4; the initial weights repeat only if "
+        "torch was seeded before the model was built"
+    ) in capsys.readouterr().out

@@ -10,7 +10,6 @@ from trainer.core.errors import UsageError, flag
 from trainer.core.progress import Criterion
 from trainer.core.spelling import for_caller
 from trainer.data.loader import Loader
-from trainer.data.order import trial_job
 from trainer.fit import scoring
 from trainer.fit.runtime import Runtime
 from trainer.models.compiling import uses_cuda_graphs
@@ -34,13 +33,11 @@ def check_before_training(session: "Session") -> Criterion | None:
             _warn_or_refuse(session, warning)
         check_stage(session)
         for name, loader in sets.items():
-            job = trial_job(loader.trial_indices, *scoring.size_and_seed(runtime, name, loader))
-            scoring.check_repeatable(runtime, name, loader, job, is_evaluated=True)
+            scoring.check_set_is_repeatable(runtime, name, loader)
             scoring.check_label_means(runtime, name, loader)
             scoring.check_sums(runtime, name, loader)
         if (test_set := session.test_set) and test_set.source.is_drawn:  # Its fingerprint has called the function.
-            job = trial_job(test_set.trial_indices, *scoring.size_and_seed(runtime, "test", test_set))
-            scoring.check_repeatable(runtime, "test", test_set, job, is_evaluated=True)
+            scoring.check_set_is_repeatable(runtime, "test", test_set)
         with runtime.trial_state():
             metrics = scoring.score_sets(runtime, sets, is_trial=True)
         criterion = Criterion.choose(metrics, runtime.models.ema is not None, task.config, objects.directions)

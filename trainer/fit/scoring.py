@@ -3,7 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, takewhile
 from typing import Any
@@ -37,8 +37,7 @@ def evaluate(runtime: Runtime, data: Any) -> dict[str, float]:
     models = runtime.models
     with models.evaluation_point.evaluating():
         for name, loader in sets.items() if runtime.session is None else ():  # `fit` has done so before training.
-            job = trial_job(loader.trial_indices, *size_and_seed(runtime, name, loader))
-            check_repeatable(runtime, name, loader, job, is_evaluated=True)
+            check_set_is_repeatable(runtime, name, loader)
             check_label_means(runtime, name, loader)
         # A task that reads results of its own afterwards may be accumulating them, so it gets no extra batches here.
         if not (runtime.is_users("compute_metrics") or runtime.overrides("evaluate", "end_evaluation")):
@@ -114,24 +113,29 @@ def _one_batch_doubled(loader: Loader, job: Job) -> Iterator[MicroBatch]:
                 yield MicroBatch(0, seed, len(chosen), batch, indices, carry=carry)
 
 
+def check_set_is_repeatable(runtime: Runtime, name: str, loader: Loader) -> None:
+    job = trial_job(loader.trial_indices, *size_and_seed(runtime, name, loader))
+    check_repeatable(runtime, name, loader, job, is_evaluated=True)
+
+
 def check_repeatable(runtime: Runtime, name: str, loader: Loader, job: Job, is_evaluated: bool) -> None:
     if loader.runs_user_code:
-        with runtime.trial_state(), runtime.task.meters.paused(), _as_drawn_for(runtime, loader, is_evaluated):
+        with _loading_as_a_trial(runtime, loader, is_evaluated):
             runtime.pitfalls.check_repeatable(name, loader, job, is_evaluated)
 
 
 @contextmanager
-def _as_drawn_for(runtime: Runtime, loader: Loader, is_evaluated: bool) -> Iterator[None]:
-    """A function may use the models, and keep things in the task."""
-    if not loader.source.is_drawn:
-        yield
-        return
-    put_back, models = runtime.attributes.remember(), runtime.models
-    with runtime.parallel.inference(), runtime.carries.lent(held=True), ExitStack() as stack:
-        if is_evaluated:
-            stack.enter_context(eval_mode(models.by_name.values()))
-        yield
-    put_back()
+def _loading_as_a_trial(runtime: Runtime, loader: Loader, is_evaluated: bool) -> Iterator[None]:
+    """It leaves the task as it is, though a function may use the models, and keep things in the task."""
+    with runtime.trial_state(), runtime.task.meters.paused():
+        if not loader.source.is_drawn:
+            yield
+            return
+        put_back = runtime.attributes.remember()
+        evaluated = runtime.models.by_name.values() if is_evaluated else ()
+        with runtime.parallel.inference(), runtime.carries.lent(held=True), eval_mode(evaluated):
+            yield
+        put_back()
 
 
 def fingerprints_of_functions(runtime: Runtime, sets: Loaders) -> dict[str, dict[str, Any]]:
@@ -140,7 +144,7 @@ def fingerprints_of_functions(runtime: Runtime, sets: Loaders) -> dict[str, dict
     for name, loader in sets.items():
         if isinstance(source := loader.source, Drawn):
             if source.checksums is None:
-                with runtime.trial_state(), runtime.task.meters.paused(), _as_drawn_for(runtime, loader, True):
+                with _loading_as_a_trial(runtime, loader, is_evaluated=True):
                     source.checksums = source.draws.checksums(runtime.task.models.values())
             if source.checksums:
                 found[name] = Fingerprint([], source.checksums)._asdict()

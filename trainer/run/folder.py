@@ -323,8 +323,8 @@ class RunFolder:
             "output": self.place,
             "last": self._last_saved and with_path(self._last_saved),
             "best": next(reversed(best_by_phase.values()), None),
+            "incidents": self.incidents[:_INCIDENTS_LISTED],
         }
-        summary["incidents"] = self.incidents[:_INCIDENTS_LISTED]
         if self._before_incident:
             summary["before_incident"] = with_path({"step": self._before_incident})
         if self._seconds:

@@ -236,17 +236,17 @@ def find_changes(
         may_change.pop("eval_every", None)
     if config.bitwise:  # Another memory layout takes other kernels.
         may_change.pop("channels_last", None)
-    settings = _differences(stored["settings"], identity["settings"])
+    settings = changed_values(stored["settings"], identity["settings"])
     settings |= _changes_in_new_settings(stored["settings"], type(config), given)
     # config.yaml has the values of a task's own optimizer, and a run may be started again from that file.
     as_used = [name for name, value in stored.get("used", {}).items() if identity["settings"][name] == value]
     settings = {name: change for name, change in settings.items() if name not in (*may_change, *as_used)}
-    data = _differences(_compared_data(stored["data"]), _compared_data(identity["data"]))
+    data = changed_values(_compared_data(stored["data"]), _compared_data(identity["data"]))
     data |= _added_and_removed(stored["data"], identity["data"], r".* sampler")
     if any(name.endswith("fingerprint") for name in data):
         data = {name: change for name, change in data.items() if not name.endswith("file sizes")}
     given_before, given_now = stored.get("given", {}), identity.get("given", {})
-    parts = _differences(given_before, given_now)
+    parts = changed_values(given_before, given_now)
     other_name = {"the loss_fn": parts.pop("loss_fn")} if "loss_fn" in parts else {}
     parts |= _added_and_removed(given_before, given_now, "loss_fn|optimizer")
     tasks = [each["task"].rpartition(":")[2] for each in (stored, identity)]
@@ -256,7 +256,7 @@ def find_changes(
         **{f"the data's {name}": change for name, change in data.items()},
         **{f"the {name}": change for name, change in parts.items()},
         "the number of micro-batches": [stored["micro_batches"], identity["micro_batches"]],
-        **_differences(stored.get("arithmetic", {}), identity.get("arithmetic", {})),
+        **changed_values(stored.get("arithmetic", {}), identity.get("arithmetic", {})),
     }
     changes = Changes({name: [before, now] for name, (before, now) in by_label.items() if before != now})
     changes.without_values = {f"the {name} set": how for name, how in other_sets.items()}
@@ -298,7 +298,7 @@ def _added_and_removed(before: Mapping[str, Any], now: Mapping[str, Any], patter
     return {name: [before.get(name), now.get(name)] for name in names}
 
 
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+def changed_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The old and new value of each name that has changed. A name that only one side has is left out."""
     return {name: [before[name], value] for name, value in now.items() if before.get(name, value) != value}
 
@@ -313,7 +313,7 @@ def _changes_in_new_settings(stored: Mapping[str, Any], config: type, given: Map
     before = {
         field.name: None if defaults[field.name] is dataclasses.MISSING else defaults[field.name] for field in new
     }
-    return _differences(before, given)
+    return changed_values(before, given)
 
 
 def _compared_data(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from trainer.fit.witness import TOLERANCES
 from trainer.launch.lifetime import launched_ranks
 from trainer.reporting.step_record import NO_UPDATE, TAKEN, incidents_in
 from trainer.run.remote.downloads import newest_info_at
-from trainer.run.resuming import Changes
+from trainer.run.resuming import Changes, changed_values
 from trainer.settings.base import settings_with
 from trainer.settings.config import download_folder
 from trainer.tools.explain.microscope import Findings, examine_step
@@ -163,8 +163,7 @@ def _changes_since(session: Session, run: StoredRun) -> str:
     ours = {*_REPLAY, "fork", "micro_batch_size", "grad_accum_steps"}
     ours |= settings_with(type(session.task.config), "may_change_on_resume").keys()
     now = json.loads(to_json({name: value for name, value in start.settings_as_used.items() if name not in ours}))
-    pairs = {flag(name): [run.settings.get(name, value), value] for name, value in now.items()}
-    return str(Changes({name: pair for name, pair in pairs.items() if pair[0] != pair[1]}))
+    return str(Changes({flag(name): pair for name, pair in changed_values(run.settings, now).items()}))
 
 
 def _result(
